@@ -1,0 +1,131 @@
+"""Running steps on one sample, with a compiled equivalent for each run of known ones.
+
+The equivalent takes its random numbers from torch's generator in the stock order and looks its
+values up in torchvision's own results, so it can take over at any sample and nobody can tell.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._fusion import Move, Program, Sweep, kernels_loaded
+from .forms import Form, Kind, image_kind
+from .transforms import lower, why_unknown
+
+WORTH_LOADING = 2000
+"""The samples that a process runs as written before it spends a second on loading Numba."""
+_WORTH_LOWERING = 3
+_MAX_FORMS = 1024
+_SMALL_IMAGE = 128 * 128
+_samples_seen = itertools.count()
+
+
+class _Run(NamedTuple):
+    length: int
+    apply: Callable[[Any], Any]
+
+
+class Chain:
+    """Does to one value what `steps` do."""
+
+    def __init__(self, steps: Sequence[Any]) -> None:
+        self._steps = steps
+        known = [why_unknown(step) is None for step in steps]
+        # A single step gains less than it costs to get its image in and out.
+        self._starts_run = [a and b for a, b in itertools.pairwise([*known, False])]
+        self._runs: dict[object, _Run | None] = {}
+        self._sightings: Counter[object] = Counter()
+
+    def compilable(self) -> list[bool]:
+        """For each step, whether it is part of a run of known ones."""
+        return [a or b for a, b in itertools.pairwise([False, *self._starts_run])]
+
+    def __call__(self, value: Any) -> Any:
+        at = 0
+        while at < len(self._steps):
+            run = self._run_for(at, value) if self._starts_run[at] else None
+            value = self._steps[at](value) if run is None else run.apply(value)
+            at += 1 if run is None else run.length
+        return value
+
+    def _run_for(self, at: int, value: Any) -> _Run | None:
+        kind = image_kind(value)
+        if kind is None:
+            return None
+        key: tuple[Any, ...]
+        if kind is Kind.PIL_IMAGE:
+            key = (at, type(value), value.mode, value.size)
+        elif kind is Kind.NUMPY_IMAGE:
+            key = (at, value.shape, value.strides)
+        elif value.dtype == torch.uint8:
+            key = (at, kind, value.shape, value.stride())
+        else:
+            return None
+        if key in self._runs:
+            return self._runs[key]
+
+        if not kernels_loaded() and next(_samples_seen) < WORTH_LOADING:
+            return None
+        # Photos come in many sizes, and most sizes never come again.
+        if len(self._sightings) >= _MAX_FORMS:
+            self._sightings.clear()
+        self._sightings[key] += 1
+        if self._sightings[key] >= _WORTH_LOWERING and len(self._runs) < _MAX_FORMS:
+            self._runs[key] = _compile(self._steps[at:], value)
+        return self._runs.get(key)
+
+
+def _compile(steps: Sequence[Any], like: Any) -> _Run | None:
+    given = Form.of_image(like)
+    ops, taken, example, _ = lower(steps, like)
+    if taken < 2:
+        return None
+    stages = Program(ops, given.shape, torch.uint8, exact=True).stages
+    if len(stages) > 1:
+        return _compile(steps[: taken - 1], like)
+    sweep, result = stages[0], Form.of_image(example)
+    assert isinstance(sweep, Sweep)
+
+    # Pillow crops and flips a large image sooner than it hands over all of its pixels.
+    area, kept = given.shape[1] * given.shape[2], result.shape[1] * result.shape[2]
+    large = given.kind is Kind.PIL_IMAGE and area > _SMALL_IMAGE
+    if (large and (result.kind is Kind.PIL_IMAGE or area > 2 * kept)) or (
+        result.kind is Kind.NUMPY_IMAGE
+    ):
+        return None
+
+    read, draws = _reader(given), [_drawer(move) for move in sweep.moves]
+    # Later steps can see the memory layout: `randn_like` fills in its order, for one.
+    relaid = isinstance(example, Tensor) and not torch.empty_like(example).is_contiguous()
+
+    def apply(image: Any) -> Any:
+        value = result.value(sweep.apply(*read(image), [draw() for draw in draws]))
+        return torch.empty_like(example).as_subclass(type(value)).copy_(value) if relaid else value
+
+    return _Run(taken, apply)
+
+
+def _reader(form: Form) -> Callable[[Any], tuple[Any, tuple[int, int, int]]]:
+    """Gives an image's bytes, and their strides of channel, y and x."""
+    channels, height, width = form.shape
+    if form.kind in (Kind.PIL_IMAGE, Kind.NUMPY_IMAGE):
+        interleaved = (1, width * channels, channels)
+        return lambda image: (np.frombuffer(image.tobytes(), np.uint8), interleaved)
+    planar = (height * width, width, 1)
+    return lambda image: (np.frombuffer(np.from_dlpack(image).tobytes(), np.uint8), planar)
+
+
+def _drawer(move: Move) -> Callable[[], int]:
+    odds, choices = move.odds, move.choices
+    if not move.draws:
+        return lambda: 0
+    if odds is not None:
+        return lambda: torch.rand(1).item() < odds
+    return lambda: int(torch.randint(choices, ()).item())

@@ -1,0 +1,130 @@
+"""Reading the attributes of stock datasets as columns."""
+
+from __future__ import annotations
+
+import array
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._fusion import Stored
+from .._types import Integers
+from .forms import Form, Kind, is_plain
+from .sources import Column
+from .stock import Unrecognised, attribute
+
+_ARRAYS = (np.ndarray, np.memmap)
+
+
+def tensor_column(tensor: Any) -> Column:
+    if type(tensor) is not Tensor or not is_plain(tensor) or tensor.ndim == 0:
+        raise Unrecognised("it holds something other than plain CPU tensors")
+    if 0 in tensor.shape[1:] or (tensor.ndim > 4 and not tensor[:1].is_contiguous()):
+        raise Unrecognised("torch would give its batches strides of their own")
+    stored = Stored(tensor)
+    return Column(stored, Form(Kind.TENSOR, tensor.shape[1:], stored.array.dtype, tensor.dtype))
+
+
+def label_column(labels: Any) -> Column:
+    """What `labels[index]` gives."""
+    if isinstance(labels, Tensor):
+        return tensor_column(labels)
+    if type(labels) in _ARRAYS and labels.dtype.kind in "biuf" and labels.dtype.isnative:
+        return Column(Stored(labels), Form(Kind.NUMPY, labels.shape[1:], labels.dtype))
+    if type(labels) not in (list, tuple):
+        raise Unrecognised(f"its labels are a {type(labels).__name__}")
+    kinds = set(map(type, labels))
+    kind = kinds.pop() if len(kinds) == 1 else object
+    if issubclass(kind, np.integer | np.floating):
+        return label_column(np.array(labels))
+    try:
+        values = np.asarray(array.array({int: "q", float: "d"}[kind], labels))
+    except (KeyError, OverflowError):
+        values = np.fromiter(labels, dtype=object, count=len(labels))
+    return Column(Stored(values), Form(Kind.PYTHON, (), values.dtype))
+
+
+def integer_column(labels: Any) -> Column:
+    """What `int(labels[index])` gives."""
+    stored = label_column(labels).stored
+    if stored.array.ndim != 1 or stored.array.dtype.kind not in "biu" or _is_float(labels):
+        raise Unrecognised("its labels are not integers")
+    return Column(stored, Form(Kind.PYTHON, (), np.dtype(np.int64)))
+
+
+def _is_float(labels: Any) -> bool:
+    return isinstance(labels, Tensor) and labels.is_floating_point()
+
+
+def as_indices(keys: Any) -> Integers:
+    """Keys as an array. Raises `Unrecognised` unless each of them acts as an integer does."""
+    if type(keys) is range:
+        return np.arange(keys.start, keys.stop, keys.step, dtype=np.int64)
+    if type(keys) is Tensor:
+        keys = keys.cpu().numpy()
+    if type(keys) in _ARRAYS and keys.ndim == 1 and keys.dtype.kind in "iu":
+        return np.ascontiguousarray(keys, dtype=np.int64)
+    if type(keys) in (list, tuple):
+        kinds = set(map(type, keys))
+        scalars = Tensor not in kinds or all(_is_scalar(key) for key in keys)
+        if scalars and all(k in (int, Tensor) or issubclass(k, np.integer) for k in kinds):
+            try:
+                return np.asarray(array.array("q", keys)).view(np.int64)
+            except (TypeError, OverflowError):
+                pass
+    raise Unrecognised("its indices are not plain integers")
+
+
+def _is_scalar(key: Any) -> bool:
+    return not isinstance(key, Tensor) or (key.ndim == 0 and key.dtype != torch.bool)
+
+
+def _pictures(dataset: Any, holder: type, channel_axis: int | None) -> Column:
+    """The bytes of which a stock `__getitem__` makes a PIL image."""
+    data = attribute(dataset, "data")
+    if holder is Tensor:
+        usable = type(data) is Tensor and is_plain(data) and data.dtype == torch.uint8
+    else:
+        usable = type(data) in _ARRAYS and data.dtype == np.uint8
+    if usable and data.ndim == 3 and channel_axis != 1:
+        planes = data[:, None]
+    elif usable and data.ndim == 4 and channel_axis and data.shape[channel_axis] == 3:
+        planes = np.moveaxis(data, channel_axis, 1)
+    else:
+        raise Unrecognised("its data is not the usual array of grey or RGB bytes")
+    form = Form(Kind.PIL_IMAGE, tuple(planes.shape[1:]), np.dtype(np.uint8), torch.uint8)
+    return Column(Stored(planes), form)
+
+
+def _cifar(dataset: Any) -> list[Column]:
+    return [_pictures(dataset, np.ndarray, 3), label_column(attribute(dataset, "targets"))]
+
+
+def _mnist(dataset: Any) -> list[Column]:
+    return [_pictures(dataset, Tensor, None), integer_column(attribute(dataset, "targets"))]
+
+
+def _qmnist(dataset: Any) -> list[Column]:
+    targets = attribute(dataset, "targets")
+    if type(targets) is not Tensor or targets.ndim != 2:
+        raise Unrecognised("its targets are not the usual table")
+    compat = attribute(dataset, "compat")
+    labels = integer_column(targets[:, 0]) if compat else tensor_column(targets)
+    return [_pictures(dataset, Tensor, None), labels]
+
+
+def _svhn_or_stl10(dataset: Any) -> list[Column]:
+    return [_pictures(dataset, np.ndarray, 1), integer_column(attribute(dataset, "labels"))]
+
+
+VISION_DATASETS: dict[str, Callable[[Any], list[Column]]] = {
+    "torchvision.datasets.cifar.CIFAR10": _cifar,
+    "torchvision.datasets.mnist.MNIST": _mnist,
+    "torchvision.datasets.mnist.QMNIST": _qmnist,
+    "torchvision.datasets.svhn.SVHN": _svhn_or_stl10,
+    "torchvision.datasets.stl10.STL10": _svhn_or_stl10,
+}
+"""The image and label columns of a dataset, by the class that defines its `__getitem__`."""

@@ -1,0 +1,179 @@
+"""Translating a dataset and its transforms into a source."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._fields import INPUT, TARGET, map_field, map_jointly
+from .._fusion import Program, Stored
+from .._messages import name_callable
+from .chain import Chain
+from .columns import VISION_DATASETS, as_indices, tensor_column
+from .forms import Form, Kind
+from .sources import Column, Finished, Joined, Picked, Source, Stacked, Table
+from .stock import Note, Unrecognised, attribute, origin
+from .transforms import Lowered, flatten, lower, why_unknown
+
+_TORCH = "torch.utils.data.dataset"
+
+
+class Recognition(NamedTuple):
+    source: Source | None
+    """None if the dataset must be read as written."""
+    programs: Sequence[Program]
+    runs_user_code: bool
+    notes: Sequence[Note]
+
+
+class _Pending(NamedTuple):
+    """A transform of an outer dataset, on its way down to the column that it acts on."""
+
+    field: int | None
+    """None for one that takes the whole sample."""
+    steps: list[Any]
+
+
+def recognise(dataset: Any) -> Recognition:
+    """A source that gives what `dataset` gives right now, or the reason why there is none."""
+    translator = _Translator()
+    try:
+        source = translator.translate(dataset, [])
+    except Unrecognised as reason:
+        return Recognition(None, (), True, [Note(translator.current, f"as written: {reason}")])
+    notes = list(dict.fromkeys(translator.notes))
+    if translator.runs_user_code and not translator.programs:
+        reason_given = next(note for note in notes if note.how.startswith("per sample"))
+        how = f"as written: it begins with {reason_given.step}, which runs {reason_given.how}"
+        return Recognition(None, (), True, [Note(type(dataset).__name__, how)])
+    return Recognition(source, translator.programs, translator.runs_user_code, notes)
+
+
+class _Translator:
+    def __init__(self) -> None:
+        self.notes: list[Note] = []
+        self.programs: list[Program] = []
+        self.runs_user_code = False
+        self.current = ""
+        # The parts of a ConcatDataset mostly share one transform.
+        self._lowered: dict[Any, tuple[Lowered, Program | None]] = {}
+
+    def translate(self, dataset: Any, pending: list[_Pending]) -> Source:
+        self.current = name = type(dataset).__name__
+        owner = origin(getattr(type(dataset), "__getitem__", None)).removesuffix(".__getitem__")
+        if owner not in VISION_DATASETS and owner not in self._RULES:
+            raise Unrecognised("its __getitem__ is not a stock one that we know")
+        batched = getattr(dataset, "__getitems__", None)
+        if batched and origin(batched) != f"{owner}.__getitems__":
+            raise Unrecognised("it has a __getitems__ of its own")
+        self.notes.append(Note(name, "read in whole batches"))
+        if owner in VISION_DATASETS:
+            columns = VISION_DATASETS[owner](dataset)
+            return self._table(columns, [*_transforms_of(dataset), *pending])
+        return self._RULES[owner](self, dataset, pending)
+
+    def _tensors(self, dataset: Any, pending: list[_Pending]) -> Source:
+        return self._table([tensor_column(t) for t in attribute(dataset, "tensors")], pending)
+
+    def _transformed(self, dataset: Any, pending: list[_Pending]) -> Source:
+        joint = attribute(dataset, "joint")
+        first = [] if joint is None else [_Pending(None, [joint])]
+        pending = [*first, *_transforms_of(dataset), *pending]
+        return self.translate(attribute(dataset, "dataset"), pending)
+
+    def _subset(self, dataset: Any, pending: list[_Pending]) -> Source:
+        indices = as_indices(attribute(dataset, "indices"))
+        return Picked(self.translate(attribute(dataset, "dataset"), pending), indices)
+
+    def _concat(self, dataset: Any, pending: list[_Pending]) -> Source:
+        parts = [self.translate(part, pending) for part in attribute(dataset, "datasets")]
+        self.current = type(dataset).__name__
+        ends = attribute(dataset, "cumulative_sizes")
+        if len(ends) != len(parts):
+            raise Unrecognised("its cumulative_sizes do not match its datasets")
+        return Joined(parts, ends)
+
+    def _stack(self, dataset: Any, pending: list[_Pending]) -> Source:
+        datasets = attribute(dataset, "datasets")
+        names = list(datasets) if isinstance(datasets, dict) else None
+        parts = [self.translate(part, []) for part in (datasets.values() if names else datasets)]
+        source = Stacked(parts, names)
+        return self._finish(source, [(entry, "it takes a whole sample") for entry in pending])
+
+    def _table(self, columns: list[Column], pending: list[_Pending]) -> Source:
+        if len({len(column.stored) for column in columns}) != 1:
+            raise Unrecognised("its fields have different lengths")
+        # Steps fuse up to the first of the user's own that touches their field.
+        runs: dict[int, list[Any]] = {}
+        for field, steps in pending:
+            if field is None:
+                break
+            if field < len(columns):
+                runs.setdefault(field, []).extend(steps)
+        fused, obstacles = {}, {}
+        for field, steps in runs.items():
+            columns[field], fused[field], obstacles[field] = self._fuse(columns[field], steps)
+
+        rest = []
+        for field, steps in pending:
+            taken = 0
+            if field in fused:
+                taken = min(fused[field], len(steps))
+                fused[field] -= taken
+            if steps[taken:]:
+                obstacle = None if field is None else obstacles.pop(field, None)
+                rest.append((_Pending(field, steps[taken:]), obstacle))
+        return self._finish(Table(columns), rest)
+
+    def _fuse(self, column: Column, steps: list[Any]) -> tuple[Column, int, str | None]:
+        """`column` after the first of `steps`; how many those are; and what stopped the rest."""
+        stored, form, _ = column
+        if form.kind not in (Kind.TENSOR, Kind.PIL_IMAGE) or len(form.shape) not in (2, 3):
+            return column, 0, why_unknown(steps[0]) or "its input is not an image"
+        if len(form.shape) == 2:
+            stored = Stored(stored.values[:, None])
+        key = (form, *map(id, steps))
+        if key not in self._lowered:
+            assert form.dtype is not None
+            lowered = lower(steps, form.value(np.zeros(form.shape, form.array_type)))
+            program = None
+            if lowered.taken:
+                program = Program(lowered.ops, stored.array.shape[1:], form.dtype)
+                self.programs.append(program)
+            self._lowered[key] = lowered, program
+        lowered, program = self._lowered[key]
+        self.notes += [Note(name_callable(step), "fused") for step in steps[: lowered.taken]]
+        if program is not None:
+            column = Column(stored, Form.of_image(lowered.example), program)
+        return column, lowered.taken, lowered.obstacle
+
+    def _finish(self, source: Source, rest: list[tuple[_Pending, str | None]]) -> Source:
+        functions: list[Callable[[Any], Any]] = []
+        for (field, steps), obstacle in rest:
+            if field is None:
+                functions.append(functools.partial(map_jointly, function=steps[0]))
+            else:
+                functions.append(functools.partial(map_field, field=field, function=Chain(steps)))
+            for step in steps:
+                reason = why_unknown(step) or obstacle or "it follows a step that runs per sample"
+                self.notes.append(Note(name_callable(step), f"per sample: {reason}"))
+                obstacle = None
+            self.runs_user_code = True
+        return Finished(source, functions) if functions else source
+
+    _RULES: dict[str, Callable[[_Translator, Any, list[_Pending]], Source]] = {  # noqa: RUF012
+        f"{_TORCH}.TensorDataset": _tensors,
+        f"{_TORCH}.Subset": _subset,
+        f"{_TORCH}.ConcatDataset": _concat,
+        f"{_TORCH}.StackDataset": _stack,
+        "liveloader._datasets.transformed.TransformedDataset": _transformed,
+    }
+
+
+def _transforms_of(dataset: Any) -> list[_Pending]:
+    names = {INPUT: "transform", TARGET: "target_transform"}
+    pending = [_Pending(field, flatten(attribute(dataset, name))) for field, name in names.items()]
+    return [entry for entry in pending if entry.steps]

@@ -1,0 +1,182 @@
+"""Recognised datasets, as trees that fill a whole batch's arrays at once.
+
+A source works in two phases. `fill` runs none of the user's code, so any thread may call it.
+`sample` then puts one sample together, and runs the user's steps on it in torch's order.
+"""
+
+from __future__ import annotations
+
+import bisect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._fusion import Program, Stored
+from .._types import Array, Integers
+from .forms import Form
+from .stock import Unrecognised
+
+_SEED_STEP = 0x2545F4914F6CDD1D
+
+
+class Draws(NamedTuple):
+    """What a batch's random numbers depend on. `positions` has an entry for each slot."""
+
+    seed: int
+    positions: Integers
+
+
+class Column(NamedTuple):
+    """One field of every sample."""
+
+    stored: Stored
+    form: Form
+    program: Program | None = None
+
+
+class Source(ABC):
+    forms: list[Form]
+    """Of the values in a sample, in order."""
+    layout: Any
+    """A sample's tuples and dicts, with None for each value."""
+
+    @abstractmethod
+    def fill(
+        self, rows: Integers, slots: Integers | None, outs: Sequence[Array], draws: Draws
+    ) -> None:
+        """Write samples `rows` to `slots` of `outs`, which has an array for each form.
+
+        No `slots` means all of them in turn.
+        """
+
+    @abstractmethod
+    def sample(self, row: int, values: Iterator[Any]) -> Any:
+        """Sample `row`, from the values that `fill` wrote for it."""
+
+
+def _within(rows: Integers, length: int) -> Integers:
+    """`rows`, with negative ones counted from the end."""
+    if rows.view(np.uint64).max() < length:
+        return rows
+    if rows.min() < -length or rows.max() >= length:
+        raise IndexError("a row is out of range")
+    return rows % length
+
+
+class Table(Source):
+    """Samples that are tuples, with a column for each field."""
+
+    def __init__(self, columns: Sequence[Column]) -> None:
+        self._columns = columns
+        self._length = len(columns[0].stored)
+        self.forms = [column.form for column in columns]
+        self.layout = (None,) * len(columns)
+
+    def fill(
+        self, rows: Integers, slots: Integers | None, outs: Sequence[Array], draws: Draws
+    ) -> None:
+        rows = _within(rows, self._length)
+        for (stored, _, program), out in zip(self._columns, outs, strict=True):
+            if program is None:
+                stored.gather(rows, slots, out)
+            else:
+                places = np.arange(len(rows), dtype=np.int64) if slots is None else slots
+                program.write(stored, rows, places, draws.positions, draws.seed, out)
+                draws = _next_draws(draws)
+
+    def sample(self, row: int, values: Iterator[Any]) -> Any:
+        return tuple([next(values) for _ in self._columns])
+
+
+class Picked(Source):
+    """A `Subset`."""
+
+    def __init__(self, inner: Source, indices: Integers) -> None:
+        self._inner, self._indices = inner, indices
+        self.forms, self.layout = inner.forms, inner.layout
+
+    def fill(
+        self, rows: Integers, slots: Integers | None, outs: Sequence[Array], draws: Draws
+    ) -> None:
+        self._inner.fill(self._indices[rows], slots, outs, draws)
+
+    def sample(self, row: int, values: Iterator[Any]) -> Any:
+        return self._inner.sample(int(self._indices[row]), values)
+
+
+class Joined(Source):
+    """A `ConcatDataset`."""
+
+    def __init__(self, parts: Sequence[Source], ends: Sequence[int]) -> None:
+        self.forms, self.layout = parts[0].forms, parts[0].layout
+        # Equal dicts may order their keys differently; their reprs do not.
+        if any(p.forms != self.forms or repr(p.layout) != repr(self.layout) for p in parts):
+            raise Unrecognised("its parts give samples of different types or shapes")
+        self._parts = parts
+        self._starts = [0, *ends]
+        self._ends = np.array(ends, dtype=np.int64)
+
+    def fill(
+        self, rows: Integers, slots: Integers | None, outs: Sequence[Array], draws: Draws
+    ) -> None:
+        rows = _within(rows, self._starts[-1])
+        ascending = rows.argsort()
+        rows, slots = rows[ascending], ascending if slots is None else slots[ascending]
+        bounds = np.concatenate([[0], rows.searchsorted(self._ends)])
+        for part in np.flatnonzero(np.diff(bounds)).tolist():
+            share = slice(bounds[part], bounds[part + 1])
+            self._parts[part].fill(rows[share] - self._starts[part], slots[share], outs, draws)
+
+    def sample(self, row: int, values: Iterator[Any]) -> Any:
+        row %= self._starts[-1]
+        part = bisect.bisect_right(self._starts, row) - 1
+        return self._parts[part].sample(row - self._starts[part], values)
+
+
+class Stacked(Source):
+    """A `StackDataset`: a tuple of samples, or with `names` a dict of them."""
+
+    def __init__(self, parts: Sequence[Source], names: Sequence[str] | None) -> None:
+        self._parts, self._names = parts, names
+        self.forms = [form for part in parts for form in part.forms]
+        self.layout = self._pack([part.layout for part in parts])
+
+    def _pack(self, items: list[Any]) -> Any:
+        return tuple(items) if self._names is None else dict(zip(self._names, items, strict=True))
+
+    def fill(
+        self, rows: Integers, slots: Integers | None, outs: Sequence[Array], draws: Draws
+    ) -> None:
+        for part in self._parts:
+            count = len(part.forms)
+            part.fill(rows, slots, outs[:count], draws)
+            outs, draws = outs[count:], _next_draws(draws, count)
+
+    def sample(self, row: int, values: Iterator[Any]) -> Any:
+        return self._pack([part.sample(row, values) for part in self._parts])
+
+
+class Finished(Source):
+    """A source whose samples then pass through the user's code."""
+
+    def __init__(self, inner: Source, steps: Sequence[Callable[[Any], Any]]) -> None:
+        self._inner, self._steps = inner, steps
+        self.forms, self.layout = inner.forms, inner.layout
+
+    def fill(
+        self, rows: Integers, slots: Integers | None, outs: Sequence[Array], draws: Draws
+    ) -> None:
+        self._inner.fill(rows, slots, outs, draws)
+
+    def sample(self, row: int, values: Iterator[Any]) -> Any:
+        sample = self._inner.sample(row, values)
+        for step in self._steps:
+            sample = step(sample)
+        return sample
+
+
+def _next_draws(draws: Draws, columns: int = 1) -> Draws:
+    """The draws of a later column, so that two views of one image are augmented independently."""
+    return Draws((draws.seed + columns * _SEED_STEP) % 2**63, draws.positions)

@@ -1,0 +1,64 @@
+"""Telling a library's own code from code that only looks like it."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any, NamedTuple
+
+from torch.nn.modules import module as modules
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_LIBRARIES = ("torch.", "torchvision.", "liveloader.")
+_WRAPPERS = "torch.utils.data.dataset"
+
+
+class Unrecognised(Exception):
+    """This must run as the user wrote it. The message tells why, in `report()`."""
+
+
+class Note(NamedTuple):
+    """How one step runs, for `report()`."""
+
+    step: str
+    how: str
+
+
+def origin(function: Any) -> str:
+    """Where a function was defined. `functools.wraps` cannot forge a function's globals."""
+    module = getattr(function, "__globals__", {}).get("__name__")
+    return f"{module}.{getattr(function, '__qualname__', '?')}"
+
+
+def stock_name(step: Any) -> str:
+    """The full name of a transform's class, if the transform does just what that class does."""
+    kind = type(step)
+    if not kind.__module__.startswith(_LIBRARIES):
+        base = next((b for b in kind.__mro__ if b.__module__.startswith("torchvision.")), None)
+        raise Unrecognised(f"a subclass of {base.__name__}" if base else "your own code")
+    attributes = getattr(step, "__dict__", {})
+    if any(attributes.get(hooks) or getattr(modules, f"_global{hooks}") for hooks in _HOOKS):
+        raise Unrecognised("it has hooks")
+    for name in ("__call__", "forward", "transform", "make_params", "get_params"):
+        method = inspect.getattr_static(kind, name, None)
+        method = getattr(method, "__func__", method)
+        if name in attributes or (method and not origin(method).startswith(_LIBRARIES)):
+            raise Unrecognised(f"its {name} was replaced")
+    return f"{kind.__module__}.{kind.__name__}"
+
+
+def attribute(dataset: Any, name: str) -> Any:
+    """A plain attribute of a dataset. A property could give something else at every read."""
+    if inspect.isdatadescriptor(inspect.getattr_static(type(dataset), name, None)):
+        raise Unrecognised(f"its {name} is a property")
+    if name not in vars(dataset):
+        raise Unrecognised(f"it has no {name} of its own")
+    return vars(dataset)[name]
+
+
+def reads_in_batches(dataset: Any) -> bool:
+    """Whether `__getitems__` exists and may do anything but read the keys one after the other."""
+    read = getattr(dataset, "__getitems__", None)
+    if origin(read) == f"{_WRAPPERS}.Subset.__getitems__" and read.__self__ is dataset:  # type: ignore[union-attr]
+        same = origin(type(dataset).__getitem__) == f"{_WRAPPERS}.Subset.__getitem__"
+        return not same or reads_in_batches(dataset.dataset)
+    return bool(read)

@@ -1,0 +1,32 @@
+"""The fields of a sample."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+INPUT, TARGET = 0, 1
+
+
+def map_field(sample: Any, field: int, function: Callable[[Any], Any]) -> Any:
+    """`sample` with `function` applied to one field. What is not a tuple is all input."""
+    if isinstance(sample, tuple) and field < len(sample):
+        values = (*sample[:field], function(sample[field]), *sample[field + 1 :])
+        return type(sample)(*values) if hasattr(sample, "_fields") else values
+    if field == INPUT:
+        return function(sample)
+    found = f"a {type(sample).__name__}"
+    if isinstance(sample, tuple):
+        found += f" of length {len(sample)}"
+    raise TypeError(
+        f"target_transform needs samples that are (input, target, ...) tuples, but got {found}. "
+        "Use transform= or joint=, which can see the whole sample."
+    )
+
+
+def map_jointly(sample: Any, function: Callable[..., Any]) -> Any:
+    """`function` applied to all the fields of `sample` at once."""
+    if not isinstance(sample, tuple):
+        return function(sample)
+    result = function(*sample)
+    return tuple(result) if isinstance(result, list) else result

@@ -1,0 +1,21 @@
+"""Folding a list of steps into kernel calls."""
+
+from .ops import COLUMNS, ROWS, Convert, Move, Op
+from .program import Program
+from .stored import Stored, as_array, as_tensor
+from .sweep import Sweep, kernels_loaded, load_kernels
+
+__all__ = [
+    "COLUMNS",
+    "ROWS",
+    "Convert",
+    "Move",
+    "Op",
+    "Program",
+    "Stored",
+    "Sweep",
+    "as_array",
+    "as_tensor",
+    "kernels_loaded",
+    "load_kernels",
+]

@@ -1,0 +1,104 @@
+"""A list of ops, folded into as few passes over the batch as keep its meaning."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._types import Array, Integers
+from .ops import Convert, Move, Op
+from .stored import Stored, as_array, as_tensor
+from .sweep import Sweep, ramp
+
+_SEED_STEP = 0x1D8E4E27C47D124F
+
+
+class Program:
+    """Turns stored images of one shape and type into a batch.
+
+    Bytes usually take a single sweep. Another begins at a second fill value, or at a fill that the
+    table does not hold. Other types have no table, so their conversions are passes of their own.
+    """
+
+    def __init__(
+        self, ops: Sequence[Op], shape: Sequence[int], dtype: torch.dtype, *, exact: bool = False
+    ) -> None:
+        self.stages: list[Sweep | Convert] = []
+        while ops or not self.stages:
+            if self.stages and dtype != torch.uint8 and isinstance(ops[0], Convert):
+                self.stages.append(ops[0])
+                dtype = ops[0].function(torch.zeros(*shape, dtype=dtype, device="cpu")).dtype
+                ops = ops[1:]
+            else:
+                sweep, ops = _fold(ops, shape, dtype, exact)
+                self.stages.append(sweep)
+                shape, dtype = sweep.shape, sweep.dtype
+
+    def prepare(self) -> None:
+        for stage in self.stages:
+            if isinstance(stage, Sweep):
+                stage.prepare()
+
+    def write(
+        self,
+        stored: Stored,
+        rows: Integers,
+        slots: Integers,
+        positions: Integers,
+        seed: int,
+        out: Array,
+    ) -> None:
+        """Write `stored[rows]` to `out[slots]`, drawing from `seed` and `positions[slots]`."""
+        for stage in self.stages:
+            if isinstance(stage, Convert):
+                assert isinstance(stored.values, Tensor)
+                stored = Stored(stage.function(stored.values))
+            elif stage is self.stages[-1]:
+                stage.write(stored, rows, slots, positions, seed, out)
+                return
+            else:
+                in_turn = np.arange(len(rows), dtype=np.int64)
+                between = np.empty((len(rows), *stage.shape), stage.array_type)
+                stage.write(stored, rows, in_turn, positions[slots], seed, between)
+                stored, rows = Stored(as_tensor(between, stage.dtype)), in_turn
+                seed = (seed + _SEED_STEP) % 2**63
+        out[slots] = stored.array
+
+
+def _fold(
+    ops: Sequence[Op], shape: Sequence[int], dtype: torch.dtype, exact: bool
+) -> tuple[Sweep, Sequence[Op]]:
+    """The sweep for as many of `ops` as one can do, and the ops left over."""
+    moves: list[Move] = []
+    fill: Tensor | None = None
+    table: Tensor | None = None
+    taken = 0
+    for op in ops:
+        if isinstance(op, Convert):
+            if dtype != torch.uint8:
+                break
+            table = op.function(ramp(shape[0]) if table is None else table)
+        else:
+            if op.fill is not None:
+                stored_fill = op.fill if table is None else _bytes_for(op.fill, table)
+                if stored_fill is None or not (fill is None or _same(fill, stored_fill)):
+                    break
+                fill = stored_fill
+            moves.append(op)
+        taken += 1
+    return Sweep(shape, dtype, moves, fill, table, exact=exact), ops[taken:]
+
+
+def _bytes_for(values: Tensor, table: Tensor) -> Tensor | None:
+    """For each channel, the byte that `table` turns into its value."""
+    matches = as_array(table)[:, 0] == as_array(values)[:, None]
+    if not matches.any(axis=1).all():
+        return None
+    return torch.from_numpy(matches.argmax(axis=1).astype(np.uint8))
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return as_array(first).tobytes() == as_array(second).tobytes()

@@ -1,0 +1,153 @@
+"""Vector instructions that LLVM does not find by itself, written as portable LLVM IR.
+
+Every array is flat and contiguous. Under NUMBA_BOUNDSCHECK each access is checked like Numba's own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+LANES = 16
+"""Values moved by one operation. As float32 they fill one cache line."""
+
+_I32 = ir.IntType(32)
+Operation = Callable[..., None]
+
+
+class _Emitter:
+    """The arguments of one call, and the instructions that can be issued on them."""
+
+    def __init__(self, context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> None:
+        self.context, self.builder = context, builder
+        self.arguments = [
+            context.make_array(kind)(context, builder, value)
+            if isinstance(kind, types.Array)
+            else value
+            for kind, value in zip(signature.args, values, strict=True)
+        ]
+
+    def _address(self, array: Any, start: Any, count: int) -> Any:
+        if self.context.enable_boundscheck:
+            for index in (start, self.builder.add(start, start.type(count - 1))):
+                cgutils.do_boundscheck(self.context, self.builder, index, array.nitems)
+        vector = ir.VectorType(array.data.type.pointee, count)
+        return self.builder.bitcast(self.builder.gep(array.data, [start]), vector.as_pointer())
+
+    def load(self, array: Any, start: Any, count: int) -> Any:
+        return self.builder.load(self._address(array, start, count), align=1)
+
+    def store(self, vector: Any, array: Any, start: Any, *, streaming: bool = False) -> None:
+        address = self._address(array, start, vector.type.count)
+        store = self.builder.store(vector, address, align=64 if streaming else 1)
+        if streaming:
+            store.set_metadata("nontemporal", self.builder.module.add_metadata([_I32(1)]))
+
+    def pick(self, vector: Any, lanes: Sequence[int]) -> Any:
+        mask = ir.Constant(ir.VectorType(_I32, len(lanes)), list(lanes))
+        return self.builder.shuffle_vector(vector, vector, mask)
+
+    def prefetch(self, array: Any, at: Any) -> None:
+        """A hint, harmless at any address."""
+        address = self.builder.bitcast(self.builder.gep(array.data, [at]), cgutils.voidptr_t)
+        self.call("llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(3), _I32(1))
+
+    @contextlib.contextmanager
+    def loop(self, count: Any) -> Iterator[Any]:
+        with cgutils.for_range(self.builder, count) as loop:
+            yield loop.index
+
+    def call(self, name: str, returns: Any, *values: Any) -> Any:
+        kind = ir.FunctionType(returns, [value.type for value in values])
+        function = cgutils.get_or_insert_function(self.builder.module, kind, name)
+        return self.builder.call(function, values)
+
+
+def _operation(emit: Callable[..., None]) -> Operation:
+    """A function for kernels to call, which stands for the instructions that `emit` issues."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
+        unpacked = cgutils.unpack_tuple(builder, values[0])
+        emitter = _Emitter(context, builder, types.void(*signature.args[0]), unpacked)
+        emit(emitter, *emitter.arguments)
+        return context.get_dummy_value()
+
+    def resolve(typing_context: Any, *kinds: Any) -> Any:
+        widened = [types.intp if isinstance(kind, types.Integer) else kind for kind in kinds]
+        return types.void(types.StarArgTuple.from_types(widened)), generate
+
+    operation: Operation = intrinsic(resolve)
+    return operation
+
+
+def _copy_strip(pixels: range, channels: int) -> Operation:
+    """`(source, at, ys, y_stride, out, to, width)`: copy a strip of columns, top to bottom.
+
+    Row `y` of the strip is the `pixels` that begin at `source[at + ys[y] * y_stride]`, each with
+    its `channels` side by side; they go to separate planes. Rows where `ys[y] < 0` are left out.
+    """
+
+    def emit(
+        code: _Emitter, source: Any, at: Any, ys: Any, y_stride: Any, out: Any, to: Any, width: Any
+    ) -> None:
+        add, mul = code.builder.add, code.builder.mul
+        plane = mul(ys.nitems, width)
+        with code.loop(ys.nitems) as y:
+            row = code.builder.load(code.builder.gep(ys.data, [y]))
+            with code.builder.if_then(code.builder.icmp_signed(">=", row, row.type(0))):
+                block = code.load(source, add(at, mul(row, y_stride)), len(pixels) * channels)
+                place = add(to, mul(y, width))
+                for channel in range(channels):
+                    lanes = [pixel * channels + channel for pixel in pixels]
+                    code.store(code.pick(block, lanes), out, place)
+                    place = add(place, plane)
+
+    return _operation(emit)
+
+
+def _normalise(lanes: int, *, streaming: bool) -> Operation:
+    """`(image, at, blocks, formula, terms, out, to, source, upcoming)`: convert blocks of bytes.
+
+    `formula[terms:]` begins `high, low, shift`, and `x` becomes `x * (high + low) + shift`. A
+    factor held in two floats rounds as a true division by 255 does, and costs far less. Meanwhile
+    the matching part of `source[upcoming:]` is asked for from memory.
+    """
+
+    def emit(code: _Emitter, image: Any, at: Any, blocks: Any, formula: Any, *rest: Any) -> None:
+        first_term, out, to, source, upcoming = rest
+        builder, floats = code.builder, ir.VectorType(ir.FloatType(), lanes)
+        terms = code.load(formula, first_term, 3)
+        high, low, shift = (code.pick(terms, [term] * lanes) for term in range(3))
+        multiply_add = functools.partial(code.call, f"llvm.fmuladd.v{lanes}f32", floats)
+        with code.loop(blocks) as block:
+            here = builder.add(at, builder.mul(block, block.type(lanes)))
+            code.prefetch(source, builder.add(upcoming, here))
+            x = builder.uitofp(code.load(image, here, lanes), floats)
+            result = multiply_add(x, high, multiply_add(x, low, shift))
+            code.store(result, out, builder.add(to, here), streaming=streaming)
+
+    return _operation(emit)
+
+
+@_operation
+def fence(code: _Emitter, array: Any) -> None:
+    """Make the streaming stores to `array` visible to other cores."""
+    code.builder.fence("seq_cst")
+
+
+copy_column = _copy_strip(range(1), channels=1)
+copy_forwards = _copy_strip(range(LANES), channels=1)
+copy_backwards = _copy_strip(range(LANES)[::-1], channels=1)
+split_rgb_forwards = _copy_strip(range(LANES), channels=3)
+split_rgb_backwards = _copy_strip(range(LANES)[::-1], channels=3)
+normalise_singles = _normalise(1, streaming=False)
+normalise_blocks = _normalise(LANES, streaming=False)
+normalise_blocks_streaming = _normalise(LANES, streaming=True)
+"""Writes past the cache, which spares reading the old lines. Each block must fill one line."""

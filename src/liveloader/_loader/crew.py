@@ -1,0 +1,85 @@
+"""Choosing and starting the workers for a loader's options."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .._adapters import WORTH_LOADING
+from .._maker import Prepared, Recipe, Route
+from .._types import Made, Maker
+from .._workers import Inline, Launch, Processes, Threads, Workers
+from . import datapipes
+
+if TYPE_CHECKING:
+    from .loader import DataLoader
+
+
+class Crew(NamedTuple):
+    """Running workers. A loader with persistent ones keeps this as its `_iterator`."""
+
+    workers: Workers
+    route: Route
+    description: str
+    persistent: bool
+    base_seed: int
+    epochs_served: int = 0
+
+    # The names by which code written for torch reaches the workers.
+
+    @property
+    def _workers(self) -> list[Any]:
+        return self.workers.processes
+
+    def _shutdown_workers(self) -> None:
+        self.workers.close()
+
+
+def recipe_of(loader: DataLoader[Any]) -> Recipe:
+    batched = loader.batch_sampler is not None
+    return Recipe(
+        loader.dataset, loader.collate_fn, batched, loader.drop_last, loader.fuse, loader.on_error
+    )
+
+
+def choose_workers(loader: DataLoader[Any], route: Route) -> tuple[type[Workers], str]:
+    """The user's code runs where torch would run it. Without any, threads do, and copy nothing."""
+    count, plural = loader.num_workers, loader.num_workers != 1
+    if not count:
+        return Inline, "in the calling thread"
+    if route.path == "fused" and loader.worker_init_fn is None:
+        return Threads, f"on {count} thread{'s' * plural}"
+    reason = ", since there is a worker_init_fn to run" if route.path == "fused" else ""
+    return Processes, f"in {count} worker process{'es' * plural}{reason}"
+
+
+def start_crew(
+    loader: DataLoader[Any],
+    prepared: Prepared,
+    base_seed: int,
+    pin: Callable[[Made], Made] | None,
+) -> Crew:
+    kind, description = choose_workers(loader, prepared.route)
+    # Workers inherit what is loaded here, and so need not load it on the timeout's clock.
+    prepared.warm_up(bool(loader.timeout) or loader._journal.samples >= WORTH_LOADING)
+    workers: Workers
+    if kind is Inline:
+        workers = Inline(_pinning(prepared.maker, pin))
+    else:
+        prefetch_factor, count = loader.prefetch_factor, loader.num_workers
+        if not prefetch_factor:
+            raise AssertionError(f"prefetch_factor must be greater than 0, not {prefetch_factor}")
+        loader.check_worker_number_rationality()
+        if kind is Threads:
+            workers = Threads(_pinning(prepared.maker, pin), count, prefetch_factor, loader.timeout)
+        else:
+            init = datapipes.sharding_init(loader.dataset, loader.worker_init_fn)
+            launch = Launch(recipe_of(loader), count, base_seed, init)
+            context = loader.multiprocessing_context
+            workers = Processes(launch, prefetch_factor, loader.timeout, context, pin)
+    persistent = loader.persistent_workers and kind is not Inline
+    return Crew(workers, prepared.route, description, persistent, base_seed)
+
+
+def _pinning(maker: Maker, pin: Callable[[Made], Made] | None) -> Maker:
+    return maker if pin is None else lambda task: pin(maker(task))

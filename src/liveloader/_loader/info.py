@@ -1,0 +1,58 @@
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._adapters import Unrecognised, as_indices
+from .._messages import name_keys
+from .._types import Keys
+
+
+class BatchInfo:
+    """Says which samples a batch holds. A loader yields it with each batch under `with_info=True`.
+
+    Attributes:
+        epoch: The epoch of the batch, counted from 0.
+        position: How far into the epoch the iterator is after this batch, in samples.
+    """
+
+    # Neither a tuple nor a dataclass, since trainers would move those to their device.
+    __slots__ = ("_indices", "_keys", "_mask", "_size", "epoch", "position")
+
+    def __init__(self, keys: Keys, pad_to: int, epoch: int, position: int) -> None:
+        self.epoch, self.position = epoch, position
+        self._keys, self._size = keys, max(pad_to, len(keys))
+        self._indices: Any = None
+        self._mask: torch.Tensor | None = None
+
+    @property
+    def indices(self) -> torch.Tensor:
+        """The dataset index of each row: int64, on the CPU. Padding repeats the last real one.
+
+        Keys that are not integers come as a list. For an iterable dataset, the rows are numbered
+        in the order of their delivery.
+        """
+        if self._indices is None:
+            padding = self._size - len(self._keys)
+            try:
+                rows = as_indices(self._keys)
+                self._indices = torch.from_numpy(np.append(rows, rows[-1:].repeat(padding)))
+            except Unrecognised:
+                self._indices = [*self._keys, *list(self._keys[-1:]) * padding]
+        return self._indices  # type: ignore[no-any-return]
+
+    @property
+    def mask(self) -> torch.Tensor:
+        """True for each real row, and false for padding. On the CPU."""
+        if self._mask is None:
+            self._mask = torch.from_numpy(np.arange(self._size) < len(self._keys))
+        return self._mask
+
+    def __repr__(self) -> str:
+        padding = self._size - len(self._keys)
+        return (
+            f"BatchInfo(epoch={self.epoch}, position={self.position}, "
+            f"indices={name_keys(self._keys)}{f', padding={padding}' if padding else ''})"
+        )

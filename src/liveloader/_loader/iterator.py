@@ -1,0 +1,107 @@
+"""What `iter(loader)` returns."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from .._engine import Engine
+from .._messages import name_key
+from .._types import Made
+from .crew import Crew
+from .info import BatchInfo
+from .report import Journal
+
+
+class Epoch(NamedTuple):
+    """One pass, and the options that it began with."""
+
+    number: int
+    engine: Engine
+    crew: Crew
+    with_info: bool
+    max_errors: int
+    length: Callable[[], int]
+    """torch's answer to `len`, for when the engine has none."""
+    promised_samples: int | None
+    """The length that an iterable dataset gave to `len(loader)`."""
+
+
+class LoaderIterator(_BaseDataLoaderIter):
+    """Delivers an epoch. It derives from torch's class only because trainers test for that."""
+
+    def __init__(self, epoch: Epoch, journal: Journal) -> None:
+        self._journal = journal
+        self.begin(epoch)
+
+    def begin(self, epoch: Epoch) -> None:
+        self.epoch = epoch
+        self.finished = False
+        self._num_yielded = self._errors = 0
+
+    def __next__(self) -> Any:
+        epoch, journal, started = self.epoch, self._journal, time.perf_counter()
+        while True:
+            delivery = None if self.finished or epoch.crew.workers.closed else epoch.engine.next()
+            if delivery is None:
+                self._finish()
+                raise StopIteration
+            made, keys, pad_to = delivery
+            if made.bad_samples:
+                self._count_errors(made)
+            if made.size or not made.bad_samples:
+                break
+
+        self._num_yielded += 1
+        journal.batches += 1
+        journal.samples += made.size
+        journal.waited += time.perf_counter() - started
+        if epoch.promised_samples is not None and self._num_yielded > epoch.promised_samples:
+            warnings.warn(
+                f"Length of IterableDataset was reported to be {epoch.promised_samples} (when "
+                f"accessing len(dataloader)), but {self._num_yielded} batches have been fetched. "
+                "If every worker yields the whole dataset, split it by get_worker_info().",
+                stacklevel=2,
+            )
+        if not epoch.with_info:
+            return made.batch
+        return made.batch, BatchInfo(keys, pad_to, epoch.number, epoch.engine.cursor.position)
+
+    def __len__(self) -> int:
+        batches = self.epoch.engine.batches()
+        return self.epoch.length() if batches is None else batches
+
+    def _count_errors(self, made: Made) -> None:
+        self._journal.record(made.bad_samples)
+        self._errors += len(made.bad_samples)
+        if not made.size:
+            self._journal.shortfall = (
+                f"Epoch {self.epoch.number} ended short of len(loader): "
+                "a batch in which every sample was bad was left out."
+            )
+        if self._errors > self.epoch.max_errors:
+            key, error = made.bad_samples[-1]
+            raise RuntimeError(
+                f"{self._errors} samples have failed in this epoch, more than max_errors="
+                f"{self.epoch.max_errors}. The last was at index {name_key(key)}, with {error}. "
+                "loader.report() lists them. Repair the data, or raise max_errors."
+            )
+
+    def _finish(self) -> None:
+        self.finished = True
+        if not self.epoch.crew.persistent:
+            self.epoch.crew.workers.close()
+
+    # The names by which code written for torch reaches the workers.
+
+    @property
+    def _workers(self) -> list[Any]:
+        return self.epoch.crew._workers
+
+    def _shutdown_workers(self) -> None:
+        self.finished = True
+        self.epoch.crew._shutdown_workers()

@@ -1,0 +1,124 @@
+"""Choosing the fastest way to make a dataset's batches."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from torch.utils.data import IterableDataset
+from torch.utils.data._utils import collate as collation
+
+from .._adapters import Note, Recognition, StandIns, load_kernels, recognise
+from .._messages import name_callable
+from .._types import Maker, OnError, Watch
+from .buffers import BufferPool
+from .fused import FusedMaker, fused_reader
+from .samples import SampleMaker, maker_class, plain_reader
+from .stream import StreamMaker
+
+
+class Route(NamedTuple):
+    """The tier that makes the batches, and how each step runs."""
+
+    path: Literal["fused", "partly fused", "compiled per sample", "as written"]
+    notes: Sequence[Note]
+
+
+class Prepared(NamedTuple):
+    maker: Maker
+    route: Route
+    warm_up: Callable[[bool], None]
+    """Gets kernels ready, before workers start. Told if even optional ones are worth the wait."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that it takes to make batches. It can be sent to a worker process."""
+
+    dataset: Any
+    collate_fn: Callable[[Any], Any]
+    batched: bool
+    drop_last: bool
+    fuse: bool
+    on_error: OnError
+
+    def __call__(self, watch: Watch) -> Maker:
+        """The maker of a worker process, for the dataset as `worker_init_fn` left it."""
+        return self.prepare(BufferPool(), watch).maker
+
+    def prepare(self, buffers: BufferPool, watch: Watch = iter) -> Prepared:
+        """Look at the dataset as it is now. This reads no sample and loads no kernel."""
+        recognition = self._recognise()
+        source, notes = recognition.source, list(recognition.notes)
+        if source is None:
+            stand_ins = StandIns(self.dataset if self.fuse else None)
+            notes += stand_ins.notes()
+            route = Route("compiled per sample" if stand_ins else "as written", notes)
+            return Prepared(
+                self._as_written(watch, stand_ins),
+                route,
+                lambda worth_it: load_kernels() if worth_it and stand_ins else None,
+            )
+
+        def warm_up(worth_it: bool) -> None:
+            for program in recognition.programs:
+                program.prepare()
+
+        nothing = contextlib.nullcontext()
+        obstacle = self._collate_obstacle()
+        stacks = all(form.stacks() for form in source.forms)
+        if not (recognition.runs_user_code or obstacle) and stacks:
+            maker = FusedMaker(source, buffers, self._as_written(watch, nothing))
+            return Prepared(maker, Route("fused", notes), warm_up)
+
+        how = f"given a list of samples: {obstacle}" if obstacle else "given a list of samples"
+        notes.append(Note(name_callable(self.collate_fn), how))
+        reader = fused_reader(source, buffers, plain_reader(self.dataset))
+        per_sample = SampleMaker(
+            self.dataset,
+            reader,
+            self.collate_fn,
+            batched=True,
+            on_error=self.on_error,
+            watch=watch,
+            stand_ins=nothing,
+        )
+        return Prepared(per_sample, Route("partly fused", notes), warm_up)
+
+    def _recognise(self) -> Recognition:
+        if not self.fuse:
+            reason = "fuse=False"
+        elif isinstance(self.dataset, IterableDataset):
+            reason = "it is iterable"
+        elif not self.batched:
+            reason = "batch_size=None"
+        else:
+            return recognise(self.dataset)
+        note = Note(type(self.dataset).__name__, f"as written: {reason}")
+        return Recognition(None, (), True, [note])
+
+    def _collate_obstacle(self) -> str | None:
+        if self.collate_fn is not collation.default_collate:
+            return "your own code"
+        for kinds, function in collation.default_collate_fn_map.items():
+            module = getattr(function, "__module__", None) or ""
+            if not module.startswith((collation.__name__, "liveloader.")) and _meets_ours(kinds):
+                return f"{name_callable(function)} was registered in default_collate_fn_map"
+        return None
+
+    def _as_written(self, watch: Watch, stand_ins: Any) -> Maker:
+        shared = {"batched": self.batched, "watch": watch, "stand_ins": stand_ins}
+        if isinstance(self.dataset, IterableDataset):
+            return StreamMaker(self.dataset, self.collate_fn, drop_last=self.drop_last, **shared)
+        reader = plain_reader(self.dataset)
+        kind = maker_class(self.dataset, batched=self.batched)
+        return kind(self.dataset, reader, self.collate_fn, on_error=self.on_error, **shared)
+
+
+def _meets_ours(kinds: type | tuple[type, ...]) -> bool:
+    """Whether the values or containers of a recognised dataset can be of these types."""
+    libraries = ("builtins", "collections", "numbers", "numpy", "torch", "torchvision")
+    every = kinds if isinstance(kinds, tuple) else (kinds,)
+    return any(kind.__module__.partition(".")[0] in libraries for kind in every)

@@ -1,0 +1,36 @@
+"""Pieces of error messages."""
+
+from __future__ import annotations
+
+import reprlib
+import sys
+
+from ._types import Keys, listed
+
+_SHOWN_KEYS = 32
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 200
+
+
+def name_key(key: object) -> str:
+    return _short.repr(key)
+
+
+def name_keys(keys: Keys) -> str:
+    shown = ", ".join(name_key(key) for key in listed(keys[:_SHOWN_KEYS]))
+    rest = len(keys) - _SHOWN_KEYS
+    return f"[{shown}, and {rest} more]" if rest > 0 else f"[{shown}]"
+
+
+def name_callable(function: object) -> str:
+    return getattr(function, "__name__", None) or type(function).__name__
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """Have `note` printed with `error`, which stays the object that it was."""
+    if sys.version_info >= (3, 11):
+        error.add_note(note)
+    else:
+        cause = RuntimeError(note)
+        cause.__cause__ = error.__cause__ or error.__context__
+        error.__cause__ = cause

@@ -1,0 +1,9 @@
+"""Running a maker: inline, on threads or in processes."""
+
+from .base import Job, Workers
+from .inline import Inline
+from .pinning import choose_pinning
+from .processes import Launch, Processes
+from .threads import Threads
+
+__all__ = ["Inline", "Job", "Launch", "Processes", "Threads", "Workers", "choose_pinning"]

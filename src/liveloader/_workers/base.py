@@ -1,0 +1,89 @@
+"""What the engines expect of any kind of workers."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+from .._types import Made
+
+TaskT = TypeVar("TaskT")
+
+
+class Job(Generic[TaskT]):
+    """A task that was handed to a worker, and in the end what became of it."""
+
+    __slots__ = ("done", "outcome", "task", "ticket", "worker")
+
+    def __init__(self, task: TaskT, worker: int, ticket: Any = None) -> None:
+        self.task, self.worker = task, worker
+        self.ticket = ticket
+        """Whatever the workers need to follow the job."""
+        self.done = False
+        self.outcome: Any = None
+
+    def finish(self, outcome: object) -> None:
+        self.outcome = outcome
+        self.done = True
+
+    def result(self) -> Made:
+        """What was made, or its error. The job lets go of either."""
+        outcome, self.outcome = self.outcome, None
+        if type(outcome) is Made:
+            return outcome
+        try:
+            raise outcome
+        finally:
+            del outcome  # a cycle through the traceback would keep the workers running
+
+
+class Workers(ABC):
+    """Runs jobs. Dropping the last reference stops it, as `close` does."""
+
+    def __init__(self, count: int, prefetch_factor: int) -> None:
+        self.count = count
+        self.prefetch_factor = prefetch_factor
+        """The jobs that each worker is given ahead of time."""
+        self.closed = False
+        self._pid = os.getpid()
+
+    @property
+    def usable(self) -> bool:
+        """False once closed or broken, and in a forked child, which has none of the workers."""
+        return not self.closed and self._pid == os.getpid()
+
+    @property
+    def processes(self) -> list[Any]:
+        return []
+
+    @abstractmethod
+    def submit(self, task: TaskT, worker: int) -> Job[TaskT]: ...
+
+    @abstractmethod
+    def wait(self, jobs: Sequence[Job[TaskT]]) -> Job[TaskT] | None:
+        """One of `jobs` that is done, or None if the workers were closed meanwhile."""
+
+    def discard(self, job: Job[Any]) -> None:  # noqa: B027
+        """The job's result is not wanted, and work on it may stop."""
+
+    def discard_all(self) -> None:  # noqa: B027
+        """No result is wanted of any job so far, because another epoch begins."""
+
+    def close(self) -> None:
+        self.closed = True
+
+    def _refuse_after_fork(self) -> None:
+        if self._pid != os.getpid():
+            raise RuntimeError(
+                "This DataLoader iterator was made before a fork, and its workers belong to the "
+                "parent process. Call iter() on the loader again in this process."
+            )
+
+
+def timeout_error(seconds: float, detail: str) -> RuntimeError:
+    return RuntimeError(
+        f"DataLoader timed out after {seconds} seconds. Raise timeout= if a batch can take so "
+        f"long, or call next() again to keep waiting.\n{detail}"
+    )

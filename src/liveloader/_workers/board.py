@@ -1,0 +1,59 @@
+"""A few shared integers, by which a busy worker and its parent keep each other informed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from .._types import T
+
+_JOB, _ROW, _CLOSING, _CALLED_OFF = range(4)
+_RING = 252
+IDLE = NO_ROW = -1
+
+
+class CalledOff(BaseException):
+    """Unwinds a job that is no longer wanted. No `except Exception` may stop it."""
+
+
+class Board:
+    """Shows which row of which job the worker is reading, and which jobs are called off."""
+
+    def __init__(self, shared: Any) -> None:
+        self.shared = shared
+        self._cells = memoryview(shared).cast("B").cast("q")
+
+    @classmethod
+    def create(cls, context: Any) -> Board:
+        board = cls(context.RawArray("q", _CALLED_OFF + _RING))
+        board.show(IDLE)
+        return board
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Board, (self.shared,)
+
+    def call_off(self, job: int) -> None:
+        """Jobs count from 1. If the ring overflows, the only loss is some work done in vain."""
+        self._cells[_CALLED_OFF + job % _RING] = job
+
+    def call_off_all(self) -> None:
+        self._cells[_CLOSING] = True
+
+    def place(self) -> tuple[int, int]:
+        return self._cells[_JOB], self._cells[_ROW]
+
+    def show(self, job: int) -> None:
+        self._cells[_JOB], self._cells[_ROW] = job, NO_ROW
+
+    def is_called_off(self, job: int) -> bool:
+        return bool(self._cells[_CLOSING]) or self._cells[_CALLED_OFF + job % _RING] == job
+
+    def watch(self, items: Iterable[T], /) -> Iterator[T]:
+        cells = self._cells
+        job = cells[_JOB]
+        flag = _CALLED_OFF + job % _RING
+        for cells[_ROW], item in enumerate(items):
+            if cells[flag] == job or cells[_CLOSING]:
+                raise CalledOff
+            yield item
+        cells[_ROW] = NO_ROW

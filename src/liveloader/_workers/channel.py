@@ -1,0 +1,98 @@
+"""Messages, and the file descriptors that go with them, over a socket."""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import pickle
+import select
+import socket
+import struct
+import threading
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+PASSES_FILES = hasattr(socket, "SCM_RIGHTS")
+MAX_FILES = 16
+"""With one message."""
+_LENGTH = struct.Struct("Q")
+_CHUNK = 64 << 10
+
+
+class Channel:
+    """One end. On a non-blocking socket, what cannot be sent yet waits for `flush`.
+
+    The parent's end never blocks, so the two ends cannot wait for each other.
+    """
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        self.files: deque[int] = deque()
+        """Descriptors received, each no later than its message."""
+        self.unsent: deque[memoryview] = deque()
+        self._received = bytearray()
+        self._sending = threading.Lock()
+
+    def send(self, message: object, files: Sequence[int] = ()) -> None:
+        """Raises `OSError` if the other end is gone. Only a blocking end may send `files`."""
+        body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        frame = memoryview(_LENGTH.pack(len(body)) + body)
+        if files:
+            frame = frame[socket.send_fds(self.socket, [frame[:1]], files) :]
+        self.unsent.append(frame)
+        self.flush()
+
+    def flush(self, patience: float = 0) -> None:
+        if patience and hasattr(select, "poll"):
+            poll = select.poll()
+            poll.register(self.socket, select.POLLOUT)
+            poll.poll(patience * 1000)
+        with self._sending:
+            try:
+                while self.unsent:
+                    sent = self.socket.send(self.unsent[0], getattr(socket, "MSG_NOSIGNAL", 0))
+                    if sent == len(self.unsent[0]):
+                        self.unsent.popleft()
+                    else:
+                        self.unsent[0] = self.unsent[0][sent:]
+            except BlockingIOError:
+                pass
+
+    def receive(self) -> list[Any]:
+        """The messages that one read completes. Raises `EOFError` if the other end is gone."""
+        try:
+            data = self._read()
+        except BlockingIOError:
+            return []
+        except ConnectionError:
+            data = b""
+        if not data:
+            raise EOFError
+        received, messages = self._received, []
+        received += data
+        while len(received) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(received)[0]
+            if len(received) < end:
+                break
+            messages.append(pickle.loads(received[_LENGTH.size : end]))
+            del received[:end]
+        return messages
+
+    def _read(self) -> bytes:
+        if not PASSES_FILES:
+            return self.socket.recv(_CHUNK)
+        data, extras, flags, _ = self.socket.recvmsg(_CHUNK, socket.CMSG_SPACE(MAX_FILES * 4))
+        for _, _, descriptors in extras:
+            self.files.extend(array.array("i", descriptors))
+        if flags & int(socket.MSG_CTRUNC):
+            raise OSError(
+                "Too many open files: a DataLoader worker's buffer could not be received. "
+                "Close some files, or raise the limit with `ulimit -n`."
+            )
+        return data
+
+    def hang_up(self) -> None:
+        """Let the other end know, even if a forked process holds a copy of this one."""
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)

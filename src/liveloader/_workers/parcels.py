@@ -1,0 +1,172 @@
+"""Taking a batch from a worker to its parent.
+
+Default collation stacks straight into shared memory. Other large buffers are copied there once,
+and the rest of the batch is pickled around them.
+"""
+
+from __future__ import annotations
+
+import io
+import math
+import pickle
+from collections.abc import Callable, Sequence
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data._utils import collate
+
+from .._types import Array
+from .channel import MAX_FILES
+from .segments import Lender, Segment, SegmentPool
+
+_SMALL = 32 << 10
+"""Fewer bytes than this cross sooner through the socket."""
+_ALIGNMENT = 64
+
+
+class Parcel(NamedTuple):
+    pickled: bytes | None
+    """None if the pickle is large, and so the last of the regions."""
+    regions: list[tuple[int, int, int]]
+    """Segment, start and stop of each of the pickle's buffers."""
+
+    def segments(self) -> dict[int, int]:
+        """How many bytes of each segment are used."""
+        used: dict[int, int] = {}
+        for number, _, stop in self.regions:
+            used[number] = max(stop, used.get(number, 0))
+        return used
+
+    def open(self, lender: Lender) -> Any:
+        roots = {number: lender.lend(number, used) for number, used in self.segments().items()}
+        buffers: list[Any] = [roots[number][start:stop] for number, start, stop in self.regions]
+        pickled = buffers.pop() if self.pickled is None else self.pickled
+        return pickle.loads(pickled, buffers=buffers)
+
+
+def _rebuild(buffer: Any, dtype: str, shape: tuple[int, ...], strides: Any) -> Tensor:
+    return torch.frombuffer(buffer, dtype=getattr(torch, dtype)).as_strided_(shape, strides)
+
+
+def _rebuild_subclass(plain: Tensor, kind: type[Tensor], attributes: dict[str, Any]) -> Tensor:
+    tensor = plain.as_subclass(kind)
+    vars(tensor).update(attributes)
+    return tensor
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested
+    return tensor.is_cpu and tensor.layout == torch.strided and not special
+
+
+class _Pickler(pickle.Pickler):
+    """Gives dense tensors as buffers, and only the part of their storage that they cover."""
+
+    def reducer_override(self, value: Any) -> Any:
+        kind: Any = type(value)
+        if kind is Tensor and _is_dense(value) and not vars(value):
+            return self._reduce_dense(value)
+        if isinstance(value, Tensor) and value.is_cpu:
+            stock = kind.__reduce_ex__ is Tensor.__reduce_ex__ and _is_dense(value)
+            if stock and kind.__torch_dispatch__ is Tensor.__torch_dispatch__:
+                return _rebuild_subclass, (value.as_subclass(Tensor), kind, vars(value))
+            return NotImplemented
+        # Libraries register here what may cross between processes, as torch does for CUDA tensors.
+        reduce = ForkingPickler._extra_reducers.get(kind)  # type: ignore[attr-defined]
+        return NotImplemented if reduce is None or torch.is_storage(value) else reduce(value)
+
+    def _reduce_dense(self, tensor: Tensor) -> Any:
+        if not tensor.numel():
+            return torch.empty(tensor.shape, dtype=tensor.dtype).__reduce_ex__(5)
+        if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+            tensor = tensor.clone()  # dense, with its dimensions in the same order
+        memory = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        return _rebuild, (pickle.PickleBuffer(memory), dtype, tuple(tensor.shape), tensor.stride())
+
+
+def dumps(value: Any, keep_inside: Callable[[pickle.PickleBuffer], bool] | None = None) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file, protocol=5, buffer_callback=keep_inside).dump(value)
+    return file.getvalue()
+
+
+class Packer:
+    """A worker's side. Without a pool, everything goes through the socket."""
+
+    def __init__(self, pool: SegmentPool | None) -> None:
+        self._pool = pool
+        self._stacked: list[Segment] = []
+
+    def take_over_collation(self) -> None:
+        """Have `default_collate` stack into our memory, whoever calls it in this process."""
+        current = collate.default_collate_fn_map[Tensor]
+        if current is collate.collate_tensor_fn or isinstance(
+            getattr(current, "__self__", None), Packer
+        ):
+            collate.default_collate_fn_map[Tensor] = self._stack
+
+    def _stack(self, batch: Sequence[Tensor], *, collate_fn_map: Any = None) -> Any:
+        first = batch[0]
+        if first.is_nested or first.layout != torch.strided or not first.is_cpu:
+            return collate.collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
+        # As in torch's workers, the output is given, and so has the type of the first sample.
+        shape = (len(batch), *first.shape)
+        size = math.prod(shape) * first.element_size()
+        if self._pool and size >= _SMALL and len(self._stacked) < MAX_FILES - 1:
+            segment, root = self._pool.take(size)
+            self._stacked.append(segment)
+            out = torch.frombuffer(root[:size], dtype=first.dtype).view(shape)
+        else:
+            out = torch.empty(shape, dtype=first.dtype, device="cpu")
+        return torch.stack(batch, out=out)  # type: ignore[arg-type]
+
+    def begin(self) -> None:
+        self._stacked = []
+
+    def pack(self, value: Any) -> tuple[Parcel, list[Segment]]:
+        """The parcel for `value`, and the segments that it uses."""
+        if self._pool is None:
+            return Parcel(dumps(value), []), []
+        buffers: list[Array] = []
+
+        def keep_inside(buffer: pickle.PickleBuffer) -> bool:
+            raw = buffer.raw()
+            if len(raw) >= _SMALL:
+                buffers.append(np.frombuffer(raw, np.uint8))
+            return len(raw) < _SMALL
+
+        pickled = dumps(value, keep_inside)
+        if len(pickled) < _SMALL:
+            regions, segments = self._place(buffers, self._pool)
+            return Parcel(pickled, regions), segments
+        regions, segments = self._place([*buffers, np.frombuffer(pickled, np.uint8)], self._pool)
+        return Parcel(None, regions), segments
+
+    def _place(
+        self, buffers: list[Array], pool: SegmentPool
+    ) -> tuple[list[tuple[int, int, int]], list[Segment]]:
+        """Find each buffer in the segment that it was stacked into, or copy it to a common one."""
+        places: list[tuple[Segment | None, int]] = []
+        copied = 0
+        for buffer in buffers:
+            address = buffer.ctypes.data
+            home = next((s for s in self._stacked if 0 <= address - s.address < s.size), None)
+            if home is None:
+                places.append((None, copied))
+                copied += -(-len(buffer) // _ALIGNMENT) * _ALIGNMENT
+            else:
+                places.append((home, address - home.address))
+
+        common, root = pool.take(copied) if copied else (None, None)
+        regions, used = [], {}
+        for buffer, (home, start) in zip(buffers, places, strict=True):
+            if home is None:
+                assert common is not None and root is not None
+                home, root[start : start + len(buffer)] = common, buffer
+            used[home.number] = home
+            regions.append((home.number, start, start + len(buffer)))
+        return regions, list(used.values())

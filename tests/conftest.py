@@ -1,0 +1,37 @@
+import os
+
+import pytest
+from helpers import Numbers, numbers, seed_all
+from hypothesis import HealthCheck, settings
+
+from liveloader import DataLoader
+
+_QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", derandomize=True, max_examples=100, **_QUIET)
+settings.register_profile("thorough", max_examples=2000, **_QUIET)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    seed_all()
+
+
+@pytest.fixture(params=["inline", "fused inline", "threads", "processes", "persistent"])
+def counting(request):
+    """Makes a loader of the numbers below `count`, on each kind of workers in turn."""
+    dataset = numbers if request.param in ("fused inline", "threads") else Numbers
+    workers = {
+        "threads": {"num_workers": 2},
+        "processes": {"num_workers": 2},
+        "persistent": {"num_workers": 2, "persistent_workers": True, "prefetch_factor": 5},
+    }.get(request.param, {})
+    made = []
+
+    def make(count, *args, **options):
+        made.append(DataLoader(dataset(count), *args, **workers, **options))
+        return made[-1]
+
+    yield make
+    for loader in made:
+        loader.close()
