@@ -1,5 +1,6 @@
 """Worker processes that die, stall or outstay their welcome. None of this may hang."""
 
+import contextlib
 import ctypes
 import gc
 import multiprocessing
@@ -386,10 +387,8 @@ def test_an_error_that_was_caught_keeps_no_workers_alive():
     gc.disable()
     try:
         before = len(multiprocessing.active_children())
-        try:
+        with contextlib.suppress(ValueError):
             list(DataLoader(Numbers(40, bad=[3]), 2, num_workers=2))
-        except ValueError:
-            pass
         assert len(multiprocessing.active_children()) == before
     finally:
         gc.enable()

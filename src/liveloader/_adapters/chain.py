@@ -107,7 +107,7 @@ def _compile(steps: Sequence[Any], like: Any) -> _Run | None:
 
     def apply(image: Any) -> Any:
         value = result.value(sweep.apply(*read(image), [draw() for draw in draws]))
-        return torch.empty_like(example).as_subclass(type(value)).copy_(value) if relaid else value
+        return torch.empty_like(example).copy_(value).as_subclass(type(value)) if relaid else value
 
     return _Run(taken, apply)
 

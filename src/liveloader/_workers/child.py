@@ -48,6 +48,8 @@ class Wiring(NamedTuple):
     worker: int
     connection: socket.socket
     lifeline: socket.socket
+    stacks: Any
+    """The end of a pipe for stack dumps, whose many small writes would fill a socket."""
     board: Board
     parent: int
     parent_catches_sigterm: bool
@@ -55,7 +57,9 @@ class Wiring(NamedTuple):
 
 def main(wiring: Wiring, launch: Launch | None) -> None:
     """Serve jobs until the parent hangs up. Without `launch`, the first message is that."""
-    signals.settle_in(wiring.lifeline, wiring.parent, wiring.parent_catches_sigterm)
+    signals.settle_in(
+        wiring.lifeline, wiring.stacks.fileno(), wiring.parent, wiring.parent_catches_sigterm
+    )
     gc.freeze()  # collecting would copy the parent's pages, and finalise objects that are its own
     channel = Channel(wiring.connection)
     pool = SegmentPool()

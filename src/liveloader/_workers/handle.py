@@ -26,7 +26,7 @@ from .segments import Lender, News
 
 _STACK_PATIENCE = 0.5
 
-_parent_ends: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+_parent_ends: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _close_parent_ends() -> None:
@@ -78,15 +78,15 @@ class Handle:
 
         connection, far_connection = socket.socketpair()
         self._lifeline, far_lifeline = socket.socketpair()
-        for end in (connection, self._lifeline):
-            _parent_ends.add(end)
-            end.setblocking(False)
+        self._stacks, far_stacks = context.Pipe(duplex=False)
+        _parent_ends.update((connection, self._lifeline, self._stacks))
+        connection.setblocking(False)
         self.channel = Channel(connection)
         catches = signals.catches_sigterm()
         wiring = child.Wiring(
-            worker, far_connection, far_lifeline, self._board, os.getpid(), catches
+            worker, far_connection, far_lifeline, far_stacks, self._board, os.getpid(), catches
         )
-        with far_connection, far_lifeline:
+        with far_connection, far_lifeline, far_stacks:
             try:
                 self.process = self._start(context, wiring, launch)
             except BaseException:
@@ -177,14 +177,14 @@ class Handle:
 
     def whereabouts(self) -> str:
         """What the worker is doing, with its stack."""
-        self._read_lifeline()
+        self._read_stacks()
         stack = ""
         if signals.SHOW_STACK is not None and self.process.is_alive():
             os.kill(self.process.pid, signals.SHOW_STACK)
             deadline = time.monotonic() + _STACK_PATIENCE
             while time.monotonic() < deadline:
                 time.sleep(0.02)
-                more = self._read_lifeline()
+                more = self._read_stacks()
                 if stack and not more:
                     break
                 stack += more
@@ -207,7 +207,7 @@ class Handle:
         return (
             f"DataLoader worker (pid(s) {self.process.pid}) exited unexpectedly: {cause}. "
             f"It was {self._activity()}{f', and held the samples {held}' if held else ''}. "
-            f"{advice or 'To debug a dataset, run it with num_workers=0.'}\n{self._read_lifeline()}"
+            f"{advice or 'To debug a dataset, run it with num_workers=0.'}\n{self._read_stacks()}"
         ).rstrip()
 
     def _activity(self) -> str:
@@ -221,11 +221,10 @@ class Handle:
             return f"making a batch of the samples {name_keys(job.task.keys)}"
         return f"reading the sample at index {name_key(listed(job.task.keys)[row])}"
 
-    def _read_lifeline(self) -> str:
-        try:
-            return self._lifeline.recv(1 << 16).decode(errors="replace")
-        except OSError:
+    def _read_stacks(self) -> str:
+        if signals.SHOW_STACK is None or self._stacks.closed or not self._stacks.poll():
             return ""
+        return os.read(self._stacks.fileno(), 1 << 16).decode(errors="replace")
 
     def ask_to_stop(self) -> None:
         self._board.call_off_all()
@@ -240,6 +239,7 @@ class Handle:
     def release(self) -> None:
         self.channel.socket.close()
         self._lifeline.close()
+        self._stacks.close()
         while self.channel.files:
             os.close(self.channel.files.pop())
         self._lender.close()

@@ -192,5 +192,6 @@ class _Crew:
         if self._pinner is not None and self._pinner is not threading.current_thread():
             self._pinner.join()
         with self._polling:
+            self._selector.close()
             for handle in self.handles:
                 handle.release()

@@ -36,8 +36,10 @@ def catches_sigterm() -> bool:
     return signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
 
 
-def settle_in(lifeline: socket.socket, parent: int, parent_catches_sigterm: bool) -> None:
-    """Install a worker's handlers. `lifeline` ends with the parent, and carries stack dumps."""
+def settle_in(
+    lifeline: socket.socket, stack_file: int, parent: int, parent_catches_sigterm: bool
+) -> None:
+    """Install a worker's handlers. `lifeline` ends with the parent."""
 
     def on_sigterm(number: int, frame: object) -> None:
         # At a preemption the whole job is signalled. A trainer that handles it needs its batches
@@ -51,9 +53,9 @@ def settle_in(lifeline: socket.socket, parent: int, parent_catches_sigterm: bool
     signal.signal(signal.SIGINT, lambda *_: None)  # SIG_IGN would pass on to our subprocesses
     if SHOW_STACK is not None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
-        faulthandler.enable(lifeline.fileno(), all_threads=False)
+        faulthandler.enable(stack_file, all_threads=False)
         faulthandler.unregister(SHOW_STACK)
-        faulthandler.register(SHOW_STACK, lifeline.fileno(), all_threads=False)
+        faulthandler.register(SHOW_STACK, stack_file, all_threads=False)
     _die_with_parent(lifeline)
 
 

@@ -1,0 +1,1 @@
+"""Each workload beside its baselines, in one run. See docs/benchmarks.md."""

@@ -1,0 +1,37 @@
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from . import accuracy, footprint, fused, processes
+from .harness import Options, hardware
+
+USUAL = [
+    fused.cifar,
+    fused.table,
+    processes.transport,
+    processes.handwritten,
+    processes.overhead,
+    footprint.startup,
+    footprint.memory,
+]
+WORKLOADS = {workload.__name__: workload for workload in [*USUAL, accuracy.accuracy]}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}")
+    parser.add_argument("--data", type=Path, help="a CIFAR-10 folder (default: random pixels)")
+    parser.add_argument("--rounds", type=int, default=3, help="the median is shown (default: 3)")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.workloads) - set(WORKLOADS):
+        parser.error(f"no workload {', '.join(unknown)}; choose from {', '.join(WORKLOADS)}")
+
+    print(hardware())
+    print(f"Images: {arguments.data or 'random pixels'}; median of {arguments.rounds} rounds")
+    for workload in [WORKLOADS[name] for name in arguments.workloads] or USUAL:
+        workload(Options(arguments.data, arguments.rounds))
+
+
+if __name__ == "__main__":
+    main()

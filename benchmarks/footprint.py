@@ -1,0 +1,91 @@
+"""Start-up time and memory, each measured in a new interpreter."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+
+from liveloader import DataLoader
+
+from .data import cifar10, recipe
+from .harness import WORKERS, Options, TorchLoader
+from .processes import ready_made
+
+_IMPORT = "import time, torch; t = time.perf_counter(); import liveloader; print(time.perf_counter() - t)"  # fmt: skip  # noqa: E501
+
+
+def _apart(function: Callable[..., Any], *arguments: Any) -> Any:
+    context = multiprocessing.get_context("spawn")
+    results = context.SimpleQueue()
+    process = context.Process(target=_answer, args=(results, function, arguments))
+    process.start()
+    process.join()
+    if process.exitcode:
+        raise RuntimeError(f"{function.__name__} failed")
+    return results.get()
+
+
+def _answer(results: Any, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    multiprocessing.set_start_method(None, force=True)
+    results.put(function(*arguments))
+
+
+def _first_batch(options: Options, kernel_cache: str) -> float:
+    os.environ["NUMBA_CACHE_DIR"] = kernel_cache
+    dataset = cifar10(options.data, recipe())
+    started = time.perf_counter()
+    next(iter(DataLoader(dataset, 128, True, num_workers=WORKERS)))
+    return time.perf_counter() - started
+
+
+def startup(options: Options) -> None:
+    rounds = range(options.rounds)
+    imports = [float(subprocess.check_output([sys.executable, "-c", _IMPORT])) for _ in rounds]
+    with tempfile.TemporaryDirectory() as cache:
+        cold = _apart(_first_batch, options, cache)
+        warm = [_apart(_first_batch, options, cache) for _ in rounds]
+    print("\nStart-up")
+    print(f"  import, after torch: {statistics.median(imports) * 1e3:.0f} ms")
+    print(
+        f"  first fused batch: {statistics.median(warm):.2f} s; with kernels to compile: {cold:.1f} s"
+    )
+
+
+def _megabytes() -> float:
+    """Of this process and its children, with shared pages counted once."""
+    family = [psutil.Process(), *psutil.Process().children()]
+    return sum(process.memory_full_info().pss for process in family) / 2**20
+
+
+def _peaks(kind: type, workload: str, options: Options) -> tuple[float, float]:
+    """The memory added at its peak, over the first tenth of a run and over the rest."""
+    if workload == "fused":
+        dataset, size, epochs = cifar10(options.data, recipe()), 128, 10
+    else:
+        dataset, size, epochs = ready_made(3200, 3, 224, 224), 64, 10
+    loader = kind(dataset, size, True, num_workers=WORKERS)
+    before, peaks = _megabytes(), []
+    for _ in range(epochs):
+        middle = range(5, len(loader) - 10, len(loader) // 10)
+        peaks.append(max(_megabytes() for step, _ in enumerate(loader) if step in middle))
+    return peaks[0] - before, max(peaks[1:]) - before
+
+
+def memory(options: Options) -> None:
+    print("\nMemory added (proportional set size): first epoch, and the nine after it")
+    for title, kind, workload in (
+        ("3×224×224 floats, torch", TorchLoader, "large"),
+        ("3×224×224 floats, liveloader", DataLoader, "large"),
+        ("CIFAR-10 recipe, liveloader, with Numba", DataLoader, "fused"),
+    ):
+        first, later = _apart(_peaks, kind, workload, options)
+        print(f"  {title:<46}{first:8.0f} MB{later:8.0f} MB", flush=True)
