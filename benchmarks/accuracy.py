@@ -29,7 +29,7 @@ def _train(kind: type, train: Any, test: Any, seed: int) -> float:
     torch.manual_seed(seed)
     layers = [*_block(3, 16, 2), *_block(16, 32, 2), *_block(32, 64, 2)]
     model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 4 * 4, 10))
-    loader = kind(train, 128, shuffle=True, num_workers=1)
+    loader = kind(train, 128, shuffle=True)
     optimiser = torch.optim.AdamW(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.01, _EPOCHS * len(loader))
     for _ in range(_EPOCHS):

@@ -56,7 +56,7 @@ def startup(options: Options) -> None:
     print("\nStart-up")
     print(f"  import, after torch: {statistics.median(imports) * 1e3:.0f} ms")
     print(
-        f"  first fused batch: {statistics.median(warm):.2f} s; with kernels to compile: {cold:.1f} s"
+        f"  first fused batch: {statistics.median(warm):.2f} s; the first time ever: {cold:.1f} s"
     )
 
 

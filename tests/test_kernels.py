@@ -116,7 +116,7 @@ def write(sweep, rows, slots):
     sweep.write(Stored(pixels(2, 1, 4, 32)), rows, slots, np.zeros(1, np.int64), 0, out)
 
 
-@pytest.mark.parametrize(("row", "slot"), [(2, 0), (-1, 0), (0, 1), (0, -1)])
+@pytest.mark.parametrize(("row", "slot"), [(2, 0), (-3, 0), (0, 1), (0, -1)])
 def test_the_kernel_itself_refuses_rows_out_of_range(row, slot):
     with pytest.raises(IndexError):
         write(Sweep((1, 4, 32), torch.uint8, [], None, None), row, slot)

@@ -2,11 +2,10 @@
 
 from .._fusion import load_kernels
 from .chain import WORTH_LOADING
-from .columns import as_indices
 from .datasets import Recognition, recognise
 from .sources import Draws, Source
 from .stand_ins import StandIns
-from .stock import Note, Unrecognised, reads_in_batches
+from .stock import Note, reads_in_batches
 
 __all__ = [
     "WORTH_LOADING",
@@ -15,8 +14,6 @@ __all__ = [
     "Recognition",
     "Source",
     "StandIns",
-    "Unrecognised",
-    "as_indices",
     "load_kernels",
     "reads_in_batches",
     "recognise",

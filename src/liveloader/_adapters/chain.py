@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._fusion import Move, Program, Sweep, kernels_loaded
+from .._fusion import Move, Program, Sweep, kernels_loaded, single_layout
 from .forms import Form, Kind, image_kind
 from .transforms import lower, why_unknown
 
@@ -112,20 +112,23 @@ def _compile(steps: Sequence[Any], like: Any) -> _Run | None:
     return _Run(taken, apply)
 
 
-def _reader(form: Form) -> Callable[[Any], tuple[Any, tuple[int, int, int]]]:
-    """Gives an image's bytes, and their strides of channel, y and x."""
+def _reader(form: Form) -> Callable[[Any], tuple[Any, Any]]:
+    """Gives an image's bytes, and their layout."""
     channels, height, width = form.shape
     if form.kind in (Kind.PIL_IMAGE, Kind.NUMPY_IMAGE):
-        interleaved = (1, width * channels, channels)
+        interleaved = single_layout(1, width * channels, channels)
         return lambda image: (np.frombuffer(image.tobytes(), np.uint8), interleaved)
-    planar = (height * width, width, 1)
+    planar = single_layout(height * width, width, 1)
     return lambda image: (np.frombuffer(np.from_dlpack(image).tobytes(), np.uint8), planar)
 
 
 def _drawer(move: Move) -> Callable[[], int]:
+    """Draws as `torch.rand(1)` or `torch.randint` would, without making a tensor each time."""
     odds, choices = move.odds, move.choices
     if not move.draws:
         return lambda: 0
+    with torch.inference_mode(False):
+        drawn = torch.empty(1, dtype=torch.int64 if odds is None else None)
     if odds is not None:
-        return lambda: torch.rand(1).item() < odds
-    return lambda: int(torch.randint(choices, ()).item())
+        return lambda: drawn.uniform_().item() < odds
+    return lambda: int(drawn.random_(choices).item())

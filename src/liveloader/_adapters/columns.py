@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import array
-from collections.abc import Callable
+import contextlib
+import functools
+import marshal
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .._fusion import Stored
-from .._types import Integers
+from .._types import Array
 from .forms import Form, Kind, is_plain
 from .sources import Column
 from .stock import Unrecognised, attribute
@@ -36,15 +39,33 @@ def label_column(labels: Any) -> Column:
         return Column(Stored(labels), Form(Kind.NUMPY, labels.shape[1:], labels.dtype))
     if type(labels) not in (list, tuple):
         raise Unrecognised(f"its labels are a {type(labels).__name__}")
-    kinds = set(map(type, labels))
-    kind = kinds.pop() if len(kinds) == 1 else object
-    if issubclass(kind, np.integer | np.floating):
+    values = None
+    if labels and type(labels[0]) in (int, float):
+        with contextlib.suppress(ValueError):
+            values = _numbers(marshal.dumps(labels, 2))
+    elif labels and isinstance(labels[0], np.integer | np.floating) and _all_alike(labels):
         return label_column(np.array(labels))
-    try:
-        values = np.asarray(array.array({int: "q", float: "d"}[kind], labels))
-    except (KeyError, OverflowError):
+    if values is None:
         values = np.fromiter(labels, dtype=object, count=len(labels))
     return Column(Stored(values), Form(Kind.PYTHON, (), values.dtype))
+
+
+@functools.lru_cache(maxsize=4)
+def _numbers(marshalled: bytes) -> Array | None:
+    """A list of all ints or all floats, as an array.
+
+    Every epoch has to notice any edit to the list, and marshalling is by far the quickest way.
+    """
+    labels = marshal.loads(marshalled)
+    try:
+        code = "q" if type(labels[0]) is int else "d"
+        return np.asarray(array.array(code, labels)) if _all_alike(labels) else None
+    except OverflowError:
+        return None
+
+
+def _all_alike(values: Sequence[Any]) -> bool:
+    return len(set(map(type, values))) == 1
 
 
 def integer_column(labels: Any) -> Column:
@@ -57,29 +78,6 @@ def integer_column(labels: Any) -> Column:
 
 def _is_float(labels: Any) -> bool:
     return isinstance(labels, Tensor) and labels.is_floating_point()
-
-
-def as_indices(keys: Any) -> Integers:
-    """Keys as an array. Raises `Unrecognised` unless each of them acts as an integer does."""
-    if type(keys) is range:
-        return np.arange(keys.start, keys.stop, keys.step, dtype=np.int64)
-    if type(keys) is Tensor:
-        keys = keys.cpu().numpy()
-    if type(keys) in _ARRAYS and keys.ndim == 1 and keys.dtype.kind in "iu":
-        return np.ascontiguousarray(keys, dtype=np.int64)
-    if type(keys) in (list, tuple):
-        kinds = set(map(type, keys))
-        scalars = Tensor not in kinds or all(_is_scalar(key) for key in keys)
-        if scalars and all(k in (int, Tensor) or issubclass(k, np.integer) for k in kinds):
-            try:
-                return np.asarray(array.array("q", keys)).view(np.int64)
-            except (TypeError, OverflowError):
-                pass
-    raise Unrecognised("its indices are not plain integers")
-
-
-def _is_scalar(key: Any) -> bool:
-    return not isinstance(key, Tensor) or (key.ndim == 0 and key.dtype != torch.bool)
 
 
 def _pictures(dataset: Any, holder: type, channel_axis: int | None) -> Column:

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from .._fields import INPUT, TARGET, map_field, map_jointly
 from .._fusion import Program, Stored
+from .._keys import as_indices
 from .._messages import name_callable
 from .chain import Chain
-from .columns import VISION_DATASETS, as_indices, tensor_column
-from .forms import Form, Kind
+from .columns import VISION_DATASETS, tensor_column
+from .forms import Kind
+from .programs import fused_program
 from .sources import Column, Finished, Joined, Picked, Source, Stacked, Table
 from .stock import Note, Unrecognised, attribute, origin
-from .transforms import Lowered, flatten, lower, why_unknown
+from .transforms import flatten, why_unknown
 
 _TORCH = "torch.utils.data.dataset"
 
@@ -58,8 +59,6 @@ class _Translator:
         self.programs: list[Program] = []
         self.runs_user_code = False
         self.current = ""
-        # The parts of a ConcatDataset mostly share one transform.
-        self._lowered: dict[Any, tuple[Lowered, Program | None]] = {}
 
     def translate(self, dataset: Any, pending: list[_Pending]) -> Source:
         self.current = name = type(dataset).__name__
@@ -86,6 +85,8 @@ class _Translator:
 
     def _subset(self, dataset: Any, pending: list[_Pending]) -> Source:
         indices = as_indices(attribute(dataset, "indices"))
+        if indices is None:
+            raise Unrecognised("its indices are not plain integers")
         return Picked(self.translate(attribute(dataset, "dataset"), pending), indices)
 
     def _concat(self, dataset: Any, pending: list[_Pending]) -> Source:
@@ -135,20 +136,14 @@ class _Translator:
             return column, 0, why_unknown(steps[0]) or "its input is not an image"
         if len(form.shape) == 2:
             stored = Stored(stored.values[:, None])
-        key = (form, *map(id, steps))
-        if key not in self._lowered:
-            assert form.dtype is not None
-            lowered = lower(steps, form.value(np.zeros(form.shape, form.array_type)))
-            program = None
-            if lowered.taken:
-                program = Program(lowered.ops, stored.array.shape[1:], form.dtype)
-                self.programs.append(program)
-            self._lowered[key] = lowered, program
-        lowered, program = self._lowered[key]
-        self.notes += [Note(name_callable(step), "fused") for step in steps[: lowered.taken]]
+        known = list(itertools.takewhile(lambda step: why_unknown(step) is None, steps))
+        program, result, taken, obstacle = fused_program(known, form)
+        if program is not None and program not in self.programs:
+            self.programs.append(program)
+        self.notes += [Note(name_callable(step), "fused") for step in steps[:taken]]
         if program is not None:
-            column = Column(stored, Form.of_image(lowered.example), program)
-        return column, lowered.taken, lowered.obstacle
+            column = Column(stored, result, program)
+        return column, taken, obstacle
 
     def _finish(self, source: Source, rest: list[tuple[_Pending, str | None]]) -> Source:
         functions: list[Callable[[Any], Any]] = []

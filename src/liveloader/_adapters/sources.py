@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._fusion import Program, Stored
+from .._fusion import Program, Stored, within
 from .._types import Array, Integers
 from .forms import Form
 from .stock import Unrecognised
@@ -56,35 +56,24 @@ class Source(ABC):
         """Sample `row`, from the values that `fill` wrote for it."""
 
 
-def _within(rows: Integers, length: int) -> Integers:
-    """`rows`, with negative ones counted from the end."""
-    if rows.view(np.uint64).max() < length:
-        return rows
-    if rows.min() < -length or rows.max() >= length:
-        raise IndexError("a row is out of range")
-    return rows % length
-
-
 class Table(Source):
     """Samples that are tuples, with a column for each field."""
 
     def __init__(self, columns: Sequence[Column]) -> None:
         self._columns = columns
-        self._length = len(columns[0].stored)
         self.forms = [column.form for column in columns]
         self.layout = (None,) * len(columns)
 
     def fill(
         self, rows: Integers, slots: Integers | None, outs: Sequence[Array], draws: Draws
     ) -> None:
-        rows = _within(rows, self._length)
+        seed, positions = draws
         for (stored, _, program), out in zip(self._columns, outs, strict=True):
             if program is None:
                 stored.gather(rows, slots, out)
             else:
-                places = np.arange(len(rows), dtype=np.int64) if slots is None else slots
-                program.write(stored, rows, places, draws.positions, draws.seed, out)
-                draws = _next_draws(draws)
+                program.write(stored, rows, slots, positions, seed, out)
+                seed = _later_seed(seed, 1)
 
     def sample(self, row: int, values: Iterator[Any]) -> Any:
         return tuple([next(values) for _ in self._columns])
@@ -121,7 +110,7 @@ class Joined(Source):
     def fill(
         self, rows: Integers, slots: Integers | None, outs: Sequence[Array], draws: Draws
     ) -> None:
-        rows = _within(rows, self._starts[-1])
+        rows = within(rows, self._starts[-1])
         ascending = rows.argsort()
         rows, slots = rows[ascending], ascending if slots is None else slots[ascending]
         bounds = np.concatenate([[0], rows.searchsorted(self._ends)])
@@ -152,7 +141,7 @@ class Stacked(Source):
         for part in self._parts:
             count = len(part.forms)
             part.fill(rows, slots, outs[:count], draws)
-            outs, draws = outs[count:], _next_draws(draws, count)
+            outs, draws = outs[count:], Draws(_later_seed(draws.seed, count), draws.positions)
 
     def sample(self, row: int, values: Iterator[Any]) -> Any:
         return self._pack([part.sample(row, values) for part in self._parts])
@@ -177,6 +166,6 @@ class Finished(Source):
         return sample
 
 
-def _next_draws(draws: Draws, columns: int = 1) -> Draws:
-    """The draws of a later column, so that two views of one image are augmented independently."""
-    return Draws((draws.seed + columns * _SEED_STEP) % 2**63, draws.positions)
+def _later_seed(seed: int, columns: int) -> int:
+    """The seed of a later column, so that two views of one image are augmented independently."""
+    return (seed + columns * _SEED_STEP) % 2**63

@@ -39,8 +39,7 @@ def stock_name(step: Any) -> str:
     if any(attributes.get(hooks) or getattr(modules, f"_global{hooks}") for hooks in _HOOKS):
         raise Unrecognised("it has hooks")
     for name in ("__call__", "forward", "transform", "make_params", "get_params"):
-        method = inspect.getattr_static(kind, name, None)
-        method = getattr(method, "__func__", method)
+        method = getattr(kind, name, None)
         if name in attributes or (method and not origin(method).startswith(_LIBRARIES)):
             raise Unrecognised(f"its {name} was replaced")
     return f"{kind.__module__}.{kind.__name__}"
@@ -48,7 +47,7 @@ def stock_name(step: Any) -> str:
 
 def attribute(dataset: Any, name: str) -> Any:
     """A plain attribute of a dataset. A property could give something else at every read."""
-    if inspect.isdatadescriptor(inspect.getattr_static(type(dataset), name, None)):
+    if inspect.isdatadescriptor(getattr(type(dataset), name, None)):
         raise Unrecognised(f"its {name} is a property")
     if name not in vars(dataset):
         raise Unrecognised(f"it has no {name} of its own")

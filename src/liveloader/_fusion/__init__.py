@@ -2,8 +2,8 @@
 
 from .ops import COLUMNS, ROWS, Convert, Move, Op
 from .program import Program
-from .stored import Stored, as_array, as_tensor
-from .sweep import Sweep, kernels_loaded, load_kernels
+from .stored import Stored, as_array, as_tensor, within
+from .sweep import Sweep, kernels_loaded, load_kernels, single_layout
 
 __all__ = [
     "COLUMNS",
@@ -18,4 +18,6 @@ __all__ = [
     "as_tensor",
     "kernels_loaded",
     "load_kernels",
+    "single_layout",
+    "within",
 ]

@@ -46,7 +46,7 @@ class Program:
         self,
         stored: Stored,
         rows: Integers,
-        slots: Integers,
+        slots: Integers | None,
         positions: Integers,
         seed: int,
         out: Array,
@@ -60,12 +60,12 @@ class Program:
                 stage.write(stored, rows, slots, positions, seed, out)
                 return
             else:
-                in_turn = np.arange(len(rows), dtype=np.int64)
                 between = np.empty((len(rows), *stage.shape), stage.array_type)
-                stage.write(stored, rows, in_turn, positions[slots], seed, between)
-                stored, rows = Stored(as_tensor(between, stage.dtype)), in_turn
-                seed = (seed + _SEED_STEP) % 2**63
-        out[slots] = stored.array
+                drawn_at = positions if slots is None else positions[slots]
+                stage.write(stored, rows, None, drawn_at, seed, between)
+                stored = Stored(as_tensor(between, stage.dtype))
+                rows, seed = np.arange(len(rows), dtype=np.int64), (seed + _SEED_STEP) % 2**63
+        out[... if slots is None else slots] = stored.array
 
 
 def _fold(

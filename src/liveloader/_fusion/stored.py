@@ -30,6 +30,15 @@ def as_tensor(array: Array, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.view(dtype)
 
 
+def within(rows: Integers, length: int) -> Integers:
+    """`rows`, with negative ones counted from the end. Raises `IndexError` as a list would."""
+    if rows.view(np.uint64).max() < length:
+        return rows
+    if rows.min() < -length or rows.max() >= length:
+        raise IndexError("a row is out of range")
+    return rows % length
+
+
 class Stored:
     """Values with a row for each sample, in any strides."""
 
@@ -49,23 +58,24 @@ class Stored:
         return self._array
 
     def _view(self) -> None:
-        self._flat: tuple[Array, tuple[int, ...]] | None = None
+        self._flat: tuple[Array, Integers] | None = None
         if isinstance(self.values, Tensor):
             self._array, self._address = as_array(self.values), self.values.data_ptr()
         else:
             self._array = np.asarray(self.values)
 
     def gather(self, rows: Integers, slots: Integers | None, out: Array) -> None:
-        """Copy `rows`, which are in range, to `slots` of `out`, or to the whole of it."""
+        """Copy `rows` to `slots` of `out`, or to the whole of it."""
         array = self.array
         if slots is not None:
             out[slots] = array[rows]
         elif array.ndim > 1 and array.flags.c_contiguous and array.flags.aligned:
-            array.take(rows, axis=0, out=out, mode="clip")  # it would copy any other array whole
+            # `take` copies any other array whole, and its output too unless it may clip.
+            array.take(within(rows, len(array)), axis=0, out=out, mode="clip")
         else:
             out[...] = array[rows]
 
-    def flat(self) -> tuple[Array, tuple[int, ...]]:
+    def flat(self) -> tuple[Array, Integers]:
         """The memory that the rows span, and their count, first offset and strides in it."""
         array = self.array
         if self._flat is None:
@@ -75,5 +85,6 @@ class Stored:
             ascending = array[tuple(slice(None, None, -1 if r < 0 else 1) for r in reach)]
             span = 1 + sum(map(abs, reach)) if array.size else 0
             memory = as_strided(ascending, (span,), (size,), writeable=False).view(f"u{size}")
-            self._flat = memory, (len(array), -sum(r for r in reach if r < 0), *strides)
+            first = -sum(r for r in reach if r < 0)
+            self._flat = memory, np.array([len(array), first, *strides], dtype=np.int64)
         return self._flat

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import math
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -75,6 +77,7 @@ class Sweep:
         last_first = self.moves[::-1]
         self._moves, self._maps = _pack(last_first, *sizes)
         self._odds = np.array([-1.0 if m.odds is None else m.odds for m in last_first])
+        self._scratch = _Scratch(len(self.moves), self.shape, self._source_type)
         self._augment: Callable[..., None] | None = None
 
     def prepare(self) -> None:
@@ -86,9 +89,9 @@ class Sweep:
             self._augment = augment
 
     def _load(self) -> Callable[..., None]:
-        nothing, out = Stored(np.empty((0, 1, 1, 1), self._source_type)), np.empty(0, np.int64)
+        nothing = Stored(np.empty((0, 1, 1, 1), self._source_type)).flat()
         images = _kernels.load(
-            lambda images: self._run(images.augment, *nothing.flat(), _NONE, _NONE, _NONE, 0, out)
+            lambda images: self._run(images.augment, *nothing, _NONE, _NONE, _NONE, 0, _NO_FORMULA)
         )
         augment: Callable[..., None] = images.augment
         return augment
@@ -97,7 +100,7 @@ class Sweep:
         self,
         stored: Stored,
         rows: Integers,
-        slots: Integers,
+        slots: Integers | None,
         positions: Integers,
         seed: int,
         out: Array,
@@ -105,41 +108,38 @@ class Sweep:
         """Write `stored[rows]` to `out[slots]`, drawing from `seed` and `positions[slots]`."""
         if self._augment is None:
             self.prepare()
+        slots = _NONE if slots is None else slots
         self._run(self._augment, *stored.flat(), rows, slots, positions, seed, out)
 
-    def apply(self, pixels: Array, strides: Sequence[int], choices: Sequence[int]) -> Array:
-        """One image, from flat read-only `pixels` with strides of channel, y and x.
-
-        `choices` has an entry for each of `self.moves`.
-        """
+    def apply(self, pixels: Array, layout: Integers, choices: Sequence[int]) -> Array:
+        """One image, from flat read-only `pixels`. `choices` go with `self.moves`."""
         if self._augment is None:
             self.prepare()
         out = np.empty(self.shape, self.array_type)
-        chosen = np.array(choices[::-1], dtype=np.int64)
-        self._run(self._augment, pixels, (1, 0, 0, *strides), _FIRST, _FIRST, _NONE, 0, out, chosen)
+        self._scratch.choices[:] = choices[::-1]
+        self._run(self._augment, pixels, layout, _FIRST, _NONE, _NONE, 0, out)
         return out
 
     def _run(
         self,
         augment: Any,
         source: Array,
-        layout: Sequence[int],
+        layout: Integers,
         rows: Integers,
         slots: Integers,
         positions: Integers,
         seed: int,
         out: Array,
-        choices: Integers | None = None,
     ) -> None:
-        channels, height, width = self.shape
+        scratch = self._scratch
         augment(
             source,
-            np.array((*layout, height), dtype=np.int64),
+            layout,
             rows,
             slots,
             positions,
             seed,
-            np.empty(len(self.moves), dtype=np.int64) if choices is None else choices,
+            scratch.choices,
             self._moves,
             self._odds,
             self._maps,
@@ -147,10 +147,23 @@ class Sweep:
             self._formula,
             self._table,
             np.frombuffer(out, self._out_type),
-            out.nbytes >= _STREAMING_BYTES and choices is None,
-            np.empty(height + width, dtype=np.int64),
-            np.empty(channels * height * width, self._source_type),
+            out.nbytes >= _STREAMING_BYTES and rows is not _FIRST,
+            self.shape[1],
+            scratch.pixels,
+            scratch.image,
         )
+
+
+class _Scratch(threading.local):
+    def __init__(self, moves: int, shape: Sequence[int], source_type: np.dtype[Any]) -> None:
+        self.choices = np.empty(moves, dtype=np.int64)
+        self.pixels = np.empty(shape[1] + shape[2], dtype=np.int64)
+        self.image = np.empty(math.prod(shape), source_type)
+
+
+def single_layout(channel_stride: int, y_stride: int, x_stride: int) -> Integers:
+    """The layout of one image, for `Sweep.apply`."""
+    return np.array([1, 0, 0, channel_stride, y_stride, x_stride], dtype=np.int64)
 
 
 def _merged(moves: Sequence[Move], sizes: Sequence[int]) -> list[Move]:
@@ -191,7 +204,7 @@ def _fit(table_bytes: bytes, exact: bool) -> Array:
 
     def fits(formula: Array, wanted: Array) -> bool:
         probe._formula = formula
-        got = probe.apply(every_byte, (0, 0, 1), (0, 0)).ravel()
+        got = probe.apply(every_byte, single_layout(0, 0, 1), (0, 0)).ravel()
         # Merely scaled values are often multiplied back and truncated, so they must be exact.
         tolerance = 0.0 if exact or wanted[0] == 0 else _TOLERANCE
         inside = wanted.min() <= got.min() and got.max() <= wanted.max()

@@ -141,29 +141,31 @@ def augment(
     table: Array,
     out: Array,
     streaming: bool,
+    height: int,
     pixels: Integers,
     image: Array,
 ) -> None:
     """Write stored image `rows[i]`, moved and converted, as image `slots[i]` of the flat `out`.
 
-    `layout` holds the number of stored images, the offset of the first in the flat `source`, the
-    strides of image, channel, y and x, and the output's height. Each image draws its `choices` from
-    `seed` and `positions[slots[i]]`: the second of two with probability `odds`, or evenly where
-    that is negative. Without positions, `choices` are used as given. Values pass through `formula`
-    (three terms a channel) or `table` (256 entries a channel), whichever is not empty, if any.
-    `pixels` (height + width) and `image` are scratch.
+    Without `slots` they are written in turn. `layout` holds the number of stored images, the offset
+    of the first in the flat `source`, and the strides of image, channel, y and x. Each image draws
+    its `choices` from `seed` and its slot's entry in `positions`: the second of two with
+    probability `odds`, or evenly where that is negative. Without positions, `choices` are used as
+    given. Values pass through `formula` (three terms a channel) or `table` (256 entries a channel),
+    whichever is not empty, if any. `pixels` (height + width) and `image` are scratch.
     """
     count, first, image_stride = layout[0], layout[1], layout[2]
-    ys, xs = pixels[: layout[6]], pixels[layout[6] :]
+    ys, xs = pixels[:height], pixels[height:]
     plane = ys.size * xs.size
     streaming &= out.ctypes.data % 64 == 0
 
     for i in range(rows.size):
-        to = slots[i] * image.size
-        if (rows[i] < 0) | (rows[i] >= count) | (to < 0) | (to + image.size > out.size):
+        row, slot = rows[i] + count * (rows[i] < 0), slots[i] if slots.size else i
+        to = slot * image.size
+        if (row < 0) | (row >= count) | (to < 0) | (to + image.size > out.size):
             raise IndexError("a row or slot is out of range")
         if positions.size:
-            state = _mix(_mix(_u(seed)) + _u(positions[slots[i]]) * _GOLDEN)
+            state = _mix(_mix(_u(seed)) + _u(positions[slot]) * _GOLDEN)
             for move in range(odds.size):
                 state += _GOLDEN
                 uniform = np.int64(_mix(state) >> _u(11)) * 2.0**-53
@@ -174,7 +176,7 @@ def augment(
                 value = fill[channel]
                 for at in range(plane):
                     image[_u(channel * plane + at)] = value
-        _arrange(source, first + rows[i] * image_stride, layout, ys, xs, image)
+        _arrange(source, first + row * image_stride, layout, ys, xs, image)
 
         if formula is not None:  # noqa: SIM102 (Numba drops this branch only if it stands alone)
             if formula.size:

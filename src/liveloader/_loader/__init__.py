@@ -2,6 +2,5 @@
 
 from .info import BatchInfo
 from .loader import DataLoader
-from .report import Report
 
-__all__ = ["BatchInfo", "DataLoader", "Report"]
+__all__ = ["BatchInfo", "DataLoader"]

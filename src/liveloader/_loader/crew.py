@@ -61,7 +61,7 @@ def start_crew(
 ) -> Crew:
     kind, description = choose_workers(loader, prepared.route)
     # Workers inherit what is loaded here, and so need not load it on the timeout's clock.
-    prepared.warm_up(bool(loader.timeout) or loader._journal.samples >= WORTH_LOADING)
+    prepared.warm_up(bool(loader.timeout) or loader._runtime.journal.samples >= WORTH_LOADING)
     workers: Workers
     if kind is Inline:
         workers = Inline(_pinning(prepared.maker, pin))

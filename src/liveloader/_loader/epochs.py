@@ -22,7 +22,7 @@ _SEED_STEP = 0x5851F42D4C957F2D
 
 
 def next_order(loader: DataLoader[Any]) -> Order:
-    stock = loader._settings.batch_sampler
+    stock = loader._runtime.settings.batch_sampler
     if stock is not None:
         return order_of(stock.sampler, grouped=False)
     if loader.batch_sampler is not None:
@@ -40,7 +40,7 @@ def begin_epoch(loader: DataLoader[Any], number: int, kept: Crew | None) -> Epoc
     pipe_seed = datapipes.shared_seed(loader.dataset, loader.generator)
     order = None if isinstance(loader.dataset, IterableDataset) else next_order(loader)
     # A stock BatchSampler is lazy. Anything else torch opens here, and again as workers start.
-    eager = order is not None and loader._settings.batch_sampler is None
+    eager = order is not None and loader._runtime.settings.batch_sampler is None
     if order is not None and eager:
         order.open()
     crew = _crew_for(loader, kept, number, pipe_seed)
@@ -52,7 +52,7 @@ def begin_epoch(loader: DataLoader[Any], number: int, kept: Crew | None) -> Epoc
     engine: Engine
     if order is None:
         engine = StreamedEngine(
-            loader._settings,
+            loader._runtime.settings,
             crew.workers,
             epoch=number,
             pipe_seed=pipe_seed,
@@ -62,7 +62,7 @@ def begin_epoch(loader: DataLoader[Any], number: int, kept: Crew | None) -> Epoc
     else:
         plan = Plan(
             order,
-            loader._settings,
+            loader._runtime.settings,
             seed=(crew.base_seed + crew.epochs_served * _SEED_STEP) % 2**63,
             pad_last=loader.pad_last,
             substitutes=loader.on_error == "substitute",
@@ -75,7 +75,7 @@ def begin_epoch(loader: DataLoader[Any], number: int, kept: Crew | None) -> Epoc
         crew,
         loader.with_info,
         loader.max_errors,
-        functools.partial(_stream_length, loader.dataset, loader._settings),
+        functools.partial(_stream_length, loader.dataset, loader._runtime.settings),
         loader._IterableDataset_len_called,
     )
 
@@ -87,7 +87,7 @@ def _crew_for(
         return kept._replace(epochs_served=kept.epochs_served + 1)
     pin = choose_pinning(loader.pin_memory, loader.pin_memory_device)
     base_seed = draw_seed(loader.generator) if kept is None else kept.base_seed
-    prepared = recipe_of(loader).prepare(loader._buffers)
+    prepared = recipe_of(loader).prepare(loader._runtime.buffers)
     if not loader.num_workers:
         datapipes.shard_in_place(loader.dataset)
         if isinstance(prepared.maker, StreamMaker):

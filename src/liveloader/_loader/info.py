@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._adapters import Unrecognised, as_indices
+from .._keys import as_indices
 from .._messages import name_keys
 from .._types import Keys
 
@@ -36,11 +36,12 @@ class BatchInfo:
         """
         if self._indices is None:
             padding = self._size - len(self._keys)
-            try:
-                rows = as_indices(self._keys)
-                self._indices = torch.from_numpy(np.append(rows, rows[-1:].repeat(padding)))
-            except Unrecognised:
+            rows = as_indices(self._keys)
+            if rows is None:
                 self._indices = [*self._keys, *list(self._keys[-1:]) * padding]
+            else:
+                padded = np.pad(rows, (0, padding), "edge") if padding else rows.copy()
+                self._indices = torch.from_numpy(padded)
         return self._indices  # type: ignore[no-any-return]
 
     @property

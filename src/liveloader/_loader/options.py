@@ -8,8 +8,6 @@ from torch.utils.data import BatchSampler, IterableDataset
 
 from .._types import OnError
 
-OPTIONS = ("fuse", "with_info", "pad_last", "on_error", "max_errors")
-
 
 def check_option(loader: Any, name: str, value: Any) -> None:
     if name in ("fuse", "with_info", "pad_last") and not isinstance(value, bool):

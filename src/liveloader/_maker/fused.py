@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .._adapters import Draws, Source, Unrecognised, as_indices
+from .._adapters import Draws, Source
+from .._keys import as_indices
 from .._types import Array, Integers, Made, Maker, Task
 from .buffers import BufferPool
 from .samples import Reader, Reading
@@ -20,15 +21,16 @@ def _fill(
 
     None if the keys are such that only the dataset itself can answer, or say what is wrong.
     """
+    rows = task.keys if isinstance(task.keys, np.ndarray) else as_indices(task.keys)
+    positions = as_indices(task.positions)
+    if rows is None or positions is None or not len(rows):
+        return None
+    if size > len(rows):
+        rows, positions = (np.pad(a, (0, size - len(a)), "edge") for a in (rows, positions))
+    outs = [buffers.empty((len(rows), *form.shape), form.array_type) for form in source.forms]
     try:
-        rows, positions = as_indices(task.keys), as_indices(task.positions)
-        if not len(rows):
-            return None
-        if size > len(rows):
-            rows, positions = (np.pad(a, (0, size - len(a)), "edge") for a in (rows, positions))
-        outs = [buffers.empty((len(rows), *form.shape), form.array_type) for form in source.forms]
         source.fill(rows, None, outs, Draws(task.seed, positions))
-    except (Unrecognised, IndexError):
+    except IndexError:
         return None
     return rows, outs
 

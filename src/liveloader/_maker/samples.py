@@ -73,7 +73,7 @@ class SampleMaker:
         """What to collate; its keys, unless they are the task's; and the bad samples."""
         spare = functools.partial(operator.getitem, self._dataset)
         samples, keys, bad = self._read_each(task, self._reader(task), spare)
-        return padded(samples, task.pad_to) if samples else samples, keys, bad
+        return padded(samples, task.pad_to) if samples and task.pad_to else samples, keys, bad
 
     def _read_each(
         self, task: Task, reading: Reading, read_spare: Callable[[Any], Any]

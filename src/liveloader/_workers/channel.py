@@ -18,6 +18,8 @@ MAX_FILES = 16
 """With one message."""
 _LENGTH = struct.Struct("Q")
 _CHUNK = 64 << 10
+_NO_SIGNAL = int(getattr(socket, "MSG_NOSIGNAL", 0))
+_FILES_SPACE = socket.CMSG_SPACE(MAX_FILES * 4) if PASSES_FILES else 0
 
 
 class Channel:
@@ -51,7 +53,7 @@ class Channel:
         with self._sending:
             try:
                 while self.unsent:
-                    sent = self.socket.send(self.unsent[0], getattr(socket, "MSG_NOSIGNAL", 0))
+                    sent = self.socket.send(self.unsent[0], _NO_SIGNAL)
                     if sent == len(self.unsent[0]):
                         self.unsent.popleft()
                     else:
@@ -82,10 +84,10 @@ class Channel:
     def _read(self) -> bytes:
         if not PASSES_FILES:
             return self.socket.recv(_CHUNK)
-        data, extras, flags, _ = self.socket.recvmsg(_CHUNK, socket.CMSG_SPACE(MAX_FILES * 4))
+        data, extras, flags, _ = self.socket.recvmsg(_CHUNK, _FILES_SPACE)
         for _, _, descriptors in extras:
             self.files.extend(array.array("i", descriptors))
-        if flags & int(socket.MSG_CTRUNC):
+        if flags and flags & socket.MSG_CTRUNC:
             raise OSError(
                 "Too many open files: a DataLoader worker's buffer could not be received. "
                 "Close some files, or raise the limit with `ulimit -n`."

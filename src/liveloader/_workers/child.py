@@ -19,7 +19,7 @@ from . import signals
 from .board import IDLE, Board, CalledOff
 from .channel import PASSES_FILES, Channel
 from .failures import Failure
-from .parcels import Packer, Parcel
+from .parcels import Packer, Parcel, load_task
 from .segments import Segment, SegmentPool
 
 
@@ -131,7 +131,7 @@ def _work(
     wiring.board.show(job)
     try:
         packer.begin()
-        made = maker(pickle.loads(task))
+        made = maker(load_task(task))
         try:
             return packer.pack(tuple(made))
         except Exception as error:

@@ -21,7 +21,7 @@ from .base import Job
 from .board import IDLE, NO_ROW, Board
 from .channel import Channel
 from .failures import explain_unpicklable
-from .parcels import Parcel, dumps
+from .parcels import Parcel, dump_task
 from .segments import Lender, News
 
 _STACK_PATIENCE = 0.5
@@ -117,7 +117,7 @@ class Handle:
         self._count += 1
         job = Job(task, self._worker, self._count)
         try:
-            pickled = dumps(task)
+            pickled = dump_task(task)
         except Exception as error:
             add_note(error, "Raised while pickling a sampler's keys, to send them to a worker.")
             job.finish(error)
@@ -127,8 +127,10 @@ class Handle:
         return job
 
     def _send(self, message: object) -> None:
-        with contextlib.suppress(OSError):  # its death is reported to whoever waits next
+        try:
             self.channel.send(message)
+        except OSError:  # its death is reported to whoever waits next
+            self.channel.unsent.clear()
 
     def flush(self, patience: float = 0) -> None:
         try:
@@ -158,7 +160,8 @@ class Handle:
         answered = []
         for ticket, parcel, failure, news in self.channel.receive():
             self._heard_from = True
-            self._lender.hear(News(*news), self.channel.files)
+            if any(news):
+                self._lender.hear(News(*news), self.channel.files)
             answer = failure or (parcel and Parcel(*parcel))
             if job := self.jobs.get(ticket):
                 answered.append((job, answer))

@@ -18,13 +18,14 @@ import torch
 from torch import Tensor
 from torch.utils.data._utils import collate
 
-from .._types import Array
+from .._types import Array, StreamTask, Task, listed
 from .channel import MAX_FILES
 from .segments import Lender, Segment, SegmentPool
 
 _SMALL = 32 << 10
 """Fewer bytes than this cross sooner through the socket."""
 _ALIGNMENT = 64
+_IN_NUMPY = {torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool}
 
 
 class Parcel(NamedTuple):
@@ -41,6 +42,8 @@ class Parcel(NamedTuple):
         return used
 
     def open(self, lender: Lender) -> Any:
+        if self.pickled is not None and not self.regions:
+            return pickle.loads(self.pickled)
         roots = {number: lender.lend(number, used) for number, used in self.segments().items()}
         buffers: list[Any] = [roots[number][start:stop] for number, start, stop in self.regions]
         pickled = buffers.pop() if self.pickled is None else self.pickled
@@ -83,15 +86,35 @@ class _Pickler(pickle.Pickler):
             return torch.empty(tensor.shape, dtype=tensor.dtype).__reduce_ex__(5)
         if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
             tensor = tensor.clone()  # dense, with its dimensions in the same order
-        memory = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        return _rebuild, (pickle.PickleBuffer(memory), dtype, tuple(tensor.shape), tensor.stride())
+        if tensor.dtype in _IN_NUMPY and tensor.is_contiguous():
+            array = tensor.numpy()
+        else:
+            array = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
+        buffer, dtype = pickle.PickleBuffer(array.data), str(tensor.dtype).removeprefix("torch.")
+        return _rebuild, (buffer, dtype, tuple(tensor.shape), tensor.stride())
 
 
 def dumps(value: Any, keep_inside: Callable[[pickle.PickleBuffer], bool] | None = None) -> bytes:
     file = io.BytesIO()
     _Pickler(file, protocol=5, buffer_callback=keep_inside).dump(value)
     return file.getvalue()
+
+
+def dump_task(task: Task | StreamTask) -> bytes:
+    """As built-in types only: pickle spends microseconds on looking up any other."""
+    if isinstance(task, StreamTask):
+        return dumps((False, *task))
+    start, stop, positions, keys, *rest = task
+    span = (positions.start, positions.stop) if isinstance(positions, range) else positions
+    return dumps((True, start, stop, span, listed(keys), *rest))
+
+
+def load_task(pickled: bytes) -> Task | StreamTask:
+    indexed, *fields = pickle.loads(pickled)
+    if not indexed:
+        return StreamTask(*fields)
+    start, stop, span, *rest = fields
+    return Task(start, stop, range(*span) if isinstance(span, tuple) else span, *rest)
 
 
 class Packer:
@@ -141,6 +164,8 @@ class Packer:
 
         pickled = dumps(value, keep_inside)
         if len(pickled) < _SMALL:
+            if not buffers:
+                return Parcel(pickled, []), []
             regions, segments = self._place(buffers, self._pool)
             return Parcel(pickled, regions), segments
         regions, segments = self._place([*buffers, np.frombuffer(pickled, np.uint8)], self._pool)

@@ -63,7 +63,7 @@ class Processes(Workers):
     def wait(self, jobs: Sequence[Job[TaskT]]) -> Job[TaskT] | None:
         self._refuse_after_fork()
         crew, last_arrival = self._crew, time.monotonic()
-        arrived = crew.progress(0)
+        arrived = last_arrival >= crew.next_check and crew.progress(0)
         while not self.closed:
             if crew.death is not None:
                 self._stop()
@@ -104,8 +104,9 @@ class _Crew:
         self.death: str | None = None
         # Unlike epoll, poll keeps nothing in the kernel that a forked child would share.
         self._selector = getattr(selectors, "PollSelector", selectors.SelectSelector)()
+        self._writing: set[Handle] = set()
         self._polling = threading.RLock()
-        self._next_check = 0.0
+        self.next_check = 0.0
         self._stopping = False
         self._pinner: threading.Thread | None = None
         self._pinned = threading.Semaphore(0)
@@ -158,8 +159,9 @@ class _Crew:
             if self._stopping or self.death is not None:
                 return []
             for handle in self.handles:
-                writing = selectors.EVENT_WRITE if handle.channel.unsent else 0
-                if writing or self._selector.get_key(handle.channel.socket).events != 1:
+                if bool(handle.channel.unsent) != (handle in self._writing):
+                    self._writing ^= {handle}
+                    writing = selectors.EVENT_WRITE if handle in self._writing else 0
                     events = selectors.EVENT_READ | writing
                     self._selector.modify(handle.channel.socket, events, handle)
             for key, events in self._selector.select(patience):
@@ -171,8 +173,8 @@ class _Crew:
                     self._mourn(key.data)
                 except OSError as error:
                     self.death = str(error)
-            if (now := time.monotonic()) >= self._next_check:
-                self._next_check = now + _PULSE
+            if (now := time.monotonic()) >= self.next_check:
+                self.next_check = now + _PULSE
                 for handle in self.handles:
                     if not handle.process.is_alive():
                         self._mourn(handle)

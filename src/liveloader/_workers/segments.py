@@ -63,6 +63,9 @@ class News(NamedTuple):
     dropped: list[int]
 
 
+_NO_NEWS = News([], [])
+
+
 class Segment:
     """A worker's side of a segment."""
 
@@ -125,6 +128,8 @@ class SegmentPool:
 
     def news(self, sent: Iterable[Segment]) -> tuple[News, list[Segment]]:
         """Hand `sent` over. Gives what to tell the parent, and the segments new to it."""
+        if not (self._segments or self._dropped):
+            return _NO_NEWS, []
         new = []
         for segment in sent:
             segment.with_parent = True

@@ -1,0 +1,38 @@
+"""Keys as arrays of integers."""
+
+from __future__ import annotations
+
+import array
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ._types import Integers
+
+
+def as_indices(keys: Any) -> Integers | None:
+    """`keys` as an array, if each of them acts as an integer does. It may share their memory."""
+    if type(keys) is range:
+        return np.arange(keys.start, keys.stop, keys.step, dtype=np.int64)
+    if type(keys) is Tensor and not keys.is_floating_point():
+        keys = keys.cpu().numpy()
+    if type(keys) in (np.ndarray, np.memmap):
+        integers = keys.ndim == 1 and keys.dtype.kind in "iu"
+        return np.require(keys, np.int64, ["C", "W", "E"]) if integers else None
+    if type(keys) not in (list, tuple):
+        return None
+    kinds = set(map(type, keys))
+    if not all(kind in (int, Tensor) or issubclass(kind, np.integer) for kind in kinds):
+        return None
+    if Tensor in kinds and any(_acts_otherwise(key) for key in keys):
+        return None
+    try:
+        return np.asarray(array.array("q", keys)).view(np.int64)
+    except (TypeError, OverflowError):
+        return None
+
+
+def _acts_otherwise(key: Any) -> bool:
+    return isinstance(key, Tensor) and (key.ndim > 0 or key.dtype == torch.bool)
