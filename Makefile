@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-frameworks lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+test-frameworks: $(VENV)/.frameworks
+	$(BIN)/python -m pytest tests/frameworks $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -22,4 +25,8 @@ bench: $(READY)
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -e ".[vision]"
+	touch $@
+
+$(VENV)/.frameworks: $(READY) requirements-frameworks.txt
+	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -r requirements-frameworks.txt
 	touch $@

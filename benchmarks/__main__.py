@@ -3,7 +3,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from . import accuracy, footprint, fused, processes
+from . import accuracy, footprint, fused, live, processes
 from .harness import Options, hardware
 
 USUAL = [
@@ -12,6 +12,9 @@ USUAL = [
     processes.transport,
     processes.handwritten,
     processes.overhead,
+    live.edits,
+    live.scale,
+    live.resize,
     footprint.startup,
     footprint.memory,
 ]

@@ -1,12 +1,14 @@
 """Datasets and comparisons that the tests share. Spawned workers import this, so it stays light."""
 
 import importlib.util
+import io
 import os
 import random
 import subprocess
 import sys
 import textwrap
 import time
+import traceback
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -105,9 +107,14 @@ def assert_same(got, wanted, atol=0.0, strides=True):
         assert got == wanted
 
 
-def printed(error):
-    import traceback
+def through_a_file(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
 
+
+def printed(error):
     return "".join(traceback.format_exception(error))
 
 
@@ -140,3 +147,26 @@ def realdata():
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+class Drawing(Numbers):
+    """Sample i is i, and a number from each global generator. It remembers what was read."""
+
+    def __init__(self, count, bad=()):
+        super().__init__(count, bad)
+        self.read = []
+
+    def __getitem__(self, index):
+        self.read.append(index)
+        return (*super().__getitem__(index), torch.rand(()), np.random.rand(), random.random())
+
+
+def rows(batches):
+    """Each sample of some batches as a flat list of numbers, whatever the batch sizes."""
+
+    def columns(batch):
+        if isinstance(batch, torch.Tensor):
+            return batch.reshape(len(batch), -1).double()
+        return torch.cat([columns(part) for part in batch], dim=1)
+
+    return [row for batch in batches for row in columns(batch).tolist()]

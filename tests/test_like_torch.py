@@ -267,7 +267,7 @@ def test_the_signature_begins_as_torchs():
         {"dataset": Stream(3), "shuffle": True},
         {"dataset": [], "shuffle": True},
     ],
-    ids=str,
+    ids=lambda options: " ".join(options),
 )
 def test_mistakes_are_rejected_as_torch_rejects_them(options):
     options = {"dataset": numbers(4), **options}

@@ -134,16 +134,18 @@ def test_workers_go_with_a_killed_trainer(tmp_path, method):
             print(*(worker.pid for worker in iterator._workers), flush=True)
             time.sleep(60)
     """
-    before = set(os.listdir("/dev/shm"))
     with start_script(tmp_path, script, start_new_session=True) as trainer:
         try:
             workers = list(map(int, trainer.stdout.readline().split()))
+            maps = [m.path for pid in workers for m in psutil.Process(pid).memory_maps()]
             trainer.kill()
             assert len(workers) == 2
             assert is_gone(workers)
         finally:
             os.killpg(trainer.pid, signal.SIGKILL)
-    assert set(os.listdir("/dev/shm")) <= before
+    shared = [path for path in maps if "/dev/shm" in path or "memfd" in path]
+    assert shared
+    assert not any(map(os.path.exists, shared))
 
 
 def signal_group(tmp_path, script, number):

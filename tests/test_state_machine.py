@@ -1,59 +1,90 @@
 """Any sequence of operations gives what the reference loader gives."""
 
+import copy
+
 import torch
-from helpers import Numbers, TorchLoader, assert_same, flat, numbers
+from helpers import TorchLoader, assert_same, flat, numbers, through_a_file
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from reference import ReferenceLoader
+from torch.utils.data import TensorDataset
+from torchvision import transforms
 
-from liveloader import DataLoader
+from liveloader import DataLoader, TransformedDataset
 
 sizes = st.integers(1, 9)
+picks = st.lists(st.integers(0, 39), max_size=6)
+REVERTED = {
+    None: ["inputs", "outputs", "labels", "excluded"],
+    "values": ["inputs", "outputs"],
+    "labels": ["labels"],
+    "exclusion": ["excluded"],
+}
+
+
+def collate(samples):
+    return torch.utils.data.default_collate(samples)
+
+
+TIERS = {"fused": {}, "as written": {"fuse": False}, "partly fused": {"collate_fn": collate}}
+
+
+def image(number):
+    return torch.tensor([[[number, 255 - number]]], dtype=torch.uint8)
 
 
 class LoaderMachine(RuleBasedStateMachine):
-    kinds = ((Numbers, 0), (numbers, 0), (numbers, 1), (numbers, 2))
+    kinds = (("as written", 0), ("partly fused", 0), ("fused", 0), ("fused", 1), ("fused", 2))
     loader = None
 
     @initialize(
         data=st.data(),
         count=st.integers(1, 40),
         size=sizes,
-        order=st.sampled_from(["sequential", "shuffled", "foreign"]),
+        order=st.sampled_from(["sequential", "shuffled", "seeded", "foreign"]),
         drop_last=st.booleans(),
         pad_last=st.booleans(),
     )
     def make(self, data, count, size, order, drop_last, pad_last):
-        make_dataset, workers = data.draw(st.sampled_from(self.kinds))
-        self.dataset = make_dataset(count)
-        self.sampling = {"shuffle": order == "shuffled"}
+        self.tier, workers = data.draw(st.sampled_from(self.kinds))
+        stored = TensorDataset(torch.stack([image(i) for i in range(count)]), torch.arange(count))
+        self.count, self.order = count, order
+        self.dataset = TransformedDataset(stored, transforms.RandomHorizontalFlip(1))
+        self.sampling = {"shuffle": order != "sequential"}
         if order == "foreign":
             self.sampling = {"sampler": data.draw(st.lists(st.integers(0, count - 1), max_size=40))}
         ends = {"drop_last": drop_last, "pad_last": pad_last}
-        prefetch = data.draw(st.integers(1, 3)) if workers else None
-        self.loader = DataLoader(
-            self.dataset,
-            size,
-            num_workers=workers,
-            prefetch_factor=prefetch,
-            with_info=True,
+        self.options = {
+            "num_workers": workers,
+            "prefetch_factor": data.draw(st.integers(1, 3)) if workers else None,
+            "with_info": True,
+            "seed": 7 if order == "seeded" else None,
+            **TIERS[self.tier],
             **self.sampling,
             **ends,
-        )
-        self.reference = ReferenceLoader(self.dataset, size, **ends)
-        self.live = []
-        self.epochs = 0
+        }
+        self.loader = DataLoader(self.dataset, size, **self.options)
+        self.reference = ReferenceLoader(stored.__getitem__, self.dataset.transform, size, **ends)
+        self.live, self.epochs, self.saved = [], 0, None
         self.begin()
+        assert self.loader.report().path == self.tier
 
     def next_order(self):
+        if self.order == "seeded":  # its quality has tests of its own
+            plain = DataLoader(numbers(self.count), 64, shuffle=True, seed=7)
+            plain.set_epoch(self.epochs)
+            return flat(plain)
         torch.manual_seed(self.epochs)
-        return flat(TorchLoader(self.dataset, 64, **self.sampling))
+        return flat(TorchLoader(numbers(self.count), 64, **self.sampling))
 
     @precondition(lambda self: len(self.live) < 3)
     @rule()
-    def begin(self):
-        expected = self.reference.epoch(self.next_order())
+    def iterate(self):
+        self.begin()
+
+    def begin(self, expected=None):
+        expected = self.reference.epoch(self.next_order()) if expected is None else expected
         torch.manual_seed(self.epochs)
         iterator = iter(self.loader)
         # Without workers, the shuffle seed is drawn by the first next().
@@ -78,6 +109,59 @@ class LoaderMachine(RuleBasedStateMachine):
     def resize(self, size):
         self.loader.batch_size = self.reference.batch_size = size
 
+    @rule(picked=picks, kind=st.sampled_from(REVERTED[None]), base=st.integers(50, 240))
+    def edit(self, picked, kind, base):
+        indices = [index % self.count for index in picked]
+        values = list(range(base, base + len(indices)))
+        if kind == "excluded":
+            self.loader.exclude(indices)
+        elif kind == "labels":
+            self.loader.relabel(indices, values)
+        else:
+            values = list(map(image, values))
+            self.loader.replace(indices, values, field=0, before_transform=kind == "inputs")
+        self.reference.put(kind, indices, values)
+
+    @rule(picked=picks, what=st.sampled_from(list(REVERTED)), everything=st.booleans())
+    def revert(self, picked, what, everything):
+        indices = range(self.count) if everything else [index % self.count for index in picked]
+        self.loader.revert(indices, what)
+        self.reference.revert(indices, REVERTED[what])
+
+    @rule(odds=st.sampled_from([0, 1]))
+    def refresh(self, odds):
+        self.dataset.transform = self.reference.transform = transforms.RandomHorizontalFlip(odds)
+        self.loader.refresh()
+
+    @rule(picked=picks)
+    def fetch(self, picked):
+        indices = [index % self.count for index in picked]
+        assert_same(self.loader.fetch(indices), [self.reference.sample(i) for i in indices])
+
+    @precondition(lambda self: len(self.live) == 1 and self.live[0][1].position)
+    @rule()
+    def save(self):
+        _, expected, epoch, _ = self.live[0]
+        over = expected.finished or not expected.cuts()
+        # Over a foreign sampler, exclusions hide the end until it is reached.
+        if self.epochs == epoch + 1 and not (over and self.order == "foreign"):
+            state = through_a_file(self.loader.state_dict())
+            place = None if over else copy.copy(expected)
+            self.saved = state, place, epoch + over, copy.deepcopy(self.reference.edits)
+
+    @precondition(lambda self: self.saved)
+    @rule(anew=st.booleans())
+    def load(self, anew):
+        state, place, self.epochs, edits = self.saved
+        self.live, self.reference.edits = [], copy.deepcopy(edits)
+        if anew:
+            self.loader = DataLoader(self.dataset, self.reference.batch_size, **self.options)
+        self.loader.load_state_dict(state)
+        if place is not None and not place.cuts():  # the batch size is another now
+            self.epochs += 1
+            place = None
+        self.begin(copy.copy(place))
+
     @precondition(lambda self: self.live)
     @rule(which=st.integers(0, 2))
     def drop(self, which):
@@ -87,7 +171,10 @@ class LoaderMachine(RuleBasedStateMachine):
     def length_agrees(self):
         running = [expected for _, expected, *_ in self.live if not expected.finished]
         current = running[-1] if running else self.reference.epoch(self.next_order())
-        assert len(self.loader) == len(current)
+        if self.order == "foreign" and self.reference.edits["excluded"]:
+            assert len(self.loader) >= len(current)
+        else:
+            assert len(self.loader) == len(current)
 
     def teardown(self):
         if self.loader is not None:
@@ -95,7 +182,7 @@ class LoaderMachine(RuleBasedStateMachine):
 
 
 class ProcessMachine(LoaderMachine):
-    kinds = ((Numbers, 1), (Numbers, 2))
+    kinds = (("as written", 1), ("as written", 2), ("partly fused", 2))
 
 
 TestInlineAndThreads = LoaderMachine.TestCase

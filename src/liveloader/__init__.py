@@ -1,6 +1,28 @@
 """A drop-in PyTorch `DataLoader` that is much faster and can be changed while it runs."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from ._datasets import TransformedDataset
 from ._loader import BatchInfo, DataLoader
 
-__all__ = ["BatchInfo", "DataLoader", "TransformedDataset"]
+if TYPE_CHECKING:
+    from ._cloning import CannotClone, clone, register_loader, upgrade
+else:
+
+    def __getattr__(name):
+        """The exports that most programs never use are imported when one does."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module("._cloning", __name__), name)
+
+
+__all__ = [
+    "BatchInfo",
+    "CannotClone",
+    "DataLoader",
+    "TransformedDataset",
+    "clone",
+    "register_loader",
+    "upgrade",
+]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 INPUT, TARGET = 0, 1
@@ -22,6 +23,17 @@ def map_field(sample: Any, field: int, function: Callable[[Any], Any]) -> Any:
         f"target_transform needs samples that are (input, target, ...) tuples, but got {found}. "
         "Use transform= or joint=, which can see the whole sample."
     )
+
+
+def with_field(sample: Any, field: Any, value: Any) -> Any:
+    """A copy of `sample` with one field replaced, or with `field=None` just `value`."""
+    if field is None:
+        return value
+    if isinstance(sample, tuple):
+        return map_field(sample, field, lambda _: value)
+    changed = copy.copy(sample) if isinstance(sample, list | MutableMapping) else dict(sample)
+    changed[field] = value
+    return changed
 
 
 def map_jointly(sample: Any, function: Callable[..., Any]) -> Any:

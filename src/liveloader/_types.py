@@ -18,6 +18,34 @@ Keys: TypeAlias = Integers | Sequence[Any]
 OnError: TypeAlias = Literal["raise", "skip", "substitute"]
 
 
+Told: TypeAlias = tuple[int, int]
+"""How often `set_epoch` was called, and the last epoch given."""
+
+
+class Patch(Protocol):
+    """New values for one field of some of a task's samples, or with `field=None` for all of it."""
+
+    @property
+    def before_transform(self) -> bool: ...
+
+    @property
+    def field(self) -> Any: ...
+
+    @property
+    def rows(self) -> Integers:
+        """Ascending places among the task's keys, after which come its spares."""
+
+    @property
+    def leaves(self) -> Sequence[Array]:
+        """An array for each leaf of the field. `leaves[j][slots[i]]` belongs to `rows[i]`."""
+
+    @property
+    def slots(self) -> Integers: ...
+
+    def value(self, number: int) -> Any:
+        """The value for `rows[number]`."""
+
+
 class Task(NamedTuple):
     """A cut of the epoch: the positions `start:stop`, less the holes among them."""
 
@@ -26,21 +54,39 @@ class Task(NamedTuple):
     positions: range | Integers
     keys: Keys
     seed: int
+    seeded: bool = False
+    """Whether the global generators too are seeded for each sample."""
     pad_to: int = 0
     spares: Keys = ()
     """Other keys of the epoch, to stand in for a bad sample."""
+    told: Told = (0, 0)
+    patches: Sequence[Patch] = ()
+
+
+class Lane(NamedTuple):
+    """How far one worker's copy of an iterable dataset has been delivered."""
+
+    worker: int
+    samples: int = 0
+    snapshot: tuple[int, Any] | None = None
+    """The dataset's latest `state_dict` that is not past `samples`, and the samples before it."""
 
 
 class StreamTask(NamedTuple):
     """The next `size` samples of one worker's copy of an iterable dataset."""
 
-    epoch: int
+    serial: int
+    """Of the pass over the dataset. A worker begins anew when this changes."""
     number: int
     """Counts this worker's batches. A number asked for again is cut anew, as are all later ones."""
     delivered: int
     size: int
-    pad_to: int = 0
-    pipe_seed: int | None = None
+    pad_to: int
+    seed: int | None
+    pipe_seed: int | None
+    told: Told
+    resume: Lane | None
+    """Where the pass begins. Only tasks that may be its first carry this."""
 
 
 class BadSample(NamedTuple):
@@ -59,6 +105,7 @@ class Made(NamedTuple):
     keys: Keys | None = None
     """The keys of those rows, if they are not the task's."""
     bad_samples: Sequence[BadSample] = ()
+    snapshot: tuple[int, Any] | None = None
 
 
 Maker: TypeAlias = Callable[[Any], Made]
@@ -77,6 +124,8 @@ class Cursor(NamedTuple):
     batches: int = 0
     ahead: tuple[tuple[int, int], ...] = ()
     """Spans beyond `position` that were delivered out of turn."""
+    lanes: tuple[Lane, ...] | None = None
+    """For an iterable dataset: the workers that may have more, from the one whose turn it is."""
 
     def after(self, task: Task, batches: int = 1) -> Cursor:
         if not self.ahead and task.start <= self.position:
@@ -90,12 +139,30 @@ class Cursor(NamedTuple):
         return Cursor(spans[0][1], self.batches + batches, tuple(spans[1:]))
 
 
+class EditView(Protocol):
+    """What a plan needs to know of the edits."""
+
+    length: int
+
+    def is_empty(self) -> bool: ...
+
+    def excludes_any(self) -> bool: ...
+
+    def are_excluded(self, indices: Integers) -> Array: ...
+
+    def excluded(self) -> Integers: ...
+
+    def patches(self, indices: Integers) -> Sequence[Patch]: ...
+
+
 @dataclass(slots=True)
 class Settings:
     """What can change under a running iterator. A loader and its iterators share one."""
 
     batch_sampler: BatchSampler | None
     """None where the size of a batch is not ours to choose."""
+    edits: EditView
+    told: Told = (0, 0)
 
     @property
     def batch_size(self) -> int:

@@ -3,18 +3,27 @@
 from .._fusion import load_kernels
 from .chain import WORTH_LOADING
 from .datasets import Recognition, recognise
-from .sources import Draws, Source
+from .opening import Opened, open_sample
+from .search import random_step_in, reseeders_in, tell_epoch
+from .sources import Draws, Input, Source
 from .stand_ins import StandIns
-from .stock import Note, reads_in_batches
+from .stock import Note, Unrecognised, reads_in_batches
 
 __all__ = [
     "WORTH_LOADING",
     "Draws",
+    "Input",
     "Note",
+    "Opened",
     "Recognition",
     "Source",
     "StandIns",
+    "Unrecognised",
     "load_kernels",
+    "open_sample",
+    "random_step_in",
     "reads_in_batches",
     "recognise",
+    "reseeders_in",
+    "tell_epoch",
 ]

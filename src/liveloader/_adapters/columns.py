@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._arrays import is_viewable
 from .._fusion import Stored
 from .._types import Array
-from .forms import Form, Kind, is_plain
+from .forms import Form, Kind
 from .sources import Column
 from .stock import Unrecognised, attribute
 
@@ -23,7 +24,7 @@ _ARRAYS = (np.ndarray, np.memmap)
 
 
 def tensor_column(tensor: Any) -> Column:
-    if type(tensor) is not Tensor or not is_plain(tensor) or tensor.ndim == 0:
+    if type(tensor) is not Tensor or not is_viewable(tensor) or tensor.ndim == 0:
         raise Unrecognised("it holds something other than plain CPU tensors")
     if 0 in tensor.shape[1:] or (tensor.ndim > 4 and not tensor[:1].is_contiguous()):
         raise Unrecognised("torch would give its batches strides of their own")
@@ -84,7 +85,7 @@ def _pictures(dataset: Any, holder: type, channel_axis: int | None) -> Column:
     """The bytes of which a stock `__getitem__` makes a PIL image."""
     data = attribute(dataset, "data")
     if holder is Tensor:
-        usable = type(data) is Tensor and is_plain(data) and data.dtype == torch.uint8
+        usable = type(data) is Tensor and is_viewable(data) and data.dtype == torch.uint8
     else:
         usable = type(data) in _ARRAYS and data.dtype == np.uint8
     if usable and data.ndim == 3 and channel_axis != 1:
@@ -94,7 +95,7 @@ def _pictures(dataset: Any, holder: type, channel_axis: int | None) -> Column:
     else:
         raise Unrecognised("its data is not the usual array of grey or RGB bytes")
     form = Form(Kind.PIL_IMAGE, tuple(planes.shape[1:]), np.dtype(np.uint8), torch.uint8)
-    return Column(Stored(planes), form)
+    return Column(Stored(planes), form, pictures=True)
 
 
 def _cifar(dataset: Any) -> list[Column]:

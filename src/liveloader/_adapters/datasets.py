@@ -16,10 +16,8 @@ from .columns import VISION_DATASETS, tensor_column
 from .forms import Kind
 from .programs import fused_program
 from .sources import Column, Finished, Joined, Picked, Source, Stacked, Table
-from .stock import Note, Unrecognised, attribute, origin
+from .stock import TORCH_DATASETS, TRANSFORMED, Note, Unrecognised, attribute, getitem_owner, origin
 from .transforms import flatten, why_unknown
-
-_TORCH = "torch.utils.data.dataset"
 
 
 class Recognition(NamedTuple):
@@ -62,7 +60,7 @@ class _Translator:
 
     def translate(self, dataset: Any, pending: list[_Pending]) -> Source:
         self.current = name = type(dataset).__name__
-        owner = origin(getattr(type(dataset), "__getitem__", None)).removesuffix(".__getitem__")
+        owner = getitem_owner(dataset)
         if owner not in VISION_DATASETS and owner not in self._RULES:
             raise Unrecognised("its __getitem__ is not a stock one that we know")
         batched = getattr(dataset, "__getitems__", None)
@@ -131,7 +129,7 @@ class _Translator:
 
     def _fuse(self, column: Column, steps: list[Any]) -> tuple[Column, int, str | None]:
         """`column` after the first of `steps`; how many those are; and what stopped the rest."""
-        stored, form, _ = column
+        stored, form = column.stored, column.form
         if form.kind not in (Kind.TENSOR, Kind.PIL_IMAGE) or len(form.shape) not in (2, 3):
             return column, 0, why_unknown(steps[0]) or "its input is not an image"
         if len(form.shape) == 2:
@@ -142,7 +140,7 @@ class _Translator:
             self.programs.append(program)
         self.notes += [Note(name_callable(step), "fused") for step in steps[:taken]]
         if program is not None:
-            column = Column(stored, result, program)
+            column = Column(stored, result, program, column.pictures)
         return column, taken, obstacle
 
     def _finish(self, source: Source, rest: list[tuple[_Pending, str | None]]) -> Source:
@@ -160,11 +158,11 @@ class _Translator:
         return Finished(source, functions) if functions else source
 
     _RULES: dict[str, Callable[[_Translator, Any, list[_Pending]], Source]] = {  # noqa: RUF012
-        f"{_TORCH}.TensorDataset": _tensors,
-        f"{_TORCH}.Subset": _subset,
-        f"{_TORCH}.ConcatDataset": _concat,
-        f"{_TORCH}.StackDataset": _stack,
-        "liveloader._datasets.transformed.TransformedDataset": _transformed,
+        f"{TORCH_DATASETS}.TensorDataset": _tensors,
+        f"{TORCH_DATASETS}.Subset": _subset,
+        f"{TORCH_DATASETS}.ConcatDataset": _concat,
+        f"{TORCH_DATASETS}.StackDataset": _stack,
+        TRANSFORMED: _transformed,
     }
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._fusion import as_array, as_tensor
+from .._arrays import as_array, as_tensor, is_viewable
 from .._types import Array
 from .stock import Unrecognised
 
@@ -33,7 +33,7 @@ def image_kind(value: Any) -> Kind | None:
     if kind is np.ndarray:
         return Kind.NUMPY_IMAGE if value.dtype == np.uint8 and value.ndim in (2, 3) else None
     if isinstance(value, Tensor):
-        if not is_plain(value) or value.ndim not in (2, 3):
+        if not is_viewable(value) or value.ndim not in (2, 3):
             return None
         if kind is Tensor:
             return Kind.TENSOR
@@ -42,13 +42,6 @@ def image_kind(value: Any) -> Kind | None:
     if pillow and isinstance(value, pillow.Image) and kind.__module__.startswith("PIL."):
         return Kind.PIL_IMAGE if value.mode in ("L", "RGB") else None
     return None
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Whether a tensor is just numbers in this process's memory."""
-    special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested
-    lazy = tensor.is_conj() or tensor.is_neg()
-    return tensor.is_cpu and tensor.layout == torch.strided and not (special or lazy)
 
 
 def planes_of(image: Any) -> Tensor:

@@ -21,11 +21,21 @@ from .stock import Unrecognised
 _SEED_STEP = 0x2545F4914F6CDD1D
 
 
+class Input(NamedTuple):
+    """What to give one field's transform: `values[rows[slot]]` for each slot."""
+
+    field: int
+    values: Array
+    rows: Integers
+
+
 class Draws(NamedTuple):
     """What a batch's random numbers depend on. `positions` has an entry for each slot."""
 
     seed: int
     positions: Integers
+    inputs: Input | None = None
+    """If given, only this field is written, and from other values than the dataset's."""
 
 
 class Column(NamedTuple):
@@ -34,6 +44,19 @@ class Column(NamedTuple):
     stored: Stored
     form: Form
     program: Program | None = None
+    pictures: bool = False
+    """Whether the dataset makes PIL images of the stored values."""
+
+    def like(self, values: Array) -> Stored:
+        """Replacements for the stored values, which for PIL images have their channels last."""
+        own = self.stored.array
+        if own.ndim == 4 and values.ndim == 3:
+            values = values[:, None]
+        elif self.pictures and values.ndim == 4:
+            values = np.moveaxis(values, 3, 1)
+        if values.shape[1:] != own.shape[1:] or values.dtype == object:
+            raise Unrecognised("a replacement has another shape than the stored values")
+        return Stored(values)
 
 
 class Source(ABC):
@@ -67,12 +90,16 @@ class Table(Source):
     def fill(
         self, rows: Integers, slots: Integers | None, outs: Sequence[Array], draws: Draws
     ) -> None:
-        seed, positions = draws
-        for (stored, _, program), out in zip(self._columns, outs, strict=True):
-            if program is None:
-                stored.gather(rows, slots, out)
-            else:
-                program.write(stored, rows, slots, positions, seed, out)
+        seed, positions, inputs = draws
+        for field, (stored, _, program, _) in enumerate(self._columns):
+            if inputs is None or inputs.field == field:
+                if inputs is not None:
+                    stored, rows = self._columns[field].like(inputs.values), inputs.rows[slots]
+                if program is None:
+                    stored.gather(rows, slots, outs[field])
+                else:
+                    program.write(stored, rows, slots, positions, seed, outs[field])
+            if program is not None:
                 seed = _later_seed(seed, 1)
 
     def sample(self, row: int, values: Iterator[Any]) -> Any:
@@ -138,6 +165,8 @@ class Stacked(Source):
     def fill(
         self, rows: Integers, slots: Integers | None, outs: Sequence[Array], draws: Draws
     ) -> None:
+        if draws.inputs is not None:
+            raise Unrecognised("the input of its transform is a whole sample")
         for part in self._parts:
             count = len(part.forms)
             part.fill(rows, slots, outs[:count], draws)

@@ -7,23 +7,17 @@ attributes are never touched, so the dataset may read and change its steps as it
 from __future__ import annotations
 
 import functools
-import itertools
 import sys
-import types
 from collections.abc import Iterator
 from typing import Any
 
 from .._messages import name_callable
 from .chain import Chain
+from .search import objects_in
 from .stock import Note
 from .transforms import COMPOSES, contents, flatten, why_unknown
 
-_DEPTH = 6
-_ITEMS = 32
-"""How far into a list or dict the search looks. Longer ones hold data."""
-_MAX_OBJECTS = 1000
 _MAX_REBUILDS = 4
-_LEAVES = (str, bytes, int, float, type, types.ModuleType, types.NoneType)
 
 _active: dict[int, _StandIn] = {}
 
@@ -122,43 +116,16 @@ def _frozen(value: Any) -> Any:
 
 
 def _composes_in(dataset: Any) -> Iterator[Any]:
-    """The stock `Compose` objects within a few references of `dataset`, nearest first."""
-    level, seen = [dataset], {id(dataset): dataset}
-    for _ in range(_DEPTH):
-        deeper = []
-        for value in level:
-            kind = type(value)
-            if f"{kind.__module__}.{kind.__name__}" in COMPOSES and (inner := contents(value)):
-                yield value
-                references = [step for step in flatten(value) if why_unknown(step)] if inner else []
-            else:
-                references = _references(value)
-            for reference in references:
-                if id(reference) not in seen and not issubclass(type(reference), _LEAVES):
-                    seen[id(reference)] = reference
-                    deeper.append(reference)
-            if len(seen) > _MAX_OBJECTS:
-                break
-        level = deeper
+    """The outermost stock `Compose` objects that `dataset` can call."""
+
+    def unknown_steps(value: Any) -> list[Any] | None:
+        return (
+            [step for step in flatten(value) if why_unknown(step)] if _is_compose(value) else None
+        )
+
+    return filter(_is_compose, objects_in(dataset, unknown_steps))
 
 
-def _references(value: Any) -> list[Any]:
-    """What `value` can call, found without running any of its code."""
-    kind = type(value)
-    if kind in (list, tuple):
-        return list(value[:_ITEMS])
-    if issubclass(kind, dict):
-        return list(itertools.islice(dict.values(value), _ITEMS))
-    if kind is types.FunctionType:
-        named = [value.__globals__.get(name) for name in value.__code__.co_names]
-        cells = [cell for cell in value.__closure__ or () if cell != types.CellType()]
-        return [*named, *(cell.cell_contents for cell in cells)]
-    try:
-        references = list(object.__getattribute__(value, "__dict__").values())
-    except AttributeError:
-        references = []
-    if not kind.__module__.startswith(("torch", "numpy", "builtins")):
-        references += [
-            v for name, v in vars(kind).items() if name == "__getitem__" or name[0] != "_"
-        ]
-    return references
+def _is_compose(value: Any) -> bool:
+    kind = _stock_class(value)
+    return f"{kind.__module__}.{kind.__name__}" in COMPOSES and contents(value) is not None

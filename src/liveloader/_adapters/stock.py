@@ -9,7 +9,8 @@ from torch.nn.modules import module as modules
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _LIBRARIES = ("torch.", "torchvision.", "liveloader.")
-_WRAPPERS = "torch.utils.data.dataset"
+TORCH_DATASETS = "torch.utils.data.dataset"
+TRANSFORMED = "liveloader._datasets.transformed.TransformedDataset"
 
 
 class Unrecognised(Exception):
@@ -27,6 +28,11 @@ def origin(function: Any) -> str:
     """Where a function was defined. `functools.wraps` cannot forge a function's globals."""
     module = getattr(function, "__globals__", {}).get("__name__")
     return f"{module}.{getattr(function, '__qualname__', '?')}"
+
+
+def getitem_owner(dataset: Any) -> str:
+    """The full name of the class whose `__getitem__` a dataset uses."""
+    return origin(getattr(type(dataset), "__getitem__", None)).removesuffix(".__getitem__")
 
 
 def stock_name(step: Any) -> str:
@@ -54,10 +60,20 @@ def attribute(dataset: Any, name: str) -> Any:
     return vars(dataset)[name]
 
 
-def reads_in_batches(dataset: Any) -> bool:
-    """Whether `__getitems__` exists and may do anything but read the keys one after the other."""
+def reads_in_batches(dataset: Any, *, in_any_order: bool) -> bool:
+    """Whether `__getitems__` exists and may do anything but read the keys one after the other.
+
+    That of a `StackDataset` only reads them in another order.
+    """
     read = getattr(dataset, "__getitems__", None)
-    if origin(read) == f"{_WRAPPERS}.Subset.__getitems__" and read.__self__ is dataset:  # type: ignore[union-attr]
-        same = origin(type(dataset).__getitem__) == f"{_WRAPPERS}.Subset.__getitem__"
-        return not same or reads_in_batches(dataset.dataset)
-    return bool(read)
+    owner = getitem_owner(dataset)
+    if not read or origin(read) != f"{owner}.__getitems__":
+        return bool(read)
+    if owner == f"{TORCH_DATASETS}.Subset":
+        return reads_in_batches(dataset.dataset, in_any_order=in_any_order)
+    if owner == f"{TORCH_DATASETS}.StackDataset" and in_any_order:
+        parts = (
+            dataset.datasets.values() if isinstance(dataset.datasets, dict) else dataset.datasets
+        )
+        return any(reads_in_batches(part, in_any_order=True) for part in parts)
+    return True

@@ -15,7 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._fusion import COLUMNS, ROWS, Convert, Move, Op, as_array
+from .._arrays import as_array
+from .._fusion import COLUMNS, ROWS, Convert, Move, Op
 from .._types import Integers
 from .forms import Form, Kind, image_kind, planes_of
 from .stock import Unrecognised, stock_name

@@ -1,23 +1,57 @@
 from __future__ import annotations
 
-from typing import Protocol, TypeAlias
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TypeAlias
 
-from .._types import Cursor, Keys, Made
+from .._plan import Plan
+from .._types import Cursor, Keys, Made, Settings
+from .._workers import Workers
 
 Delivery: TypeAlias = tuple[Made, Keys, int]
 """What was made, the keys of its real rows, and the size that it was padded to."""
 
 
-class Engine(Protocol):
-    """One pass over the data."""
+@dataclass(slots=True, eq=False)
+class Progress:
+    """An epoch and how far it has come. It holds no workers, so it may outlive its iterator."""
 
-    cursor: Cursor
+    epoch: int
+    seed: int | None
+    """The loader's, when the epoch began."""
+    settings: Settings
+    plan: Plan | None
+    """None for an iterable dataset."""
+    num_workers: int
+    cursor: Cursor = Cursor()  # noqa: RUF009 (it is immutable)
+    base_seed: int | None = None
+    pipe_seed: int | None = None
+    end: Cursor | None = None
+    """The cursor at which the iterator stopped for good."""
 
+    def is_over(self, cursor: Cursor) -> bool:
+        if self.end is not None and cursor.batches == self.end.batches:
+            return True
+        return cursor.lanes == () if self.plan is None else self.plan.is_over(cursor)
+
+
+class Engine(ABC):
+    """Runs one epoch, and moves its cursor."""
+
+    def __init__(self, progress: Progress, workers: Workers, *, in_order: bool) -> None:
+        self._progress, self._workers, self._in_order = progress, workers, in_order
+
+    @abstractmethod
     def prefetch(self) -> None:
         """Give the workers all the jobs that they may have ahead of time."""
 
+    @abstractmethod
     def next(self) -> Delivery | None:
         """The next result, or None at the end. After an error, the next call goes on."""
 
-    def batches(self) -> int | None:
-        """The batches delivered and those to come, if that can be known."""
+    @abstractmethod
+    def has_more(self) -> bool:
+        """Whether `next` has anything to give. This may have to wait for it."""
+
+    def close(self) -> None:
+        self._workers.close()

@@ -3,68 +3,99 @@
 from __future__ import annotations
 
 from collections import Counter
+from typing import cast
 
-from .._plan import Plan
-from .._types import Cursor, Task
+from .._edits import Edits
+from .._types import Task
 from .._workers import Job, Workers
-from .base import Delivery
+from .base import Delivery, Engine, Progress
 
 
-class IndexedEngine:
-    """Delivers a prefetched result only if its task is still the plan.
+class IndexedEngine(Engine):
+    """Delivers a prefetched result only if its task is still the plan and its samples unedited.
 
-    The cursor is the truth and the window of jobs a guess, so any change is met in one way: drop
-    the window, and cut the plan again from the cursor.
+    The cursor is the truth and the window of jobs a guess. A change never touches an engine, which
+    looks for changes at each `next`: so any thread may make one, at any time.
     """
 
-    def __init__(self, plan: Plan, workers: Workers, *, in_order: bool) -> None:
-        self.cursor = Cursor()
-        self._plan, self._workers, self._in_order = plan, workers, in_order
-        self._depth = workers.count * workers.prefetch_factor
+    def __init__(self, progress: Progress, workers: Workers, *, in_order: bool) -> None:
+        super().__init__(progress, workers, in_order=in_order)
+        assert progress.plan is not None
+        self._plan, self._settings = progress.plan, progress.plan.settings
+        self.successors: Workers = workers
+        """Assigning other workers has them take over from the next batch on."""
         self._window: list[Job[Task]] = []
-        self._frontier: int | None = 0
-        """Where the next task begins. None once the plan has run out."""
         self._turn = 0
-        self._planned_size = plan.settings.batch_size
         self._sampler_error: Exception | None = None
+        self._replan()
 
     def prefetch(self) -> None:
-        self._fill(self._depth)
+        self._fill(self._workers.count * self._workers.prefetch_factor)
+
+    def has_more(self) -> bool:
+        self._fill(1)
+        return bool(self._window or self._sampler_error)
 
     def next(self) -> Delivery | None:
-        if self._planned_size != self._plan.settings.batch_size:
+        if self._planned_for != self._circumstances():
             self._replan()
+            self.prefetch()
+        elif self._revision != self._edits.revision:
+            self._follow_edits()
+        if not self._window and not self.has_more():
+            return None
         if not self._window:
-            self._fill(self._depth or 1)
-            if not self._window:
-                self._raise_sampler_error()
-                return None
+            self._raise_sampler_error()
         job = self._workers.wait(self._window[:1] if self._in_order else self._window)
         if job is None:
             return None
 
         self._window.remove(job)
-        task = job.task
+        task, progress = job.task, self._progress
         skipped = getattr(job.outcome, "bad_samples", None) and not job.outcome.size
-        self.cursor = self.cursor.after(task, batches=0 if skipped else 1)
-        self._plan.order.forget(self.cursor.position)
-        self._fill(self._depth)
+        progress.cursor = progress.cursor.after(task, batches=0 if skipped else 1)
+        self._plan.order.forget(progress.cursor.position)
+        self.prefetch()
         made = job.result()
         return made, task.keys if made.keys is None else made.keys, task.pad_to
 
-    def batches(self) -> int:
-        return self._plan.batches(self.cursor)
+    def _circumstances(self) -> tuple[object, ...]:
+        settings = self._settings
+        return settings.batch_size, settings.told, settings.edits, self.successors
 
     def _replan(self) -> None:
-        self._planned_size = self._plan.settings.batch_size
+        self._planned_for = self._circumstances()
+        self._edits = cast(Edits, self._settings.edits)
+        self._revision = self._edits.revision
         for job in self._window:
             self._workers.discard(job)
-        self._window, self._frontier = [], self.cursor.position
+        if self._workers is not (successors := self.successors):
+            self._workers.close()
+            self._workers = successors
+        self._window = []
+        self._frontier: int | None = self._progress.cursor.position
+        """Where the next task begins. None once the plan has run out."""
+
+    def _follow_edits(self) -> None:
+        """Redo only the jobs that read an edited sample, so that the pipeline stays full."""
+        self._revision, changes = self._edits.changes_since(self._revision)
+        for place, job in enumerate(self._window):
+            read = self._plan.indices_read(job.task).tolist() if changes else ()
+            if changes is None or not changes.excluded.isdisjoint(read):
+                break
+            if not changes.edited.isdisjoint(read):
+                self._workers.discard(job)
+                self._window[place] = self._workers.submit(self._plan.patched(job.task), job.worker)
+        else:
+            if changes is not None:
+                return
+        self._replan()
+        self.prefetch()
 
     def _fill(self, depth: int) -> None:
         while len(self._window) < depth and self._frontier is not None:
             try:
-                task = self._plan.cut(self._frontier, self.cursor)
+                task = self._plan.cut(self._frontier, self._progress.cursor)
             except Exception as error:  # raised at its turn, after the batches before it
                 self._sampler_error, task = error, None
             self._frontier = None if task is None else task.stop
@@ -81,9 +112,9 @@ class IndexedEngine:
         return (self._turn - 1) % count
 
     def _raise_sampler_error(self) -> None:
-        if self._sampler_error is not None:
-            self._frontier = self.cursor.position
-            try:
-                raise self._sampler_error
-            finally:
-                self._sampler_error = None
+        assert self._sampler_error is not None
+        self._frontier = self._progress.cursor.position
+        try:
+            raise self._sampler_error
+        finally:
+            self._sampler_error = None

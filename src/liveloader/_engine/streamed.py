@@ -2,78 +2,105 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 
 import numpy as np
 
-from .._types import Cursor, Settings, StreamTask
+from .._randomness import mix
+from .._types import Cursor, Lane, Made, StreamTask
 from .._workers import Job, Workers
-from .base import Delivery
+from .base import Delivery, Engine, Progress
+
+_serials = itertools.count()
 
 
-class StreamedEngine:
+class StreamedEngine(Engine):
     """Takes batches from the workers in turn, each from its own copy of the dataset."""
 
     def __init__(
         self,
-        settings: Settings,
+        progress: Progress,
         workers: Workers,
         *,
-        epoch: int,
-        pipe_seed: int | None,
         in_order: bool,
         pad_last: bool,
     ) -> None:
-        self.cursor = Cursor()
-        self._settings, self._workers = settings, workers
-        self._epoch, self._pipe_seed = epoch, pipe_seed
-        self._in_order, self._pad_last = in_order, pad_last
-        self._unfinished = deque(range(workers.count))
-        """The workers that may have more, starting with the one whose turn it is."""
+        super().__init__(progress, workers, in_order=in_order)
+        self._settings, self._pad_last = progress.settings, pad_last
+        self._serial, self._size = next(_serials), self._settings.batch_size
+        if progress.cursor.lanes is None:
+            progress.cursor = Cursor(lanes=tuple(map(Lane, range(workers.count))))
+        self._starts = {lane.worker: lane for lane in self._lanes}
         self._windows: list[deque[Job[StreamTask]]] = [deque() for _ in range(workers.count)]
         self._delivered = [0] * workers.count
-        self._planned_size = settings.batch_size
+
+    @property
+    def _lanes(self) -> tuple[Lane, ...]:
+        return self._progress.cursor.lanes or ()
+
+    def task(self, worker: int) -> StreamTask:
+        """The next one to give to `worker`."""
+        progress, delivered = self._progress, self._delivered[worker]
+        return StreamTask(
+            self._serial,
+            delivered + len(self._windows[worker]),
+            delivered,
+            self._size,
+            self._size if self._pad_last else 0,
+            None if progress.seed is None else mix(progress.seed, progress.epoch, worker),
+            progress.pipe_seed,
+            self._settings.told,
+            None if delivered else self._starts.get(worker),
+        )
 
     def prefetch(self) -> None:
-        for worker in self._unfinished:
-            self._fill(worker, self._workers.prefetch_factor)
+        for lane in self._lanes:
+            self._fill(lane.worker, self._workers.prefetch_factor)
+
+    def has_more(self) -> bool:
+        return self._head() is not None
 
     def next(self) -> Delivery | None:
-        if self._planned_size != self._settings.batch_size:
-            self._planned_size = self._settings.batch_size
-            for worker in self._unfinished:
-                self._drop(worker)
+        if (job := self._head()) is None:
+            return None
+        worker, cursor = job.worker, self._progress.cursor
+        self._windows[worker].popleft()
+        self._delivered[worker] += 1
+        lane = next(lane for lane in self._lanes if lane.worker == worker)
+        size = 0
+        if isinstance(job.outcome, Made):
+            size = job.outcome.size
+            lane = Lane(worker, lane.samples + size, job.outcome.snapshot or lane.snapshot)
+        lanes = (*self._others(worker), lane)
+        self._progress.cursor = Cursor(cursor.position + size, cursor.batches + 1, lanes=lanes)
+        self._fill(worker, self._workers.prefetch_factor)
+        numbers = np.arange(cursor.position, cursor.position + size, dtype=np.int64)
+        return job.result(), numbers, job.task.pad_to
+
+    def _head(self) -> Job[StreamTask] | None:
+        """The finished job to deliver next, once the workers that have run out are passed."""
+        if self._size != self._settings.batch_size:
+            self._size = self._settings.batch_size
+            for lane in self._lanes:
+                self._drop(lane.worker)
             self.prefetch()
-        while self._unfinished:
-            self._fill(self._unfinished[0], 1)
-            awaited = [self._unfinished[0]] if self._in_order else self._unfinished
-            job = self._workers.wait([self._windows[worker][0] for worker in awaited])
-            if job is None:
-                break
-            worker = job.worker
-            self._windows[worker].popleft()
-            self._delivered[worker] += 1
-            self._unfinished.remove(worker)
-            if not isinstance(job.outcome, BaseException) and not job.outcome.size:
-                self._drop(worker)
-                continue
-            self._unfinished.append(worker)
-            self._fill(worker, self._workers.prefetch_factor)
-
-            made, start = job.result(), self.cursor.position
-            self.cursor = Cursor(start + made.size, self.cursor.batches + 1)
-            return made, np.arange(start, start + made.size, dtype=np.int64), job.task.pad_to
+        while lanes := self._lanes:
+            self._fill(lanes[0].worker, 1)
+            awaited = lanes[:1] if self._in_order else lanes
+            job = self._workers.wait([self._windows[lane.worker][0] for lane in awaited])
+            if job is None or not isinstance(job.outcome, Made) or job.outcome.size:
+                return job
+            self._drop(job.worker)
+            self._progress.cursor = self._progress.cursor._replace(lanes=self._others(job.worker))
         return None
 
-    def batches(self) -> None:
-        return None
+    def _others(self, worker: int) -> tuple[Lane, ...]:
+        return tuple(lane for lane in self._lanes if lane.worker != worker)
 
     def _fill(self, worker: int, depth: int) -> None:
-        window, delivered, size = self._windows[worker], self._delivered[worker], self._planned_size
-        while len(window) < depth:
-            number, pad_to = delivered + len(window), size if self._pad_last else 0
-            task = StreamTask(self._epoch, number, delivered, size, pad_to, self._pipe_seed)
-            window.append(self._workers.submit(task, worker))
+        while len(self._windows[worker]) < depth:
+            self._windows[worker].append(self._workers.submit(self.task(worker), worker))
 
     def _drop(self, worker: int) -> None:
         while self._windows[worker]:

@@ -2,7 +2,7 @@
 
 from .ops import COLUMNS, ROWS, Convert, Move, Op
 from .program import Program
-from .stored import Stored, as_array, as_tensor, within
+from .stored import Stored, within
 from .sweep import Sweep, kernels_loaded, load_kernels, single_layout
 
 __all__ = [
@@ -14,8 +14,6 @@ __all__ = [
     "Program",
     "Stored",
     "Sweep",
-    "as_array",
-    "as_tensor",
     "kernels_loaded",
     "load_kernels",
     "single_layout",

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._arrays import as_array, as_tensor
 from .._types import Array, Integers
 from .ops import Convert, Move, Op
-from .stored import Stored, as_array, as_tensor
+from .stored import Stored
 from .sweep import Sweep, ramp
 
 _SEED_STEP = 0x1D8E4E27C47D124F

@@ -3,31 +3,11 @@
 from __future__ import annotations
 
 import numpy as np
-import torch
 from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 
+from .._arrays import as_array
 from .._types import Array, Integers
-
-_SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_IN_NUMPY = {
-    *_SAME_SIZE.values(),
-    *(torch.bool, torch.int8, torch.float16, torch.float32, torch.float64),
-    *(torch.complex64, torch.complex128),
-}
-
-
-def as_array(tensor: Tensor) -> Array:
-    """A view of a CPU tensor. Types that NumPy lacks, such as bfloat16, are seen as integers."""
-    if tensor.dtype not in _IN_NUMPY:
-        tensor = tensor.view(_SAME_SIZE[tensor.element_size()])
-    return np.from_dlpack(tensor)  # `.numpy()` would forbid the user to resize the tensor
-
-
-def as_tensor(array: Array, dtype: torch.dtype) -> Tensor:
-    """The inverse of `as_array`."""
-    tensor = torch.from_numpy(array)
-    return tensor if tensor.dtype == dtype else tensor.view(dtype)
 
 
 def within(rows: Integers, length: int) -> Integers:

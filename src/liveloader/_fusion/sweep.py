@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from .. import _kernels
+from .._arrays import as_array
 from .._types import Array, Integers
 from .ops import COLUMNS, ROWS, Move
-from .stored import Stored, as_array
+from .stored import Stored
 
 _TOLERANCE = 1e-6
 _STREAMING_BYTES = 512 << 10

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._adapters import WORTH_LOADING
-from .._maker import Prepared, Recipe, Route
+from .._maker import Recipe, Route
 from .._types import Made, Maker
-from .._workers import Inline, Launch, Processes, Threads, Workers
+from .._workers import Inline, Launch, Processes, Threads, Workers, choose_pinning
 from . import datapipes
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ class Crew(NamedTuple):
     description: str
     persistent: bool
     base_seed: int
-    epochs_served: int = 0
+    inline_maker: Maker | None
 
     # The names by which code written for torch reaches the workers.
 
@@ -38,7 +38,13 @@ class Crew(NamedTuple):
 def recipe_of(loader: DataLoader[Any]) -> Recipe:
     batched = loader.batch_sampler is not None
     return Recipe(
-        loader.dataset, loader.collate_fn, batched, loader.drop_last, loader.fuse, loader.on_error
+        loader.dataset,
+        loader.collate_fn,
+        batched,
+        loader.drop_last,
+        loader.fuse,
+        loader.on_error,
+        loader._runtime.settings.told,
     )
 
 
@@ -53,12 +59,10 @@ def choose_workers(loader: DataLoader[Any], route: Route) -> tuple[type[Workers]
     return Processes, f"in {count} worker process{'es' * plural}{reason}"
 
 
-def start_crew(
-    loader: DataLoader[Any],
-    prepared: Prepared,
-    base_seed: int,
-    pin: Callable[[Made], Made] | None,
-) -> Crew:
+def start_crew(loader: DataLoader[Any], base_seed: int) -> Crew:
+    """Workers for the dataset as it is now."""
+    pin = choose_pinning(loader.pin_memory, loader.pin_memory_device)
+    prepared = recipe_of(loader).prepare(loader._runtime.buffers)
     kind, description = choose_workers(loader, prepared.route)
     # Workers inherit what is loaded here, and so need not load it on the timeout's clock.
     prepared.warm_up(bool(loader.timeout) or loader._runtime.journal.samples >= WORTH_LOADING)
@@ -78,7 +82,8 @@ def start_crew(
             context = loader.multiprocessing_context
             workers = Processes(launch, prefetch_factor, loader.timeout, context, pin)
     persistent = loader.persistent_workers and kind is not Inline
-    return Crew(workers, prepared.route, description, persistent, base_seed)
+    inline_maker = prepared.maker if kind is Inline else None
+    return Crew(workers, prepared.route, description, persistent, base_seed, inline_maker)
 
 
 def _pinning(maker: Maker, pin: Callable[[Made], Made] | None) -> Maker:

@@ -13,8 +13,12 @@ from torch.utils.data import IterDataPipe, MapDataPipe, dataloader, graph_settin
 Init = Callable[[int], None]
 
 
+def is_shuffled_by_seed(dataset: Any) -> bool:
+    return isinstance(dataset, IterDataPipe)
+
+
 def shared_seed(dataset: Any, generator: torch.Generator | None) -> int | None:
-    if not isinstance(dataset, IterDataPipe):
+    if not is_shuffled_by_seed(dataset):
         return None
     group = (
         dist.new_group(backend="gloo") if dist.is_available() and dist.is_initialized() else None

@@ -7,99 +7,110 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import IterableDataset
 
-from .._engine import Engine, IndexedEngine, StreamedEngine
+from .._engine import Engine, IndexedEngine, Progress, StreamedEngine
 from .._maker import StreamMaker
-from .._plan import Order, Plan, draw_seed, order_of
-from .._workers import Processes, choose_pinning
+from .._plan import Plan, draw_seed, order_of, rank_of
+from .._randomness import mix
+from .._types import Settings
+from .._workers import Processes
 from . import datapipes
-from .crew import Crew, recipe_of, start_crew
+from .crew import Crew, start_crew
 from .iterator import Epoch
 
 if TYPE_CHECKING:
     from .loader import DataLoader
 
-_SEED_STEP = 0x5851F42D4C957F2D
+_ORDER, _SAMPLES, _PIPE = range(3)
+"""What a seed is derived for. These are part of the stored format."""
 
 
-def next_order(loader: DataLoader[Any]) -> Order:
+def sampler_of(loader: DataLoader[Any]) -> Any:
+    """What gives the keys, or groups of them."""
     stock = loader._runtime.settings.batch_sampler
     if stock is not None:
-        return order_of(stock.sampler, grouped=False)
-    if loader.batch_sampler is not None:
-        return order_of(loader.batch_sampler, grouped=True)
-    return order_of(loader.sampler, grouped=False)
+        return stock.sampler
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
-def begin_epoch(loader: DataLoader[Any], number: int, kept: Crew | None) -> Epoch:
+def new_progress(loader: DataLoader[Any], epoch: int, seed: int | None) -> Progress:
+    """An epoch that has not begun. This draws nothing."""
+    plan, settings = None, loader._runtime.settings
+    if not isinstance(loader.dataset, IterableDataset):
+        grouped = loader.batch_sampler is not None and settings.batch_sampler is None
+        order_seed = None if seed is None else mix(seed, epoch, _ORDER)
+        plan = Plan(order_of(sampler_of(loader), order_seed, grouped=grouped), settings)
+    return Progress(epoch, seed, settings, plan, loader.num_workers)
+
+
+def begin_epoch(loader: DataLoader[Any], progress: Progress, kept: Crew | None) -> Epoch:
     """Start workers, unless persistent ones were `kept`, and give them their first jobs."""
     if loader.timeout and not loader.num_workers:
         raise AssertionError(
             f"timeout={loader.timeout} needs workers to wait for: "
             "pass num_workers > 0, or timeout == 0"
         )
-    pipe_seed = datapipes.shared_seed(loader.dataset, loader.generator)
-    order = None if isinstance(loader.dataset, IterableDataset) else next_order(loader)
-    # A stock BatchSampler is lazy. Anything else torch opens here, and again as workers start.
-    eager = order is not None and loader._runtime.settings.batch_sampler is None
-    if order is not None and eager:
-        order.open()
-    crew = _crew_for(loader, kept, number, pipe_seed)
-    if kept is None and loader.num_workers:
-        if order is not None and eager:
-            order.open()
-        datapipes.shared_seed(loader.dataset, loader.generator)  # torch draws a second, unused
+    if progress.seed is not None:
+        rank = 0 if progress.plan is None else rank_of(sampler_of(loader))
+        progress.base_seed = mix(progress.seed, progress.epoch, _SAMPLES, rank)
+        if datapipes.is_shuffled_by_seed(loader.dataset):
+            progress.pipe_seed = mix(progress.seed, progress.epoch, _PIPE)
+    elif progress.base_seed is None:
+        _draw_as_torch(loader, progress, kept)
+    assert progress.base_seed is not None
+    crew = _crew_for(loader, progress, progress.base_seed, kept)
 
     engine: Engine
-    if order is None:
-        engine = StreamedEngine(
-            loader._runtime.settings,
-            crew.workers,
-            epoch=number,
-            pipe_seed=pipe_seed,
-            in_order=loader.in_order,
-            pad_last=loader.pad_last,
-        )
+    settings, plan = loader._runtime.settings, progress.plan
+    if plan is None:
+        options = {"in_order": loader.in_order, "pad_last": loader.pad_last}
+        engine = StreamedEngine(progress, crew.workers, **options)
+        if isinstance(crew.inline_maker, StreamMaker):
+            crew.inline_maker.begin(engine.task(0))
     else:
-        plan = Plan(
-            order,
-            loader._runtime.settings,
-            seed=(crew.base_seed + crew.epochs_served * _SEED_STEP) % 2**63,
-            pad_last=loader.pad_last,
-            substitutes=loader.on_error == "substitute",
-        )
-        engine = IndexedEngine(plan, crew.workers, in_order=loader.in_order)
+        plan.seed, plan.seeded = progress.base_seed, progress.seed is not None
+        plan.pad_last, plan.substitutes = loader.pad_last, loader.on_error == "substitute"
+        engine = IndexedEngine(progress, crew.workers, in_order=loader.in_order)
     engine.prefetch()
     return Epoch(
-        number,
+        progress,
         engine,
         crew,
         loader.with_info,
         loader.max_errors,
-        functools.partial(_stream_length, loader.dataset, loader._runtime.settings),
+        functools.partial(_stream_length, loader.dataset, settings),
         loader._IterableDataset_len_called,
     )
 
 
-def _crew_for(
-    loader: DataLoader[Any], kept: Crew | None, number: int, pipe_seed: int | None
-) -> Crew:
+def _draw_as_torch(loader: DataLoader[Any], progress: Progress, kept: Crew | None) -> None:
+    # A stock BatchSampler is lazy. Anything else torch opens here, and again as workers start.
+    eager = progress.plan if loader._runtime.settings.batch_sampler is None else None
+    progress.pipe_seed = datapipes.shared_seed(loader.dataset, loader.generator)
+    if eager is not None:
+        eager.order.open()
+    if kept is not None:
+        progress.base_seed = mix(kept.base_seed, 1)
+        return
+    progress.base_seed = draw_seed(loader.generator)
+    if loader.num_workers:
+        if eager is not None:
+            eager.order.open()
+        datapipes.shared_seed(loader.dataset, loader.generator)  # a second, which torch never uses
+
+
+def _crew_for(loader: DataLoader[Any], progress: Progress, seed: int, kept: Crew | None) -> Crew:
     if kept is not None and isinstance(kept.workers, Processes):
-        return kept._replace(epochs_served=kept.epochs_served + 1)
-    pin = choose_pinning(loader.pin_memory, loader.pin_memory_device)
-    base_seed = draw_seed(loader.generator) if kept is None else kept.base_seed
-    prepared = recipe_of(loader).prepare(loader._runtime.buffers)
+        return kept._replace(base_seed=seed)
+    if kept is not None:
+        kept.workers.close()  # threads cost nothing to start, and new ones see today's dataset
     if not loader.num_workers:
         datapipes.shard_in_place(loader.dataset)
-        if isinstance(prepared.maker, StreamMaker):
-            prepared.maker.begin(number, pipe_seed)
-    if kept is None:
-        return start_crew(loader, prepared, base_seed, pin)
-    # Threads cost nothing to start, and new ones see the dataset as it is now.
-    kept.workers.close()
-    crew = start_crew(loader, prepared, base_seed, pin)
-    return crew._replace(epochs_served=kept.epochs_served + 1)
+    # A stream is replayed from its start. Other resumed workers must not repeat their draws.
+    if progress.plan is not None and progress.cursor.position:
+        seed = mix(seed, progress.cursor.position)
+    return start_crew(loader, seed)
 
 
-def _stream_length(dataset: Any, settings: Any) -> int:
+def _stream_length(dataset: Any, settings: Settings) -> int:
     whole, rest = divmod(len(dataset), settings.batch_size)
-    return int(whole + (rest > 0 and not settings.drop_last))
+    return whole + (rest > 0 and not settings.drop_last)

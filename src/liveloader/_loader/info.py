@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -8,6 +8,9 @@ import torch
 from .._keys import as_indices
 from .._messages import name_keys
 from .._types import Keys
+
+if TYPE_CHECKING:
+    from .._engine import Progress
 
 
 class BatchInfo:
@@ -19,10 +22,11 @@ class BatchInfo:
     """
 
     # Neither a tuple nor a dataclass, since trainers would move those to their device.
-    __slots__ = ("_indices", "_keys", "_mask", "_size", "epoch", "position")
+    __slots__ = ("_indices", "_keys", "_mask", "_place", "_size", "epoch", "position")
 
-    def __init__(self, keys: Keys, pad_to: int, epoch: int, position: int) -> None:
-        self.epoch, self.position = epoch, position
+    def __init__(self, keys: Keys, pad_to: int, progress: Progress) -> None:
+        self.epoch, self.position = progress.epoch, progress.cursor.position
+        self._place = progress, progress.cursor
         self._keys, self._size = keys, max(pad_to, len(keys))
         self._indices: Any = None
         self._mask: torch.Tensor | None = None
@@ -50,6 +54,10 @@ class BatchInfo:
         if self._mask is None:
             self._mask = torch.from_numpy(np.arange(self._size) < len(self._keys))
         return self._mask
+
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        """A copy describes the batch, and has no tie to the running epoch."""
+        return None, {name: getattr(self, name) for name in self.__slots__ if name != "_place"}
 
     def __repr__(self) -> str:
         padding = self._size - len(self._keys)

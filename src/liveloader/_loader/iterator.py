@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from .._engine import Engine
+from .._engine import Engine, Progress
 from .._messages import name_key
 from .._types import Made
 from .crew import Crew
@@ -20,7 +20,7 @@ from .report import Journal
 class Epoch(NamedTuple):
     """One pass, and the options that it began with."""
 
-    number: int
+    progress: Progress
     engine: Engine
     crew: Crew
     with_info: bool
@@ -69,18 +69,20 @@ class LoaderIterator(_BaseDataLoaderIter):
             )
         if not epoch.with_info:
             return made.batch
-        return made.batch, BatchInfo(keys, pad_to, epoch.number, epoch.engine.cursor.position)
+        return made.batch, BatchInfo(keys, pad_to, epoch.progress)
 
     def __len__(self) -> int:
-        batches = self.epoch.engine.batches()
-        return self.epoch.length() if batches is None else batches
+        progress = self.epoch.progress
+        return (
+            self.epoch.length() if progress.plan is None else progress.plan.batches(progress.cursor)
+        )
 
     def _count_errors(self, made: Made) -> None:
         self._journal.record(made.bad_samples)
         self._errors += len(made.bad_samples)
         if not made.size:
             self._journal.shortfall = (
-                f"Epoch {self.epoch.number} ended short of len(loader): "
+                f"Epoch {self.epoch.progress.epoch} ended short of len(loader): "
                 "a batch in which every sample was bad was left out."
             )
         if self._errors > self.epoch.max_errors:
@@ -92,9 +94,12 @@ class LoaderIterator(_BaseDataLoaderIter):
             )
 
     def _finish(self) -> None:
+        progress, crew = self.epoch.progress, self.epoch.crew
+        if not (self.finished or crew.workers.closed):
+            progress.end = progress.cursor
         self.finished = True
-        if not self.epoch.crew.persistent:
-            self.epoch.crew.workers.close()
+        if not crew.persistent:
+            crew.workers.close()
 
     # The names by which code written for torch reaches the workers.
 
@@ -105,3 +110,4 @@ class LoaderIterator(_BaseDataLoaderIter):
     def _shutdown_workers(self) -> None:
         self.finished = True
         self.epoch.crew._shutdown_workers()
+        self.epoch.engine.close()

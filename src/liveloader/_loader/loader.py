@@ -1,16 +1,19 @@
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, TypeVar
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
 from torch.utils.data import Dataset, Sampler
 
 from .._types import OnError
-from .options import check_option
+from .options import checked
 
 if TYPE_CHECKING:
+    from .._edits import Edits
     from .crew import Crew
+    from .info import BatchInfo
     from .iterator import LoaderIterator
     from .report import Report
     from .runtime import Runtime
@@ -25,6 +28,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     at any moment, and shows in the very next batch.
 
     Args:
+        seed: Makes the stream a function of this number alone: the same for any worker count,
+            batch size and resume point. The training loop's random states are left untouched.
         fuse: False runs the dataset and its transforms exactly as written.
         with_info: True yields `(batch, info)`, where `info` is a `BatchInfo`.
         pad_last: True gives every batch the same size, by repeating its last row. `info.mask`
@@ -32,8 +37,19 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         on_error: What becomes of a sample that raises: "raise", "skip", which shortens its batch,
             or "substitute", which puts another sample of the epoch in its place.
         max_errors: How many samples an epoch may skip or substitute before it raises.
+        label_field: The position or key of a sample's label, where it is not the second of a pair
+            or the key "label", "labels" or "target".
+        edits: Another loader's `edits`, to share them.
     """
 
+    seed: int | None
+    fuse: bool
+    with_info: bool
+    pad_last: bool
+    on_error: OnError
+    max_errors: int
+    label_field: int | str | None
+    edits: Edits
     _runtime: Runtime
     _iterator: Crew | None  # type: ignore[assignment]
 
@@ -57,11 +73,14 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         persistent_workers: bool = False,
         pin_memory_device: str = "",
         in_order: bool = True,
+        seed: int | None = None,
         fuse: bool = True,
         with_info: bool = False,
         pad_last: bool = False,
         on_error: OnError = "raise",
         max_errors: int = 100,
+        label_field: int | str | None = None,
+        edits: Edits | None = None,
     ) -> None:
         super().__init__(
             dataset,
@@ -82,25 +101,36 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
-        # Options stay in __dict__ under their own names: trainers rebuild a loader from there.
-        self.fuse = fuse
-        self.with_info = with_info
-        self.pad_last = pad_last
-        self.on_error = on_error
-        self.max_errors = max_errors
-        self._start_afresh()
+        self._set_options(
+            seed=seed,
+            fuse=fuse,
+            with_info=with_info,
+            pad_last=pad_last,
+            on_error=on_error,
+            max_errors=max_errors,
+            label_field=label_field,
+            edits=edits,
+        )
+        self._start_afresh(next_epoch=0)
 
-    def _start_afresh(self) -> None:
+    def _set_options(self, **options: Any) -> None:
+        # They stay in __dict__ under their own names: trainers rebuild a loader from there.
+        vars(self).update({name: checked(self, name, value) for name, value in options.items()})
+
+    def _start_afresh(self, next_epoch: int) -> None:
         from .runtime import Runtime  # most of the library, which a mere import need not pay for
 
-        vars(self).update(_runtime=Runtime(self), _iterator=None)
+        vars(self).update(
+            _runtime=Runtime(self.batch_sampler, self.edits, next_epoch), _iterator=None
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "batch_size" and "_runtime" in vars(self):
             self._runtime.resize(self, value)
-        else:
-            check_option(self, name, value)
-            super().__setattr__(name, value)
+            return
+        super().__setattr__(name, checked(self, name, value))
+        if name == "edits" and "_runtime" in vars(self):
+            self._runtime.settings.edits = self.edits
 
     def __iter__(self) -> LoaderIterator:
         return self._get_iterator()
@@ -110,8 +140,73 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def __len__(self) -> int:
         """The batches delivered this epoch and those to come. Between epochs, the next one's."""
-        batches = self._runtime.batches()
+        batches = self._runtime.batches(self)
         return super().__len__() if batches is None else batches
+
+    def replace(
+        self, indices: Any, values: Any, field: Any = None, *, before_transform: bool | None = None
+    ) -> None:
+        """Deliver other values for these samples, from the next batch on, until `revert`.
+
+        Args:
+            indices: Of this loader's dataset. For a repeated one the last value wins.
+            values: A batch or a list, with one value for each index. They are copied.
+            field: The position or key of the field to replace. None replaces whole samples.
+            before_transform: True takes what `fetch(before_transform=True)` returns, and keeps
+                augmenting it. False delivers the values as given. It must be stated if the
+                dataset is seen to be augmented at random.
+        """
+        self._runtime.editor.replace(self, indices, values, field, before_transform)
+
+    def relabel(self, indices: Any, labels: Any) -> None:
+        """Deliver these labels, as given, from the next batch on. One label may serve for all."""
+        self._runtime.editor.relabel(self, indices, labels)
+
+    def exclude(self, indices: Any) -> None:
+        """Leave these samples out from the next batch on. Batches close up over them."""
+        self._runtime.editor.exclude(self, indices)
+
+    def revert(
+        self, indices: Any, what: Literal["values", "labels", "exclusion"] | None = None
+    ) -> None:
+        """Undo the edits of these samples: all of them, or those of one kind."""
+        self._runtime.editor.revert(self, indices, what)
+
+    def fetch(self, indices: Any, before_transform: bool = False, edited: bool = True) -> list[Any]:
+        """Read these samples in this process, outside the epoch. They are the caller's."""
+        return self._runtime.editor.fetch(self, indices, before_transform, edited)
+
+    def refresh(self) -> None:
+        """Have a change made directly to the dataset show in the next batch."""
+        self._runtime.refresh(self)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Number the next epoch, and tell the samplers and datasets that have a `set_epoch`."""
+        if isinstance(epoch, bool) or not hasattr(epoch, "__index__") or epoch < 0:
+            raise ValueError(f"epoch should be an integer of 0 or more, but got {epoch!r}")
+        self._runtime.set_epoch(self, operator.index(epoch))
+
+    def state_dict(self, after: BatchInfo | None = None, edits: bool = True) -> dict[str, Any]:
+        """The loader's place and edits, as tensors and plain containers.
+
+        Args:
+            after: The info of the last batch that was really used, where a wrapper reads ahead
+                or several iterators are unfinished.
+            edits: False leaves the edits out. Loading such a state leaves them as they are.
+        """
+        from .state import save
+
+        return save(self, after, edits)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Have the next `iter()` go on where `state` was saved. Running epochs end.
+
+        Restores the epoch, position, seed and edits, and never the batch size. If the state does
+        not fit, this raises `ValueError` and changes nothing.
+        """
+        from .state import load
+
+        load(self, state)
 
     def report(self) -> Report:
         """How each step runs and why, what was delivered, and which samples were bad."""
@@ -126,8 +221,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the options of this loader, and none of its workers or running epochs."""
-        return {**vars(self), "_runtime": None, "_iterator": None}
+        return {**vars(self), "_runtime": self._runtime.next_epoch, "_iterator": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._start_afresh()
+        self._start_afresh(next_epoch=state["_runtime"])

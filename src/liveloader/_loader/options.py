@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
+import numpy as np
 from torch.utils.data import BatchSampler, IterableDataset
 
 from .._types import OnError
 
+if TYPE_CHECKING:
+    from .._edits import Edits
 
-def check_option(loader: Any, name: str, value: Any) -> None:
+
+def checked(loader: Any, name: str, value: Any) -> Any:
+    """What to store for an attribute, once it has passed the checks that there are for it."""
+    if name == "edits":
+        return _edits(loader, value)
+    if name == "seed" and isinstance(value, np.integer):
+        value = int(value)
     if name in ("fuse", "with_info", "pad_last") and not isinstance(value, bool):
         raise ValueError(f"{name} should be True or False, but got {name}={value!r}")
     if name == "pad_last" and value and type(loader.batch_sampler) is not BatchSampler:
@@ -24,9 +33,36 @@ def check_option(loader: Any, name: str, value: Any) -> None:
             f"on_error={value!r} needs a dataset that can be indexed, since an iterator that has "
             "raised usually cannot go on. Catch the error inside the dataset's __iter__."
         )
-    if name == "max_errors" and not (is_integer(value) and value >= 0):
+    if name == "max_errors" and not (_is_integer(value) and value >= 0):
         raise ValueError(f"max_errors should be an integer of 0 or more, but got {value!r}")
+    if name == "seed" and not (value is None or (_is_integer(value) and abs(value) < 2**64)):
+        raise ValueError(f"seed should be None or an integer of 64 bits at most, but got {value!r}")
+    if name == "label_field" and not (
+        value is None or _is_integer(value) or isinstance(value, str)
+    ):
+        raise ValueError(f"label_field should be a position or a key, but got {value!r}")
+    return value
 
 
-def is_integer(value: Any) -> bool:
+def _edits(loader: Any, edits: Any) -> Edits:
+    """`edits`, or new ones in place of None."""
+    from .._edits import Edits
+
+    if edits is None:
+        return Edits()
+    if not isinstance(edits, Edits):
+        raise ValueError(f"edits should be another loader's .edits, but got {type(edits).__name__}")
+    if not edits.is_empty():
+        sized = hasattr(loader.dataset, "__len__") and not isinstance(
+            loader.dataset, IterableDataset
+        )
+        if not sized or len(loader.dataset) < edits.length:
+            raise ValueError(
+                f"edits were made for a dataset of {edits.length} samples, so their indices do not "
+                "fit this one. Share edits only between loaders over the same samples."
+            )
+    return edits
+
+
+def _is_integer(value: Any) -> bool:
     return isinstance(value, int) and not isinstance(value, bool)

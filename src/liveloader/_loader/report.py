@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from .._edits import Edits
 from .._maker import Route
 from .._messages import name_key
 from .._types import BadSample
@@ -48,8 +49,9 @@ class Journal:
             if len(self.bad_samples) < _MAX_LISTED:
                 self.bad_samples[name_key(bad.key)] = bad
 
-    def report(self, route: Route, workers: str) -> Report:
-        report = Report("\n".join(self._lines(route, workers)))
+    def report(self, route: Route, workers: str, edits: Edits) -> Report:
+        lines = [*self._lines(route, workers), *([] if edits.is_empty() else [repr(edits)])]
+        report = Report("\n".join(lines))
         report.path = route.path
         report.bad_samples = [(key, error) for key, error in self.bad_samples.values()]
         return report

@@ -1,17 +1,23 @@
-"""The part of a loader that runs: its iterators, workers and memory."""
+"""The part of a loader that runs: its epochs, iterators, workers and memory."""
 
 from __future__ import annotations
 
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from torch.utils.data import BatchSampler
+from torch.utils.data import BatchSampler, IterableDataset
 
+from .._adapters import tell_epoch
+from .._edits import Edits
+from .._engine import IndexedEngine, Progress
 from .._maker import BufferPool
-from .._plan import resize_obstacle
-from .._types import Settings
-from .crew import Crew, choose_workers, recipe_of
-from .epochs import begin_epoch
+from .._plan import nested_samplers, resize_obstacle
+from .._randomness import mix
+from .._types import Cursor, Settings
+from .._workers import Processes
+from .crew import Crew, choose_workers, recipe_of, start_crew
+from .editing import Editor
+from .epochs import begin_epoch, new_progress
 from .iterator import LoaderIterator
 from .report import Journal, Report
 
@@ -22,11 +28,19 @@ if TYPE_CHECKING:
 class Runtime:
     """Holds no reference to its loader, so that dropping the loader stops the workers at once."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        stock = type(loader.batch_sampler) is BatchSampler
-        self.settings = Settings(loader.batch_sampler if stock else None)  # type: ignore[arg-type]
+    def __init__(self, batch_sampler: Any, edits: Edits, next_epoch: int) -> None:
+        stock = batch_sampler if type(batch_sampler) is BatchSampler else None
+        self.settings = Settings(stock, edits)
         self.journal = Journal()
         self.buffers = BufferPool()
+        self.editor = Editor()
+        self.next_epoch = next_epoch
+        self.latest: Progress | None = None
+        """The epoch that was begun last, unless another has been set or restored since."""
+        self.restored: Progress | None = None
+        """A loaded epoch, with which the next iterator goes on."""
+        self.restored_after: int | None = None
+        """The epoch at whose end a loaded state was saved."""
         self._iterators: list[weakref.ref[LoaderIterator]] = []
 
     def resize(self, loader: DataLoader[Any], size: Any) -> None:
@@ -49,7 +63,7 @@ class Runtime:
 
     def iterate(self, loader: DataLoader[Any]) -> LoaderIterator:
         kept: Crew | None = loader._iterator
-        live = self.live_iterators()
+        live = self._live()
         if kept is not None and not kept.workers.usable:
             kept.workers.close()
             kept = None
@@ -58,36 +72,115 @@ class Runtime:
         if kept is not None:
             kept.workers.discard_all()
 
-        journal = self.journal
-        epoch = begin_epoch(loader, journal.epochs, kept)
-        journal.epochs += 1
-        journal.route, journal.workers = epoch.crew.route, epoch.crew.description
+        restored = self.restored
+        progress = restored or new_progress(loader, self.next_epoch, loader.seed)
+        epoch = begin_epoch(loader, progress, kept)
+        self.latest, self.next_epoch = progress, progress.epoch + 1
+        self.restored = self.restored_after = None
+        self.editor.forget()
         vars(loader)["_iterator"] = epoch.crew if epoch.crew.persistent else None
+        if restored is not None and restored.cursor.position and not epoch.engine.has_more():
+            # It was saved after its last batch, at a time when nobody could know that.
+            if not epoch.crew.persistent:
+                epoch.crew.workers.close()
+            if self.settings.told[0]:
+                self.set_epoch(loader, self.next_epoch)
+            return self.iterate(loader)
+
+        self.journal.epochs += 1
+        self.journal.route, self.journal.workers = epoch.crew.route, epoch.crew.description
         if rewound is not None:
             rewound.begin(epoch)
             return rewound
-        iterator = LoaderIterator(epoch, journal)
+        iterator = LoaderIterator(epoch, self.journal)
         self._iterators = [weakref.ref(each) for each in (*live, iterator)]
         return iterator
 
-    def live_iterators(self) -> list[LoaderIterator]:
-        """Those that someone still holds, oldest first."""
+    def _live(self) -> list[LoaderIterator]:
+        """The iterators that someone still holds, oldest first."""
         return [iterator for ref in self._iterators if (iterator := ref()) is not None]
 
-    def batches(self) -> int | None:
-        """The length of the newest epoch that is under way, if there is one and it knows."""
-        running = [iterator for iterator in self.live_iterators() if not iterator.finished]
-        return running[-1].epoch.engine.batches() if running else None
+    def running(self) -> list[LoaderIterator]:
+        return [iterator for iterator in self._live() if not iterator.finished]
+
+    def batches(self, loader: DataLoader[Any]) -> int | None:
+        """The length of the newest running epoch, or of the next. None leaves it to torch."""
+        running = self.running()
+        progress = running[-1].epoch.progress if running else self.restored
+        if progress is None and self.settings.edits.excludes_any():
+            progress = new_progress(loader, self.next_epoch, loader.seed)
+        if progress is None or progress.plan is None:
+            return None
+        return progress.plan.batches(progress.cursor)
+
+    def set_epoch(self, loader: DataLoader[Any], epoch: int) -> None:
+        if epoch == self.restored_after:
+            epoch += 1
+        elif epoch != self.next_epoch:
+            self.restored = self.restored_after = None
+        self.next_epoch, self.latest = epoch, None
+        for sampler in nested_samplers(loader.sampler, loader.batch_sampler):
+            if callable(getattr(sampler, "set_epoch", None)):
+                sampler.set_epoch(epoch)
+        count = self.settings.told[0] + 1
+        if tell_epoch(loader.dataset, epoch) or count == 1:
+            self.settings.told = count, epoch
+            self.editor.forget()
+            # Processes hear of it with their next job. Other workers may hold what is now stale.
+            for iterator in self.running():
+                if not isinstance(iterator.epoch.crew.workers, Processes):
+                    self._restart(loader, iterator)
+
+    def refresh(self, loader: DataLoader[Any]) -> None:
+        running = self.running()
+        if running and isinstance(loader.dataset, IterableDataset):
+            raise RuntimeError(
+                "refresh() cannot reach an iterable dataset in mid-epoch, because its samples "
+                "cannot be read again. Call it between epochs, or after close()."
+            )
+        self.editor.forget()
+        kept = loader._iterator
+        vars(loader)["_iterator"] = None
+        if kept is not None and not any(i.epoch.crew.workers is kept.workers for i in running):
+            kept.workers.close()
+        for iterator in running:
+            self._restart(loader, iterator)
+        if not running:
+            self.journal.route = None
+
+    def _restart(self, loader: DataLoader[Any], iterator: LoaderIterator) -> None:
+        epoch = iterator.epoch
+        if isinstance(epoch.engine, IndexedEngine):
+            crew = start_crew(loader, mix(epoch.crew.base_seed, 2))
+            epoch.engine.successors, iterator.epoch = crew.workers, epoch._replace(crew=crew)
+            self.journal.route, self.journal.workers = crew.route, crew.description
+            if crew.persistent:
+                vars(loader)["_iterator"] = crew
+
+    def place(self) -> tuple[Progress, Cursor] | None:
+        """Where a state saved now would stand. None before an epoch that has not begun."""
+        marks = [(i.epoch.progress, i.epoch.progress.cursor) for i in self.running()]
+        if len(marks) > 1:
+            marks = [mark for mark in marks if not mark[0].is_over(mark[1])]
+        if len(marks) > 1:
+            raise RuntimeError(
+                f"{len(marks)} iterators of this loader are unfinished, so it is not clear which "
+                "to save. Make the loader with with_info=True, and call state_dict(after=info)."
+            )
+        if marks and (self.latest is not None or not marks[0][0].is_over(marks[0][1])):
+            return marks[0]
+        progress = self.restored or self.latest
+        return None if progress is None else (progress, progress.cursor)
 
     def report(self, loader: DataLoader[Any]) -> Report:
         route, workers = self.journal.route, self.journal.workers
         if route is None:
             route = recipe_of(loader).prepare(self.buffers).route
             workers = choose_workers(loader, route)[1]
-        return self.journal.report(route, workers)
+        return self.journal.report(route, workers, loader.edits)
 
     def close(self, loader: DataLoader[Any]) -> None:
-        for iterator in self.live_iterators():
+        for iterator in self._live():
             iterator._shutdown_workers()
         if loader._iterator is not None:
             loader._iterator.workers.close()

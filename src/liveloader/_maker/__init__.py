@@ -1,7 +1,17 @@
 """From a task to a batch: fused, or sample by sample."""
 
 from .buffers import BufferPool
+from .reading import edited_sample, edits_by_row, overlaid
 from .recipe import Prepared, Recipe, Route
 from .stream import StreamMaker
 
-__all__ = ["BufferPool", "Prepared", "Recipe", "Route", "StreamMaker"]
+__all__ = [
+    "BufferPool",
+    "Prepared",
+    "Recipe",
+    "Route",
+    "StreamMaker",
+    "edited_sample",
+    "edits_by_row",
+    "overlaid",
+]

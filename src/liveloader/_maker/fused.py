@@ -7,17 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from .._adapters import Draws, Source
+from .._adapters import Draws, Input, Source, Unrecognised
 from .._keys import as_indices
-from .._types import Array, Integers, Made, Maker, Task
+from .._randomness import on_main_thread
+from .._types import Array, Integers, Made, Maker, Patch, Task
 from .buffers import BufferPool
-from .samples import Reader, Reading
+from .reading import Reader, Reading
+
+_LARGE_ROW = 8 << 10
 
 
 def _fill(
     source: Source, task: Task, size: int, buffers: BufferPool
-) -> tuple[Integers, list[Array]] | None:
-    """The rows of a task, padded to `size`, and an array of their values for each form.
+) -> tuple[Integers, Integers, list[Array]] | None:
+    """The rows and positions of a task, and for each form an array of `size` values at least.
 
     None if the keys are such that only the dataset itself can answer, or say what is wrong.
     """
@@ -25,14 +28,15 @@ def _fill(
     positions = as_indices(task.positions)
     if rows is None or positions is None or not len(rows):
         return None
-    if size > len(rows):
-        rows, positions = (np.pad(a, (0, size - len(a)), "edge") for a in (rows, positions))
-    outs = [buffers.empty((len(rows), *form.shape), form.array_type) for form in source.forms]
+    count = len(rows)
+    outs = [buffers.empty((max(count, size), *f.shape), f.array_type) for f in source.forms]
     try:
-        source.fill(rows, None, outs, Draws(task.seed, positions))
+        source.fill(
+            rows, None, [out[:count] for out in outs] if size else outs, Draws(task.seed, positions)
+        )
     except IndexError:
         return None
-    return rows, outs
+    return rows, positions, outs
 
 
 class FusedMaker:
@@ -41,14 +45,64 @@ class FusedMaker:
     def __init__(self, source: Source, buffers: BufferPool, as_written: Maker) -> None:
         self._source, self._buffers, self._as_written = source, buffers, as_written
         self._flat = source.layout == (None,) * len(source.forms)
+        self._leaves = _leaves_by_field(source.layout)
 
     def __call__(self, task: Task) -> Made:
         filled = _fill(self._source, task, task.pad_to, self._buffers)
         if filled is None:
-            return self._as_written(task)
-        values = [form.batch(out) for form, out in zip(self._source.forms, filled[1], strict=True)]
+            return self._fall_back(task)
+        rows, positions, outs = filled
+        try:
+            for patch in task.patches:
+                self._apply(patch, rows, Draws(task.seed, positions), outs)
+        except Unrecognised:
+            return self._fall_back(task)
+        if task.pad_to > len(rows):
+            for out in outs:
+                out[len(rows) :] = out[len(rows) - 1]
+        values = [form.batch(out) for form, out in zip(self._source.forms, outs, strict=True)]
         batch = values if self._flat else _collated(self._source.layout, iter(values))
-        return Made(batch, len(task.keys))
+        return Made(batch, len(rows))
+
+    def _fall_back(self, task: Task) -> Made:
+        """For what only the dataset can answer, which is mostly an error."""
+        return self._as_written(task._replace(seeded=task.seeded and on_main_thread()))
+
+    def _apply(self, patch: Patch, rows: Integers, draws: Draws, outs: list[Array]) -> None:
+        edited, slots = patch.rows, patch.slots
+        if edited[-1] >= len(rows):  # spares
+            edited, slots = edited[edited < len(rows)], slots[edited < len(rows)]
+        fields = self._leaves.get(patch.field, ())
+        if len(fields) != len(patch.leaves):
+            raise Unrecognised("the samples had other fields when they were edited")
+        for field, values in zip(fields, patch.leaves, strict=True):
+            out = outs[field]
+            if patch.before_transform and len(edited):
+                chosen = np.empty(len(rows), np.int64)
+                chosen[edited] = slots
+                inputs = Input(field, values, chosen)
+                self._source.fill(rows[edited], edited, outs, draws._replace(inputs=inputs))
+            elif not patch.before_transform:
+                if values.shape[1:] != out.shape[1:] or values.dtype == object:
+                    raise Unrecognised("a replacement has another shape than the batch")
+                _copy_rows(values, slots, out, edited)
+
+
+def _copy_rows(values: Array, slots: Integers, out: Array, rows: Integers) -> None:
+    if out.nbytes < _LARGE_ROW * len(out):
+        out[rows] = values[slots]
+    else:  # which would copy twice
+        for row, slot in zip(rows.tolist(), slots.tolist(), strict=True):
+            out[row] = values[slot]
+
+
+def _leaves_by_field(layout: Any) -> dict[Any, range]:
+    """The places of each field's values among those of a sample. None stands for all."""
+    places, start = {}, 0
+    for field, part in layout.items() if isinstance(layout, dict) else enumerate(layout):
+        count = 1 if part is None else len(_leaves_by_field(part)[None])
+        places[field], start = range(start, start + count), start + count
+    return {**places, None: range(start)}
 
 
 def _collated(layout: Any, values: Iterator[Any]) -> Any:
@@ -66,7 +120,7 @@ def fused_reader(source: Source, buffers: BufferPool, as_written: Reader) -> Rea
         filled = _fill(source, task, 0, buffers)
         if filled is None:
             return as_written(task)
-        rows, outs = filled
+        rows, _, outs = filled
         columns = [form.values(out) for form, out in zip(source.forms, outs, strict=True)]
         values = map(iter, zip(*columns, strict=True))
         items = list(zip(rows.tolist(), values, strict=True))

@@ -10,12 +10,14 @@ from typing import Any, Literal, NamedTuple
 from torch.utils.data import IterableDataset
 from torch.utils.data._utils import collate as collation
 
-from .._adapters import Note, Recognition, StandIns, load_kernels, recognise
+from .._adapters import Note, Recognition, StandIns, load_kernels, recognise, tell_epoch
 from .._messages import name_callable
-from .._types import Maker, OnError, Watch
+from .._types import Made, Maker, OnError, StreamTask, Task, Told, Watch
 from .buffers import BufferPool
 from .fused import FusedMaker, fused_reader
-from .samples import SampleMaker, maker_class, plain_reader
+from .reading import Reader, plain_reader
+from .samples import SampleMaker
+from .seeding import Seeding
 from .stream import StreamMaker
 
 
@@ -43,10 +45,22 @@ class Recipe:
     drop_last: bool
     fuse: bool
     on_error: OnError
+    told: Told
 
     def __call__(self, watch: Watch) -> Maker:
         """The maker of a worker process, for the dataset as `worker_init_fn` left it."""
-        return self.prepare(BufferPool(), watch).maker
+        buffers, told = BufferPool(), self.told
+        maker = self.prepare(buffers, watch).maker
+
+        def make(task: Task | StreamTask) -> Made:
+            nonlocal maker, told
+            if task.told != told:
+                told = task.told
+                if tell_epoch(self.dataset, told[1]) and isinstance(task, Task):
+                    maker = self.prepare(buffers, watch).maker
+            return maker(task)
+
+        return make
 
     def prepare(self, buffers: BufferPool, watch: Watch = iter) -> Prepared:
         """Look at the dataset as it is now. This reads no sample and loads no kernel."""
@@ -76,15 +90,7 @@ class Recipe:
         how = f"given a list of samples: {obstacle}" if obstacle else "given a list of samples"
         notes.append(Note(name_callable(self.collate_fn), how))
         reader = fused_reader(source, buffers, plain_reader(self.dataset))
-        per_sample = SampleMaker(
-            self.dataset,
-            reader,
-            self.collate_fn,
-            batched=True,
-            on_error=self.on_error,
-            watch=watch,
-            stand_ins=nothing,
-        )
+        per_sample = self._by_sample(reader, watch, nothing)
         return Prepared(per_sample, Route("partly fused", notes), warm_up)
 
     def _recognise(self) -> Recognition:
@@ -109,12 +115,14 @@ class Recipe:
         return None
 
     def _as_written(self, watch: Watch, stand_ins: Any) -> Maker:
-        shared = {"batched": self.batched, "watch": watch, "stand_ins": stand_ins}
-        if isinstance(self.dataset, IterableDataset):
-            return StreamMaker(self.dataset, self.collate_fn, drop_last=self.drop_last, **shared)
-        reader = plain_reader(self.dataset)
-        kind = maker_class(self.dataset, batched=self.batched)
-        return kind(self.dataset, reader, self.collate_fn, on_error=self.on_error, **shared)
+        if not isinstance(self.dataset, IterableDataset):
+            return self._by_sample(plain_reader(self.dataset), watch, stand_ins)
+        seeding = Seeding(self.dataset, shares_process=watch is iter)
+        return StreamMaker(self, watch, stand_ins, seeding)
+
+    def _by_sample(self, reader: Reader, watch: Watch, stand_ins: Any) -> Maker:
+        seeding = Seeding(self.dataset, shares_process=watch is iter)
+        return SampleMaker(self, reader, watch, stand_ins, seeding)
 
 
 def _meets_ours(kinds: type | tuple[type, ...]) -> bool:

@@ -3,30 +3,21 @@
 from __future__ import annotations
 
 import copy
-import functools
-import operator
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from .._adapters import reads_in_batches
 from .._messages import add_note, name_key, name_keys
-from .._types import BadSample, Made, OnError, Task, Watch, listed
+from .._randomness import mix
+from .._types import BadSample, Made, Task, Watch, listed
+from .reading import Reader, Reading, edited_sample, edits_by_row
+from .seeding import BATCH, SAMPLE, Seeding
 
+if TYPE_CHECKING:
+    from .recipe import Recipe
 
-class Reading(NamedTuple):
-    """`read(items[i])` is the sample for the task's key `i`."""
-
-    items: Sequence[Any]
-    read: Callable[[Any], Any]
-
-
-Reader: TypeAlias = Callable[[Task], Reading]
-
-
-def plain_reader(dataset: Any) -> Reader:
-    read = functools.partial(operator.getitem, dataset)
-    return lambda task: Reading(listed(task.keys), read)
+_WAY_OUT = 'To go on without such samples, pass on_error="skip" or "substitute".'
 
 
 def unshared(sample: Any) -> Any:
@@ -35,49 +26,118 @@ def unshared(sample: Any) -> Any:
 
 
 def padded(samples: list[Any], size: int) -> list[Any]:
+    if size <= len(samples):
+        return samples
     return [*samples, *(unshared(samples[-1]) for _ in range(size - len(samples)))]
 
 
 class SampleMaker:
-    """Reads a task's samples, deals with the bad ones and hands the rest to `collate_fn`."""
+    """Reads a task's samples, deals with the bad ones and hands the rest to `collate_fn`.
+
+    A *row* is a place among the task's keys, after which come its spares.
+    """
 
     def __init__(
         self,
-        dataset: Any,
+        recipe: Recipe,
         reader: Reader,
-        collate: Callable[[Any], Any],
-        *,
-        batched: bool,
-        on_error: OnError,
         watch: Watch,
         stand_ins: AbstractContextManager[None],
+        seeding: Seeding,
     ) -> None:
-        self._dataset, self._reader, self._collate = dataset, reader, collate
-        self._batched, self._on_error = batched, on_error
-        self._watch, self._stand_ins = watch, stand_ins
+        self._recipe, self._dataset, self._reader = recipe, recipe.dataset, reader
+        self._watch, self._stand_ins, self._seeding = watch, stand_ins, seeding
+        self._together = {
+            seeded: recipe.batched and reads_in_batches(recipe.dataset, in_any_order=seeded)
+            for seeded in (False, True)
+        }
 
     def __call__(self, task: Task) -> Made:
+        if not task.seeded:
+            return self._make(task)
+        with self._seeding.scope(seeded=True):
+            return self._make(task)
+
+    def _make(self, task: Task) -> Made:
+        read = self._read_together if self._together[task.seeded] else self._read_singly
         with self._stand_ins:
-            samples, keys, bad = self._read(task)
-        size = len(task.keys if keys is None else keys)
-        if bad and not size:
+            samples, rows, bad = read(task)
+        keys = None if rows is None else [_key(task, row) for row in rows]
+        if bad and not keys:
             return Made(None, 0, [], bad)
+        if task.seeded:
+            self._seeding.seed(task.seed, BATCH, task.stop)
         try:
-            batch = self._collate(samples if self._batched else samples[0])
+            batch = self._recipe.collate_fn(samples if self._recipe.batched else samples[0])
         except Exception as error:
             add_note(error, f"Raised while collating the samples {name_keys(keys or task.keys)}.")
             raise
-        return Made(batch, size, keys, bad)
+        return Made(batch, len(task.keys if keys is None else keys), keys, bad)
 
-    def _read(self, task: Task) -> tuple[Any, list[Any] | None, list[BadSample]]:
-        """What to collate; its keys, unless they are the task's; and the bad samples."""
-        spare = functools.partial(operator.getitem, self._dataset)
-        samples, keys, bad = self._read_each(task, self._reader(task), spare)
-        return padded(samples, task.pad_to) if samples and task.pad_to else samples, keys, bad
+    def _read_singly(self, task: Task) -> tuple[Any, list[int] | None, list[BadSample]]:
+        """What to collate; its rows, unless they are just the task's keys; and the bad samples."""
+        items, read = reading = self._reader(task)
+        edits = edits_by_row(task.patches) if task.patches else {}
+
+        def read_row(row: int, place: int | None = None) -> Any:
+            """`place` is the row in whose place this one is read."""
+            if task.seeded:
+                position = int(task.positions[row if place is None else place])
+                self._seeding.seed(task.seed, SAMPLE, position)
+
+            def plainly() -> Any:
+                return read(items[row]) if place is None else self._dataset[_key(task, row)]
+
+            if row not in edits:
+                return plainly()
+            return edited_sample(self._dataset, _key(task, row), edits[row], plainly)
+
+        if edits or task.seeded:
+            reading = Reading(range(len(items)), read_row)
+        samples, rows, bad = self._read_each(task, reading, read_row)
+        return padded(samples, task.pad_to) if samples else samples, rows, bad
+
+    def _read_together(self, task: Task) -> tuple[Any, list[int] | None, list[BadSample]]:
+        """Through `__getitems__`, whose result perhaps only `collate_fn` understands."""
+        edits = edits_by_row(task.patches)
+
+        def read_rows(rows: list[int]) -> Any:
+            if task.seeded:
+                self._seeding.seed(task.seed, SAMPLE, task.stop)
+            keys = [_key(task, row) for row in rows]
+            samples = self._dataset.__getitems__(keys)
+            if edits.keys().isdisjoint(rows):
+                return samples
+            if not isinstance(samples, list) or len(samples) != len(rows):
+                raise TypeError(
+                    f"Edits need __getitems__ to return a list of samples, but it returned a "
+                    f"{type(samples).__name__}. Revert them, or join the samples in collate_fn."
+                )
+            return [
+                edited_sample(self._dataset, key, edits.get(row, ()), lambda s=sample: s)  # type: ignore[misc]
+                for row, key, sample in zip(rows, keys, samples, strict=True)
+            ]
+
+        rows = list(range(len(task.keys)))
+        try:
+            return read_rows(padded(rows, task.pad_to)), None, []
+        except Exception as error:
+            if self._recipe.on_error == "raise":
+                add_note(
+                    error, f"Raised while reading the samples {name_keys(task.keys)}. {_WAY_OUT}"
+                )
+                raise
+
+        def read_alone(row: int, place: int | None = None) -> Any:
+            return read_rows([row])
+
+        _, kept, bad = self._read_each(task, Reading(rows, read_alone), read_alone)
+        rows = rows if kept is None else kept
+        return read_rows(padded(rows, task.pad_to)) if rows else None, kept, bad
 
     def _read_each(
-        self, task: Task, reading: Reading, read_spare: Callable[[Any], Any]
-    ) -> tuple[list[Any], list[Any] | None, list[BadSample]]:
+        self, task: Task, reading: Reading, read_instead: Callable[[int, int], Any]
+    ) -> tuple[list[Any], list[int] | None, list[BadSample]]:
         samples: list[Any] = []
         errors: dict[int, Exception] = {}
         read = reading.read
@@ -85,8 +145,8 @@ class SampleMaker:
             try:
                 samples.append(read(item))
             except Exception as error:
-                if self._on_error == "raise":
-                    key = name_key(listed(task.keys)[len(samples)])
+                if self._recipe.on_error == "raise":
+                    key = name_key(_key(task, len(samples)))
                     add_note(error, f"Raised while reading the sample at index {key}. {_WAY_OUT}")
                     raise
                 errors[len(samples)] = error.with_traceback(None)
@@ -94,56 +154,32 @@ class SampleMaker:
         if not errors:
             return samples, None, []
 
-        keys = list(listed(task.keys))
-        bad = [BadSample(keys[row], f"{type(e).__name__}: {e}") for row, e in errors.items()]
-        good = [key for row, key in enumerate(keys) if row not in errors]
-        for row in reversed(errors):
-            if self._on_error == "skip":
-                del keys[row], samples[row]
-            else:
-                keys[row], samples[row] = _substitute(task, row, good, read_spare, errors[row])
-        return samples, keys, bad
+        rows = list(range(len(samples)))
+        good = [row for row in rows if row not in errors]
+        bad = [BadSample(_key(task, row), f"{type(e).__name__}: {e}") for row, e in errors.items()]
+        if self._recipe.on_error == "skip":
+            return [samples[row] for row in good], good, bad
+        for row, failure in errors.items():
+            rows[row], samples[row] = _substitute(task, row, good, read_instead, failure)
+        return samples, rows, bad
 
 
-class TogetherMaker(SampleMaker):
-    """For a dataset with `__getitems__`, whose result only `collate_fn` understands."""
-
-    def _read(self, task: Task) -> tuple[Any, list[Any] | None, list[BadSample]]:
-        read = self._dataset.__getitems__
-        keys = list(listed(task.keys))
-        try:
-            return read(padded(keys, task.pad_to)), None, []
-        except Exception as error:
-            if self._on_error == "raise":
-                add_note(error, f"Raised while reading the samples {name_keys(keys)}. {_WAY_OUT}")
-                raise
-
-        def read_alone(key: Any) -> Any:
-            return read([key])
-
-        _, kept, bad = self._read_each(task, Reading(keys, read_alone), read_alone)
-        keys = keys if kept is None else kept
-        return read(padded(keys, task.pad_to)) if keys else None, kept, bad
-
-
-def maker_class(dataset: Any, *, batched: bool) -> type[SampleMaker]:
-    return TogetherMaker if batched and reads_in_batches(dataset) else SampleMaker
-
-
-_WAY_OUT = 'To go on without such samples, pass on_error="skip" or "substitute".'
+def _key(task: Task, row: int) -> Any:
+    keys, place = (task.keys, row) if row < len(task.keys) else (task.spares, row - len(task.keys))
+    return listed(keys[place : place + 1])[0]
 
 
 def _substitute(
-    task: Task, row: int, good: list[Any], read: Callable[[Any], Any], error: Exception
-) -> tuple[Any, Any]:
-    """A key and its sample, to stand in for a bad row. It is one that the sampler gave."""
-    spares = listed(task.spares)
-    first = int(task.positions[row]) * 2654435761 % 2**32 * len(spares) >> 32
-    for key in [*spares[first:], *spares[:first], *good]:
+    task: Task, row: int, good: Sequence[int], read: Callable[[int, int], Any], error: Exception
+) -> tuple[int, Any]:
+    """A row and its sample, to stand in for a bad one. It is one that the sampler gave."""
+    spares = range(len(task.keys), len(task.keys) + len(task.spares))
+    first = mix(task.seed, int(task.positions[row])) % max(1, len(spares))
+    for other in [*spares[first:], *spares[:first], *good]:
         try:
-            return key, read(key)
+            return other, read(other, row)
         except Exception:
             continue
-    key = name_key(listed(task.keys)[row])
+    key = name_key(_key(task, row))
     add_note(error, f"Raised at index {key}, and no sample tried in its place could be read.")
     raise error

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch.utils.data.graph_settings import apply_random_seed
 
 from .._messages import add_note
-from .._types import Made, StreamTask, Watch
+from .._types import Lane, Made, StreamTask, Watch
 from .samples import padded, unshared
+from .seeding import BATCH, SAMPLE, STREAM, Seeding
+
+if TYPE_CHECKING:
+    from .recipe import Recipe
+
+_ENDED: Iterator[Any] = iter(())
 
 
 class _Raised(NamedTuple):
@@ -27,67 +34,103 @@ class StreamMaker:
 
     def __init__(
         self,
-        dataset: Any,
-        collate: Callable[[Any], Any],
-        *,
-        batched: bool,
-        drop_last: bool,
+        recipe: Recipe,
         watch: Watch,
         stand_ins: AbstractContextManager[None],
+        seeding: Seeding,
     ) -> None:
-        self._dataset, self._collate = dataset, collate
-        self._batched, self._drop_last = batched, drop_last
-        self._watch, self._stand_ins = watch, stand_ins
+        self._recipe, self._dataset = recipe, recipe.dataset
+        self._watch, self._stand_ins, self._seeding = watch, stand_ins, seeding
         self._prefetches = watch is not iter
-        self._epoch: int | None = None
-        self._iterator: Iterator[Any] = iter(())
-        self._read = 0
+        self._stateful = all(
+            hasattr(type(recipe.dataset), name) for name in ("state_dict", "load_state_dict")
+        )
+        self._serial: int | None = None
+        self._iterator: Iterator[Any] = _ENDED
+        self._seed: int | None = None
+        self._read = self._to_skip = 0
         self._undelivered: deque[tuple[int, list[Any]]] = deque()
         self._put_back: deque[Any] = deque()
 
-    def begin(self, epoch: int, pipe_seed: int | None) -> None:
-        self._epoch, self._iterator, self._read = epoch, iter(()), 0
+    def begin(self, task: StreamTask) -> None:
+        """Open the dataset for the pass that `task` belongs to."""
+        self._serial, self._seed, self._iterator = task.serial, task.seed, _ENDED
         self._undelivered.clear()
         self._put_back.clear()
-        if pipe_seed is not None:
-            apply_random_seed(self._dataset, torch.Generator().manual_seed(pipe_seed))
-        self._iterator = iter(self._dataset)
+        lane = task.resume or Lane(0)
+        self._read, self._to_skip = 0, lane.samples
+        with self._seeding.scope(task.seed is not None):
+            self._reseed(STREAM)
+            if task.pipe_seed is not None:
+                apply_random_seed(self._dataset, torch.Generator().manual_seed(task.pipe_seed))
+            if lane.snapshot is not None:
+                self._read, self._to_skip = lane.snapshot[0], lane.samples - lane.snapshot[0]
+                self._dataset.load_state_dict(copy.deepcopy(lane.snapshot[1]))
+            self._iterator = iter(self._dataset)
 
     def __call__(self, task: StreamTask) -> Made:
-        if task.epoch != self._epoch:
-            self.begin(task.epoch, task.pipe_seed)
+        if task.serial != self._serial:
+            self.begin(task)
         while self._undelivered and self._undelivered[0][0] < task.delivered:
             self._undelivered.popleft()
         while self._undelivered and self._undelivered[-1][0] >= task.number:
             self._put_back.extendleft(reversed(self._undelivered.pop()[1]))
-
         samples: list[Any] = []
         self._undelivered.append((task.number, samples))
-        with self._stand_ins:
-            self._take(task.size, samples)
+        with self._seeding.scope(task.seed is not None):
+            with self._stand_ins:
+                self._skip()
+                self._take(task.size, samples)
+            return self._collate(task, samples)
+
+    def _collate(self, task: StreamTask, samples: list[Any]) -> Made:
         if samples and type(samples[-1]) is _Raised:
             raise samples[-1].error
-        if len(samples) < (task.size if self._drop_last else 1):
+        if len(samples) < (task.size if self._recipe.drop_last else 1):
             return Made(None, 0)
+        size, snapshot = len(samples), None
+        # A dataset that has run out may have reset itself for another pass.
+        if self._stateful and not self._put_back and self._iterator is not _ENDED:
+            snapshot = self._read, copy.deepcopy(self._dataset.state_dict())
         if self._prefetches:  # so this batch may have to be made again
             samples = [unshared(sample) for sample in samples]
-        batch = self._collate(padded(samples, task.pad_to) if self._batched else samples[0])
-        return Made(batch, len(samples))
+        self._reseed(BATCH, -len(self._put_back))
+        given = padded(samples, task.pad_to) if self._recipe.batched else samples[0]
+        return Made(self._recipe.collate_fn(given), size, snapshot=snapshot)
+
+    def _skip(self) -> None:
+        for _ in self._watch(range(self._to_skip)):
+            self._to_skip -= 1
+            if not self._read_into([]):
+                self._to_skip = 0
+                return
 
     def _take(self, size: int, samples: list[Any]) -> None:
         while self._put_back and len(samples) < size:
             samples.append(self._put_back.popleft())
             if type(samples[-1]) is _Raised:
                 return
-        before = len(samples)
         try:
-            for _ in self._watch(itertools.repeat(None, size - before)):
-                samples.append(next(self._iterator))
-        except StopIteration:
-            self._iterator = iter(())  # some iterators start over when they are asked again
+            for _ in self._watch(itertools.repeat(None, size - len(samples))):
+                if not self._read_into(samples):
+                    return
         except Exception as error:
-            place = self._read + len(samples) - before
-            add_note(error, f"Raised while reading sample {place} of this copy of the dataset.")
+            add_note(
+                error, f"Raised while reading sample {self._read} of this copy of the dataset."
+            )
             samples.append(_Raised(error))
-        finally:
-            self._read += len(samples) - before
+
+    def _read_into(self, samples: list[Any]) -> bool:
+        if self._seed is not None:
+            self._reseed(SAMPLE)
+        try:
+            samples.append(next(self._iterator))
+        except StopIteration:
+            self._iterator = _ENDED  # some iterators start over when they are asked again
+            return False
+        self._read += 1
+        return True
+
+    def _reseed(self, purpose: int, offset: int = 0) -> None:
+        if self._seed is not None:
+            self._seeding.seed(self._seed, purpose, self._read + offset)

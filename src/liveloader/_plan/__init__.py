@@ -1,7 +1,32 @@
 """From a sampler to positions, and from positions to tasks. No I/O and no threads."""
 
-from .orders import Order, draw_seed, order_of
+from .choice import order_of
+from .orders import Order, draw_seed
 from .plan import Plan
-from .resizing import resize_obstacle
+from .samplers import (
+    NOT_RANDOM,
+    SIZE_NAME,
+    is_stateful,
+    nested_samplers,
+    rank_of,
+    resize_obstacle,
+    restore_sampler,
+    save_sampler,
+    uses_globals,
+)
 
-__all__ = ["Order", "Plan", "draw_seed", "order_of", "resize_obstacle"]
+__all__ = [
+    "NOT_RANDOM",
+    "SIZE_NAME",
+    "Order",
+    "Plan",
+    "draw_seed",
+    "is_stateful",
+    "nested_samplers",
+    "order_of",
+    "rank_of",
+    "resize_obstacle",
+    "restore_sampler",
+    "save_sampler",
+    "uses_globals",
+]

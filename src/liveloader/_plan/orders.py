@@ -1,28 +1,31 @@
-"""An epoch's keys by position. Each order draws random numbers exactly when torch would."""
+"""An epoch's keys by position, for the orders that we compute ourselves."""
 
 from __future__ import annotations
 
-import itertools
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch.utils.data import RandomSampler, SequentialSampler
 
-from .._types import Integers, Keys
+from .._randomness import GOLDEN, mix, scramble
+from .._types import Array, Integers, Keys
 
-_SPARES = 64
+SPARES = 64
 
 
 def draw_seed(generator: torch.Generator | None) -> int:
     """One draw, as torch's loader and its `RandomSampler` make it."""
-    return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
+    device = "cpu" if generator is None else generator.device
+    return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
 
 
 class Order(ABC):
-    """The keys of one epoch."""
+    """The keys of one epoch. An order draws random numbers exactly when torch's sampler would."""
+
+    kind: ClassVar[str]
+    """Its name in a saved state."""
 
     def open(self) -> None:  # noqa: B027
         """Call `iter()` on the user's sampler now, and not when the first key is needed."""
@@ -40,130 +43,153 @@ class Order(ABC):
         """A few keys of this epoch, which are the same however it is cut."""
 
     def forget(self, position: int) -> None:  # noqa: B027
-        """No position before this one will be asked for again."""
+        """No task will begin before this position again."""
+
+    def save(self, position: int) -> Any:
+        """What another order of the same kind needs in order to go on from `position`."""
+        return None
+
+    def restore(self, saved: Any, position: int) -> None:  # noqa: B027
+        """Check `saved` and keep it. The user's objects are not touched before a key is needed."""
 
 
 class Known(Order):
-    """An order of ours, any part of which can be looked up at little cost."""
+    """A permutation of a dataset's indices, any part of which can be looked up at little cost."""
 
     def __init__(self, length: int) -> None:
         self._length = length
 
     @abstractmethod
-    def keys(self, start: int, stop: int) -> Integers: ...
+    def at(self, positions: Integers) -> Integers: ...
+
+    @abstractmethod
+    def positions_of(self, indices: Integers) -> Integers:
+        """Where these indices are, in any order."""
 
     def length(self) -> int:
         return self._length
 
     def spares(self) -> Keys:
-        places = range(0, self._length, max(1, self._length // _SPARES))
-        return [int(self.keys(place, place + 1)[0]) for place in places]
+        return self.at(np.arange(0, self._length, max(1, self._length // SPARES), dtype=np.int64))
 
 
 class Sequential(Known):
+    kind = "sequential"
+
     def keys(self, start: int, stop: int) -> Integers:
         return np.arange(start, min(stop, self._length), dtype=np.int64)
+
+    def at(self, positions: Integers) -> Integers:
+        return positions
+
+    def positions_of(self, indices: Integers) -> Integers:
+        return indices
 
 
 class Shuffled(Known):
     """The permutation that torch's `RandomSampler` would yield, without a Python int for each."""
 
+    kind = "shuffled"
+
     def __init__(self, length: int, generator: torch.Generator | None) -> None:
         super().__init__(length)
         self._generator = generator
+        self._start: torch.Tensor | None = None
         self._keys: Integers | None = None
+        self._inverse: Integers | None = None
         self._owes_draw = generator is not None
 
     def keys(self, start: int, stop: int) -> Integers:
-        if self._keys is None:
-            generator = self._generator or torch.Generator().manual_seed(draw_seed(None))
-            self._keys = self._permutation(generator)
+        keys = self._all()
         if stop > self._length and self._owes_draw:
             # Asked past its end, torch's sampler draws a second permutation and uses none of it.
             self._owes_draw = False
             self._permutation(self._generator)
-        return self._keys[start:stop]
+        return keys[start:stop]
+
+    def at(self, positions: Integers) -> Integers:
+        return self._all()[positions]
+
+    def positions_of(self, indices: Integers) -> Integers:
+        if self._inverse is None:
+            self._inverse = np.empty(self._length, np.int64)
+            self._inverse[self._all()] = np.arange(self._length)
+        return self._inverse[indices]
+
+    def save(self, position: int) -> Any:
+        return self._start
+
+    def restore(self, saved: Any, position: int) -> None:
+        if saved is not None or position:
+            device = "cpu" if self._generator is None else self._generator.device
+            torch.Generator(device).set_state(saved)
+        self._start = saved
+
+    def _all(self) -> Integers:
+        if self._keys is None:
+            generator = self._generator or torch.Generator()
+            if self._start is not None:
+                generator.set_state(self._start)
+            elif self._generator is None:
+                generator.manual_seed(draw_seed(None))
+            self._start = generator.get_state()
+            self._keys = self._permutation(generator)
+        return self._keys
 
     def _permutation(self, generator: torch.Generator | None) -> Integers:
         device = "cpu" if generator is None else generator.device
         return torch.randperm(self._length, generator=generator, device=device).cpu().numpy()
 
 
-class Drawn(Order):
-    """A foreign sampler, pulled no further than needed, since it may be endless."""
+class Permuted(Known):
+    """A shuffle that is a function of its seed and is never held whole. It is a stored format.
 
-    def __init__(self, sampler: Iterable[Any]) -> None:
-        self._sampler = sampler
-        self._iterator: Iterator[Any] | None = None
-        self._drawn: list[Any] = []
-        self._first = 0  # the position of `_drawn[0]`
-        self._ended = False
+    A Feistel network permutes a rectangle just larger than the length, and is applied again to
+    what falls outside. It is far from uniform on a few items, so those are sorted by a hash.
+    """
 
-    def open(self) -> None:
-        self._iterator = iter(self._sampler)
+    kind = "seeded"
+    _SORTED_UP_TO = 4096
+    _ROUNDS = 6
+    _CHUNK = 8192
 
-    def keys(self, start: int, stop: int) -> list[Any]:
-        while not self._ended and (missing := stop - self._first - len(self._drawn)) > 0:
-            if self._iterator is None:
-                self._iterator = iter(self._sampler)
-            self._ended = not self._draw(self._iterator, missing)
-        return self._drawn[start - self._first : stop - self._first]
+    def __init__(self, length: int, seed: int) -> None:
+        super().__init__(length)
+        self._round_keys = [mix(seed, number) for number in range(self._ROUNDS)]
+        height = math.isqrt(max(0, length - 1)) + 1
+        self._sides = (height, -(-length // height))
+        self._sorted: Integers | None = None
+        if length <= self._SORTED_UP_TO:
+            hashes = self._hash(np.arange(length, dtype=np.uint64), 0)
+            self._sorted = hashes.argsort(kind="stable").astype(np.int64)
+        self._chunk = (0, np.empty(0, np.int64))
 
-    def _draw(self, iterator: Iterator[Any], wanted: int) -> bool:
-        """Draw up to `wanted` more keys. False if the sampler has ended."""
-        before = len(self._drawn)
-        self._drawn.extend(itertools.islice(iterator, wanted))
-        return len(self._drawn) - before == wanted
+    def keys(self, start: int, stop: int) -> Integers:
+        stop = max(start, min(stop, self._length))
+        first, keys = self._chunk
+        if start < first or stop > first + len(keys):
+            last = min(max(stop, start + self._CHUNK), self._length)
+            first, keys = self._chunk = start, self.at(np.arange(start, last, dtype=np.int64))
+        return keys[start - first : stop - first]
 
-    def length(self) -> int:
-        return len(self._sampler)  # type: ignore[arg-type]
+    def at(self, positions: Integers) -> Integers:
+        return self._walk(positions, 1) if self._sorted is None else self._sorted[positions]
 
-    def spares(self) -> Keys:
-        return self.keys(self._first, self._first + _SPARES)
+    def positions_of(self, indices: Integers) -> Integers:
+        return self._walk(indices, -1) if self._sorted is None else self._sorted.argsort()[indices]
 
-    def forget(self, position: int) -> None:
-        del self._drawn[: position - self._first]
-        self._first = position
+    def _hash(self, values: Array, number: int) -> Array:
+        hashes: Array = scramble(values * np.uint64(GOLDEN) + np.uint64(self._round_keys[number]))
+        return hashes
 
-
-EMPTY_GROUP: Any = object()
-"""Holds the one position that a group without keys takes up."""
-
-
-class Grouped(Drawn):
-    """A foreign batch sampler. Its groups are the batches, so `length` counts groups."""
-
-    def __init__(self, batch_sampler: Iterable[Iterable[Any]]) -> None:
-        super().__init__(batch_sampler)
-        self._stops: dict[int, int] = {}
-
-    def group_stop(self, start: int) -> int:
-        """Where the group that begins at `start` ends: at `start`, if the epoch is over."""
-        return self._stops[start] if self.keys(start, start + 1) else start
-
-    def _draw(self, iterator: Iterator[Any], wanted: int) -> bool:
-        for group in itertools.islice(iterator, 1):
-            start = self._first + len(self._drawn)
-            self._drawn.extend(list(group) or [EMPTY_GROUP])
-            self._stops[start] = self._first + len(self._drawn)
-            return True
-        return False
-
-    def spares(self) -> Keys:
-        return [key for key in super().spares() if key is not EMPTY_GROUP]
-
-    def forget(self, position: int) -> None:
-        super().forget(position)
-        for start in list(itertools.takewhile(position.__gt__, self._stops)):
-            del self._stops[start]
-
-
-def order_of(sampler: Iterable[Any], *, grouped: bool) -> Order:
-    """The next epoch of a sampler, or of a batch sampler if `grouped`. Draws nothing yet."""
-    if grouped:
-        return Grouped(sampler)
-    if type(sampler) is SequentialSampler:
-        return Sequential(len(sampler))
-    if type(sampler) is RandomSampler and not sampler.replacement and sampler._num_samples is None:
-        return Shuffled(len(sampler), sampler.generator)
-    return Drawn(sampler)
+    def _walk(self, values: Integers, direction: int) -> Integers:
+        halves = list(np.divmod(values, self._sides[1]))
+        for number in range(self._ROUNDS)[::direction]:
+            changed, side = number % 2, self._sides[number % 2]
+            hashes = self._hash(halves[1 - changed].view(np.uint64), number)
+            shifts = ((hashes >> 32) * side >> 32).view(np.int64)
+            halves[changed] = (halves[changed] + direction * shifts) % side
+        result: Integers = halves[0] * self._sides[1] + halves[1]
+        if (outside := result >= self._length).any():
+            result[outside] = self._walk(result[outside], direction)
+        return result

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from multiprocessing.heap import Arena
 from typing import Any
 
 from .._types import T
@@ -19,18 +20,15 @@ class CalledOff(BaseException):
 class Board:
     """Shows which row of which job the worker is reading, and which jobs are called off."""
 
-    def __init__(self, shared: Any) -> None:
-        self.shared = shared
-        self._cells = memoryview(shared).cast("B").cast("q")
-
-    @classmethod
-    def create(cls, context: Any) -> Board:
-        board = cls(context.RawArray("q", _CALLED_OFF + _RING))
-        board.show(IDLE)
-        return board
+    def __init__(self, arena: Arena | None = None) -> None:
+        # Not from the common heap: a dataset's shared values would send the same file twice.
+        self._arena = arena or Arena(8 * (_CALLED_OFF + _RING))
+        self._cells = memoryview(self._arena.buffer).cast("q")
+        if arena is None:
+            self.show(IDLE)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Board, (self.shared,)
+        return Board, (self._arena,)
 
     def call_off(self, job: int) -> None:
         """Jobs count from 1. If the ring overflows, the only loss is some work done in vain."""

@@ -69,7 +69,7 @@ def _children_allowed() -> Iterator[None]:
 class Handle:
     def __init__(self, context: Any, worker: int, launch: child.Launch) -> None:
         self._worker = worker
-        self._board = Board.create(context)
+        self._board = Board()
         self._lender = Lender()
         self.jobs: dict[int, Job[Any]] = {}
         """Those that were neither collected nor discarded, by ticket."""

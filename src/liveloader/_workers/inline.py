@@ -18,6 +18,8 @@ class Inline(Workers):
 
     def wait(self, jobs: Sequence[Job[TaskT]]) -> Job[TaskT]:
         job = jobs[0]
+        if job.done:
+            return job
         try:
             job.finish(self._maker(job.task))
         except Exception as error:

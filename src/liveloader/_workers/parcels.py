@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.utils.data._utils import collate
 
+from .._arrays import IN_NUMPY, is_dense
 from .._types import Array, StreamTask, Task, listed
 from .channel import MAX_FILES
 from .segments import Lender, Segment, SegmentPool
@@ -25,7 +26,6 @@ from .segments import Lender, Segment, SegmentPool
 _SMALL = 32 << 10
 """Fewer bytes than this cross sooner through the socket."""
 _ALIGNMENT = 64
-_IN_NUMPY = {torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool}
 
 
 class Parcel(NamedTuple):
@@ -60,20 +60,15 @@ def _rebuild_subclass(plain: Tensor, kind: type[Tensor], attributes: dict[str, A
     return tensor
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested
-    return tensor.is_cpu and tensor.layout == torch.strided and not special
-
-
 class _Pickler(pickle.Pickler):
     """Gives dense tensors as buffers, and only the part of their storage that they cover."""
 
     def reducer_override(self, value: Any) -> Any:
         kind: Any = type(value)
-        if kind is Tensor and _is_dense(value) and not vars(value):
+        if kind is Tensor and is_dense(value) and not vars(value):
             return self._reduce_dense(value)
         if isinstance(value, Tensor) and value.is_cpu:
-            stock = kind.__reduce_ex__ is Tensor.__reduce_ex__ and _is_dense(value)
+            stock = kind.__reduce_ex__ is Tensor.__reduce_ex__ and is_dense(value)
             if stock and kind.__torch_dispatch__ is Tensor.__torch_dispatch__:
                 return _rebuild_subclass, (value.as_subclass(Tensor), kind, vars(value))
             return NotImplemented
@@ -86,7 +81,7 @@ class _Pickler(pickle.Pickler):
             return torch.empty(tensor.shape, dtype=tensor.dtype).__reduce_ex__(5)
         if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
             tensor = tensor.clone()  # dense, with its dimensions in the same order
-        if tensor.dtype in _IN_NUMPY and tensor.is_contiguous():
+        if tensor.dtype in IN_NUMPY and tensor.is_contiguous():
             array = tensor.numpy()
         else:
             array = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()

@@ -1,0 +1,70 @@
+"""Taking a dataset's `__getitem__` apart at the input of its transforms."""
+
+from __future__ import annotations
+
+import bisect
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .._fields import INPUT, TARGET, map_field, map_jointly
+from .columns import VISION_DATASETS
+from .stock import TORCH_DATASETS, TRANSFORMED, getitem_owner
+
+_FOLDER = "torchvision.datasets.folder.DatasetFolder"
+
+
+class Opened(NamedTuple):
+    """`finish(read())` is the sample."""
+
+    read: Callable[[], Any]
+    steps: list[Callable[[Any], Any]]
+    keeps_target: bool
+    """Whether the steps leave field 1 alone."""
+
+    def finish(self, sample: Any) -> Any:
+        for step in self.steps:
+            sample = step(sample)
+        return sample
+
+
+def open_sample(dataset: Any, index: int) -> Opened:
+    """Sample `index`, opened before the first of all the transforms that we can see."""
+    holders, innermost = [], None
+    while True:
+        owner = getitem_owner(dataset)
+        if owner == f"{TORCH_DATASETS}.Subset":
+            dataset, index = dataset.dataset, dataset.indices[index]
+        elif owner == f"{TORCH_DATASETS}.ConcatDataset":
+            index = index + len(dataset) if index < 0 else index
+            part = bisect.bisect_right(dataset.cumulative_sizes, index)
+            index = index - (dataset.cumulative_sizes[part - 1] if part else 0)
+            dataset = dataset.datasets[part]
+        elif owner == TRANSFORMED:
+            holders.append(dataset)
+            dataset = innermost = dataset.dataset
+        else:
+            break
+    if owner in VISION_DATASETS or owner == _FOLDER:
+        holders.append(dataset)
+        dataset = copy.copy(dataset)
+        dataset.transform = dataset.target_transform = None
+    elif innermost is None and owner != f"{TORCH_DATASETS}.TensorDataset":
+        raise TypeError(
+            f"before_transform=True needs the input of the transform, which is hidden inside "
+            f"{type(dataset).__name__}.__getitem__. Have the dataset return untransformed samples, "
+            "and wrap it: liveloader.TransformedDataset(dataset, transform)."
+        )
+
+    steps: list[Callable[[Any], Any]] = []
+    keeps_target = True
+    for holder in reversed(holders):
+        joint = holder.joint if getitem_owner(holder) == TRANSFORMED else None
+        if joint is not None:
+            steps.append(functools.partial(map_jointly, function=joint))
+        for field, function in ((INPUT, holder.transform), (TARGET, holder.target_transform)):
+            if function is not None:
+                steps.append(functools.partial(map_field, field=field, function=function))
+        keeps_target &= joint is None and holder.target_transform is None
+    return Opened(lambda: dataset[index], steps, keeps_target)

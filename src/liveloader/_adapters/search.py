@@ -1,0 +1,100 @@
+"""Finding the objects that a dataset can call, without running any of its code."""
+
+from __future__ import annotations
+
+import itertools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import Dataset
+
+_DEPTH = 8
+_ITEMS = 32
+"""How far into a list or dict the search looks. Longer ones hold data."""
+_MAX_OBJECTS = 1000
+_LEAVES = (str, bytes, int, float, type, types.ModuleType, types.NoneType)
+_RESEEDERS = {"albumentations": "set_random_seed", "monai": "set_random_state"}
+_AUGMENTERS = ("torchvision.transforms", "timm.data", "albumentations", "kornia", "monai")
+_RANDOM_WORDS = ("Rand", "Jitter", "Aug", "Gauss", "Elastic", "JPEG")
+
+
+def objects_in(dataset: Any, enter: Callable[[Any], list[Any] | None]) -> Iterator[Any]:
+    """Those within a few references, nearest first. `enter` may say what an object leads to."""
+    level, seen = [dataset], {id(dataset): dataset}
+    for _ in range(_DEPTH):
+        deeper = []
+        for value in level:
+            yield value
+            if len(seen) > _MAX_OBJECTS:
+                continue
+            references = enter(value)
+            for reference in _references(value) if references is None else references:
+                if id(reference) not in seen and not issubclass(type(reference), _LEAVES):
+                    seen[id(reference)] = reference
+                    deeper.append(reference)
+        level = deeper
+
+
+def reseeders_in(dataset: Any) -> list[Callable[[int], Any]]:
+    """For each pipeline that has a generator of its own, the method that seeds it."""
+
+    def reseeder(value: Any) -> Any:
+        name = _RESEEDERS.get(type(value).__module__.partition(".")[0], "")
+        return getattr(value, name) if hasattr(type(value), name) else None
+
+    found = objects_in(dataset, lambda value: [] if reseeder(value) else None)
+    return list(filter(None, map(reseeder, found)))
+
+
+def random_step_in(dataset: Any) -> str | None:
+    """The name of a library's random transform that the dataset holds."""
+    for value in objects_in(dataset, lambda value: None):
+        for kind in type(value).__mro__:
+            if kind.__module__.startswith(_AUGMENTERS) and kind.__name__ != "Randomizable":
+                named = any(word in kind.__name__ for word in _RANDOM_WORDS)
+                odds = vars(value).get("p", 1) if hasattr(value, "__dict__") else 1
+                if named or (isinstance(odds, float) and 0 < odds < 1):
+                    return type(value).__name__
+    return None
+
+
+def tell_epoch(dataset: Any, epoch: int) -> bool:
+    """Call `set_epoch` on a dataset and on those inside it. True if any has the method."""
+    told, waiting, seen = False, [dataset], set()
+    while waiting:
+        current = waiting.pop()
+        if id(current) in seen:
+            continue
+        seen.add(id(current))
+        if callable(getattr(type(current), "set_epoch", None)):
+            current.set_epoch(epoch)
+            told = True
+        for name, value in getattr(current, "__dict__", {}).items():
+            if name == "datasets" and isinstance(value, dict | list | tuple):
+                waiting.extend(value.values() if isinstance(value, dict) else value)
+            elif name == "dataset" or isinstance(value, Dataset):
+                waiting.append(value)
+    return told
+
+
+def _references(value: Any) -> list[Any]:
+    """What `value` can call, found without running any of its code."""
+    kind = type(value)
+    if kind in (list, tuple):
+        return list(value[:_ITEMS])
+    if issubclass(kind, dict):
+        return list(itertools.islice(dict.values(value), _ITEMS))
+    if kind is types.FunctionType:
+        named = [value.__globals__.get(name) for name in value.__code__.co_names]
+        cells = [cell for cell in value.__closure__ or () if cell != types.CellType()]
+        return [*named, *(cell.cell_contents for cell in cells)]
+    try:
+        references = list(object.__getattribute__(value, "__dict__").values())
+    except AttributeError:
+        references = []
+    if not kind.__module__.startswith(("torch", "numpy", "builtins")):
+        references += [
+            v for name, v in vars(kind).items() if name == "__getitem__" or name[0] != "_"
+        ]
+    return references

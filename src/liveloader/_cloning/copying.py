@@ -1,0 +1,217 @@
+"""Cloning by copy and patch: a constructor is never called, so its arguments need not be known."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch.utils.data import IterableDataset
+
+from .._loader import DataLoader
+from .._plan import SIZE_NAME
+from .errors import CannotClone, full_name, lineage, overriders
+from .samplers import Copier, new_sampling
+
+Loader = TypeVar("Loader")
+TorchLoader = torch.utils.data.DataLoader
+
+TORCH_OPTIONS = tuple(inspect.signature(TorchLoader.__init__).parameters)[1:]
+OUR_OPTIONS = tuple(inspect.signature(DataLoader.__init__).parameters)[1 + len(TORCH_OPTIONS) :]
+_SAMPLING = ("dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "drop_last")
+WORKING = tuple(name for name in TORCH_OPTIONS if name not in _SAMPLING)
+_NEED_WORKERS = {
+    "prefetch_factor": None,
+    "persistent_workers": False,
+    "timeout": 0,
+    "multiprocessing_context": None,
+}
+
+_RUNNING_STATE: dict[str, dict[str, Any]] = {
+    full_name(TorchLoader): {"_iterator": None, "_IterableDataset_len_called": None},
+    full_name(DataLoader): {},
+    "torch_geometric.loader.node_loader.NodeLoader": {},
+    "torch_geometric.loader.link_loader.LinkLoader": {},
+    "monai.data.thread_buffer.ThreadDataLoader": {},
+    "timm.data.loader.MultiEpochsDataLoader": {"iterator": None},
+    "torchdata.stateful_dataloader.stateful_dataloader.StatefulDataLoader": {
+        "next_iter_state": None,
+        "_initial_iter_for_state_dict": False,
+    },
+}
+"""The classes whose way of iterating we know, and what a copy must not inherit of a running one."""
+_REFUSED = {
+    "opacus.data_loader.DPDataLoader": (
+        "its sampling rate is bound into the optimiser and the privacy accountant. "
+        "Clone before make_private()."
+    ),
+    "torch_geometric.loader.temporal_dataloader.TemporalDataLoader": (
+        "it keeps its batch size in its own ranges of events. Construct a new one."
+    ),
+    "torch_geometric.loader.graph_saint.GraphSAINTSampler": (
+        "it keeps its batch size, and statistics that follow from it. Construct a new one."
+    ),
+}
+
+_registered: dict[type, Callable[..., Any]] = {}
+
+
+def register_loader(cls: type[Loader], fn: Callable[..., Loader]) -> None:
+    """Have `clone` call `fn(loader, **changes)` for loaders of this class and its subclasses."""
+    if not isinstance(cls, type) or not callable(fn):
+        raise TypeError(f"register_loader takes a class and a function, but got {cls!r}, {fn!r}")
+    _registered[cls] = fn
+
+
+def clone(loader: Loader, **changes: Any) -> Loader:
+    """A loader of the same class with the same everything else. The original is left as it is.
+
+    `changes` are arguments of torch's `DataLoader`, or for ours also its own. The clone begins a
+    new epoch, and has its own copies of the sampler, the generators and the edits.
+
+    Raises:
+        CannotClone: If the result could not be right. The message tells the way out.
+    """
+    for kind in type(loader).__mro__:
+        if kind in _registered:
+            return _registered[kind](loader, **changes)  # type: ignore[no-any-return]
+        if full_name(kind) in _REFUSED:
+            raise CannotClone(f"A {kind.__name__} cannot be cloned: {_REFUSED[full_name(kind)]}")
+    name = full_name(type(loader))
+    if name in _WRAPPERS:
+        return _WRAPPERS[name](loader, changes)  # type: ignore[no-any-return]
+    unknown = [kind for kind in overriders(loader) if full_name(kind) not in _RUNNING_STATE]
+    if unknown or not issubclass(type(loader), TorchLoader):
+        why = f"{unknown[0].__name__} iterates in its own way" if unknown else "it is no DataLoader"
+        raise CannotClone(
+            f"A {type(loader).__name__} cannot be cloned: {why}, so we cannot tell what holds its "
+            "state. Say how with liveloader.register_loader(cls, fn), or clone the loader in it."
+        )
+    return _patched_copy(loader, changes, Copier(loader.dataset))  # type: ignore[attr-defined, no-any-return]
+
+
+def _patched_copy(loader: Any, changes: dict[str, Any], copier: Copier) -> Any:
+    ours = isinstance(loader, DataLoader)
+    allowed = (*TORCH_OPTIONS, *OUR_OPTIONS) if ours else TORCH_OPTIONS
+    if unknown := [name for name in changes if name not in allowed]:
+        hint = " Call upgrade() first." if unknown[0] in OUR_OPTIONS else ""
+        raise TypeError(f"clone() of a {type(loader).__name__} cannot change {unknown[0]}.{hint}")
+    _check_own_batching(loader, changes)
+
+    dataset = changes.get("dataset", loader.dataset)
+    if isinstance(dataset, IterableDataset) != isinstance(loader.dataset, IterableDataset):
+        raise CannotClone("An iterable dataset and an indexed one cannot swap. Make a new loader.")
+    working = working_options(loader, changes)
+    if "generator" not in changes:
+        working["generator"] = copier.generator(loader.generator)
+    if "sampler" in changes and changes["sampler"] is None:
+        changes = {**changes, "dataset": dataset}
+    sampling = new_sampling(loader, changes, working["generator"], copier)
+    # torch's own constructor checks the arguments, and fills in what they imply.
+    ordering = {name: changes[name] for name in ("shuffle", "sampler") if name in changes}
+    if sampling.batch_sampler is not None and loader.batch_sampler is None:
+        working["collate_fn"] = changes.get("collate_fn", _batched(loader.collate_fn))
+    model = TorchLoader(
+        dataset, None if sampling.batch_sampler is None else 1, **ordering, **working
+    )
+
+    twin = object.__new__(type(loader))
+    # Lightning's record of the constructor call would bring the old options back.
+    attributes = {k: v for k, v in vars(loader).items() if not k.startswith(("__pl_", "__dataset"))}
+    implied = [name for name in vars(model) if name.endswith(WORKING)]
+    attributes.update({name: vars(model)[name] for name in implied}, **sampling._asdict())
+    if "dataset" in changes:
+        attributes["dataset"] = model.dataset
+    for name in lineage(loader):
+        attributes.update(_RUNNING_STATE.get(name, {}))
+    vars(twin).update({name: _rebound(v, loader, twin) for name, v in attributes.items()})
+    if ours:
+        _start_ours(twin, loader, changes)
+    return twin
+
+
+def working_options(loader: Any, changes: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that do not concern sampling. Without workers, those that need some lapse."""
+    options = {name: getattr(loader, name) for name in WORKING}
+    if changes.get("num_workers") == 0:
+        options.update(_NEED_WORKERS)
+    return {**options, **{name: changes[name] for name in WORKING if name in changes}}
+
+
+def _batched(collate_fn: Any) -> Any:
+    return None if collate_fn is torch.utils.data.default_convert else collate_fn
+
+
+def _start_ours(twin: Any, loader: Any, changes: dict[str, Any]) -> None:
+    same_samples = changes.get("dataset", loader.dataset) is loader.dataset
+    options = {name: getattr(loader, name) for name in OUR_OPTIONS}
+    options["edits"] = copy.deepcopy(loader.edits) if same_samples else None
+    twin._set_options(**{**options, **{n: changes[n] for n in OUR_OPTIONS if n in changes}})
+    twin._start_afresh(loader._runtime.next_epoch)
+
+
+def _is_bound(value: Any, loader: Any) -> bool:
+    return value is loader or (isinstance(value, types.MethodType) and value.__self__ is loader)
+
+
+def _rebound(value: Any, loader: Any, twin: Any) -> Any:
+    if not _is_bound(value, loader):
+        return value
+    return twin if value is loader else types.MethodType(value.__func__, twin)
+
+
+def _check_own_batching(loader: Any, changes: dict[str, Any]) -> None:
+    """Refuse changes that a subclass's own code would undo or contradict."""
+    name = type(loader).__name__
+    makes_batches = _is_bound(loader.collate_fn, loader)
+    for change in ("collate_fn", "dataset"):
+        if makes_batches and change in changes:
+            raise CannotClone(
+                f"{change} cannot be changed, because a {name} makes its batches itself, in its "
+                "collate_fn, from data that it holds. Construct a new one."
+            )
+    for key, value in vars(loader).items() if "batch_size" in changes else ():
+        sized = key != "batch_size" and (SIZE_NAME.search(key) or key.endswith("per_batch"))
+        if sized and type(value) is int and (makes_batches or value != loader.batch_size):
+            raise CannotClone(
+                f"A {name} keeps a size of its own, {key}={value}, which would not follow. "
+                "Construct a new one, or say how with liveloader.register_loader(cls, fn)."
+            )
+
+
+def _shell(wrapper: Any, **attributes: Any) -> Any:
+    twin = object.__new__(type(wrapper))
+    vars(twin).update(vars(wrapper), **attributes)
+    return twin
+
+
+def _clone_prefetcher(wrapper: Any, changes: dict[str, Any]) -> Any:
+    return _shell(wrapper, loader=clone(wrapper.loader, **changes))
+
+
+def _clone_prepared(wrapper: Any, changes: dict[str, Any]) -> Any:
+    base = wrapper.base_dataloader
+    if type(base.dataset).__name__ == "IterableDatasetShard":
+        raise CannotClone(
+            "Accelerate's IterableDatasetShard holds the batch size too. Clone before prepare()."
+        )
+    copier = Copier(base.dataset)
+    twin = _shell(wrapper, base_dataloader=_patched_copy(base, changes, copier))
+    vars(twin).update(end_of_dataloader=False, remainder=-1)
+    if "drop_last" in changes:
+        twin._drop_last = changes["drop_last"]
+    if "synchronized_generator" in vars(twin):
+        if twin.synchronized_generator is not None and {"shuffle", "sampler"} & set(changes):
+            twin.synchronized_generator = None
+        twin.synchronized_generator = copier.generator(twin.synchronized_generator)
+    return twin
+
+
+_WRAPPERS: dict[str, Callable[[Any, dict[str, Any]], Any]] = {
+    "timm.data.loader.PrefetchLoader": _clone_prefetcher,
+    "accelerate.data_loader.DataLoaderShard": _clone_prepared,
+    "accelerate.data_loader.DataLoaderDispatcher": _clone_prepared,
+}

@@ -1,0 +1,155 @@
+"""The samplers of a clone."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils import data
+from torch.utils.data import BatchSampler, Dataset
+
+from .._plan import NOT_RANDOM, nested_samplers, resize_obstacle
+from .errors import CannotClone, full_name
+
+SHARD = "accelerate.data_loader.BatchSamplerShard"
+REPEAT = "timm.data.loader._RepeatSampler"
+_STOCK_BATCHERS = (full_name(BatchSampler), "torchdata.stateful_dataloader.sampler.BatchSampler")
+_SHUFFLERS = (full_name(data.RandomSampler), "torchdata.stateful_dataloader.sampler.RandomSampler")
+_CHANGES = ("batch_size", "drop_last", "shuffle", "sampler", "dataset", "generator")
+
+
+class Copier:
+    """Copies generators and samplers, keeping what they share, and never the dataset."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._memo: dict[int, Any] = {id(kept): kept for kept in (dataset, torch.default_generator)}
+
+    def generator(self, generator: torch.Generator | None) -> torch.Generator | None:
+        return copy.deepcopy(generator, self._memo)
+
+    def sampler(self, sampler: Any) -> Any:
+        if isinstance(sampler, Iterator):
+            raise CannotClone(
+                f"The sampler is a {type(sampler).__name__}, a one-shot iterator that both loaders "
+                "would consume. Pass a sampler that can be iterated again."
+            )
+        # These keep nothing from one epoch to the next, so `set_epoch` may serve both loaders.
+        stateless = type(sampler) in (*NOT_RANDOM, data.DistributedSampler)
+        if sampler is None or stateless:
+            return sampler
+        for inner in nested_samplers(sampler):
+            for name, value in getattr(inner, "__dict__", {}).items():
+                if isinstance(value, Dataset) or name in ("data_source", "dataset"):
+                    self._memo[id(value)] = value
+        try:
+            return copy.deepcopy(sampler, self._memo)
+        except Exception as error:
+            raise CannotClone(
+                f"The sampler {type(sampler).__name__} cannot be copied ({error}), and sharing it "
+                "would let the clone disturb the original. Pass a new one to clone()."
+            ) from error
+
+
+class Sampling(NamedTuple):
+    """A loader's attributes of these names."""
+
+    sampler: Any
+    batch_sampler: Any
+    batch_size: int | None
+    drop_last: bool
+
+
+def new_sampling(
+    loader: Any, changes: Mapping[str, Any], generator: Any, copier: Copier
+) -> Sampling:
+    if changes.get("batch_sampler") is not None:
+        dataset = changes.get("dataset", loader.dataset)
+        given = {name: changes[name] for name in _CHANGES[:4] if name in changes}
+        model = data.DataLoader(dataset, batch_sampler=changes["batch_sampler"], **given)
+        groups = model.batch_sampler
+        if full_name(type(loader.batch_sampler)) == REPEAT:
+            groups = type(loader.batch_sampler)(groups)
+        return Sampling(model.sampler, groups, None, False)
+
+    if loader.batch_sampler is None:
+        if changes.get("batch_size") is not None or changes.get("drop_last"):
+            raise CannotClone(f"This loader cannot be given a batch size: {resize_obstacle(None)}")
+        return Sampling(_sampler(loader.sampler, changes, generator, copier), None, None, False)
+
+    groups, core = _batch_sampler(loader.batch_sampler, changes, generator, copier)
+    if core is None or (loader.batch_size is None and groups is not core):
+        return Sampling(loader.sampler, groups, None, False)
+    return Sampling(core.sampler, groups, core.batch_size, core.drop_last)
+
+
+def _batch_sampler(
+    groups: Any, changes: Mapping[str, Any], generator: Any, copier: Copier
+) -> tuple[Any, Any]:
+    """The new batch sampler, and the stock one inside it, if there is one."""
+    name = full_name(type(groups))
+    if name == REPEAT:
+        inner, core = _batch_sampler(groups.sampler, changes, generator, copier)
+        return type(groups)(inner), core
+    if name == SHARD:
+        if reordering := [c for c in ("shuffle", "sampler", "generator") if c in changes]:
+            raise CannotClone(
+                f"{reordering[0]} cannot change under Accelerate's BatchSamplerShard, whose "
+                "processes must agree on one order. Clone before prepare()."
+            )
+        inner, core = _batch_sampler(groups.batch_sampler, changes, generator, copier)
+        shares = groups.num_processes, groups.process_index
+        return type(groups)(inner, *shares, groups.split_batches, groups.even_batches), core
+    if name not in _STOCK_BATCHERS:
+        if wanted := [change for change in _CHANGES if change in changes]:
+            raise CannotClone(
+                f"{wanted[0]} cannot be changed: the batches are formed by a "
+                f"{type(groups).__name__}, which we cannot rebuild. Pass a new batch_sampler."
+            )
+        return copier.sampler(groups), None
+
+    sampler = _sampler(groups.sampler, changes, generator, copier)
+    size = changes.get("batch_size", groups.batch_size)
+    stock = BatchSampler(sampler, size, changes.get("drop_last", groups.drop_last))
+    if size != groups.batch_size and "sampler" not in changes and (why := resize_obstacle(stock)):
+        raise CannotClone(
+            f"batch_size cannot be {size}: {why}".replace("Make a loader with", "Pass")
+        )
+    core = type(groups)(sampler, size, stock.drop_last)
+    return core, core
+
+
+def _sampler(sampler: Any, changes: Mapping[str, Any], generator: Any, copier: Copier) -> Any:
+    if full_name(type(sampler)) == REPEAT:
+        return type(sampler)(_sampler(sampler.sampler, changes, generator, copier))
+    if changes.get("sampler") is not None:
+        return changes["sampler"]
+    if not any(change in changes for change in ("shuffle", "sampler", "dataset", "generator")):
+        return copier.sampler(sampler)
+    if type(sampler).__name__ == "_InfiniteConstantSampler":
+        return sampler
+
+    source = getattr(sampler, "data_source", getattr(sampler, "dataset", None))
+    source = changes.get("dataset", source)
+    if type(sampler) is data.DistributedSampler and "sampler" not in changes:
+        shuffle = changes.get("shuffle", sampler.shuffle)
+        shares = sampler.num_replicas, sampler.rank
+        resharded = type(sampler)(source, *shares, shuffle, sampler.seed, sampler.drop_last)
+        resharded.set_epoch(sampler.epoch)
+        return resharded
+    shuffles = full_name(type(sampler)) in _SHUFFLERS and _is_permutation(sampler)
+    if not (shuffles or type(sampler) is data.SequentialSampler or "sampler" in changes):
+        if "shuffle" not in changes and "dataset" not in changes:
+            return copier.sampler(sampler)  # as in torch, `generator` does not reach it
+        raise CannotClone(
+            f"The sampler {type(sampler).__name__} chooses the samples and their order, so shuffle "
+            "and dataset cannot change without it. Pass a new sampler, or sampler=None."
+        )
+    if not changes.get("shuffle", shuffles):
+        return data.SequentialSampler(source)
+    return (type(sampler) if shuffles else data.RandomSampler)(source, generator=generator)
+
+
+def _is_permutation(sampler: Any) -> bool:
+    return not sampler.replacement and sampler._num_samples is None

@@ -1,0 +1,7 @@
+"""Replacements, labels and exclusions, held in columns."""
+
+from .saving import load_edits, save_edits
+from .schema import Schema, Template
+from .store import Edits, Layer, Place
+
+__all__ = ["Edits", "Layer", "Place", "Schema", "Template", "load_edits", "save_edits"]

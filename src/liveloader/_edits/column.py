@@ -1,0 +1,84 @@
+"""The edited values of one field."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .._types import Array, Integers
+from .slots import NO_SLOT, slots_for
+
+
+def boxed(values: Sequence[object] | Array) -> Array:
+    """An array of objects with an entry for each value, whatever their shapes."""
+    return np.fromiter(values, dtype=object, count=len(values))
+
+
+class Column:
+    """An array for each leaf of the field, with a slot for each edit.
+
+    A slot is written once and a full column moves to new arrays, so a task can refer to slots
+    without a copy, on any thread.
+    """
+
+    def __init__(self, length: int) -> None:
+        self.leaves: list[Array] = []
+        self.slots = slots_for(length)
+        self._indices = np.empty(0, dtype=np.int64)
+        self._used = self._removed = 0
+
+    def put(self, indices: Integers, leaves: Sequence[Array], length: int) -> None:
+        stop = self._used + len(indices)
+        alike = len(leaves) == len(self.leaves) and all(map(_holds, self.leaves, leaves))
+        if stop > len(self._indices) or length > self.slots.limit or not alike:
+            self._move(length, len(indices), leaves)
+            stop = self._used + len(indices)
+        for stored, leaf in zip(self.leaves, leaves, strict=True):
+            stored[self._used : stop] = boxed(leaf.copy()) if stored.dtype == object else leaf
+        self._indices[self._used : stop] = indices
+        self.slots.set(indices, np.arange(self._used, stop))
+        self._used = stop
+
+    def remove(self, indices: Integers, length: int) -> bool:
+        """True if any of them was here."""
+        present = indices[self.slots.get(indices) != NO_SLOT]
+        if len(present):
+            self.slots.set(present, np.full(len(present), NO_SLOT))
+            self._removed += len(present)
+            if 2 * self._removed >= self._used:
+                self._move(length, 0, self.leaves)
+        return bool(len(present))
+
+    def is_empty(self) -> bool:
+        return not self._used
+
+    def items(self) -> tuple[Integers, list[Array]]:
+        """The edited indices, and a copy of their values."""
+        indices = self._indices[: self._used]
+        live = np.flatnonzero(self.slots.get(indices) == np.arange(self._used))
+        return indices[live], [leaf[live] for leaf in self.leaves]
+
+    def _move(self, length: int, room: int, arriving: Sequence[Array]) -> None:
+        """Leave the dead slots behind, and make room for values such as `arriving`."""
+        indices, kept = self.items()
+        used, capacity = len(indices), 2 * (len(indices) + room)
+        leaves = []
+        for old, new in zip(kept if used else arriving, arriving, strict=True):
+            if _holds(old, new):
+                leaves.append(np.empty((capacity, *old.shape[1:]), old.dtype))
+                leaves[-1][:used] = old[:used]
+            else:
+                leaves.append(np.empty(capacity, object))
+                leaves[-1][:used] = boxed(old)
+        self.leaves, self._indices = leaves, np.empty(capacity, np.int64)
+        self._indices[:used] = indices
+        self.slots = slots_for(length)
+        if used:
+            self.slots.set(indices, np.arange(used))
+        self._used, self._removed = used, 0
+
+
+def _holds(stored: Array, arriving: Array) -> bool:
+    same = (stored.dtype, stored.shape[1:]) == (arriving.dtype, arriving.shape[1:])
+    return same or stored.dtype == object

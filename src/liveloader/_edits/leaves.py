@@ -1,0 +1,147 @@
+"""Values that have no fields of their own: bringing them to a dataset's types, and back."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._arrays import IN_NUMPY, as_array, as_tensor
+from .._types import Array
+from .column import boxed
+
+KINDS = ("tensor", "array", "scalar", "python", "image", "object")
+_NUMBERS = {bool: "bool", int: "int64", float: "float64"}
+_IMAGE_CHANNELS = {"L": (), "RGB": (3,), "RGBA": (4,)}
+
+
+class Leaf(NamedTuple):
+    """A type of value. All kinds but "object" are held as arrays of numbers."""
+
+    kind: str
+    dtype: str
+    """By its name in torch for a tensor, or else in NumPy. An image's mode; an object's class."""
+    subclass: type | None = None
+
+    @classmethod
+    def of(cls, value: Any) -> Leaf:
+        kind = type(value)
+        if isinstance(value, Tensor) and _is_numbers(value):
+            name = str(value.dtype).removeprefix("torch.")
+            return cls("tensor", name, None if kind is Tensor else kind)
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+            return cls("array" if isinstance(value, np.ndarray) else "scalar", value.dtype.name)
+        if kind in _NUMBERS:
+            return cls("python", _NUMBERS[kind])
+        if kind is list and len(kinds := set(map(type, value))) == 1 and kinds <= set(_NUMBERS):
+            return cls("python", _NUMBERS[kinds.pop()])
+        if _is_image(value):
+            known = value.mode in _IMAGE_CHANNELS
+            return cls("image", value.mode) if known else cls("object", "Image")
+        return cls("object", kind.__name__)
+
+    @property
+    def array_type(self) -> np.dtype[Any]:
+        if self.kind == "tensor":
+            return _ARRAY_TYPES[self.dtype]
+        return np.dtype({"image": "uint8", "object": "object"}.get(self.kind, self.dtype))
+
+    def shape_of(self, value: Any) -> tuple[int, ...]:
+        if self.kind == "image":
+            return (value.height, value.width, *_IMAGE_CHANNELS[value.mode])
+        return () if self.kind == "object" else tuple(np.shape(value))
+
+    def value(self, stored: Any) -> Any:
+        """A new object for what a column holds, which the receiver may change."""
+        if self.kind == "object":
+            return copy.deepcopy(stored)
+        array = np.array(stored)
+        if self.kind == "tensor":
+            tensor = as_tensor(array, getattr(torch, self.dtype))
+            return tensor if self.subclass is None else tensor.as_subclass(self.subclass)
+        if self.kind == "image":
+            from PIL import Image
+
+            return Image.fromarray(array)
+        if self.kind == "python":
+            return array.tolist()
+        return array if self.kind == "array" else array[()]
+
+    def convert(self, values: Any) -> Array:
+        """A batch or a list of values, in this type: one array, of objects if shapes differ."""
+        if self.kind == "object":
+            return boxed([self._copy_object(value) for value in values])
+        if isinstance(values, Tensor | np.ndarray) and values.dtype != object:
+            return self._cast(self._numbers(values, batched=True))
+        if all(kind in _NUMBERS for kind in set(map(type, values))):
+            return self._cast(np.array(values))
+        arrays = [self._cast(self._numbers(value, batched=False)[None])[0] for value in values]
+        return np.stack(arrays) if len({a.shape for a in arrays}) == 1 else boxed(_copies(arrays))
+
+    def _copy_object(self, value: Any) -> Any:
+        names = [kind.__name__ for kind in type(value).__mro__]
+        if self.dtype not in names and self.dtype != "NoneType" and value is not None:
+            raise TypeError(f"the dataset gives a {self.dtype}, but got a {names[0]}")
+        return copy.deepcopy(value.detach().cpu() if isinstance(value, Tensor) else value)
+
+    def _numbers(self, value: Any, *, batched: bool) -> Array:
+        if _is_image(value):
+            if self.kind == "image" and value.mode != self.dtype:
+                raise ValueError(f"the dataset gives {self.dtype} images, but got {value.mode}")
+            if self.kind == "tensor":
+                raise TypeError("the dataset gives a tensor, but got a PIL image")
+        if not isinstance(value, Tensor):
+            return np.asarray(value)
+        if value.dtype not in IN_NUMPY:
+            value = value.float()
+        array: Array = value.numpy(force=True)
+        if self.kind == "image" and array.ndim == 3 + batched:  # a tensor has its channels first
+            array = np.moveaxis(array, -3, -1)
+            return array[..., 0] if array.shape[-1] == 1 else array
+        return array
+
+    def _cast(self, given: Array) -> Array:
+        wanted = self.array_type
+        disguised = self.kind == "tensor" and getattr(torch, self.dtype) not in IN_NUMPY
+        if given.dtype == wanted and not disguised:
+            return given
+        if given.dtype.kind not in "biufc" or (given.dtype.kind == "c" and wanted.kind != "c"):
+            raise TypeError(f"the dataset gives {self.dtype} numbers, but got {given.flat[0]!r}")
+        if disguised:
+            tensor = torch.tensor(given.astype(np.float64)).to(getattr(torch, self.dtype))
+            cast, seen = as_array(tensor), tensor.float().numpy()
+        else:
+            with np.errstate(all="ignore"):
+                cast = seen = given.astype(wanted)
+        rounds = seen.dtype.kind in "fc"
+        changed = np.isfinite(seen) != np.isfinite(given) if rounds else seen != given
+        if changed.any():
+            value, name = given[changed].flat[0], "uint8" if self.kind == "image" else self.dtype
+            raise ValueError(f"{value} does not fit the dataset's {name} without changing")
+        return cast
+
+
+def _copies(arrays: Sequence[Array]) -> list[Array]:
+    return [np.array(array) for array in arrays]
+
+
+def _is_numbers(tensor: Tensor) -> bool:
+    """Not so for a sparse tensor, or for boxes, which carry their format in attributes."""
+    known = str(tensor.dtype).removeprefix("torch.") in _ARRAY_TYPES
+    return known and tensor.layout == torch.strided and not (tensor.is_nested or vars(tensor))
+
+
+def _is_image(value: Any) -> bool:
+    pillow = sys.modules.get("PIL.Image")
+    return pillow is not None and isinstance(value, pillow.Image)
+
+
+_ARRAY_TYPES = {
+    str(dtype).removeprefix("torch."): as_array(torch.empty(1, dtype=dtype, device="cpu")).dtype
+    for dtype in (*IN_NUMPY, torch.bfloat16)
+}

@@ -1,0 +1,83 @@
+"""Edits as tensors and plain containers. docs/randomness.md describes the format."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._types import Array, Integers
+from .column import boxed
+from .leaves import KINDS, Leaf
+from .schema import CONTAINERS, Branch, Schema, leaves_of
+from .store import LAYERS, Edits, Place
+
+Contents = list[tuple[Place, Integers, list[Array]]]
+
+
+def save_edits(edits: Edits) -> list[dict[str, Any]]:
+    """Arrays stay NumPy's here. The state as a whole turns them into tensors."""
+    return [
+        {
+            "layer": place.layer,
+            "field": place.field,
+            "schema": None if place.schema is None else _describe(place.schema),
+            "indices": torch.from_numpy(indices),
+            "leaves": [leaf.tolist() if leaf.dtype == object else leaf for leaf in leaves],
+        }
+        for place, indices, leaves in edits.contents()
+    ]
+
+
+def load_edits(saved: Any, length: int, dataset_schema: Callable[[bool, Any], Schema]) -> Contents:
+    """A state names no class to be called, so subclasses are taken from the dataset's samples."""
+    contents: Contents = []
+    for column in saved:
+        layer, field, indices = column["layer"], column["field"], column["indices"].numpy()
+        if layer not in LAYERS or indices.dtype != np.int64 or indices.ndim != 1:
+            raise ValueError("a column of edits is malformed")
+        if indices.min() < 0 or indices.max() >= length:
+            raise ValueError("an edited index is out of range")
+        schema = None
+        if layer != "exclusion":
+            try:
+                schema = _schema(column["schema"])
+            except _HasSubclass:
+                schema = dataset_schema(layer == "before", field)
+            if _describe(schema) != column["schema"]:
+                raise ValueError("its edits are of other types than this dataset's samples")
+        leaves = [boxed(leaf) if isinstance(leaf, list) else leaf for leaf in column["leaves"]]
+        types = [] if schema is None else [leaf.array_type for leaf in leaves_of(schema)]
+        for leaf, array_type in zip(leaves, types, strict=True):
+            if len(leaf) != len(indices) or leaf.dtype not in (array_type, object):
+                raise ValueError("edited values do not match their indices or types")
+        contents.append((Place(layer, field, schema), indices, leaves))
+    return contents
+
+
+class _HasSubclass(Exception):
+    pass
+
+
+def _describe(schema: Schema) -> dict[str, Any]:
+    subclass = schema.subclass and schema.subclass.__name__
+    if isinstance(schema, Leaf):
+        return {"kind": schema.kind, "dtype": schema.dtype, "subclass": subclass}
+    fields = [
+        [key, _describe(child)] for key, child in zip(schema.keys, schema.children, strict=True)
+    ]
+    return {"kind": schema.container, "fields": fields, "subclass": subclass}
+
+
+def _schema(described: dict[str, Any]) -> Schema:
+    kind = described["kind"]
+    if described["subclass"] is not None:
+        raise _HasSubclass
+    if kind in CONTAINERS:
+        fields = described["fields"]
+        return Branch(kind, tuple(key for key, _ in fields), tuple(_schema(c) for _, c in fields))
+    if kind not in KINDS:
+        raise ValueError(f"there is no kind of value {kind!r}")
+    return Leaf(kind, described["dtype"])

@@ -1,0 +1,211 @@
+"""All the edits of a dataset."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from .._types import Array, Integers
+from .column import Column
+from .schema import Schema, build
+from .slots import NO_SLOT
+
+Layer: TypeAlias = Literal["before", "after", "labels", "exclusion"]
+LAYERS: tuple[Layer, ...] = ("before", "after", "labels", "exclusion")
+"""In the order in which they apply. The first two lie on either side of the transform."""
+_MAX_LOGGED = 4096
+
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+class Place(NamedTuple):
+    """What a column edits."""
+
+    layer: Layer
+    field: Any = None
+    """None for the whole sample."""
+    schema: Schema | None = None
+
+
+_EXCLUSION = Place("exclusion")
+
+
+class ColumnPatch(NamedTuple):
+    """The part of a column that one task needs: a `Patch`."""
+
+    before_transform: bool
+    field: Any
+    schema: Any
+    rows: Integers
+    slots: Integers
+    leaves: Sequence[Array]
+
+    def value(self, number: int) -> Any:
+        return build(self.schema, (leaf[self.slots[number]] for leaf in self.leaves))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        leaves = [leaf[self.slots] for leaf in self.leaves]
+        return ColumnPatch, (*self[:4], np.arange(len(self.slots)), leaves)
+
+
+class Changes(NamedTuple):
+    """The indices whose values were changed, and those that were excluded."""
+
+    edited: set[int]
+    excluded: set[int]
+
+
+class Edits:
+    """A loader's replacements, labels and exclusions.
+
+    To users it is opaque: they change it through a loader, and pass it to another as `edits=`.
+    """
+
+    def __init__(self) -> None:
+        self.revision = 0
+        self.length = 0
+        """Of the dataset, when it was last edited."""
+        self._columns: dict[Place, Column] = {}
+        self._log: deque[tuple[bool, list[int]] | None] = deque(maxlen=256)
+        self._derived: dict[object, Any] = {}
+
+    def __repr__(self) -> str:
+        counts = dict.fromkeys(LAYERS, 0)
+        for place, indices, _ in self.contents():
+            counts[place.layer] += len(indices)
+        return (
+            f"Edits(values={counts['before'] + counts['after']}, labels={counts['labels']}, "
+            f"excluded={counts['exclusion']})"
+        )
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.contents(), self.length
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        Edits.__init__(self)
+        self.reset(*state)
+
+    def is_empty(self) -> bool:
+        return not self._columns
+
+    # Changing
+
+    def put(
+        self,
+        place: Place,
+        indices: Integers,
+        leaves: Sequence[Array],
+        length: int,
+        hidden: Callable[[Place], bool] = lambda place: False,
+    ) -> None:
+        """Store values, and drop the older edits of these indices that would have `hidden` them."""
+        with _lock:
+            self.length = max(length, self.length)
+            column = self._columns.get(place) or Column(self.length)
+            column.put(indices, leaves, self.length)
+            if place not in self._columns:
+                self._columns = dict(sorted([*self._columns.items(), (place, column)], key=_turn))
+            self._remove([p for p in self._columns if p != place and hidden(p)], indices)
+            self._changed(indices, excluded=place == _EXCLUSION)
+
+    def exclude(self, indices: Integers, length: int) -> None:
+        self.put(_EXCLUSION, indices, [], length)
+
+    def revert(self, indices: Integers, layers: Iterable[Layer]) -> None:
+        with _lock:
+            removed = self._remove([p for p in self._columns if p.layer in layers], indices)
+            if removed:  # a hole that is filled again may lie in any task
+                self._changed(None if _EXCLUSION in removed else indices, excluded=False)
+
+    def reset(self, contents: Sequence[tuple[Place, Integers, list[Array]]], length: int) -> None:
+        columns = {place: Column(length) for place, _, _ in contents}
+        for place, indices, leaves in contents:
+            columns[place].put(indices, leaves, length)
+        with _lock:
+            self._columns, self.length = dict(sorted(columns.items(), key=_turn)), length
+            self._changed(None, excluded=False)
+
+    def _remove(self, places: list[Place], indices: Integers) -> list[Place]:
+        removed = [place for place in places if self._columns[place].remove(indices, self.length)]
+        for place in removed:
+            if self._columns[place].is_empty():
+                del self._columns[place]
+        return removed
+
+    def _changed(self, indices: Integers | None, *, excluded: bool) -> None:
+        listable = indices is not None and len(indices) <= _MAX_LOGGED
+        self._log.append((excluded, indices.tolist()) if listable else None)  # type: ignore[union-attr]
+        self._derived = {}
+        self.revision += 1
+
+    # Reading
+
+    def changes_since(self, revision: int) -> tuple[int, Changes | None]:
+        """The current revision, and what led to it. None if that may be anything."""
+        with _lock:
+            current, changes = self.revision, Changes(set(), set())
+            if current - revision > len(self._log):
+                return current, None
+            for age in range(1, current - revision + 1):
+                if (entry := self._log[-age]) is None:
+                    return current, None
+                (changes.excluded if entry[0] else changes.edited).update(entry[1])
+            return current, changes
+
+    def excludes_any(self) -> bool:
+        return _EXCLUSION in self._columns
+
+    def are_excluded(self, indices: Integers) -> Array:
+        with _lock:
+            column = self._columns.get(_EXCLUSION)
+            slots = np.full(len(indices), NO_SLOT) if column is None else column.slots.get(indices)
+        excluded: Array = slots != NO_SLOT
+        return excluded
+
+    def excluded(self) -> Integers:
+        """The same array until the next change."""
+
+        def find() -> Integers:
+            column = self._columns.get(_EXCLUSION)
+            return np.empty(0, np.int64) if column is None else column.items()[0]
+
+        return self.derive("excluded", find)  # type: ignore[no-any-return]
+
+    def patches(self, indices: Integers) -> list[ColumnPatch]:
+        patches = []
+        with _lock:
+            for (layer, field, schema), column in self._columns.items():
+                if layer != "exclusion":
+                    slots = column.slots.get(indices)
+                    (rows,) = (slots != NO_SLOT).nonzero()
+                    if len(rows):
+                        before, leaves = layer == "before", column.leaves
+                        patches.append(
+                            ColumnPatch(before, field, schema, rows, slots[rows], leaves)
+                        )
+        return patches
+
+    def contents(self) -> list[tuple[Place, Integers, list[Array]]]:
+        with _lock:
+            every = [(place, *column.items()) for place, column in self._columns.items()]
+        return [entry for entry in every if len(entry[1])]
+
+    def derive(self, name: object, compute: Callable[[], Any]) -> Any:
+        """`compute()`, remembered until the next change."""
+        with _lock:
+            if name not in self._derived:
+                self._derived[name] = compute()
+            return self._derived[name]
+
+
+def _turn(entry: tuple[Place, Column]) -> tuple[int, bool]:
+    return LAYERS.index(entry[0].layer), entry[0].field is not None

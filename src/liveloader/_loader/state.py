@@ -1,0 +1,208 @@
+"""Saving and loading a loader's place and edits. docs/randomness.md describes the format."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.data import IterableDataset
+
+from .._edits import Edits, Schema, load_edits, save_edits
+from .._engine import Progress
+from .._plan import is_stateful, restore_sampler, save_sampler
+from .._types import Cursor, Lane
+from .epochs import new_progress, sampler_of
+from .info import BatchInfo
+from .plain import checksum, from_plain, to_plain
+
+if TYPE_CHECKING:
+    from .loader import DataLoader
+
+FORMAT, VERSION = "liveloader.state", 1
+_CHECKED = ("length", "seed", "epoch", "finished", "position", "progress", "generators")
+
+
+def save(loader: DataLoader[Any], after: BatchInfo | None, with_edits: bool) -> dict[str, Any]:
+    runtime = loader._runtime
+    place = runtime.place() if after is None else _place_of(after, loader)
+    epoch, seed, progress = runtime.next_epoch, loader.seed, None
+    finished = runtime.restored_after is not None
+    if place is not None:
+        finished = place[0].is_over(place[1])
+        epoch = place[0].epoch + finished
+        if not finished:
+            seed, progress = place[0].seed, _save_progress(*place)
+    state = {
+        "length": _length(loader),
+        "seed": seed,
+        "epoch": epoch,
+        "finished": finished,
+        "position": 0 if place is None or finished else place[1].position,
+        "progress": progress,
+        "generators": _save_generators(loader, between_epochs=progress is None),
+    }
+    state = to_plain(state, "the state of the sampler or dataset")
+    edits, edits_sum = _save_edits(loader.edits) if with_edits else (None, checksum(None))
+    total = checksum([state[key] for key in _CHECKED], edits_sum)
+    return {"format": FORMAT, "version": VERSION, **state, "edits": edits, "checksum": total}
+
+
+def _place_of(info: BatchInfo, loader: DataLoader[Any]) -> tuple[Progress, Cursor]:
+    place = getattr(info, "_place", None)
+    if place is None or place[0].settings is not loader._runtime.settings:
+        raise ValueError(
+            f"after= takes the info that this loader yielded with a batch, but got {info!r}. "
+            "Make the loader with with_info=True."
+        )
+    return place  # type: ignore[no-any-return]
+
+
+def _length(loader: DataLoader[Any]) -> int | None:
+    dataset: Any = loader.dataset
+    sized = hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
+    return len(dataset) if sized else None
+
+
+def _save_progress(progress: Progress, cursor: Cursor) -> dict[str, Any]:
+    order = None if progress.plan is None else progress.plan.order
+    return {
+        "batches": cursor.batches,
+        "ahead": cursor.ahead,
+        "lanes": cursor.lanes,
+        "num_workers": progress.num_workers if order is None else None,
+        "base_seed": progress.base_seed if progress.seed is None else None,
+        "pipe_seed": progress.pipe_seed,
+        "order_kind": None if order is None else order.kind,
+        "order": None if order is None else order.save(cursor.position),
+    }
+
+
+def _save_generators(loader: DataLoader[Any], *, between_epochs: bool) -> dict[str, Any]:
+    """What later epochs depend on. Within an epoch, its order knows about the sampler."""
+    generator, sampler = loader.generator, sampler_of(loader)
+    own = generator is not None and generator is not torch.default_generator
+    return {
+        "loader": generator.get_state() if own and loader.seed is None else None,
+        "sampler": save_sampler(sampler) if between_epochs else None,
+        "sampler_state": sampler.state_dict() if between_epochs and is_stateful(sampler) else None,
+    }
+
+
+def _save_edits(edits: Edits) -> tuple[Any, int]:
+    """Remembered, since Accelerate asks for a state at every batch."""
+
+    def convert() -> tuple[Any, int]:
+        plain = to_plain(save_edits(edits), "the edits. Pass edits=False to leave them out")
+        return plain, checksum(plain)
+
+    plain, total = edits.derive("saved", convert)
+    return [dict(column) for column in plain], total
+
+
+def load(loader: DataLoader[Any], state: Any) -> None:
+    _check_format(state)
+    try:
+        intact = checksum([state[key] for key in _CHECKED], checksum(state["edits"]))
+        if intact != state["checksum"]:
+            raise ValueError("its contents do not match their checksum")
+    except (KeyError, TypeError, ValueError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"This state is damaged: {cause}. Load an earlier one.") from error
+    try:
+        apply = _prepare(loader, from_plain({key: state[key] for key in (*_CHECKED, "edits")}))
+    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        raise ValueError(f"This state does not fit this loader: {error}.") from error
+    apply()
+
+
+def _check_format(state: Any) -> None:
+    if not isinstance(state, Mapping) or state.get("format") != FORMAT:
+        found = (
+            f"the keys {list(state)[:8]}" if isinstance(state, Mapping) else type(state).__name__
+        )
+        raise ValueError(f"Expected what a liveloader's state_dict() returns, but got {found}.")
+    version = state.get("version")
+    if type(version) is int and version > VERSION:
+        raise ValueError(
+            f"This state is of format version {version}, which is newer than the version "
+            f"{VERSION} that this release reads. Upgrade liveloader."
+        )
+    if version != VERSION:
+        raise ValueError(f"This state is damaged: there is no format version {version!r}.")
+
+
+def _prepare(loader: DataLoader[Any], state: dict[str, Any]) -> Callable[[], None]:
+    """Do all that can fail, and give what is then left to do."""
+    runtime, length = loader._runtime, _length(loader)
+    if state["length"] != length:
+        raise ValueError(
+            f"it was saved over a dataset of length {state['length']}, and this one has {length}. "
+            "Load it into a loader over the same data"
+        )
+    progress = None if state["progress"] is None else _load_progress(loader, state)
+
+    def dataset_schema(before: bool, field: Any) -> Schema:
+        return runtime.editor.templates(loader).template(before, field, 0).schema
+
+    edits = None
+    if state["edits"] is not None:
+        edits = load_edits(state["edits"], length or 0, dataset_schema)
+    generators, sampler = state["generators"], sampler_of(loader)
+    if generators["loader"] is not None and loader.generator is not None:
+        torch.Generator(loader.generator.device).set_state(generators["loader"])
+
+    def apply() -> None:
+        if generators["sampler_state"] is not None and is_stateful(sampler):
+            sampler.load_state_dict(generators["sampler_state"])
+        if len(generators["sampler"] or ()) == len(save_sampler(sampler)):
+            restore_sampler(sampler, generators["sampler"] or [])
+        if generators["loader"] is not None and loader.generator is not None:
+            loader.generator.set_state(generators["loader"])
+        runtime.close(loader)
+        vars(loader)["seed"] = state["seed"]
+        runtime.next_epoch, runtime.restored, runtime.latest = state["epoch"], progress, None
+        runtime.restored_after = state["epoch"] - 1 if state["finished"] else None
+        if edits is not None:
+            loader.edits.reset(edits, length or 0)
+
+    return apply
+
+
+def _load_progress(loader: DataLoader[Any], state: dict[str, Any]) -> Progress:
+    saved, position = state["progress"], state["position"]
+    progress = new_progress(loader, state["epoch"], state["seed"])
+    order = None if progress.plan is None else progress.plan.order
+    if saved["order_kind"] != (kind := None if order is None else order.kind):
+        raise ValueError(
+            f"it was saved in the middle of a {saved['order_kind'] or 'streamed'} epoch, and this "
+            f"loader's are {kind or 'streamed'}. Give the loader the same shuffle or sampler"
+        )
+    lanes = None
+    if order is None:
+        lanes = _load_lanes(loader, saved)
+    else:
+        order.restore(saved["order"], position)
+    ahead = tuple((start, stop) for start, stop in saved["ahead"])
+    progress.cursor = Cursor(position, saved["batches"], ahead, lanes)
+    progress.base_seed, progress.pipe_seed = saved["base_seed"], saved["pipe_seed"]
+    return progress
+
+
+def _load_lanes(loader: DataLoader[Any], saved: dict[str, Any]) -> tuple[Lane, ...]:
+    if saved["num_workers"] != loader.num_workers:
+        raise ValueError(
+            f"each worker has its own copy of an iterable dataset, so it needs num_workers="
+            f"{saved['num_workers']} as when it was saved, and not {loader.num_workers}"
+        )
+    lanes = tuple(Lane(*lane) for lane in saved["lanes"])
+    if not is_stateful(loader.dataset):
+        lanes = tuple(lane._replace(snapshot=None) for lane in lanes)
+        if skipped := sum(lane.samples for lane in lanes):
+            warnings.warn(
+                f"{type(loader.dataset).__name__} has no state_dict, so its first {skipped:,} "
+                "samples will be read again and dropped. That is right if it repeats its order.",
+                stacklevel=6,
+            )
+    return lanes

@@ -1,0 +1,132 @@
+"""What a dataset's samples look like, as found by reading a few."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from .._adapters import open_sample, random_step_in
+from .._edits import Template
+from .._messages import add_note
+from .._randomness import global_states, globals_kept, on_main_thread
+from .._types import Array, Integers
+
+_LABEL_KEYS = ("label", "labels", "target")
+_PROBES = 8
+
+
+class Templates:
+    """Reads in the caller's process, and leaves its random states as they were."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self._samples: dict[bool, tuple[int, Any]] = {}
+        self._templates: dict[tuple[bool, Any], Template] = {}
+        self._ragged: set[tuple[bool, Any, int]] = set()
+        self._random_step: list[str | None] = []
+
+    def sample(self, before: bool, near: int) -> Any:
+        """That at `near`, unless it is broken or another has been read already."""
+        if before not in self._samples:
+            if before:
+                open_sample(self._dataset, near)
+            self._samples[before] = next(self._readable(before, [near, *self._spread()]))
+        return self._samples[before][1]
+
+    def field(self, field: Any, before: bool, near: int, name: str = "field") -> Any:
+        """`field`, checked, and counted from the front."""
+        if field is None:
+            return None
+        sample = self.sample(before, near)
+        if isinstance(sample, Mapping):
+            fields = list(sample)
+        else:
+            fields = list(range(len(sample))) if isinstance(sample, tuple | list) else []
+            if type(field) is int and field < 0:
+                field += len(fields)
+        if isinstance(field, bool) or field not in fields:
+            has = f"have the fields {fields}" if fields else "have no fields"
+            raise ValueError(f"{name}={field!r} is not a field of the samples, which {has}")
+        return fields[fields.index(field)]
+
+    def label_field(self, given: Any, near: int) -> Any:
+        if given is not None:
+            return self.field(given, False, near, "label_field")
+        sample = self.sample(False, near)
+        if isinstance(sample, tuple | list) and len(sample) == 2:
+            return 1
+        keys = [key for key in _LABEL_KEYS if key in sample] if isinstance(sample, Mapping) else []
+        return keys[0] if len(keys) == 1 else None
+
+    def template(self, before: bool, field: Any, near: int) -> Template:
+        if (before, field) not in self._templates:
+            self._templates[before, field] = _template(self.sample(before, near), field)
+        return self._templates[before, field]
+
+    def check_shapes(
+        self, before: bool, field: Any, indices: Integers, arrays: list[Array]
+    ) -> None:
+        """A value must have the dataset's shape, or where that varies its number of dimensions."""
+        template = self._templates[before, field]
+        for leaf, row, shape in template.odd_shapes(arrays):
+            wanted, index = template.shapes[leaf], int(indices[row])
+            if len(shape) != len(wanted) or not self._varies(before, field, leaf, index):
+                what = "the value" if field is None else f"the value of field {field!r}"
+                raise ValueError(
+                    f"{what} for index {index} has the shape {shape}, but the dataset gives "
+                    f"{wanted} {'before' if before else 'after'} its transform"
+                )
+
+    def _varies(self, before: bool, field: Any, leaf: int, index: int) -> bool:
+        if (before, field, leaf) not in self._ragged:
+            wanted = self._templates[before, field].shapes[leaf : leaf + 1]
+            samples = (s for _, s in self._readable(before, [index, *self._spread()]))
+            if all(_template(s, field).shapes[leaf : leaf + 1] == wanted for s in samples):
+                return False
+            self._ragged.add((before, field, leaf))
+        return True
+
+    def random_step(self, near: int) -> str | None:
+        """The name of a transform that is seen to be random."""
+        if not self._random_step:
+            drawn = "your transform" if self._transform_draws(near) else None
+            self._random_step.append(random_step_in(self._dataset) or drawn)
+        return self._random_step[0]
+
+    def _transform_draws(self, near: int) -> bool:
+        if not on_main_thread():  # where training's own draws would show too
+            return False
+        with contextlib.suppress(Exception), globals_kept():
+            opened = open_sample(self._dataset, near)
+            sample, before = opened.read(), global_states()
+            opened.finish(sample)
+            after = global_states()
+            return repr(before[:2]) != repr(after[:2]) or not torch.equal(before[2], after[2])
+        return False
+
+    def _spread(self) -> range:
+        length = len(self._dataset)
+        return range(0, length, max(1, length // _PROBES) | 1)
+
+    def _readable(self, before: bool, indices: Iterable[int]) -> Iterator[tuple[int, Any]]:
+        failure, found = None, False
+        for index in indices:
+            try:
+                with globals_kept() if on_main_thread() else contextlib.nullcontext():
+                    read = open_sample(self._dataset, index).read if before else None
+                    sample = read() if read else self._dataset[index]
+            except Exception as error:
+                failure = failure or error
+            else:
+                found = True
+                yield index, sample
+        if failure is not None and not found:
+            add_note(failure, "Raised while reading a sample, to learn the types for an edit.")
+            raise failure
+
+
+def _template(sample: Any, field: Any) -> Template:
+    return Template.of(sample if field is None else sample[field], is_sample=field is None)

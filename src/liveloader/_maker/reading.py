@@ -1,0 +1,58 @@
+"""Reading one sample, with its edits."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from .._adapters import open_sample
+from .._fields import with_field
+from .._types import Patch, Task, listed
+
+RowEdits: TypeAlias = Sequence[tuple[Patch, int]]
+"""The patches that cover one sample, in the order in which they apply, with its place in each."""
+
+
+class Reading(NamedTuple):
+    """`read(items[i])` is the sample for the task's key `i`."""
+
+    items: Sequence[Any]
+    read: Callable[[Any], Any]
+
+
+Reader: TypeAlias = Callable[[Task], Reading]
+
+
+def plain_reader(dataset: Any) -> Reader:
+    read = functools.partial(operator.getitem, dataset)
+    return lambda task: Reading(listed(task.keys), read)
+
+
+def edits_by_row(patches: Sequence[Patch]) -> dict[int, RowEdits]:
+    rows = defaultdict(list)
+    for patch in patches:
+        for number, row in enumerate(patch.rows.tolist()):
+            rows[row].append((patch, number))
+    return dict(rows)
+
+
+def overlaid(read: Callable[[], Any], edits: RowEdits) -> Any:
+    """What `read` gives, edited. What is replaced whole is not read: it may be what is broken."""
+    sample = None if edits and edits[0][0].field is None else read()
+    for patch, number in edits:
+        sample = with_field(sample, patch.field, patch.value(number))
+    return sample
+
+
+def edited_sample(dataset: Any, key: Any, edits: RowEdits, read: Callable[[], Any]) -> Any:
+    """The sample at `key`, which `read` gives as the dataset has it."""
+    before = [edit for edit in edits if edit[0].before_transform]
+
+    def transformed() -> Any:
+        opened = open_sample(dataset, key)
+        return opened.finish(overlaid(opened.read, before))
+
+    return overlaid(transformed if before else read, edits[len(before) :])

@@ -1,0 +1,30 @@
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.utils.data import RandomSampler, SequentialSampler
+
+from .drawn import Drawn, Grouped
+from .orders import Order, Permuted, Sequential, Shuffled
+from .samplers import RANDOM_SAMPLERS
+
+
+def order_of(sampler: Iterable[Any], seed: int | None, *, grouped: bool) -> Order:
+    """The next epoch of a sampler, or of a batch sampler if `grouped`. Draws nothing yet.
+
+    With a `seed`, which is the epoch's own, the order depends on no generator of the user's.
+    """
+    if grouped:
+        return Grouped(sampler, seed)
+    if type(sampler) is SequentialSampler:
+        return Sequential(len(sampler))
+    if type(sampler) is RandomSampler and not sampler.replacement and sampler._num_samples is None:
+        length = len(sampler)
+        return Shuffled(length, sampler.generator) if seed is None else Permuted(length, seed)
+    if seed is not None and type(sampler) in RANDOM_SAMPLERS:
+        sampler = copy.copy(sampler)
+        vars(sampler)["generator"] = torch.Generator().manual_seed(seed)
+    return Drawn(sampler, seed)

@@ -1,0 +1,112 @@
+"""Looking into samplers: what they wrap, what they hold, and which order serves them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.utils import data
+from torch.utils.data import BatchSampler, Dataset, Sampler
+
+from .._randomness import GENERATORS, set_state, state_of
+
+SIZE_NAME = re.compile(r"batch_?size|^_?bs$|_per_gpu$", re.IGNORECASE)
+RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+NOT_RANDOM = (list, tuple, range, np.ndarray, torch.Tensor, data.SequentialSampler)
+
+
+def resize_obstacle(batch_sampler: Any) -> str | None:
+    """Why this batch sampler cannot be rebuilt with another size, with the way out; or None."""
+    if batch_sampler is None:
+        return (
+            "with batch_size=None the dataset or the sampler forms the batches. "
+            "Change the size there."
+        )
+    if type(batch_sampler) is not BatchSampler:
+        return (
+            f"the batches are formed by a {type(batch_sampler).__name__}, given as batch_sampler. "
+            "Make a loader with a new batch_sampler, or use sampler= and batch_size=."
+        )
+    for sampler in nested_samplers(batch_sampler.sampler):
+        for name, value in _attributes(sampler).items():
+            if SIZE_NAME.search(name) and isinstance(value, int):
+                return (
+                    f"the sampler {type(sampler).__name__} arranges its indices for its own "
+                    f"{name}={value}, and its groups would no longer match the batches. "
+                    "Make a loader with a new sampler."
+                )
+    return None
+
+
+def nested_samplers(*samplers: Any) -> Iterator[Any]:
+    """These samplers and those that they wrap, at any depth, each once."""
+    waiting, seen = list(samplers), set()
+    while waiting:
+        current = waiting.pop()
+        if id(current) in seen:
+            continue
+        seen.add(id(current))
+        yield current
+        for name, value in _attributes(current).items():
+            by_name = "sampler" in name.lower()
+            many = isinstance(value, list | tuple) and value and _is_sampler(value[0], by_name)
+            for inner in value if many else [value]:
+                if _is_sampler(inner, by_name):
+                    waiting.append(inner)
+                elif isinstance(inner, Dataset):  # Lightning and Catalyst wrap a sampler in one
+                    waiting.extend(v for v in _attributes(inner).values() if isinstance(v, Sampler))
+
+
+def _is_sampler(value: Any, by_name: bool) -> bool:
+    return isinstance(value, Sampler) or (by_name and hasattr(value, "__iter__"))
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    return getattr(value, "__dict__", {})
+
+
+def is_stateful(value: Any) -> bool:
+    return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
+
+
+def uses_globals(sampler: Any) -> bool:
+    """False only where we know that it draws nothing from the global generators."""
+    if type(sampler) in RANDOM_SAMPLERS:
+        return sampler.generator is None
+    return type(sampler) not in (*NOT_RANDOM, data.DistributedSampler)
+
+
+def rank_of(sampler: Any) -> int:
+    """The share that a foreign sampler takes, if it shards."""
+    for inner in nested_samplers(sampler):
+        for name in ("rank", "process_index"):
+            if isinstance(rank := _attributes(inner).get(name), int):
+                return rank
+    ours = type(sampler) in (data.SequentialSampler, data.RandomSampler)
+    return dist.get_rank() if not ours and dist.is_available() and dist.is_initialized() else 0
+
+
+def _settings(sampler: Any) -> Iterator[tuple[Any, str]]:
+    """The attributes that decide what a sampler's next epoch is: its generators and its epoch."""
+    for inner in nested_samplers(sampler):
+        for name, value in sorted(_attributes(inner).items()):
+            own_generator = isinstance(value, GENERATORS) and value is not torch.default_generator
+            if own_generator or (name == "epoch" and isinstance(value, int)):
+                yield inner, name
+
+
+def save_sampler(sampler: Any) -> list[Any]:
+    values = [getattr(holder, name) for holder, name in _settings(sampler)]
+    return [value if isinstance(value, int) else state_of(value) for value in values]
+
+
+def restore_sampler(sampler: Any, saved: list[Any]) -> None:
+    for (holder, name), state in zip(_settings(sampler), saved, strict=False):
+        if isinstance(state, int):
+            setattr(holder, name, state)
+        else:
+            set_state(getattr(holder, name), state)

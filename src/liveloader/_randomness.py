@@ -1,0 +1,82 @@
+"""Seeds, and the states of generators.
+
+What `mix` gives is part of the stored format: a saved state relies on it to find its order again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+_MASK = 2**64 - 1
+GOLDEN = 0x9E3779B97F4A7C15
+GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+
+
+def scramble(x: Any) -> Any:
+    """SplitMix64's finaliser, for an int of 64 bits or an array of uint64."""
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9 & _MASK
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB & _MASK
+    return x ^ (x >> 31)
+
+
+def mix(*numbers: int) -> int:
+    """A seed of 63 bits that depends on all of `numbers` and on their order."""
+    state = 0
+    for number in numbers:
+        state = scramble((state + GOLDEN + scramble(number & _MASK)) & _MASK)
+    return state >> 1
+
+
+def seed_globals(seed: int) -> None:
+    """Seed Python, NumPy and torch on the CPU. `torch.manual_seed` would take 100 times as long."""
+    random.seed(seed)
+    # Both keep 32 bits, and would give one and the same stream for the same ones.
+    torch.default_generator.manual_seed(seed & 0xFFFFFFFF)
+    np.random.seed(seed >> 31)
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif hasattr(generator, "setstate"):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+def global_states() -> list[Any]:
+    return [random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()]
+
+
+def set_global_states(states: list[Any]) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    torch.set_rng_state(states[2])
+
+
+def on_main_thread() -> bool:
+    """Elsewhere, putting a state back would undo the draws that training made meanwhile."""
+    return threading.current_thread() is threading.main_thread()
+
+
+@contextlib.contextmanager
+def globals_kept() -> Iterator[list[Any]]:
+    """Leave the training loop's random states as they are, whatever the block draws or seeds."""
+    states = global_states()
+    try:
+        yield states
+    finally:
+        set_global_states(states)
