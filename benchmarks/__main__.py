@@ -3,7 +3,10 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from liveloader import DataLoader
+
 from . import accuracy, footprint, fused, live, processes
+from .data import cifar10, recipe
 from .harness import Options, hardware
 
 USUAL = [
@@ -32,6 +35,7 @@ def main() -> None:
 
     print(hardware())
     print(f"Images: {arguments.data or 'random pixels'}; median of {arguments.rounds} rounds")
+    next(iter(DataLoader(cifar10(None, recipe()))))  # loads Numba, which `startup` measures
     for workload in [WORKLOADS[name] for name in arguments.workloads] or USUAL:
         workload(Options(arguments.data, arguments.rounds))
 

@@ -34,7 +34,7 @@ def _editing(dataset: Any, edit: Edit | None) -> Callable[[], None]:
         loader = DataLoader(dataset, 128, True, num_workers=WORKERS, with_info=True)
         for (inputs, labels), info in loader:
             if edit is not None:
-                edit(loader, info.indices[:13], inputs[:13], labels[:13])
+                edit(loader, info.indices[:13], inputs, labels)
 
     return run
 
@@ -44,12 +44,12 @@ def edits(options: Options) -> None:
     stored = cifar.data[:13]
     kinds: dict[str, Edit | None] = {
         "unedited": None,
-        "relabel": lambda loader, at, x, y: loader.relabel(at, y),
-        "replace": lambda loader, at, x, y: loader.replace(at, x, 0, before_transform=False),
+        "relabel": lambda loader, at, x, y: loader.relabel(at, y[:13]),
+        "replace": lambda loader, at, x, y: loader.replace(at, x[:13], 0, before_transform=False),
     }
     before = {
         "replace before the transform": lambda loader, at, x, y: loader.replace(
-            at, stored[: len(at)], 0, before_transform=True
+            at, stored, 0, before_transform=True
         )
     }
     for title, dataset, every in (
@@ -94,9 +94,8 @@ def scale(options: Options) -> None:
         loader.load_state_dict(state)
         next(iter(loader))
 
-    print(
-        f"\nA seeded shuffle of 10^9 items, to its first batch: {_cost(lambda: next(iter(huge(128))))}"
-    )
+    start = _cost(lambda: next(iter(huge(128))))
+    print(f"\nA seeded shuffle of 10^9 items, to its first batch: {start}")
     for size, steps in ((128, 1), (10**5, 1000)):
         loader = huge(size)
         for _ in zip(range(steps), loader, strict=False):

@@ -16,11 +16,17 @@ def as_indices(keys: Any) -> Integers | None:
     """`keys` as an array, if each of them acts as an integer does. It may share their memory."""
     if type(keys) is range:
         return np.arange(keys.start, keys.stop, keys.step, dtype=np.int64)
-    if type(keys) is Tensor and not keys.is_floating_point():
-        keys = keys.cpu().numpy()
+    if type(keys) is Tensor:
+        keys = None if keys.is_floating_point() else keys.numpy(force=True)
     if type(keys) in (np.ndarray, np.memmap):
-        integers = keys.ndim == 1 and keys.dtype.kind in "iu"
-        return np.require(keys, np.int64, ["C", "W", "E"]) if integers else None
+        if keys.ndim != 1 or keys.dtype.kind not in "iu":
+            return None
+        # A read-only array would be another type to Numba, and need kernels of its own.
+        return (
+            np.ascontiguousarray(keys, np.int64)
+            if keys.flags.writeable
+            else np.array(keys, np.int64)
+        )
     if type(keys) not in (list, tuple):
         return None
     kinds = set(map(type, keys))

@@ -9,6 +9,8 @@ import numpy as np
 from .._types import Array, Integers
 from .slots import NO_SLOT, slots_for
 
+_MAX_SPARE_BYTES = 1 << 30
+
 
 def boxed(values: Sequence[object] | Array) -> Array:
     """An array of objects with an entry for each value, whatever their shapes."""
@@ -26,12 +28,13 @@ class Column:
         self.leaves: list[Array] = []
         self.slots = slots_for(length)
         self._indices = np.empty(0, dtype=np.int64)
-        self._used = self._removed = 0
+        self._used = self._removed = self._next_look = 0
 
     def put(self, indices: Integers, leaves: Sequence[Array], length: int) -> None:
         stop = self._used + len(indices)
         alike = len(leaves) == len(self.leaves) and all(map(_holds, self.leaves, leaves))
-        if stop > len(self._indices) or length > self.slots.limit or not alike:
+        full = stop > len(self._indices) or (stop > self._next_look and self._is_mostly_dead())
+        if full or length > self.slots.limit or not alike:
             self._move(length, len(indices), leaves)
             stop = self._used + len(indices)
         for stored, leaf in zip(self.leaves, leaves, strict=True):
@@ -55,28 +58,39 @@ class Column:
 
     def items(self) -> tuple[Integers, list[Array]]:
         """The edited indices, and a copy of their values."""
-        indices = self._indices[: self._used]
-        live = np.flatnonzero(self.slots.get(indices) == np.arange(self._used))
-        return indices[live], [leaf[live] for leaf in self.leaves]
+        live = self._live()
+        return self._indices[live], [leaf[live] for leaf in self.leaves]
+
+    def _live(self) -> Integers:
+        return np.flatnonzero(self.slots.get(self._indices[: self._used]) == np.arange(self._used))
+
+    def _is_mostly_dead(self) -> bool:
+        self._next_look = 2 * self._used
+        return 3 * len(self._live()) < 2 * self._used
 
     def _move(self, length: int, room: int, arriving: Sequence[Array]) -> None:
         """Leave the dead slots behind, and make room for values such as `arriving`."""
-        indices, kept = self.items()
-        used, capacity = len(indices), 2 * (len(indices) + room)
+        live = self._live()
+        used = len(live)
+        # Room costs no memory until it is used, and each move costs a copy of everything.
+        row_bytes = 8 + sum(leaf[:1].nbytes for leaf in arriving if leaf.dtype != object)
+        boxes = any(leaf.dtype == object for leaf in (*self.leaves, *arriving))
+        spare = 0 if boxes else min(length, _MAX_SPARE_BYTES // row_bytes, 4096 * (used + room))
+        capacity = max(2 * (used + room), spare)
         leaves = []
-        for old, new in zip(kept if used else arriving, arriving, strict=True):
+        for old, new in zip(self.leaves if used else arriving, arriving, strict=True):
             if _holds(old, new):
                 leaves.append(np.empty((capacity, *old.shape[1:]), old.dtype))
-                leaves[-1][:used] = old[:used]
+                old.take(live, axis=0, out=leaves[-1][:used], mode="clip")
             else:
                 leaves.append(np.empty(capacity, object))
-                leaves[-1][:used] = boxed(old)
-        self.leaves, self._indices = leaves, np.empty(capacity, np.int64)
+                leaves[-1][:used] = boxed(old[live])
+        indices, self._indices = self._indices[live], np.empty(capacity, np.int64)
         self._indices[:used] = indices
-        self.slots = slots_for(length)
+        self.leaves, self.slots = leaves, slots_for(length)
         if used:
             self.slots.set(indices, np.arange(used))
-        self._used, self._removed = used, 0
+        self._used, self._removed, self._next_look = used, 0, 2 * (used + room) + 16
 
 
 def _holds(stored: Array, arriving: Array) -> bool:

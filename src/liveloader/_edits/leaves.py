@@ -16,7 +16,10 @@ from .._types import Array
 from .column import boxed
 
 KINDS = ("tensor", "array", "scalar", "python", "image", "object")
+BATCHES = (Tensor, np.ndarray)
+_OBJECTS = np.dtype(object)
 _NUMBERS = {bool: "bool", int: "int64", float: "float64"}
+_HELD_AS = {"image": "uint8", "object": "object"}
 _IMAGE_CHANNELS = {"L": (), "RGB": (3,), "RGBA": (4,)}
 
 
@@ -49,7 +52,7 @@ class Leaf(NamedTuple):
     def array_type(self) -> np.dtype[Any]:
         if self.kind == "tensor":
             return _ARRAY_TYPES[self.dtype]
-        return np.dtype({"image": "uint8", "object": "object"}.get(self.kind, self.dtype))
+        return np.dtype(_HELD_AS.get(self.kind, self.dtype))
 
     def shape_of(self, value: Any) -> tuple[int, ...]:
         if self.kind == "image":
@@ -76,7 +79,7 @@ class Leaf(NamedTuple):
         """A batch or a list of values, in this type: one array, of objects if shapes differ."""
         if self.kind == "object":
             return boxed([self._copy_object(value) for value in values])
-        if isinstance(values, Tensor | np.ndarray) and values.dtype != object:
+        if isinstance(values, BATCHES) and values.dtype is not _OBJECTS:
             return self._cast(self._numbers(values, batched=True))
         if all(kind in _NUMBERS for kind in set(map(type, values))):
             return self._cast(np.array(values))

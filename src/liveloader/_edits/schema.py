@@ -5,11 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-from torch import Tensor
-
 from .._types import Array
-from .leaves import Leaf
+from .leaves import BATCHES, Leaf
 
 CONTAINERS = {"tuple": tuple, "list": list, "dict": dict}
 
@@ -92,15 +89,15 @@ def convert(schema: Schema, values: Any, count: int, path: str = "") -> list[Arr
 
 
 def _check_count(schema: Schema, values: Any, count: int, path: str) -> None:
-    batch = isinstance(values, Tensor | np.ndarray) and values.ndim > 0
+    batch = isinstance(values, BATCHES) and values.ndim > 0
     if not batch and (not isinstance(values, Sequence) or isinstance(values, str | bytes)):
         raise TypeError(
             f"values{path} should be a batch or a list, with a value for each of the {count} "
             f"indices, but got a {type(values).__name__}"
         )
-    if len(values) != count:
+    if (given := values.shape[0] if batch else len(values)) != count:
         hint = " Whole samples come as a list: list(zip(x, y))." if type(schema) is Branch else ""
-        raise ValueError(f"got {count} indices but {len(values)} values{path}.{hint}")
+        raise ValueError(f"got {count} indices but {given} values{path}.{hint}")
 
 
 def _fields(schema: Branch, value: Any, path: str) -> list[Any]:

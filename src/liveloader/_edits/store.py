@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
 from collections import deque
@@ -57,13 +58,6 @@ class ColumnPatch(NamedTuple):
         return ColumnPatch, (*self[:4], np.arange(len(self.slots)), leaves)
 
 
-class Changes(NamedTuple):
-    """The indices whose values were changed, and those that were excluded."""
-
-    edited: set[int]
-    excluded: set[int]
-
-
 class Edits:
     """A loader's replacements, labels and exclusions.
 
@@ -110,12 +104,14 @@ class Edits:
         """Store values, and drop the older edits of these indices that would have `hidden` them."""
         with _lock:
             self.length = max(length, self.length)
-            column = self._columns.get(place) or Column(self.length)
+            known = self._columns.get(place)
+            column = known or Column(self.length)
             column.put(indices, leaves, self.length)
-            if place not in self._columns:
+            if known is None:
                 self._columns = dict(sorted([*self._columns.items(), (place, column)], key=_turn))
-            self._remove([p for p in self._columns if p != place and hidden(p)], indices)
-            self._changed(indices, excluded=place == _EXCLUSION)
+            if len(self._columns) > 1:
+                self._remove([p for p in self._columns if p != place and hidden(p)], indices)
+            self._changed(indices, excluded=place is _EXCLUSION)
 
     def exclude(self, indices: Integers, length: int) -> None:
         self.put(_EXCLUSION, indices, [], length)
@@ -149,17 +145,20 @@ class Edits:
 
     # Reading
 
-    def changes_since(self, revision: int) -> tuple[int, Changes | None]:
-        """The current revision, and what led to it. None if that may be anything."""
+    def changes_since(self, revision: int) -> tuple[int, dict[int, bool] | None]:
+        """The current revision, and each index changed on the way: true if it was excluded.
+
+        None stands for changes that may concern any index.
+        """
         with _lock:
-            current, changes = self.revision, Changes(set(), set())
-            if current - revision > len(self._log):
-                return current, None
-            for age in range(1, current - revision + 1):
-                if (entry := self._log[-age]) is None:
-                    return current, None
-                (changes.excluded if entry[0] else changes.edited).update(entry[1])
-            return current, changes
+            current = self.revision
+            entries = list(itertools.islice(reversed(self._log), current - revision))
+        if len(entries) < current - revision or None in entries:
+            return current, None
+        changes: dict[int, bool] = {}
+        for excluded, indices in sorted(filter(None, entries)):
+            changes.update(dict.fromkeys(indices, excluded))
+        return current, changes
 
     def excludes_any(self) -> bool:
         return _EXCLUSION in self._columns

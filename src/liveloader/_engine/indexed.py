@@ -79,18 +79,24 @@ class IndexedEngine(Engine):
     def _follow_edits(self) -> None:
         """Redo only the jobs that read an edited sample, so that the pipeline stays full."""
         self._revision, changes = self._edits.changes_since(self._revision)
+        touched = (
+            []
+            if changes is None
+            else [self._reads(job).intersection(changes) for job in self._window]
+        )
+        if changes is None or any(changes[index] for indices in touched for index in indices):
+            self._replan()  # an exclusion moves every later cut
+            self.prefetch()
+            return
         for place, job in enumerate(self._window):
-            read = self._plan.indices_read(job.task).tolist() if changes else ()
-            if changes is None or not changes.excluded.isdisjoint(read):
-                break
-            if not changes.edited.isdisjoint(read):
+            if touched[place]:
                 self._workers.discard(job)
                 self._window[place] = self._workers.submit(self._plan.patched(job.task), job.worker)
-        else:
-            if changes is not None:
-                return
-        self._replan()
-        self.prefetch()
+
+    def _reads(self, job: Job[Task]) -> set[int]:
+        if job.reads is None:
+            job.reads = set(self._plan.indices_read(job.task).tolist())
+        return job.reads
 
     def _fill(self, depth: int) -> None:
         while len(self._window) < depth and self._frontier is not None:

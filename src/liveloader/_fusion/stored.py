@@ -12,7 +12,7 @@ from .._types import Array, Integers
 
 def within(rows: Integers, length: int) -> Integers:
     """`rows`, with negative ones counted from the end. Raises `IndexError` as a list would."""
-    if rows.view(np.uint64).max() < length:
+    if not np.count_nonzero(rows.view(np.uint64) >= length):
         return rows
     if rows.min() < -length or rows.max() >= length:
         raise IndexError("a row is out of range")

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import _DatasetKind
 
 from .._adapters import open_sample
-from .._edits import Layer, Place
+from .._edits import Edits, Layer, Place, Template
 from .._fields import TARGET, with_field
 from .._keys import as_indices
 from .._maker import edited_sample, edits_by_row, overlaid
@@ -31,13 +31,31 @@ _LAYERS: dict[str | None, tuple[Layer, ...]] = {
 }
 
 
+class _Aim(NamedTuple):
+    """Where edits of one kind go. Worked out once, since training may edit at every step."""
+
+    place: Place
+    template: Template
+    templates: Templates
+    hidden: Callable[[Place], bool]
+    """Whether an older edit would be applied over such a one."""
+
+
+def _put(edits: Edits, aim: _Aim, indices: Integers, values: Any, length: int) -> None:
+    place, template, templates, hidden = aim
+    arrays = template.convert(values, len(indices))
+    templates.check_shapes(place.layer == "before", place.field, indices, arrays)
+    edits.put(place, indices, arrays, length, hidden)
+
+
 class Editor:
     def __init__(self) -> None:
         self._templates: Templates | None = None
+        self._aims: dict[object, _Aim] = {}
 
     def forget(self) -> None:
         """The dataset may have changed."""
-        self._templates = None
+        self._templates, self._aims = None, {}
 
     def templates(self, loader: DataLoader[Any]) -> Templates:
         templates = self._templates = self._templates or Templates(loader.dataset)
@@ -48,9 +66,27 @@ class Editor:
     ) -> None:
         indices, length, single = _checked(loader, given, "replace")
         values = [values] if single else values
-        if _is_empty(indices, values):
-            return
-        templates, near = self.templates(loader), int(indices[0])
+        if not _is_empty(indices, values):
+            key = (field, type(field), before, loader.label_field)
+            aim = self._aims.get(key) or self._aim_values(loader, field, before, int(indices[0]))
+            self._aims[key] = aim
+            _put(loader.edits, aim, indices, values, length)
+
+    def relabel(self, loader: DataLoader[Any], given: Any, labels: Any) -> None:
+        indices, length, single = _checked(loader, given, "relabel")
+        dimensions = getattr(labels, "ndim", None)
+        if single or dimensions == 0 or isinstance(labels, (int, float, str)):
+            labels = [labels] * len(indices)
+        if not _is_empty(indices, labels):
+            key = loader.label_field
+            aim = self._aims.get(key) or self._aim_labels(loader, int(indices[0]))
+            self._aims[key] = aim
+            _put(loader.edits, aim, indices, labels, length)
+
+    def _aim_values(
+        self, loader: DataLoader[Any], field: Any, before: bool | None, near: int
+    ) -> _Aim:
+        templates = self.templates(loader)
         field = templates.field(field, bool(before), near)
         label = templates.label_field(loader.label_field, near)
         if before is None and (field is None or field != label) and templates.random_step(near):
@@ -68,7 +104,6 @@ class Editor:
         )
 
         def hidden(old: Place) -> bool:
-            """Whether an older edit would be applied over this one."""
             same = field is None or old.field == field
             if old.layer == "labels":
                 return same and aligned
@@ -76,40 +111,22 @@ class Editor:
                 return same or (bool(before) and (old.field is None or not aligned))
             return old.layer == "before" and same and (bool(before) or field is None)
 
-        self._put(loader, "before" if before else "after", field, indices, values, length, hidden)
+        template = templates.template(bool(before), field, near)
+        place = Place("before" if before else "after", field, template.schema)
+        return _Aim(place, template, templates, hidden)
 
-    def relabel(self, loader: DataLoader[Any], given: Any, labels: Any) -> None:
-        indices, length, single = _checked(loader, given, "relabel")
-        if single or isinstance(labels, int | float | str | np.generic):
-            labels = [labels] * len(indices)
-        elif getattr(labels, "ndim", None) == 0:
-            labels = torch.as_tensor(labels).expand(len(indices))
-        if _is_empty(indices, labels):
-            return
-        field = self.templates(loader).label_field(loader.label_field, int(indices[0]))
+    def _aim_labels(self, loader: DataLoader[Any], near: int) -> _Aim:
+        templates = self.templates(loader)
+        field = templates.label_field(loader.label_field, near)
         if field is None:
             raise ValueError(
                 "relabel cannot tell which field is the label: the samples are neither pairs nor "
                 "dicts with just one of 'label', 'labels' and 'target'. Pass label_field= to the "
                 "loader."
             )
-        self._put(loader, "labels", field, indices, labels, length, lambda p: p.layer == "labels")
-
-    def _put(
-        self,
-        loader: DataLoader[Any],
-        layer: Layer,
-        field: Any,
-        indices: Integers,
-        values: Any,
-        length: int,
-        hidden: Any,
-    ) -> None:
-        templates, before = self.templates(loader), layer == "before"
-        template = templates.template(before, field, int(indices[0]))
-        arrays = template.convert(values, len(indices))
-        templates.check_shapes(before, field, indices, arrays)
-        loader.edits.put(Place(layer, field, template.schema), indices, arrays, length, hidden)
+        template = templates.template(False, field, near)
+        place = Place("labels", field, template.schema)
+        return _Aim(place, template, templates, lambda old: old.layer == "labels")
 
     def exclude(self, loader: DataLoader[Any], given: Any) -> None:
         indices, length, _ = _checked(loader, given, "exclude")
@@ -143,17 +160,17 @@ class Editor:
 def _checked(loader: DataLoader[Any], given: Any, action: str) -> tuple[Integers, int, bool]:
     """The indices; the dataset's length; and whether a single index was given, in no list."""
     dataset: Any = loader.dataset
-    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+    if loader._dataset_kind == _DatasetKind.Iterable or not hasattr(dataset, "__len__"):
         raise TypeError(
             f"{action} goes by index, so it needs a map-style dataset with a length, which a "
             f"{type(dataset).__name__} is not. Change the dataset itself, between epochs."
         )
-    single = isinstance(given, int | np.generic) or getattr(given, "ndim", None) == 0
-    if single:
-        given = [given]
-    elif not isinstance(given, torch.Tensor | np.ndarray | range) and hasattr(given, "__iter__"):
-        given = list(given)
-    indices = as_indices(given)
+    indices, single = as_indices(given), False
+    if indices is None:
+        single = isinstance(given, int) or getattr(given, "ndim", None) == 0
+        if single or (isinstance(given, Iterable) and not hasattr(given, "ndim")):
+            given = [given] if single else list(given)
+            indices = as_indices(given)
     if indices is None and hasattr(given, "__len__") and not len(given):
         indices = np.empty(0, np.int64)
     if indices is None:
@@ -162,8 +179,8 @@ def _checked(loader: DataLoader[Any], given: Any, action: str) -> tuple[Integers
             "For a mask, pass info.indices[mask]."
         )
     length = len(dataset)
-    if len(indices) and indices.view(np.uint64).max() >= length:
-        index = indices[indices.view(np.uint64) >= length][0]
+    if np.count_nonzero(outside := indices.view(np.uint64) >= length):
+        index = indices[outside][0]
         raise IndexError(f"index {index} is out of range for a dataset of {length} samples")
     return indices, length, single
 

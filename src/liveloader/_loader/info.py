@@ -40,7 +40,7 @@ class BatchInfo:
         """
         if self._indices is None:
             padding = self._size - len(self._keys)
-            rows = as_indices(self._keys)
+            rows = self._keys if isinstance(self._keys, np.ndarray) else as_indices(self._keys)
             if rows is None:
                 self._indices = [*self._keys, *list(self._keys[-1:]) * padding]
             else:

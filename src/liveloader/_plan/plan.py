@@ -54,7 +54,8 @@ class Plan:
 
     def patched(self, task: Task) -> Task:
         """`task` with the edits that its samples have now."""
-        return task._replace(patches=self.settings.edits.patches(self.indices_read(task)))
+        patches = self.settings.edits.patches(self.indices_read(task))
+        return task._replace(patches=patches) if patches or task.patches else task
 
     def indices_read(self, task: Task) -> Integers:
         """Those of its keys, and then of its spares."""

@@ -15,7 +15,7 @@ TaskT = TypeVar("TaskT")
 class Job(Generic[TaskT]):
     """A task that was handed to a worker, and in the end what became of it."""
 
-    __slots__ = ("done", "outcome", "task", "ticket", "worker")
+    __slots__ = ("done", "outcome", "reads", "task", "ticket", "worker")
 
     def __init__(self, task: TaskT, worker: int, ticket: Any = None) -> None:
         self.task, self.worker = task, worker
@@ -23,6 +23,8 @@ class Job(Generic[TaskT]):
         """Whatever the workers need to follow the job."""
         self.done = False
         self.outcome: Any = None
+        self.reads: set[int] | None = None
+        """The indices of the task, once the engine has needed them."""
 
     def finish(self, outcome: object) -> None:
         self.outcome = outcome
