@@ -6,7 +6,7 @@ READY := $(VENV)/.ready
 .PHONY: demo test test-frameworks lint bench
 
 demo: $(READY)
-	$(BIN)/python examples/demo.py $(ARGS)
+	$(BIN)/python -m examples.demo $(ARGS)
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)

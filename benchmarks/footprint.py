@@ -20,7 +20,12 @@ from .data import cifar10, recipe
 from .harness import WORKERS, Options, TorchLoader
 from .processes import ready_made
 
-_IMPORT = "import time, torch; t = time.perf_counter(); import liveloader; print(time.perf_counter() - t)"  # fmt: skip  # noqa: E501
+_IMPORT = """
+import time, torch
+started = time.perf_counter()
+from liveloader import DataLoader
+print(time.perf_counter() - started)
+"""
 
 
 def _apart(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -39,9 +44,9 @@ def _answer(results: Any, function: Callable[..., Any], arguments: tuple[Any, ..
     results.put(function(*arguments))
 
 
-def _first_batch(options: Options, kernel_cache: str) -> float:
+def _first_batch(kernel_cache: str) -> float:
     os.environ["NUMBA_CACHE_DIR"] = kernel_cache
-    dataset = cifar10(options.data, recipe())
+    dataset = cifar10(None, recipe())
     started = time.perf_counter()
     next(iter(DataLoader(dataset, 128, True, num_workers=WORKERS)))
     return time.perf_counter() - started
@@ -51,8 +56,8 @@ def startup(options: Options) -> None:
     rounds = range(options.rounds)
     imports = [float(subprocess.check_output([sys.executable, "-c", _IMPORT])) for _ in rounds]
     with tempfile.TemporaryDirectory() as cache:
-        cold = _apart(_first_batch, options, cache)
-        warm = [_apart(_first_batch, options, cache) for _ in rounds]
+        cold = _apart(_first_batch, cache)
+        warm = [_apart(_first_batch, cache) for _ in rounds]
     print("\nStart-up")
     print(f"  import, after torch: {statistics.median(imports) * 1e3:.0f} ms")
     print(
@@ -66,12 +71,12 @@ def _megabytes() -> float:
     return sum(process.memory_full_info().pss for process in family) / 2**20
 
 
-def _peaks(kind: type, workload: str, options: Options) -> tuple[float, float]:
+def _peaks(kind: type, workload: str) -> tuple[float, float]:
     """The memory added at its peak, over the first tenth of a run and over the rest."""
     if workload == "fused":
-        dataset, size, epochs = cifar10(options.data, recipe()), 128, 10
+        dataset, size, epochs = cifar10(None, recipe()), 128, 10
     else:
-        dataset, size, epochs = ready_made(3200, 3, 224, 224), 64, 10
+        dataset, size, epochs = ready_made(1920, 3, 224, 224), 64, 10
     loader = kind(dataset, size, True, num_workers=WORKERS)
     before, peaks = _megabytes(), []
     for _ in range(epochs):
@@ -87,5 +92,5 @@ def memory(options: Options) -> None:
         ("3×224×224 floats, liveloader", DataLoader, "large"),
         ("CIFAR-10 recipe, liveloader, with Numba", DataLoader, "fused"),
     ):
-        first, later = _apart(_peaks, kind, workload, options)
+        first, later = _apart(_peaks, kind, workload)
         print(f"  {title:<46}{first:8.0f} MB{later:8.0f} MB", flush=True)

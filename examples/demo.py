@@ -13,9 +13,9 @@ from pathlib import Path
 import torch
 from torch import nn
 from torch.utils.data import Dataset, TensorDataset, random_split
-from torchvision import datasets
 from torchvision.transforms import v2
 
+from examples.cifar import LAYOUTS, open_cifar10
 from liveloader import DataLoader, TransformedDataset
 
 TO_FLOAT = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.45], [0.27])]
@@ -33,11 +33,7 @@ def digits() -> tuple[Dataset, Dataset]:
 
 def cifar10(folder: Path) -> tuple[Dataset, Dataset]:
     augment = v2.Compose([v2.RandomCrop(32, padding=4), v2.RandomHorizontalFlip(), *TO_FLOAT])
-    try:
-        train = datasets.CIFAR10(folder, transform=augment)
-        return train, datasets.CIFAR10(folder, train=False, transform=v2.Compose(TO_FLOAT))
-    except RuntimeError as error:
-        raise SystemExit(f"{folder} should hold an intact cifar-10-batches-py: {error}") from None
+    return open_cifar10(folder, augment), open_cifar10(folder, v2.Compose(TO_FLOAT), train=False)
 
 
 def small_net() -> nn.Module:
@@ -80,7 +76,7 @@ def rate(loader: Iterable) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cifar10", type=Path, help="the folder with cifar-10-batches-py in it")
+    parser.add_argument("--cifar10", type=Path, help=f"a folder that holds {LAYOUTS}")
     parser.add_argument("--epochs", type=int, help="default: 20, or 2 on CIFAR-10")
     arguments = parser.parse_args()
 

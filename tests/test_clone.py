@@ -222,3 +222,29 @@ def test_upgrade_takes_options_and_live_changes():
     assert upgrade(loader, pad_last=False).edits is loader.edits
     with pytest.raises(CannotClone, match="OwnIteration"):
         upgrade(OwnIteration(numbers(4)))
+
+
+def test_a_samplers_own_settings_are_copied():
+    sharded = DataLoader(numbers(8), sampler=data.DistributedSampler(range(8), 2, 0))
+    clone(sharded).set_epoch(5)
+    assert sharded.sampler.epoch == 0
+    sampler = data.RandomSampler(range(8), generator=torch.Generator())
+    loader = TorchLoader(numbers(8), sampler=sampler)
+    assert flat(clone(loader, dataset=numbers(8))) == flat(loader)
+
+
+def test_a_batch_sampler_can_give_way_to_a_batch_size():
+    loader = TorchLoader(numbers(5), batch_sampler=[[0]])
+    assert sizes(clone(loader, batch_sampler=None, batch_size=3, shuffle=True)) == [3, 2]
+
+
+def test_a_length_that_would_not_follow_is_refused():
+    class Counted(TorchLoader):
+        def __len__(self):
+            return 2
+
+    loader = Counted(numbers(8), 4)
+    assert len(clone(loader, num_workers=1)) == 2
+    for attempt in (lambda: clone(loader, batch_size=2), lambda: upgrade(loader)):
+        with pytest.raises(CannotClone):
+            attempt()

@@ -4,7 +4,6 @@ import ast
 import re
 
 import pytest
-
 from helpers import TESTS
 
 ROOT = TESTS.parent

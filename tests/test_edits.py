@@ -491,3 +491,81 @@ def test_set_epoch_reaches_a_stream_in_persistent_workers():
     assert flat(loader) == [0]
     loader.set_epoch(3)
     assert flat(loader) == [0, 1, 2]
+
+
+# Datasets whose samples are not all alike
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+def test_each_part_of_a_concat_dataset_keeps_its_own_types(fuse):
+    floats = TensorDataset(torch.rand(2, 3, 32, 32), torch.arange(2))
+    stored = TensorDataset(torch.full((2, 3, 32, 32), 200, dtype=torch.uint8), torch.arange(2))
+    scaled = TransformedDataset(stored, v1.ConvertImageDtype(torch.float32))
+    pictures = cifar(v1.ToTensor(), count=2)
+    pictures.targets = torch.arange(2)
+    loader = DataLoader(Subset(floats + (scaled + pictures), range(5, -1, -1)), 6, fuse=fuse)
+    before = list(loader)
+    loader.replace([5, 0, 2], loader.fetch([5, 0, 2], True), before_transform=True)
+    assert_same(list(loader), before)
+
+    mixed = DataLoader(floats + cifar(v1.ToTensor(), count=2), 2, fuse=fuse)
+    mixed.relabel([0, 2], [7, 8])
+    assert [labels.tolist() for _, labels in mixed] == [[7, 1], [8, 1]]
+    with pytest.raises(ValueError, match=r"2\.5"):
+        mixed.relabel([0, 2], [0, 2.5])
+    assert next(iter(mixed))[1][0] == 7
+
+
+def test_a_value_is_judged_by_its_own_sample_where_types_differ():
+    loader = DataLoader([{"label": 0}, {"label": 0.5, "extra": 1}], None)
+    loader.relabel([0], [1])
+    loader.replace([0, 1], loader.fetch([0, 1]))
+    loader.relabel([1], [0.25])
+    assert list(loader) == [{"label": 1}, {"label": 0.25, "extra": 1}]
+
+
+def test_the_fused_path_never_casts_a_replacement_of_an_older_type():
+    dataset = cifar(v1.ToTensor())
+    loaders = [DataLoader(dataset, 2, fuse=fuse) for fuse in (True, False)]
+    for loader in loaders:
+        loader.replace([1], torch.full((1, 3, 32, 32), 0.7), 0)
+    dataset.transform = v1.PILToTensor()
+    assert_same(*map(list, loaders))
+
+
+def test_a_broken_sample_behind_getitems_can_be_replaced():
+    class Together(Numbers):
+        def __getitems__(self, keys):
+            return [self[key] for key in keys]
+
+    loader = DataLoader(Together(3, bad=[1]), 3)
+    loader.replace([1], [(9,)])
+    assert items(loader) == [[0, 9, 2]]
+
+
+def test_edits_beyond_a_dataset_that_shrank_can_be_saved_and_reverted():
+    dataset = pairs()
+    loader = DataLoader(dataset)
+    loader.relabel([10], [1])
+    del dataset[6:]
+    loader.load_state_dict(loader.state_dict())
+    loader.revert([10])
+    assert "Edits" not in loader.report()
+
+
+def test_an_edit_of_a_field_that_is_gone_says_so():
+    source, loader = DataLoader(pairs()), DataLoader(Numbers(12))
+    source.relabel([0], [1])
+    loader.load_state_dict(source.state_dict())
+    with pytest.raises(TypeError, match="no such field"):
+        list(loader)
+
+
+def test_fetch_under_a_seed_leaves_the_random_states_and_the_images_alone():
+    loader = DataLoader(cifar(recipe()), seed=0)
+    before = torch.get_rng_state()
+    assert not torch.equal(loader.fetch([0])[0][0], loader.fetch([0])[0][0])
+    assert torch.equal(torch.get_rng_state(), before)
+    images = [Image.new("L", (1, 1))]
+    DataLoader(images).fetch([0])[0].putpixel((0, 0), 9)
+    assert images[0].getpixel((0, 0)) == 0

@@ -341,3 +341,71 @@ def test_states_of_format_version_1_always_load():
         assert saved[name]["state"]["version"] == 1
         loader.load_state_dict(saved[name]["state"])
         assert rows([next(iter(loader))]) == saved[name]["next batch"]
+
+
+def test_a_peek_that_is_still_held():
+    loader = seeded()
+    peek = iter(loader)
+    next(peek)
+    list(loader)
+    loader.batch_size = 12
+    assert len(loader) == 1
+    with pytest.warns(UserWarning, match="only a peek"):
+        assert loader.state_dict()["epoch"] == 0
+    del peek
+    assert loader.state_dict()["epoch"] == 2
+
+
+@pytest.mark.parametrize("name", ["generator", "own generator"])
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 1, "persistent_workers": True}])
+@pytest.mark.parametrize("begun", [False, True])
+def test_a_state_from_just_before_an_epochs_first_batch(name, workers, begun):
+    loader, resumed = (DataLoader(numbers(20), **SAMPLING[name](), **workers) for _ in range(2))
+    list(loader)
+    upcoming = iter(loader) if begun else loader
+    resumed.load_state_dict(loader.state_dict())
+    resumed.load_state_dict(resumed.state_dict())
+    assert [flat(resumed), flat(resumed)] == [flat(upcoming), flat(loader)]
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+def test_an_epoch_in_which_the_dataset_grew(seed):
+    dataset = [(i,) for i in range(8)]
+    loader = DataLoader(dataset, 4, shuffle=True, seed=seed)
+    iterator = iter(loader)
+    next(iterator)
+    dataset += dataset[:4]
+    resumed = DataLoader(dataset, 4, shuffle=True)
+    resumed.load_state_dict(loader.state_dict())
+    assert (flat(resumed), len(flat(resumed))) == (flat(iterator), 12)
+
+
+def test_the_error_budget_goes_on():
+    loader = DataLoader(Numbers(8, bad=[0, 7]), 4, on_error="skip", max_errors=1)
+    next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    with pytest.raises(RuntimeError, match="max_errors"):
+        list(loader)
+
+
+@pytest.mark.filterwarnings("ignore:.*read again")
+def test_a_stream_is_replayed_past_its_errors_and_must_be_long_enough():
+    class Stumbles(data.IterableDataset):
+        count = 12
+
+        def __iter__(self):
+            return map(Numbers(12, bad=[4]).__getitem__, range(self.count))
+
+    loader = DataLoader(Stumbles(), 3)
+    iterator = iter(loader)
+    next(iterator)
+    with pytest.raises(ValueError):
+        next(iterator)
+    next(iterator)
+    state, rest = loader.state_dict(), items(iterator)
+    loader.load_state_dict(state)
+    assert items(loader) == rest == [[8, 9, 10], [11]]
+    loader.dataset.count = 3
+    loader.load_state_dict(state)
+    with pytest.raises(RuntimeError, match="before the place"):
+        list(loader)

@@ -67,6 +67,7 @@ class LoaderMachine(RuleBasedStateMachine):
         self.loader = DataLoader(self.dataset, size, **self.options)
         self.reference = ReferenceLoader(stored.__getitem__, self.dataset.transform, size, **ends)
         self.live, self.epochs, self.saved = [], 0, None
+        self.overtaken = []  # by the end of a later epoch, and not used since
         self.begin()
         assert self.loader.report().path == self.tier
 
@@ -97,10 +98,14 @@ class LoaderMachine(RuleBasedStateMachine):
         iterator, expected, epoch, random_state = self.live[which % len(self.live)]
         for _ in range(steps):
             torch.set_rng_state(random_state)
+            ends = not expected.finished and not expected.cuts()
             got, wanted = next(iterator, None), expected.next()
+            if ends:
+                self.overtaken += [e for _, e, number, _ in self.live if number < epoch]
             if wanted is None:
                 assert got is None
                 continue
+            self.overtaken = [e for e in self.overtaken if e is not expected]
             batch, info = got
             assert_same((batch, info.indices.tolist(), info.mask.tolist()), wanted)
             assert (info.epoch, info.position) == (epoch, expected.position)
@@ -169,7 +174,7 @@ class LoaderMachine(RuleBasedStateMachine):
 
     @invariant()
     def length_agrees(self):
-        running = [expected for _, expected, *_ in self.live if not expected.finished]
+        running = [e for _, e, *_ in self.live if not (e.finished or e in self.overtaken)]
         current = running[-1] if running else self.reference.epoch(self.next_order())
         if self.order == "foreign" and self.reference.edits["excluded"]:
             assert len(self.loader) >= len(current)

@@ -105,6 +105,8 @@ class Made(NamedTuple):
     keys: Keys | None = None
     """The keys of those rows, if they are not the task's."""
     bad_samples: Sequence[BadSample] = ()
+    consumed: int = 0
+    """Of an iterable dataset: the samples up to here, with those that an error cost."""
     snapshot: tuple[int, Any] | None = None
 
 

@@ -4,6 +4,7 @@ from .._fusion import load_kernels
 from .chain import WORTH_LOADING
 from .datasets import Recognition, recognise
 from .opening import Opened, open_sample
+from .parts import part_finder
 from .search import random_step_in, reseeders_in, tell_epoch
 from .sources import Draws, Input, Source
 from .stand_ins import StandIns
@@ -21,6 +22,7 @@ __all__ = [
     "Unrecognised",
     "load_kernels",
     "open_sample",
+    "part_finder",
     "random_step_in",
     "reads_in_batches",
     "recognise",

@@ -50,12 +50,13 @@ class Column(NamedTuple):
     def like(self, values: Array) -> Stored:
         """Replacements for the stored values, which for PIL images have their channels last."""
         own = self.stored.array
+        held_as = self.form.array_type if self.program is None else own.dtype
         if own.ndim == 4 and values.ndim == 3:
             values = values[:, None]
         elif self.pictures and values.ndim == 4:
             values = np.moveaxis(values, 3, 1)
-        if values.shape[1:] != own.shape[1:] or values.dtype == object:
-            raise Unrecognised("a replacement has another shape than the stored values")
+        if values.shape[1:] != own.shape[1:] or values.dtype != held_as:
+            raise Unrecognised("a replacement has another shape or type than the stored values")
         return Stored(values)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import inspect
 import types
@@ -130,6 +131,7 @@ def _patched_copy(loader: Any, changes: dict[str, Any], copier: Copier) -> Any:
     vars(twin).update({name: _rebound(v, loader, twin) for name, v in attributes.items()})
     if ours:
         _start_ours(twin, loader, changes)
+    _check_own_length(loader, twin)
     return twin
 
 
@@ -178,6 +180,18 @@ def _check_own_batching(loader: Any, changes: dict[str, Any]) -> None:
         if sized and type(value) is int and (makes_batches or value != loader.batch_size):
             raise CannotClone(
                 f"A {name} keeps a size of its own, {key}={value}, which would not follow. "
+                "Construct a new one, or say how with liveloader.register_loader(cls, fn)."
+            )
+
+
+def _check_own_length(loader: Any, twin: Any) -> None:
+    """A subclass may have worked its length out in its constructor."""
+    if type(loader).__len__ in (TorchLoader.__len__, DataLoader.__len__):
+        return
+    with contextlib.suppress(TypeError):
+        if TorchLoader.__len__(twin) != TorchLoader.__len__(loader) and len(twin) == len(loader):
+            raise CannotClone(
+                f"A {type(loader).__name__} has a __len__ of its own, which would not follow. "
                 "Construct a new one, or say how with liveloader.register_loader(cls, fn)."
             )
 

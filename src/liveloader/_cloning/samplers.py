@@ -35,9 +35,7 @@ class Copier:
                 f"The sampler is a {type(sampler).__name__}, a one-shot iterator that both loaders "
                 "would consume. Pass a sampler that can be iterated again."
             )
-        # These keep nothing from one epoch to the next, so `set_epoch` may serve both loaders.
-        stateless = type(sampler) in (*NOT_RANDOM, data.DistributedSampler)
-        if sampler is None or stateless:
+        if sampler is None or type(sampler) in NOT_RANDOM:
             return sampler
         for inner in nested_samplers(sampler):
             for name, value in getattr(inner, "__dict__", {}).items():
@@ -78,7 +76,10 @@ def new_sampling(
             raise CannotClone(f"This loader cannot be given a batch size: {resize_obstacle(None)}")
         return Sampling(_sampler(loader.sampler, changes, generator, copier), None, None, False)
 
-    groups, core = _batch_sampler(loader.batch_sampler, changes, generator, copier)
+    groups = loader.batch_sampler
+    if "batch_sampler" in changes and loader.batch_size is None:
+        groups = BatchSampler(loader.sampler, 1, False)
+    groups, core = _batch_sampler(groups, changes, generator, copier)
     if core is None or (loader.batch_size is None and groups is not core):
         return Sampling(loader.sampler, groups, None, False)
     return Sampling(core.sampler, groups, core.batch_size, core.drop_last)
@@ -148,6 +149,8 @@ def _sampler(sampler: Any, changes: Mapping[str, Any], generator: Any, copier: C
         )
     if not changes.get("shuffle", shuffles):
         return data.SequentialSampler(source)
+    if shuffles and "generator" not in changes:
+        generator = copier.generator(sampler.generator)
     return (type(sampler) if shuffles else data.RandomSampler)(source, generator=generator)
 
 

@@ -18,7 +18,11 @@ def upgrade(loader: Any, **options: Any) -> DataLoader[Any]:
     if isinstance(loader, DataLoader):
         return clone(loader, **{"edits": loader.edits, **options})
     private = "opacus.data_loader.DPDataLoader" in lineage(loader)
-    if private or overriders(loader) != [TorchLoader]:
+    if (
+        private
+        or overriders(loader) != [TorchLoader]
+        or type(loader).__len__ is not TorchLoader.__len__
+    ):
         why = "accounts for privacy" if private else "is no plain DataLoader, and iterates"
         raise CannotClone(
             f"A {type(loader).__name__} cannot be upgraded: it {why} in its own way, which our "

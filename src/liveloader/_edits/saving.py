@@ -31,21 +31,21 @@ def save_edits(edits: Edits) -> list[dict[str, Any]]:
     ]
 
 
-def load_edits(saved: Any, length: int, dataset_schema: Callable[[bool, Any], Schema]) -> Contents:
+def load_edits(saved: Any, dataset_schema: Callable[[int, bool, Any], Schema]) -> Contents:
     """A state names no class to be called, so subclasses are taken from the dataset's samples."""
     contents: Contents = []
     for column in saved:
         layer, field, indices = column["layer"], column["field"], column["indices"].numpy()
         if layer not in LAYERS or indices.dtype != np.int64 or indices.ndim != 1:
             raise ValueError("a column of edits is malformed")
-        if indices.min() < 0 or indices.max() >= length:
+        if indices.min() < 0:
             raise ValueError("an edited index is out of range")
         schema = None
         if layer != "exclusion":
             try:
                 schema = _schema(column["schema"])
             except _HasSubclass:
-                schema = dataset_schema(layer == "before", field)
+                schema = dataset_schema(int(indices[0]), layer == "before", field)
             if _describe(schema) != column["schema"]:
                 raise ValueError("its edits are of other types than this dataset's samples")
         leaves = [boxed(leaf) if isinstance(leaf, list) else leaf for leaf in column["leaves"]]

@@ -68,13 +68,14 @@ def build(schema: Schema, stored: Iterator[Any]) -> Any:
         return fields
 
 
-def convert(schema: Schema, values: Any, count: int, path: str = "") -> list[Array]:
-    """An array for each leaf, from a list of `count` values or a batch of them."""
+def convert(schema: Schema, values: Any, path: str = "") -> list[Array]:
+    """An array for each leaf, from a list of values or a batch of them."""
     if isinstance(schema, Branch) and isinstance(values, Mapping):
         parts = _fields(schema, values, path)
     else:
-        _check_count(schema, values, count, path)
         if isinstance(schema, Leaf):
+            if isinstance(values, Mapping):
+                raise TypeError(f"values{path} should be a batch or a list, but got a dict")
             try:
                 return [schema.convert(values)]
             except (TypeError, ValueError) as error:
@@ -84,11 +85,16 @@ def convert(schema: Schema, values: Any, count: int, path: str = "") -> list[Arr
     return [
         array
         for key, child, part in zip(schema.keys, schema.children, parts, strict=True)
-        for array in convert(child, part, count, f"{path}[{key!r}]")
+        for array in convert(child, part, f"{path}[{key!r}]")
     ]
 
 
-def _check_count(schema: Schema, values: Any, count: int, path: str) -> None:
+def check_count(values: Any, count: int, path: str = "") -> None:
+    """`values` must be a list or a batch of `count`, or a dict of such."""
+    if type(values) not in BATCHES and isinstance(values, Mapping):
+        for key, part in values.items():
+            check_count(part, count, f"{path}[{key!r}]")
+        return
     batch = isinstance(values, BATCHES) and values.ndim > 0
     if not batch and (not isinstance(values, Sequence) or isinstance(values, str | bytes)):
         raise TypeError(
@@ -96,7 +102,7 @@ def _check_count(schema: Schema, values: Any, count: int, path: str) -> None:
             f"indices, but got a {type(values).__name__}"
         )
     if (given := values.shape[0] if batch else len(values)) != count:
-        hint = " Whole samples come as a list: list(zip(x, y))." if type(schema) is Branch else ""
+        hint = " Whole samples come as a list: list(zip(x, y))." if type(values) is tuple else ""
         raise ValueError(f"got {count} indices but {given} values{path}.{hint}")
 
 
@@ -131,8 +137,8 @@ class Template(NamedTuple):
         schema = schema_of(value, is_sample=is_sample)
         return cls(schema, list(shapes_of(schema, value)))
 
-    def convert(self, values: Any, count: int) -> list[Array]:
-        return convert(self.schema, values, count)
+    def convert(self, values: Any) -> list[Array]:
+        return convert(self.schema, values)
 
     def odd_shapes(self, arrays: Sequence[Array]) -> Iterator[tuple[int, int, tuple[int, ...]]]:
         """The leaf, row and shape of each converted value whose shape is not the template's."""

@@ -64,6 +64,9 @@ class Edits:
     To users it is opaque: they change it through a loader, and pass it to another as `edits=`.
     """
 
+    lock = _lock
+    """Hold it to have several changes show at once."""
+
     def __init__(self) -> None:
         self.revision = 0
         self.length = 0
@@ -123,6 +126,7 @@ class Edits:
                 self._changed(None if _EXCLUSION in removed else indices, excluded=False)
 
     def reset(self, contents: Sequence[tuple[Place, Integers, list[Array]]], length: int) -> None:
+        length = max([length, *(int(indices.max()) + 1 for _, indices, _ in contents)])
         columns = {place: Column(length) for place, _, _ in contents}
         for place, indices, leaves in contents:
             columns[place].put(indices, leaves, length)

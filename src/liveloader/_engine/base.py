@@ -26,6 +26,8 @@ class Progress:
     cursor: Cursor = Cursor()  # noqa: RUF009 (it is immutable)
     base_seed: int | None = None
     pipe_seed: int | None = None
+    errors: int = 0
+    """The samples skipped or substituted."""
     end: Cursor | None = None
     """The cursor at which the iterator stopped for good."""
 

@@ -71,7 +71,7 @@ class StreamedEngine(Engine):
         size = 0
         if isinstance(job.outcome, Made):
             size = job.outcome.size
-            lane = Lane(worker, lane.samples + size, job.outcome.snapshot or lane.snapshot)
+            lane = Lane(worker, job.outcome.consumed, job.outcome.snapshot or lane.snapshot)
         lanes = (*self._others(worker), lane)
         self._progress.cursor = Cursor(cursor.position + size, cursor.batches + 1, lanes=lanes)
         self._fill(worker, self._workers.prefetch_factor)

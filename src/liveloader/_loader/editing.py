@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch.utils.data import _DatasetKind
 
-from .._adapters import open_sample
-from .._edits import Edits, Layer, Place, Template
+from .._adapters import open_sample, part_finder
+from .._edits import Layer, check_count
 from .._fields import TARGET, with_field
 from .._keys import as_indices
 from .._maker import edited_sample, edits_by_row, overlaid
 from .._messages import name_key
-from .._types import Integers
+from .._randomness import globals_kept, mix, on_main_thread, seed_globals
+from .._types import Array, Integers
+from .aims import Aim, aim_labels, aim_values
 from .templates import Templates
 
 if TYPE_CHECKING:
@@ -31,102 +34,76 @@ _LAYERS: dict[str | None, tuple[Layer, ...]] = {
 }
 
 
-class _Aim(NamedTuple):
-    """Where edits of one kind go. Worked out once, since training may edit at every step."""
-
-    place: Place
-    template: Template
-    templates: Templates
-    hidden: Callable[[Place], bool]
-    """Whether an older edit would be applied over such a one."""
-
-
-def _put(edits: Edits, aim: _Aim, indices: Integers, values: Any, length: int) -> None:
-    place, template, templates, hidden = aim
-    arrays = template.convert(values, len(indices))
-    templates.check_shapes(place.layer == "before", place.field, indices, arrays)
-    edits.put(place, indices, arrays, length, hidden)
+_MAX_ALONE = 256
+_FETCH = -1
+"""In the place of an epoch, for the seeds of `fetch`."""
 
 
 class Editor:
+    """Checks values against a sample of the dataset, or of each part of a `ConcatDataset`."""
+
     def __init__(self) -> None:
-        self._templates: Templates | None = None
-        self._aims: dict[object, _Aim] = {}
+        self._fetches = itertools.count()
+        self.forget()
 
     def forget(self) -> None:
         """The dataset may have changed."""
-        self._templates, self._aims = None, {}
-
-    def templates(self, loader: DataLoader[Any]) -> Templates:
-        templates = self._templates = self._templates or Templates(loader.dataset)
-        return templates
+        self._aims: dict[tuple[Any, ...], Aim] = {}
+        self._templates: dict[int, Templates] = {}
+        self._finder: list[Callable[[Integers], Integers] | None] = []
 
     def replace(
         self, loader: DataLoader[Any], given: Any, values: Any, field: Any, before: bool | None
     ) -> None:
         indices, length, single = _checked(loader, given, "replace")
-        values = [values] if single else values
-        if not _is_empty(indices, values):
-            key = (field, type(field), before, loader.label_field)
-            aim = self._aims.get(key) or self._aim_values(loader, field, before, int(indices[0]))
-            self._aims[key] = aim
-            _put(loader.edits, aim, indices, values, length)
+        how = (aim_values, loader.label_field, field, before)
+        self._put(loader, how, indices, [values] if single else values, length)
 
     def relabel(self, loader: DataLoader[Any], given: Any, labels: Any) -> None:
         indices, length, single = _checked(loader, given, "relabel")
-        dimensions = getattr(labels, "ndim", None)
-        if single or dimensions == 0 or isinstance(labels, (int, float, str)):
+        if single or getattr(labels, "ndim", None) == 0 or isinstance(labels, (int, float, str)):
             labels = [labels] * len(indices)
-        if not _is_empty(indices, labels):
-            key = loader.label_field
-            aim = self._aims.get(key) or self._aim_labels(loader, int(indices[0]))
-            self._aims[key] = aim
-            _put(loader.edits, aim, indices, labels, length)
+        self._put(loader, (aim_labels, loader.label_field), indices, labels, length)
 
-    def _aim_values(
-        self, loader: DataLoader[Any], field: Any, before: bool | None, near: int
-    ) -> _Aim:
-        templates = self.templates(loader)
-        field = templates.field(field, bool(before), near)
-        label = templates.label_field(loader.label_field, near)
-        if before is None and (field is None or field != label) and templates.random_step(near):
-            raise ValueError(
-                f"This dataset is augmented at random ({templates.random_step(near)}), so say "
-                "where the values go. With before_transform=True they are what fetch("
-                "before_transform=True) returns, and keep being augmented. With False they are "
-                "delivered as given."
-            )
+    def _put(
+        self,
+        loader: DataLoader[Any],
+        how: tuple[Any, ...],
+        indices: Integers,
+        values: Any,
+        length: int,
+    ) -> None:
+        """`how` is a function that gives an aim, and its arguments after the templates."""
+        check_count(values, len(indices))
+        if not len(indices):
+            return
+        dataset, writes = loader.dataset, []
+        for part, its_indices, its_values in self._by_part(dataset, indices, values):
+            if (part, how) not in self._aims:
+                near = int(its_indices[0])
+                templates = self._templates.setdefault(part, Templates(dataset, near))
+                self._aims[part, how] = how[0](templates, *how[1:])
+            aim = self._aims[part, how]
+            try:
+                writes.append((aim, its_indices, aim.convert(its_indices, its_values)))
+            except (TypeError, ValueError):
+                if len(its_indices) > _MAX_ALONE:
+                    raise
+                writes += _one_by_one(dataset, how, its_indices, its_values)
+        with loader.edits.lock:
+            for aim, its_indices, arrays in writes:
+                loader.edits.put(aim.place, its_indices, arrays, length, aim.hidden)
 
-        # Before the transform, only a tuple's fields are known to come out in their own places.
-        aligned = not before or (
-            isinstance(templates.sample(True, near), tuple)
-            and open_sample(loader.dataset, near).keeps_target
-        )
-
-        def hidden(old: Place) -> bool:
-            same = field is None or old.field == field
-            if old.layer == "labels":
-                return same and aligned
-            if old.layer == "after":
-                return same or (bool(before) and (old.field is None or not aligned))
-            return old.layer == "before" and same and (bool(before) or field is None)
-
-        template = templates.template(bool(before), field, near)
-        place = Place("before" if before else "after", field, template.schema)
-        return _Aim(place, template, templates, hidden)
-
-    def _aim_labels(self, loader: DataLoader[Any], near: int) -> _Aim:
-        templates = self.templates(loader)
-        field = templates.label_field(loader.label_field, near)
-        if field is None:
-            raise ValueError(
-                "relabel cannot tell which field is the label: the samples are neither pairs nor "
-                "dicts with just one of 'label', 'labels' and 'target'. Pass label_field= to the "
-                "loader."
-            )
-        template = templates.template(False, field, near)
-        place = Place("labels", field, template.schema)
-        return _Aim(place, template, templates, lambda old: old.layer == "labels")
+    def _by_part(
+        self, dataset: Any, indices: Integers, values: Any
+    ) -> list[tuple[int, Integers, Any]]:
+        self._finder = self._finder or [part_finder(dataset)]
+        if (part_of := self._finder[0]) is None:
+            return [(0, indices, values)]
+        parts = part_of(indices)
+        order = parts.argsort(kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(parts[order])) + 1)
+        return [(int(parts[rows[0]]), indices[rows], _picked(values, rows)) for rows in groups]
 
     def exclude(self, loader: DataLoader[Any], given: Any) -> None:
         indices, length, _ = _checked(loader, given, "exclude")
@@ -136,10 +113,21 @@ class Editor:
     def revert(self, loader: DataLoader[Any], given: Any, what: str | None) -> None:
         if what not in _LAYERS:
             raise ValueError(f"what should be one of {list(_LAYERS)}, but got {what!r}")
-        loader.edits.revert(_checked(loader, given, "revert")[0], _LAYERS[what])
+        indices = _checked(loader, given, "revert", or_below=loader.edits.length)[0]
+        loader.edits.revert(indices, _LAYERS[what])
 
     def fetch(self, loader: DataLoader[Any], given: Any, before: bool, edited: bool) -> list[Any]:
-        indices, dataset = _checked(loader, given, "fetch")[0], loader.dataset
+        indices = _checked(loader, given, "fetch")[0]
+        if loader.seed is None or not on_main_thread():
+            return self._fetch(loader, indices, before, edited)
+        with globals_kept():
+            seed_globals(mix(loader.seed, _FETCH, next(self._fetches)))
+            return self._fetch(loader, indices, before, edited)
+
+    def _fetch(
+        self, loader: DataLoader[Any], indices: Integers, before: bool, edited: bool
+    ) -> list[Any]:
+        dataset = loader.dataset
         edits = edits_by_row(loader.edits.patches(indices)) if edited else {}
         samples = []
         for row, index in enumerate(indices.tolist()):
@@ -157,7 +145,9 @@ class Editor:
         return samples
 
 
-def _checked(loader: DataLoader[Any], given: Any, action: str) -> tuple[Integers, int, bool]:
+def _checked(
+    loader: DataLoader[Any], given: Any, action: str, or_below: int = 0
+) -> tuple[Integers, int, bool]:
     """The indices; the dataset's length; and whether a single index was given, in no list."""
     dataset: Any = loader.dataset
     if loader._dataset_kind == _DatasetKind.Iterable or not hasattr(dataset, "__len__"):
@@ -179,20 +169,29 @@ def _checked(loader: DataLoader[Any], given: Any, action: str) -> tuple[Integers
             "For a mask, pass info.indices[mask]."
         )
     length = len(dataset)
-    if np.count_nonzero(outside := indices.view(np.uint64) >= length):
+    if np.count_nonzero(outside := indices.view(np.uint64) >= max(length, or_below)):
         index = indices[outside][0]
         raise IndexError(f"index {index} is out of range for a dataset of {length} samples")
     return indices, length, single
 
 
-def _is_empty(indices: Integers, values: Any) -> bool:
-    if not len(indices) and not isinstance(values, Mapping) and len(values):
-        raise ValueError(f"got 0 indices but {len(values)} values")
-    return not len(indices)
+def _one_by_one(
+    dataset: Any, how: tuple[Any, ...], indices: Integers, values: Any
+) -> Iterator[tuple[Aim, Integers, list[Array]]]:
+    """Check each value against its own sample, in case the dataset's samples are not all alike."""
+    for row in np.arange(len(indices))[:, None]:
+        aim: Aim = how[0](Templates(dataset, int(indices[row[0]])), *how[1:])
+        yield aim, indices[row], aim.convert(indices[row], _picked(values, row))
+
+
+def _picked(values: Any, rows: Integers) -> Any:
+    if isinstance(values, Mapping):
+        return {key: _picked(batch, rows) for key, batch in values.items()}
+    return values[rows] if hasattr(values, "ndim") else [values[row] for row in rows]
 
 
 def _detached(value: Any) -> Any:
-    """A sample that shares no tensor or array with the dataset, so the caller may change it."""
+    """A copy that shares no tensor, array or image with the dataset."""
     if isinstance(value, torch.Tensor):
         return value.clone()
     if isinstance(value, dict | list):
@@ -203,4 +202,5 @@ def _detached(value: Any) -> Any:
     if isinstance(value, tuple):
         values = tuple(map(_detached, value))
         return type(value)(*values) if hasattr(value, "_fields") else values
-    return value.copy() if isinstance(value, np.ndarray) else value
+    copies = isinstance(value, np.ndarray) or type(value).__module__.startswith("PIL.")
+    return value.copy() if copies else value

@@ -32,13 +32,15 @@ def sampler_of(loader: DataLoader[Any]) -> Any:
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
-def new_progress(loader: DataLoader[Any], epoch: int, seed: int | None) -> Progress:
+def new_progress(
+    loader: DataLoader[Any], epoch: int, seed: int | None, length: int | None = None
+) -> Progress:
     """An epoch that has not begun. This draws nothing."""
     plan, settings = None, loader._runtime.settings
     if not isinstance(loader.dataset, IterableDataset):
         grouped = loader.batch_sampler is not None and settings.batch_sampler is None
         order_seed = None if seed is None else mix(seed, epoch, _ORDER)
-        plan = Plan(order_of(sampler_of(loader), order_seed, grouped=grouped), settings)
+        plan = Plan(order_of(sampler_of(loader), order_seed, length, grouped=grouped), settings)
     return Progress(epoch, seed, settings, plan, loader.num_workers)
 
 
@@ -55,7 +57,7 @@ def begin_epoch(loader: DataLoader[Any], progress: Progress, kept: Crew | None) 
         if datapipes.is_shuffled_by_seed(loader.dataset):
             progress.pipe_seed = mix(progress.seed, progress.epoch, _PIPE)
     elif progress.base_seed is None:
-        _draw_as_torch(loader, progress, kept)
+        _draw_as_torch(loader, progress)
     assert progress.base_seed is not None
     crew = _crew_for(loader, progress, progress.base_seed, kept)
 
@@ -82,14 +84,14 @@ def begin_epoch(loader: DataLoader[Any], progress: Progress, kept: Crew | None) 
     )
 
 
-def _draw_as_torch(loader: DataLoader[Any], progress: Progress, kept: Crew | None) -> None:
+def _draw_as_torch(loader: DataLoader[Any], progress: Progress) -> None:
     # A stock BatchSampler is lazy. Anything else torch opens here, and again as workers start.
     eager = progress.plan if loader._runtime.settings.batch_sampler is None else None
     progress.pipe_seed = datapipes.shared_seed(loader.dataset, loader.generator)
     if eager is not None:
         eager.order.open()
-    if kept is not None:
-        progress.base_seed = mix(kept.base_seed, 1)
+    if (kept_seed := loader._runtime.kept_seed(loader)) is not None:
+        progress.base_seed = mix(kept_seed, 1)
         return
     progress.base_seed = draw_seed(loader.generator)
     if loader.num_workers:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 import warnings
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch.utils.data.dataloader import _BaseDataLoaderIter
@@ -34,14 +35,17 @@ class Epoch(NamedTuple):
 class LoaderIterator(_BaseDataLoaderIter):
     """Delivers an epoch. It derives from torch's class only because trainers test for that."""
 
-    def __init__(self, epoch: Epoch, journal: Journal) -> None:
+    def __init__(self, epoch: Epoch, journal: Journal, elders: Sequence[LoaderIterator]) -> None:
         self._journal = journal
+        self._elders = [weakref.ref(elder) for elder in elders]
         self.begin(epoch)
 
     def begin(self, epoch: Epoch) -> None:
         self.epoch = epoch
         self.finished = False
-        self._num_yielded = self._errors = 0
+        self._num_yielded = 0
+        self.overtaken = False
+        """Whether a later epoch has ended since this one was last used, as after a peek."""
 
     def __next__(self) -> Any:
         epoch, journal, started = self.epoch, self._journal, time.perf_counter()
@@ -57,6 +61,7 @@ class LoaderIterator(_BaseDataLoaderIter):
                 break
 
         self._num_yielded += 1
+        self.overtaken = False
         journal.batches += 1
         journal.samples += made.size
         journal.waited += time.perf_counter() - started
@@ -78,17 +83,18 @@ class LoaderIterator(_BaseDataLoaderIter):
         )
 
     def _count_errors(self, made: Made) -> None:
+        progress = self.epoch.progress
         self._journal.record(made.bad_samples)
-        self._errors += len(made.bad_samples)
+        progress.errors += len(made.bad_samples)
         if not made.size:
             self._journal.shortfall = (
                 f"Epoch {self.epoch.progress.epoch} ended short of len(loader): "
                 "a batch in which every sample was bad was left out."
             )
-        if self._errors > self.epoch.max_errors:
+        if progress.errors > self.epoch.max_errors:
             key, error = made.bad_samples[-1]
             raise RuntimeError(
-                f"{self._errors} samples have failed in this epoch, more than max_errors="
+                f"{progress.errors} samples have failed in this epoch, more than max_errors="
                 f"{self.epoch.max_errors}. The last was at index {name_key(key)}, with {error}. "
                 "loader.report() lists them. Repair the data, or raise max_errors."
             )
@@ -97,6 +103,9 @@ class LoaderIterator(_BaseDataLoaderIter):
         progress, crew = self.epoch.progress, self.epoch.crew
         if not (self.finished or crew.workers.closed):
             progress.end = progress.cursor
+            for reference in self._elders:
+                if (elder := reference()) is not None:
+                    elder.overtaken = True
         self.finished = True
         if not crew.persistent:
             crew.workers.close()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -41,6 +42,8 @@ class Runtime:
         """A loaded epoch, with which the next iterator goes on."""
         self.restored_after: int | None = None
         """The epoch at whose end a loaded state was saved."""
+        self.restored_seed: int | None = None
+        """The base seed of the persistent workers that a loaded state was saved with."""
         self._iterators: list[weakref.ref[LoaderIterator]] = []
 
     def resize(self, loader: DataLoader[Any], size: Any) -> None:
@@ -66,7 +69,7 @@ class Runtime:
         live = self._live()
         if kept is not None and not kept.workers.usable:
             kept.workers.close()
-            kept = None
+            kept = vars(loader)["_iterator"] = None
         # As in torch, persistent workers serve one iterator, which each iter() rewinds.
         rewound = next((i for i in live if kept and i.epoch.crew.workers is kept.workers), None)
         if kept is not None:
@@ -76,7 +79,7 @@ class Runtime:
         progress = restored or new_progress(loader, self.next_epoch, loader.seed)
         epoch = begin_epoch(loader, progress, kept)
         self.latest, self.next_epoch = progress, progress.epoch + 1
-        self.restored = self.restored_after = None
+        self.restored = self.restored_after = self.restored_seed = None
         self.editor.forget()
         vars(loader)["_iterator"] = epoch.crew if epoch.crew.persistent else None
         if restored is not None and restored.cursor.position and not epoch.engine.has_more():
@@ -92,9 +95,15 @@ class Runtime:
         if rewound is not None:
             rewound.begin(epoch)
             return rewound
-        iterator = LoaderIterator(epoch, self.journal)
+        iterator = LoaderIterator(epoch, self.journal, self.running())
         self._iterators = [weakref.ref(each) for each in (*live, iterator)]
         return iterator
+
+    def kept_seed(self, loader: DataLoader[Any]) -> int | None:
+        """Persistent workers draw no new base seed, and must not on resuming either."""
+        if loader._iterator is not None:
+            return loader._iterator.base_seed
+        return self.restored_seed if loader.persistent_workers else None
 
     def _live(self) -> list[LoaderIterator]:
         """The iterators that someone still holds, oldest first."""
@@ -105,7 +114,7 @@ class Runtime:
 
     def batches(self, loader: DataLoader[Any]) -> int | None:
         """The length of the newest running epoch, or of the next. None leaves it to torch."""
-        running = self.running()
+        running = [iterator for iterator in self.running() if not iterator.overtaken]
         progress = running[-1].epoch.progress if running else self.restored
         if progress is None and self.settings.edits.excludes_any():
             progress = new_progress(loader, self.next_epoch, loader.seed)
@@ -159,16 +168,26 @@ class Runtime:
 
     def place(self) -> tuple[Progress, Cursor] | None:
         """Where a state saved now would stand. None before an epoch that has not begun."""
-        marks = [(i.epoch.progress, i.epoch.progress.cursor) for i in self.running()]
-        if len(marks) > 1:
-            marks = [mark for mark in marks if not mark[0].is_over(mark[1])]
-        if len(marks) > 1:
+        running = self.running()
+        if len(running) > 1 or self.latest is None:
+            progresses = [iterator.epoch.progress for iterator in running]
+            running = [
+                i for i, p in zip(running, progresses, strict=True) if not p.is_over(p.cursor)
+            ]
+        if len(running) > 1:
             raise RuntimeError(
-                f"{len(marks)} iterators of this loader are unfinished, so it is not clear which "
-                "to save. Make the loader with with_info=True, and call state_dict(after=info)."
+                f"{len(running)} iterators of this loader are unfinished, so it is not clear which "
+                "to save. Delete those that you are done with, or make the loader with "
+                "with_info=True and call state_dict(after=info)."
             )
-        if marks and (self.latest is not None or not marks[0][0].is_over(marks[0][1])):
-            return marks[0]
+        if running and running[0].overtaken:
+            warnings.warn(
+                "Saving the place of an unfinished iterator, though a later epoch has ended. "
+                "If it was only a peek, delete it first.",
+                stacklevel=4,
+            )
+        if running:
+            return running[0].epoch.progress, running[0].epoch.progress.cursor
         progress = self.restored or self.latest
         return None if progress is None else (progress, progress.cursor)
 

@@ -11,11 +11,12 @@ from torch.utils.data import IterableDataset
 
 from .._edits import Edits, Schema, load_edits, save_edits
 from .._engine import Progress
-from .._plan import is_stateful, restore_sampler, save_sampler
+from .._plan import Known, is_stateful, restore_sampler, save_sampler
 from .._types import Cursor, Lane
 from .epochs import new_progress, sampler_of
 from .info import BatchInfo
 from .plain import checksum, from_plain, to_plain
+from .templates import Templates
 
 if TYPE_CHECKING:
     from .loader import DataLoader
@@ -41,7 +42,9 @@ def save(loader: DataLoader[Any], after: BatchInfo | None, with_edits: bool) -> 
         "finished": finished,
         "position": 0 if place is None or finished else place[1].position,
         "progress": progress,
-        "generators": _save_generators(loader, between_epochs=progress is None),
+        "generators": _save_generators(
+            loader, between_epochs=progress is None or progress["order"] is None
+        ),
     }
     state = to_plain(state, "the state of the sampler or dataset")
     edits, edits_sum = _save_edits(loader.edits) if with_edits else (None, checksum(None))
@@ -69,12 +72,14 @@ def _save_progress(progress: Progress, cursor: Cursor) -> dict[str, Any]:
     order = None if progress.plan is None else progress.plan.order
     return {
         "batches": cursor.batches,
+        "errors": progress.errors,
         "ahead": cursor.ahead,
         "lanes": cursor.lanes,
         "num_workers": progress.num_workers if order is None else None,
         "base_seed": progress.base_seed if progress.seed is None else None,
         "pipe_seed": progress.pipe_seed,
         "order_kind": None if order is None else order.kind,
+        "order_length": order.length() if isinstance(order, Known) else None,
         "order": None if order is None else order.save(cursor.position),
     }
 
@@ -85,6 +90,7 @@ def _save_generators(loader: DataLoader[Any], *, between_epochs: bool) -> dict[s
     own = generator is not None and generator is not torch.default_generator
     return {
         "loader": generator.get_state() if own and loader.seed is None else None,
+        "workers": loader._runtime.kept_seed(loader) if between_epochs else None,
         "sampler": save_sampler(sampler) if between_epochs else None,
         "sampler_state": sampler.state_dict() if between_epochs and is_stateful(sampler) else None,
     }
@@ -143,12 +149,12 @@ def _prepare(loader: DataLoader[Any], state: dict[str, Any]) -> Callable[[], Non
         )
     progress = None if state["progress"] is None else _load_progress(loader, state)
 
-    def dataset_schema(before: bool, field: Any) -> Schema:
-        return runtime.editor.templates(loader).template(before, field, 0).schema
+    def dataset_schema(index: int, before: bool, field: Any) -> Schema:
+        return Templates(loader.dataset, index).template(before, field).schema
 
     edits = None
     if state["edits"] is not None:
-        edits = load_edits(state["edits"], length or 0, dataset_schema)
+        edits = load_edits(state["edits"], dataset_schema)
     generators, sampler = state["generators"], sampler_of(loader)
     if generators["loader"] is not None and loader.generator is not None:
         torch.Generator(loader.generator.device).set_state(generators["loader"])
@@ -161,7 +167,7 @@ def _prepare(loader: DataLoader[Any], state: dict[str, Any]) -> Callable[[], Non
         if generators["loader"] is not None and loader.generator is not None:
             loader.generator.set_state(generators["loader"])
         runtime.close(loader)
-        vars(loader)["seed"] = state["seed"]
+        vars(loader)["seed"], runtime.restored_seed = state["seed"], generators["workers"]
         runtime.next_epoch, runtime.restored, runtime.latest = state["epoch"], progress, None
         runtime.restored_after = state["epoch"] - 1 if state["finished"] else None
         if edits is not None:
@@ -172,7 +178,7 @@ def _prepare(loader: DataLoader[Any], state: dict[str, Any]) -> Callable[[], Non
 
 def _load_progress(loader: DataLoader[Any], state: dict[str, Any]) -> Progress:
     saved, position = state["progress"], state["position"]
-    progress = new_progress(loader, state["epoch"], state["seed"])
+    progress = new_progress(loader, state["epoch"], state["seed"], saved["order_length"])
     order = None if progress.plan is None else progress.plan.order
     if saved["order_kind"] != (kind := None if order is None else order.kind):
         raise ValueError(
@@ -187,6 +193,7 @@ def _load_progress(loader: DataLoader[Any], state: dict[str, Any]) -> Progress:
     ahead = tuple((start, stop) for start, stop in saved["ahead"])
     progress.cursor = Cursor(position, saved["batches"], ahead, lanes)
     progress.base_seed, progress.pipe_seed = saved["base_seed"], saved["pipe_seed"]
+    progress.errors = saved["errors"]
     return progress
 
 

@@ -21,26 +21,26 @@ _PROBES = 8
 class Templates:
     """Reads in the caller's process, and leaves its random states as they were."""
 
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
-        self._samples: dict[bool, tuple[int, Any]] = {}
+    def __init__(self, dataset: Any, near: int) -> None:
+        self._dataset, self._near = dataset, near
+        self._samples: dict[bool, Any] = {}
         self._templates: dict[tuple[bool, Any], Template] = {}
         self._ragged: set[tuple[bool, Any, int]] = set()
         self._random_step: list[str | None] = []
 
-    def sample(self, before: bool, near: int) -> Any:
-        """That at `near`, unless it is broken or another has been read already."""
+    def sample(self, before: bool) -> Any:
+        """That at `near`, unless it is broken."""
         if before not in self._samples:
             if before:
-                open_sample(self._dataset, near)
-            self._samples[before] = next(self._readable(before, [near, *self._spread()]))
-        return self._samples[before][1]
+                open_sample(self._dataset, self._near)
+            self._samples[before] = next(self._readable(before, [self._near, *self._spread()]))
+        return self._samples[before]
 
-    def field(self, field: Any, before: bool, near: int, name: str = "field") -> Any:
+    def field(self, field: Any, before: bool, name: str = "field") -> Any:
         """`field`, checked, and counted from the front."""
         if field is None:
             return None
-        sample = self.sample(before, near)
+        sample = self.sample(before)
         if isinstance(sample, Mapping):
             fields = list(sample)
         else:
@@ -52,18 +52,18 @@ class Templates:
             raise ValueError(f"{name}={field!r} is not a field of the samples, which {has}")
         return fields[fields.index(field)]
 
-    def label_field(self, given: Any, near: int) -> Any:
+    def label_field(self, given: Any) -> Any:
         if given is not None:
-            return self.field(given, False, near, "label_field")
-        sample = self.sample(False, near)
+            return self.field(given, False, "label_field")
+        sample = self.sample(False)
         if isinstance(sample, tuple | list) and len(sample) == 2:
             return 1
         keys = [key for key in _LABEL_KEYS if key in sample] if isinstance(sample, Mapping) else []
         return keys[0] if len(keys) == 1 else None
 
-    def template(self, before: bool, field: Any, near: int) -> Template:
+    def template(self, before: bool, field: Any) -> Template:
         if (before, field) not in self._templates:
-            self._templates[before, field] = _template(self.sample(before, near), field)
+            self._templates[before, field] = _template(self.sample(before), field)
         return self._templates[before, field]
 
     def check_shapes(
@@ -83,24 +83,29 @@ class Templates:
     def _varies(self, before: bool, field: Any, leaf: int, index: int) -> bool:
         if (before, field, leaf) not in self._ragged:
             wanted = self._templates[before, field].shapes[leaf : leaf + 1]
-            samples = (s for _, s in self._readable(before, [index, *self._spread()]))
+            samples = self._readable(before, [index, *self._spread()])
             if all(_template(s, field).shapes[leaf : leaf + 1] == wanted for s in samples):
                 return False
             self._ragged.add((before, field, leaf))
         return True
 
-    def random_step(self, near: int) -> str | None:
+    def keeps_fields(self) -> bool:
+        """Whether the fields are known to come out of the transform in their own places."""
+        opened = open_sample(self._dataset, self._near)
+        return opened.keeps_target and isinstance(self.sample(True), tuple)
+
+    def random_step(self) -> str | None:
         """The name of a transform that is seen to be random."""
         if not self._random_step:
-            drawn = "your transform" if self._transform_draws(near) else None
+            drawn = "your transform" if self._transform_draws() else None
             self._random_step.append(random_step_in(self._dataset) or drawn)
         return self._random_step[0]
 
-    def _transform_draws(self, near: int) -> bool:
+    def _transform_draws(self) -> bool:
         if not on_main_thread():  # where training's own draws would show too
             return False
         with contextlib.suppress(Exception), globals_kept():
-            opened = open_sample(self._dataset, near)
+            opened = open_sample(self._dataset, self._near)
             sample, before = opened.read(), global_states()
             opened.finish(sample)
             after = global_states()
@@ -111,7 +116,7 @@ class Templates:
         length = len(self._dataset)
         return range(0, length, max(1, length // _PROBES) | 1)
 
-    def _readable(self, before: bool, indices: Iterable[int]) -> Iterator[tuple[int, Any]]:
+    def _readable(self, before: bool, indices: Iterable[int]) -> Iterator[Any]:
         failure, found = None, False
         for index in indices:
             try:
@@ -122,7 +127,7 @@ class Templates:
                 failure = failure or error
             else:
                 found = True
-                yield index, sample
+                yield sample
         if failure is not None and not found:
             add_note(failure, "Raised while reading a sample, to learn the types for an edit.")
             raise failure

@@ -83,8 +83,8 @@ class FusedMaker:
                 inputs = Input(field, values, chosen)
                 self._source.fill(rows[edited], edited, outs, draws._replace(inputs=inputs))
             elif not patch.before_transform:
-                if values.shape[1:] != out.shape[1:] or values.dtype == object:
-                    raise Unrecognised("a replacement has another shape than the batch")
+                if (values.shape[1:], values.dtype) != (out.shape[1:], out.dtype):
+                    raise Unrecognised("a replacement has another shape or type than the batch")
                 _copy_rows(values, slots, out, edited)
 
 

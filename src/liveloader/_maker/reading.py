@@ -43,8 +43,19 @@ def overlaid(read: Callable[[], Any], edits: RowEdits) -> Any:
     """What `read` gives, edited. What is replaced whole is not read: it may be what is broken."""
     sample = None if edits and edits[0][0].field is None else read()
     for patch, number in edits:
-        sample = with_field(sample, patch.field, patch.value(number))
+        try:
+            sample = with_field(sample, patch.field, patch.value(number))
+        except (TypeError, IndexError):
+            raise TypeError(
+                f"Field {patch.field!r} of this sample is edited, but it has no such field. The "
+                "edit was made for other samples: revert it."
+            ) from None
     return sample
+
+
+def needs_sample(edits: RowEdits) -> bool:
+    """Whether `edited_sample` will call its `read`."""
+    return not any(patch.before_transform or patch.field is None for patch, _ in edits)
 
 
 def edited_sample(dataset: Any, key: Any, edits: RowEdits, read: Callable[[], Any]) -> Any:

@@ -11,7 +11,7 @@ from .._adapters import reads_in_batches
 from .._messages import add_note, name_key, name_keys
 from .._randomness import mix
 from .._types import BadSample, Made, Task, Watch, listed
-from .reading import Reader, Reading, edited_sample, edits_by_row
+from .reading import Reader, Reading, edited_sample, edits_by_row, needs_sample
 from .seeding import BATCH, SAMPLE, Seeding
 
 if TYPE_CHECKING:
@@ -71,6 +71,8 @@ class SampleMaker:
             batch = self._recipe.collate_fn(samples if self._recipe.batched else samples[0])
         except Exception as error:
             add_note(error, f"Raised while collating the samples {name_keys(keys or task.keys)}.")
+            if task.patches:
+                add_note(error, "Some are edited. If the dataset has changed since, revert them.")
             raise
         return Made(batch, len(task.keys if keys is None else keys), keys, bad)
 
@@ -105,17 +107,19 @@ class SampleMaker:
             if task.seeded:
                 self._seeding.seed(task.seed, SAMPLE, task.stop)
             keys = [_key(task, row) for row in rows]
-            samples = self._dataset.__getitems__(keys)
             if edits.keys().isdisjoint(rows):
-                return samples
-            if not isinstance(samples, list) or len(samples) != len(rows):
+                return self._dataset.__getitems__(keys)
+            needed = [row for row in rows if needs_sample(edits.get(row, ()))]
+            found = self._dataset.__getitems__([_key(task, r) for r in needed]) if needed else []
+            if not isinstance(found, list) or len(found) != len(needed):
                 raise TypeError(
                     f"Edits need __getitems__ to return a list of samples, but it returned a "
-                    f"{type(samples).__name__}. Revert them, or join the samples in collate_fn."
+                    f"{type(found).__name__}. Revert them, or join the samples in collate_fn."
                 )
+            take = iter(found).__next__
             return [
-                edited_sample(self._dataset, key, edits.get(row, ()), lambda s=sample: s)  # type: ignore[misc]
-                for row, key, sample in zip(rows, keys, samples, strict=True)
+                edited_sample(self._dataset, key, edits.get(row, ()), take)
+                for row, key in zip(rows, keys, strict=True)
             ]
 
         rows = list(range(len(task.keys)))

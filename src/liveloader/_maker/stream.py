@@ -20,6 +20,7 @@ from .seeding import BATCH, SAMPLE, STREAM, Seeding
 if TYPE_CHECKING:
     from .recipe import Recipe
 
+_MAX_SKIPPED_ERRORS = 1000
 _ENDED: Iterator[Any] = iter(())
 
 
@@ -94,16 +95,28 @@ class StreamMaker:
             snapshot = self._read, copy.deepcopy(self._dataset.state_dict())
         if self._prefetches:  # so this batch may have to be made again
             samples = [unshared(sample) for sample in samples]
-        self._reseed(BATCH, -len(self._put_back))
+        consumed = self._read - sum(type(sample) is not _Raised for sample in self._put_back)
+        self._reseed(BATCH, consumed - self._read)
         given = padded(samples, task.pad_to) if self._recipe.batched else samples[0]
-        return Made(self._recipe.collate_fn(given), size, snapshot=snapshot)
+        return Made(self._recipe.collate_fn(given), size, consumed=consumed, snapshot=snapshot)
 
     def _skip(self) -> None:
-        for _ in self._watch(range(self._to_skip)):
-            self._to_skip -= 1
-            if not self._read_into([]):
-                self._to_skip = 0
+        failure = None
+        for _ in self._watch(range(self._to_skip + _MAX_SKIPPED_ERRORS)):
+            if not self._to_skip:
                 return
+            try:
+                if not self._read_into([]):
+                    break
+                self._to_skip -= 1
+            except Exception as error:  # the caller has presumably seen it, before saving
+                failure = error
+        if self._to_skip:
+            missing, self._to_skip = self._to_skip, 0
+            raise RuntimeError(
+                f"The dataset gave out {missing} samples before the place where the state was "
+                "saved. Resume over the same data, or begin the epoch anew with set_epoch()."
+            ) from failure
 
     def _take(self, size: int, samples: list[Any]) -> None:
         while self._put_back and len(samples) < size:

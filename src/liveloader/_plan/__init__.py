@@ -1,7 +1,7 @@
 """From a sampler to positions, and from positions to tasks. No I/O and no threads."""
 
 from .choice import order_of
-from .orders import Order, draw_seed
+from .orders import Known, Order, draw_seed
 from .plan import Plan
 from .samplers import (
     NOT_RANDOM,
@@ -18,6 +18,7 @@ from .samplers import (
 __all__ = [
     "NOT_RANDOM",
     "SIZE_NAME",
+    "Known",
     "Order",
     "Plan",
     "draw_seed",

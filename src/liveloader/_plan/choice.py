@@ -12,17 +12,20 @@ from .orders import Order, Permuted, Sequential, Shuffled
 from .samplers import RANDOM_SAMPLERS
 
 
-def order_of(sampler: Iterable[Any], seed: int | None, *, grouped: bool) -> Order:
+def order_of(
+    sampler: Iterable[Any], seed: int | None, length: int | None, *, grouped: bool
+) -> Order:
     """The next epoch of a sampler, or of a batch sampler if `grouped`. Draws nothing yet.
 
     With a `seed`, which is the epoch's own, the order depends on no generator of the user's.
+    `length` is that of a saved epoch, during which the dataset may have grown.
     """
     if grouped:
         return Grouped(sampler, seed)
     if type(sampler) is SequentialSampler:
-        return Sequential(len(sampler))
+        return Sequential(length or len(sampler))
     if type(sampler) is RandomSampler and not sampler.replacement and sampler._num_samples is None:
-        length = len(sampler)
+        length = length or len(sampler)
         return Shuffled(length, sampler.generator) if seed is None else Permuted(length, seed)
     if seed is not None and type(sampler) in RANDOM_SAMPLERS:
         sampler = copy.copy(sampler)

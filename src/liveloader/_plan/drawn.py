@@ -205,8 +205,8 @@ class Drawn(Order):
         if comparable and saved["witnesses"] != self._witnesses(position):
             warnings.warn(
                 f"The sampler {type(self._sampler).__name__} did not repeat the order that was "
-                "saved, so this epoch may repeat some samples and miss others. Pass seed=, or give "
-                "the sampler state_dict and load_state_dict.",
+                "saved, so this epoch may repeat some samples and miss others. Give it state_dict "
+                f"and load_state_dict{', or pass seed=' if self._seed is None else ''}.",
                 stacklevel=2,
             )
 

@@ -1,0 +1,40 @@
+"""Which part of a `ConcatDataset` an index falls in. Each part may give types of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from .._keys import as_indices
+from .._types import Integers
+from .stock import TORCH_DATASETS, TRANSFORMED, getitem_owner
+
+PartOf: TypeAlias = Callable[[Integers], Integers]
+"""Gives each index a number, which is the same for those of one innermost part."""
+
+
+def part_finder(dataset: Any) -> PartOf | None:
+    """None if the dataset is all of a piece."""
+    owner = getitem_owner(dataset)
+    if owner == TRANSFORMED:
+        return part_finder(dataset.dataset)
+    if owner == f"{TORCH_DATASETS}.Subset" and (inner := part_finder(dataset.dataset)):
+        picked = as_indices(dataset.indices)
+        return None if picked is None else lambda indices: inner(picked[indices])
+    if owner != f"{TORCH_DATASETS}.ConcatDataset":
+        return None
+    starts = np.array([0, *dataset.cumulative_sizes])
+    nested = {n: finder for n, part in enumerate(dataset.datasets) if (finder := part_finder(part))}
+
+    def part_of(indices: Integers) -> Integers:
+        indices = indices % starts[-1]
+        parts = starts.searchsorted(indices, side="right") - 1
+        firsts: Integers = starts[parts]  # a part goes by its first index
+        for part, finder in nested.items():
+            inside = parts == part
+            firsts[inside] += finder(indices[inside] - starts[part])
+        return firsts
+
+    return part_of
