@@ -158,8 +158,11 @@ def test_a_generator_goes_on_into_later_epochs(name, steps):
 
 def test_a_replay_that_goes_differently_warns():
     class Unrepeatable:
+        def __init__(self):
+            self.rng = random.SystemRandom()
+
         def __iter__(self):
-            return iter(random.SystemRandom().sample(range(99), 99))
+            return iter(self.rng.sample(range(99), 99))
 
     loader = DataLoader(numbers(99), 9, sampler=Unrepeatable())
     next(iter(loader))
@@ -409,3 +412,14 @@ def test_a_stream_is_replayed_past_its_errors_and_must_be_long_enough():
     loader.load_state_dict(state)
     with pytest.raises(RuntimeError, match="before the place"):
         list(loader)
+
+
+@pytest.mark.parametrize("state_dict", [lambda self: 1 / 0, lambda self: {"a": (x for x in ())}])
+def test_a_state_dict_that_fails_does_not_stop_the_epoch(state_dict):
+    loader = DataLoader(
+        type("Broken", (Resumable,), {"state_dict": state_dict})(), 4, num_workers=1
+    )
+    assert items([next(iter(loader))]) == [[0, 1, 2, 3]]
+    with pytest.warns(UserWarning, match="read again"):
+        loader.load_state_dict(loader.state_dict())
+    assert flat(loader) == list(range(4, 11))

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from torch.nn import Module
 from torch.utils.data import BatchSampler
 
 T = TypeVar("T")
@@ -179,3 +180,9 @@ class Settings:
 def listed(keys: Keys) -> Sequence[Any]:
     """Keys as the Python objects that a dataset expects."""
     return keys.tolist() if isinstance(keys, np.ndarray) else keys
+
+
+def is_stateful(value: object) -> bool:
+    """Whether a sampler or dataset can save its place. A module's state is its weights instead."""
+    methods = hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
+    return methods and not isinstance(value, Module)

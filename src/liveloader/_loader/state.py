@@ -11,8 +11,8 @@ from torch.utils.data import IterableDataset
 
 from .._edits import Edits, Schema, load_edits, save_edits
 from .._engine import Progress
-from .._plan import Known, is_stateful, restore_sampler, save_sampler
-from .._types import Cursor, Lane
+from .._plan import Known, restore_sampler, save_sampler
+from .._types import Cursor, Lane, is_stateful
 from .epochs import new_progress, sampler_of
 from .info import BatchInfo
 from .plain import checksum, from_plain, to_plain
@@ -206,10 +206,10 @@ def _load_lanes(loader: DataLoader[Any], saved: dict[str, Any]) -> tuple[Lane, .
     lanes = tuple(Lane(*lane) for lane in saved["lanes"])
     if not is_stateful(loader.dataset):
         lanes = tuple(lane._replace(snapshot=None) for lane in lanes)
-        if skipped := sum(lane.samples for lane in lanes):
-            warnings.warn(
-                f"{type(loader.dataset).__name__} has no state_dict, so its first {skipped:,} "
-                "samples will be read again and dropped. That is right if it repeats its order.",
-                stacklevel=6,
-            )
+    if skipped := sum(lane.samples for lane in lanes if lane.snapshot is None):
+        warnings.warn(
+            f"{type(loader.dataset).__name__} gave no state_dict, so its first {skipped:,} samples "
+            "will be read again and dropped. That is right if it repeats its order.",
+            stacklevel=6,
+        )
     return lanes

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import pickle
 from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -13,7 +14,7 @@ import torch
 from torch.utils.data.graph_settings import apply_random_seed
 
 from .._messages import add_note
-from .._types import Lane, Made, StreamTask, Watch
+from .._types import Lane, Made, StreamTask, Watch, is_stateful
 from .samples import padded, unshared
 from .seeding import BATCH, SAMPLE, STREAM, Seeding
 
@@ -43,9 +44,7 @@ class StreamMaker:
         self._recipe, self._dataset = recipe, recipe.dataset
         self._watch, self._stand_ins, self._seeding = watch, stand_ins, seeding
         self._prefetches = watch is not iter
-        self._stateful = all(
-            hasattr(type(recipe.dataset), name) for name in ("state_dict", "load_state_dict")
-        )
+        self._stateful = is_stateful(recipe.dataset)
         self._serial: int | None = None
         self._iterator: Iterator[Any] = _ENDED
         self._seed: int | None = None
@@ -92,13 +91,21 @@ class StreamMaker:
         size, snapshot = len(samples), None
         # A dataset that has run out may have reset itself for another pass.
         if self._stateful and not self._put_back and self._iterator is not _ENDED:
-            snapshot = self._read, copy.deepcopy(self._dataset.state_dict())
+            snapshot = self._snapshot()
         if self._prefetches:  # so this batch may have to be made again
             samples = [unshared(sample) for sample in samples]
         consumed = self._read - sum(type(sample) is not _Raised for sample in self._put_back)
         self._reseed(BATCH, consumed - self._read)
         given = padded(samples, task.pad_to) if self._recipe.batched else samples[0]
         return Made(self._recipe.collate_fn(given), size, consumed=consumed, snapshot=snapshot)
+
+    def _snapshot(self) -> tuple[int, Any] | None:
+        """Nobody may ever ask for it, so a state that cannot be had must not stop the epoch."""
+        try:
+            return self._read, pickle.loads(pickle.dumps(self._dataset.state_dict()))
+        except Exception:
+            self._stateful = False
+            return None
 
     def _skip(self) -> None:
         failure = None

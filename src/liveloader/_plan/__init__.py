@@ -6,13 +6,11 @@ from .plan import Plan
 from .samplers import (
     NOT_RANDOM,
     SIZE_NAME,
-    is_stateful,
     nested_samplers,
     rank_of,
     resize_obstacle,
     restore_sampler,
     save_sampler,
-    uses_globals,
 )
 
 __all__ = [
@@ -22,12 +20,10 @@ __all__ = [
     "Order",
     "Plan",
     "draw_seed",
-    "is_stateful",
     "nested_samplers",
     "order_of",
     "rank_of",
     "resize_obstacle",
     "restore_sampler",
     "save_sampler",
-    "uses_globals",
 ]

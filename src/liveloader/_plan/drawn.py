@@ -18,9 +18,9 @@ from .._randomness import (
     seed_globals,
     set_global_states,
 )
-from .._types import Keys
+from .._types import Keys, is_stateful
 from .orders import SPARES, Order
-from .samplers import is_stateful, rank_of, restore_sampler, save_sampler, uses_globals
+from .samplers import rank_of, restore_sampler, save_sampler, uses_globals
 
 _HISTORY = 1 << 18
 """The delivered keys that are kept, for a state as of an earlier batch."""

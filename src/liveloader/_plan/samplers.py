@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -69,10 +70,6 @@ def _attributes(value: Any) -> dict[str, Any]:
     return getattr(value, "__dict__", {})
 
 
-def is_stateful(value: Any) -> bool:
-    return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
-
-
 def uses_globals(sampler: Any) -> bool:
     """False only where we know that it draws nothing from the global generators."""
     if type(sampler) in RANDOM_SAMPLERS:
@@ -94,7 +91,8 @@ def _settings(sampler: Any) -> Iterator[tuple[Any, str]]:
     """The attributes that decide what a sampler's next epoch is: its generators and its epoch."""
     for inner in nested_samplers(sampler):
         for name, value in sorted(_attributes(inner).items()):
-            own_generator = isinstance(value, GENERATORS) and value is not torch.default_generator
+            unsaved = value is torch.default_generator or isinstance(value, random.SystemRandom)
+            own_generator = isinstance(value, GENERATORS) and not unsaved
             if own_generator or (name == "epoch" and isinstance(value, int)):
                 yield inner, name
 
