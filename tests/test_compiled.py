@@ -1,6 +1,7 @@
 """A stock Compose inside a hand-written dataset: faster, and nobody can tell."""
 
 import copy
+import io
 import pickle
 
 import numpy as np
@@ -199,3 +200,33 @@ def test_numba_is_loaded_only_once_it_pays(tmp_path):
             print("numba" in sys.modules)
     """
     assert run_script(tmp_path, script) == "False\nTrue\n"
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [v1.CenterCrop(20), v1.RandomHorizontalFlip(), lambda image: str(image.info)],
+        [v1.RandomCrop(20, 2), v1.RandomHorizontalFlip(), lambda image: str(image.info)],
+        [v2.Pad(1, {Image.Image: 99, "others": 0}), v2.PILToTensor()],
+    ],
+)
+def test_what_an_opened_file_carries(steps):
+    def opened(array):
+        file = io.BytesIO()
+        Image.fromarray(array).save(file, "PNG", dpi=(7, 7))
+        return Image.open(file)
+
+    assert_like_torch(lambda: Own(v1.Compose(steps), opened))
+
+
+def test_objects_that_resent_being_looked_at():
+    class Configured:
+        __module__ = None
+
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+        def __call__(self, image):
+            return image
+
+    assert_like_torch(lambda: Own(v1.Compose([recipe(), Configured()])))

@@ -345,3 +345,67 @@ def test_pin_memory_pins_or_warns_as_torch_does(counting):
     pins = torch.cuda.is_available()
     assert [batch[0].is_pinned() for batch in batches] == [pins] * 2
     assert any("'pin_memory' argument is set" in str(w.message) for w in caught) != pins
+
+
+class Repeat:
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        while True:
+            yield from self.sampler
+
+
+def endless(base):
+    """The pattern by which detection libraries keep workers alive."""
+
+    class Endless(base):
+        def __init__(self, *args, **options):
+            super().__init__(*args, **options)
+            object.__setattr__(self, "batch_sampler", Repeat(self.batch_sampler))
+            self.iterator = super().__iter__()
+
+        def __iter__(self):
+            return itertools.islice(self.iterator, len(self.batch_sampler.sampler))
+
+    return Endless
+
+
+def overriding(base):
+    index_sampler = property(lambda self: data.BatchSampler(range(9), 2, False))
+    return type("Overriding", (base,), {"_index_sampler": index_sampler})
+
+
+def with_own_attributes(base):
+    class Own(base):
+        max_errors = None
+
+        def __init__(self, *args, **options):
+            self.seed, self.pad_last = 3, True
+            super().__init__(*args, **options)
+            self.with_info, self.on_error, self.edits = True, print, []
+            assert (self.seed, self.max_errors) == (3, None)
+
+    return Own
+
+
+@on_all_workers
+@pytest.mark.parametrize("subclass", [endless, overriding, with_own_attributes])
+def test_subclasses_written_for_torch(subclass, workers):
+    args = Noisy, SAMPLING["shuffle"], workers
+    assert_same(history(subclass(DataLoader), *args), history(subclass(TorchLoader), *args))
+
+
+def test_an_iterator_can_be_reset(counting):
+    loader = counting(4, 2)
+    iterator = iter(loader)
+    list(iterator)
+    iterator._reset(loader)
+    assert items(iterator) == [[0, 1], [2, 3]]
+
+
+def test_rare_values_from_a_worker():
+    samples = [(torch.empty(0, dtype=torch.uint16), np.frombuffer(bytes(16), np.uint8))]
+    (((empty, array),),) = DataLoader(samples, num_workers=1, collate_fn=identity)
+    array += 1
+    assert (empty.shape, empty.dtype, array.sum()) == ((0,), torch.uint16, 16)

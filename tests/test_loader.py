@@ -156,3 +156,11 @@ def test_tables_need_neither_numba_nor_torchvision(tmp_path):
         print(loader.report().path, {"numba", "torchvision", "PIL"} & set(sys.modules))
     """
     assert run_script(tmp_path, script) == "fused set()\n"
+
+
+def test_an_assigned_option_is_checked_and_applies_to_the_next_epoch():
+    loader = DataLoader(numbers(3), 2)
+    loader.pad_last = True
+    assert (loader.pad_last, items(loader)) == (True, [[0, 1], [2, 2]])
+    with pytest.raises(ValueError, match="on_error"):
+        loader.on_error = "ignore"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import reprlib
 import sys
 
@@ -23,7 +24,8 @@ def name_keys(keys: Keys) -> str:
 
 
 def name_callable(function: object) -> str:
-    return getattr(function, "__name__", None) or type(function).__name__
+    named = inspect.isroutine(function) or inspect.isclass(function)
+    return str(getattr(function if named else type(function), "__name__", "?"))
 
 
 def add_note(error: BaseException, note: str) -> None:

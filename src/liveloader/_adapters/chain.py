@@ -105,8 +105,12 @@ def _compile(steps: Sequence[Any], like: Any) -> _Run | None:
     # Later steps can see the memory layout: `randn_like` fills in its order, for one.
     relaid = isinstance(example, Tensor) and not torch.empty_like(example).is_contiguous()
 
+    keeps_info = result.kind is Kind.PIL_IMAGE and bool(example.info)
+
     def apply(image: Any) -> Any:
         value = result.value(sweep.apply(*read(image), [draw() for draw in draws]))
+        if keeps_info:
+            value.info = image.info.copy()
         return torch.empty_like(example).copy_(value).as_subclass(type(value)) if relaid else value
 
     return _Run(taken, apply)

@@ -39,7 +39,7 @@ def image_kind(value: Any) -> Kind | None:
             return Kind.TENSOR
         return Kind.TV_IMAGE if kind.__module__ == "torchvision.tv_tensors._image" else None
     pillow = sys.modules.get("PIL.Image")
-    if pillow and isinstance(value, pillow.Image) and kind.__module__.startswith("PIL."):
+    if pillow and isinstance(value, pillow.Image) and str(kind.__module__).startswith("PIL."):
         return Kind.PIL_IMAGE if value.mode in ("L", "RGB") else None
     return None
 

@@ -33,13 +33,14 @@ def fused_program(steps: Sequence[Any], form: Form) -> Fused:
     try:
         # A pickle holds every parameter, where a repr leaves some out. It is only ever compared.
         key = (pickle.dumps(steps), form, torch.get_default_dtype(), _subclass_returned(steps))
-    except (pickle.PicklingError, AttributeError, TypeError):
+        fused = _remembered.get(key)
+        own_steps = steps if fused else copy.deepcopy(steps)
+    except (pickle.PicklingError, AttributeError, TypeError, RuntimeError):
         return _fuse(steps, form)
-    fused = _remembered.get(key)
     if fused is None:
         if len(_remembered) >= _REMEMBERED:
             _remembered.clear()
-        fused = _remembered[key] = _fuse(copy.deepcopy(steps), form)
+        fused = _remembered[key] = _fuse(own_steps, form)
     return fused
 
 

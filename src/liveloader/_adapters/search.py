@@ -40,7 +40,7 @@ def reseeders_in(dataset: Any) -> list[Callable[[int], Any]]:
     """For each pipeline that has a generator of its own, the method that seeds it."""
 
     def reseeder(value: Any) -> Any:
-        name = _RESEEDERS.get(type(value).__module__.partition(".")[0], "")
+        name = _RESEEDERS.get(str(type(value).__module__).partition(".")[0], "")
         return getattr(value, name) if hasattr(type(value), name) else None
 
     found = objects_in(dataset, lambda value: [] if reseeder(value) else None)
@@ -51,7 +51,7 @@ def random_step_in(dataset: Any) -> str | None:
     """The name of a library's random transform that the dataset holds."""
     for value in objects_in(dataset, lambda value: None):
         for kind in type(value).__mro__:
-            if kind.__module__.startswith(_AUGMENTERS) and kind.__name__ != "Randomizable":
+            if str(kind.__module__).startswith(_AUGMENTERS) and kind.__name__ != "Randomizable":
                 named = any(word in kind.__name__ for word in _RANDOM_WORDS)
                 odds = vars(value).get("p", 1) if hasattr(value, "__dict__") else 1
                 if named or (isinstance(odds, float) and 0 < odds < 1):
@@ -93,7 +93,7 @@ def _references(value: Any) -> list[Any]:
         references = list(object.__getattribute__(value, "__dict__").values())
     except AttributeError:
         references = []
-    if not kind.__module__.startswith(("torch", "numpy", "builtins")):
+    if not str(kind.__module__).startswith(("torch", "numpy", "builtins")):
         references += [
             v for name, v in vars(kind).items() if name == "__getitem__" or name[0] != "_"
         ]

@@ -38,8 +38,8 @@ def getitem_owner(dataset: Any) -> str:
 def stock_name(step: Any) -> str:
     """The full name of a transform's class, if the transform does just what that class does."""
     kind = type(step)
-    if not kind.__module__.startswith(_LIBRARIES):
-        base = next((b for b in kind.__mro__ if b.__module__.startswith("torchvision.")), None)
+    if not str(kind.__module__).startswith(_LIBRARIES):
+        base = next((b for b in kind.__mro__ if str(b.__module__).startswith("torchvision.")), None)
         raise Unrecognised(f"a subclass of {base.__name__}" if base else "your own code")
     attributes = getattr(step, "__dict__", {})
     if any(attributes.get(hooks) or getattr(modules, f"_global{hooks}") for hooks in _HOOKS):

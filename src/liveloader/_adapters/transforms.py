@@ -95,7 +95,10 @@ def _noise(like: Any) -> Any:
     if isinstance(like, Tensor):  # keep the memory layout, which steps pass on
         copy = torch.empty_like(like).copy_(torch.from_numpy(noise).view(like.shape))
         return copy.as_subclass(type(like))
-    return form.value(noise)
+    example = form.value(noise)
+    if form.kind is Kind.PIL_IMAGE:
+        example.info["kept"] = True  # shows whether the steps hand an image's metadata on
+    return example
 
 
 def _is_v2(step: Any) -> bool:
@@ -145,6 +148,10 @@ def _padded(length: int, before: int, after: int, mode: Any) -> Integers:
 def _pad(step: Any, example: Any, padding: Any = None) -> tuple[list[Op], Any]:
     height, width = _size(step, example)
     padding = step.padding if padding is None else padding
+    if _is_v2(step) and any(
+        str(getattr(key, "__module__", "")).startswith("PIL.") for key in step._fill
+    ):
+        raise Unrecognised("its fill depends on the class of a PIL image")
     fill = step._fill.get(type(example), step._fill.get("others")) if _is_v2(step) else step.fill
     result = _functional(step).pad(example, padding, fill, step.padding_mode)
     sides = [padding] if isinstance(padding, int) else list(padding)

@@ -149,8 +149,8 @@ def _batched(collate_fn: Any) -> Any:
 
 def _start_ours(twin: Any, loader: Any, changes: dict[str, Any]) -> None:
     same_samples = changes.get("dataset", loader.dataset) is loader.dataset
-    options = {name: getattr(loader, name) for name in OUR_OPTIONS}
-    options["edits"] = copy.deepcopy(loader.edits) if same_samples else None
+    options = loader._options._asdict()
+    options["edits"] = copy.deepcopy(loader._options.edits) if same_samples else None
     twin._set_options(**{**options, **{n: changes[n] for n in OUR_OPTIONS if n in changes}})
     twin._start_afresh(loader._runtime.next_epoch)
 

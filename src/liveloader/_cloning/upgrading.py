@@ -16,7 +16,7 @@ def upgrade(loader: Any, **options: Any) -> DataLoader[Any]:
         CannotClone: If its class has its own way of iterating, which our engine would bypass.
     """
     if isinstance(loader, DataLoader):
-        return clone(loader, **{"edits": loader.edits, **options})
+        return clone(loader, **{"edits": loader._options.edits, **options})
     private = "opacus.data_loader.DPDataLoader" in lineage(loader)
     if (
         private

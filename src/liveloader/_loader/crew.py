@@ -36,14 +36,14 @@ class Crew(NamedTuple):
 
 
 def recipe_of(loader: DataLoader[Any]) -> Recipe:
-    batched = loader.batch_sampler is not None
+    batched = loader._auto_collation
     return Recipe(
         loader.dataset,
         loader.collate_fn,
         batched,
         loader.drop_last,
-        loader.fuse,
-        loader.on_error,
+        loader._options.fuse,
+        loader._options.on_error,
         loader._runtime.settings.told,
     )
 

@@ -56,14 +56,14 @@ class Editor:
         self, loader: DataLoader[Any], given: Any, values: Any, field: Any, before: bool | None
     ) -> None:
         indices, length, single = _checked(loader, given, "replace")
-        how = (aim_values, loader.label_field, field, before)
+        how = (aim_values, loader._options.label_field, field, before)
         self._put(loader, how, indices, [values] if single else values, length)
 
     def relabel(self, loader: DataLoader[Any], given: Any, labels: Any) -> None:
         indices, length, single = _checked(loader, given, "relabel")
         if single or getattr(labels, "ndim", None) == 0 or isinstance(labels, (int, float, str)):
             labels = [labels] * len(indices)
-        self._put(loader, (aim_labels, loader.label_field), indices, labels, length)
+        self._put(loader, (aim_labels, loader._options.label_field), indices, labels, length)
 
     def _put(
         self,
@@ -90,9 +90,9 @@ class Editor:
                 if len(its_indices) > _MAX_ALONE:
                     raise
                 writes += _one_by_one(dataset, how, its_indices, its_values)
-        with loader.edits.lock:
+        with loader._options.edits.lock:
             for aim, its_indices, arrays in writes:
-                loader.edits.put(aim.place, its_indices, arrays, length, aim.hidden)
+                loader._options.edits.put(aim.place, its_indices, arrays, length, aim.hidden)
 
     def _by_part(
         self, dataset: Any, indices: Integers, values: Any
@@ -108,27 +108,27 @@ class Editor:
     def exclude(self, loader: DataLoader[Any], given: Any) -> None:
         indices, length, _ = _checked(loader, given, "exclude")
         if len(indices):
-            loader.edits.exclude(indices, length)
+            loader._options.edits.exclude(indices, length)
 
     def revert(self, loader: DataLoader[Any], given: Any, what: str | None) -> None:
         if what not in _LAYERS:
             raise ValueError(f"what should be one of {list(_LAYERS)}, but got {what!r}")
-        indices = _checked(loader, given, "revert", or_below=loader.edits.length)[0]
-        loader.edits.revert(indices, _LAYERS[what])
+        indices = _checked(loader, given, "revert", or_below=loader._options.edits.length)[0]
+        loader._options.edits.revert(indices, _LAYERS[what])
 
     def fetch(self, loader: DataLoader[Any], given: Any, before: bool, edited: bool) -> list[Any]:
         indices = _checked(loader, given, "fetch")[0]
-        if loader.seed is None or not on_main_thread():
+        if loader._options.seed is None or not on_main_thread():
             return self._fetch(loader, indices, before, edited)
         with globals_kept():
-            seed_globals(mix(loader.seed, _FETCH, next(self._fetches)))
+            seed_globals(mix(loader._options.seed, _FETCH, next(self._fetches)))
             return self._fetch(loader, indices, before, edited)
 
     def _fetch(
         self, loader: DataLoader[Any], indices: Integers, before: bool, edited: bool
     ) -> list[Any]:
         dataset = loader.dataset
-        edits = edits_by_row(loader.edits.patches(indices)) if edited else {}
+        edits = edits_by_row(loader._options.edits.patches(indices)) if edited else {}
         samples = []
         for row, index in enumerate(indices.tolist()):
             own = edits.get(row, ())
@@ -202,5 +202,5 @@ def _detached(value: Any) -> Any:
     if isinstance(value, tuple):
         values = tuple(map(_detached, value))
         return type(value)(*values) if hasattr(value, "_fields") else values
-    copies = isinstance(value, np.ndarray) or type(value).__module__.startswith("PIL.")
+    copies = isinstance(value, np.ndarray) or str(type(value).__module__).startswith("PIL.")
     return value.copy() if copies else value

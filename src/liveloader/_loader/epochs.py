@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import BatchSampler, IterableDataset
 
 from .._engine import Engine, IndexedEngine, Progress, StreamedEngine
 from .._maker import StreamMaker
@@ -24,12 +24,21 @@ _ORDER, _SAMPLES, _PIPE = range(3)
 """What a seed is derived for. These are part of the stored format."""
 
 
+def groups_of(loader: DataLoader[Any]) -> Any:
+    """The batch sampler, read as torch reads it, since subclasses swap or override it."""
+    return loader._index_sampler if loader._auto_collation else None
+
+
+def stock_batcher(loader: DataLoader[Any]) -> BatchSampler | None:
+    """The batch sampler, if it is one whose work the plan can do."""
+    groups = groups_of(loader)
+    return groups if type(groups) is BatchSampler else None
+
+
 def sampler_of(loader: DataLoader[Any]) -> Any:
     """What gives the keys, or groups of them."""
-    stock = loader._runtime.settings.batch_sampler
-    if stock is not None:
-        return stock.sampler
-    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    stock = stock_batcher(loader)
+    return loader._index_sampler if stock is None else stock.sampler
 
 
 def new_progress(
@@ -37,8 +46,13 @@ def new_progress(
 ) -> Progress:
     """An epoch that has not begun. This draws nothing."""
     plan, settings = None, loader._runtime.settings
+    stock = stock_batcher(loader)
+    grouped = stock is None and loader._auto_collation
+    if not grouped:
+        settings.batch_sampler = stock
+    elif isinstance(loader.dataset, IterableDataset) and loader.batch_size is not None:
+        settings.batch_sampler = BatchSampler([], loader.batch_size, loader.drop_last)
     if not isinstance(loader.dataset, IterableDataset):
-        grouped = loader.batch_sampler is not None and settings.batch_sampler is None
         order_seed = None if seed is None else mix(seed, epoch, _ORDER)
         plan = Plan(order_of(sampler_of(loader), order_seed, length, grouped=grouped), settings)
     return Progress(epoch, seed, settings, plan, loader.num_workers)
@@ -64,21 +78,24 @@ def begin_epoch(loader: DataLoader[Any], progress: Progress, kept: Crew | None) 
     engine: Engine
     settings, plan = loader._runtime.settings, progress.plan
     if plan is None:
-        options = {"in_order": loader.in_order, "pad_last": loader.pad_last}
+        options = {"in_order": loader.in_order, "pad_last": loader._options.pad_last}
         engine = StreamedEngine(progress, crew.workers, **options)
         if isinstance(crew.inline_maker, StreamMaker):
             crew.inline_maker.begin(engine.task(0))
     else:
         plan.seed, plan.seeded = progress.base_seed, progress.seed is not None
-        plan.pad_last, plan.substitutes = loader.pad_last, loader.on_error == "substitute"
+        plan.pad_last, plan.substitutes = (
+            loader._options.pad_last,
+            loader._options.on_error == "substitute",
+        )
         engine = IndexedEngine(progress, crew.workers, in_order=loader.in_order)
     engine.prefetch()
     return Epoch(
         progress,
         engine,
         crew,
-        loader.with_info,
-        loader.max_errors,
+        loader._options.with_info,
+        loader._options.max_errors,
         functools.partial(_stream_length, loader.dataset, settings),
         loader._IterableDataset_len_called,
     )
@@ -86,7 +103,7 @@ def begin_epoch(loader: DataLoader[Any], progress: Progress, kept: Crew | None) 
 
 def _draw_as_torch(loader: DataLoader[Any], progress: Progress) -> None:
     # A stock BatchSampler is lazy. Anything else torch opens here, and again as workers start.
-    eager = progress.plan if loader._runtime.settings.batch_sampler is None else None
+    eager = progress.plan if stock_batcher(loader) is None else None
     progress.pipe_seed = datapipes.shared_seed(loader.dataset, loader.generator)
     if eager is not None:
         eager.order.open()

@@ -112,6 +112,9 @@ class LoaderIterator(_BaseDataLoaderIter):
 
     # The names by which code written for torch reaches the workers.
 
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        loader._runtime.iterate(loader, rewound=self)
+
     @property
     def _workers(self) -> list[Any]:
         return self.epoch.crew._workers

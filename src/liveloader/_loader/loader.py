@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 from .._types import OnError
-from .options import checked
+from .options import Options, checked
 
 if TYPE_CHECKING:
     from .._edits import Edits
@@ -50,6 +50,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     max_errors: int
     label_field: int | str | None
     edits: Edits
+    _options: Options
     _runtime: Runtime
     _iterator: Crew | None  # type: ignore[assignment]
 
@@ -113,24 +114,30 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         )
         self._start_afresh(next_epoch=0)
 
-    def _set_options(self, **options: Any) -> None:
-        # They stay in __dict__ under their own names: trainers rebuild a loader from there.
-        vars(self).update({name: checked(self, name, value) for name, value in options.items()})
+    def _set_options(self, **changes: Any) -> None:
+        old = vars(self)["_options"]._asdict() if "_options" in vars(self) else {}
+        changes = {name: checked(self, name, value) for name, value in changes.items()}
+        vars(self)["_options"] = Options(**{**old, **changes})
+        # Trainers rebuild a loader from its __dict__, so an option shows there if its name is free.
+        for name, value in changes.items():
+            shown = vars(self).get(name, old.get(name)) is old.get(name)
+            if shown and not hasattr(type(self), name):
+                vars(self)[name] = value
 
     def _start_afresh(self, next_epoch: int) -> None:
         from .runtime import Runtime  # most of the library, which a mere import need not pay for
 
-        vars(self).update(
-            _runtime=Runtime(self.batch_sampler, self.edits, next_epoch), _iterator=None
-        )
+        vars(self).update(_runtime=Runtime(self._options.edits, next_epoch), _iterator=None)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "batch_size" and "_runtime" in vars(self):
+        started = "_runtime" in vars(self)
+        if started and name == "batch_size" and vars(self)["_DataLoader__initialized"]:
             self._runtime.resize(self, value)
-            return
-        super().__setattr__(name, checked(self, name, value))
-        if name == "edits" and "_runtime" in vars(self):
-            self._runtime.settings.edits = self.edits
+        elif started and name in Options._fields and type(self) is DataLoader:
+            self._set_options(**{name: value})
+            self._runtime.settings.edits = self._options.edits
+        else:
+            super().__setattr__(name, value)
 
     def __iter__(self) -> LoaderIterator:
         return self._get_iterator()
@@ -221,8 +228,11 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the options of this loader, and none of its workers or running epochs."""
+        if "_runtime" not in vars(self):  # a subclass that never called our constructor
+            return vars(self)
         return {**vars(self), "_runtime": self._runtime.next_epoch, "_iterator": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._start_afresh(next_epoch=state["_runtime"])
+        if "_runtime" in state:
+            self._start_afresh(next_epoch=state["_runtime"])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
 import numpy as np
 from torch.utils.data import BatchSampler, IterableDataset
@@ -13,8 +13,21 @@ if TYPE_CHECKING:
     from .._edits import Edits
 
 
+class Options(NamedTuple):
+    """Held apart from the loader's attributes, whose names a subclass may use for its own ends."""
+
+    seed: int | None
+    fuse: bool
+    with_info: bool
+    pad_last: bool
+    on_error: OnError
+    max_errors: int
+    label_field: int | str | None
+    edits: Edits
+
+
 def checked(loader: Any, name: str, value: Any) -> Any:
-    """What to store for an attribute, once it has passed the checks that there are for it."""
+    """What to store for an option."""
     if name == "edits":
         return _edits(loader, value)
     if name == "seed" and isinstance(value, np.integer):

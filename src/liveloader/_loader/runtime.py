@@ -18,7 +18,7 @@ from .._types import Cursor, Settings
 from .._workers import Processes
 from .crew import Crew, choose_workers, recipe_of, start_crew
 from .editing import Editor
-from .epochs import begin_epoch, new_progress
+from .epochs import begin_epoch, groups_of, new_progress, stock_batcher
 from .iterator import LoaderIterator
 from .report import Journal, Report
 
@@ -29,9 +29,8 @@ if TYPE_CHECKING:
 class Runtime:
     """Holds no reference to its loader, so that dropping the loader stops the workers at once."""
 
-    def __init__(self, batch_sampler: Any, edits: Edits, next_epoch: int) -> None:
-        stock = batch_sampler if type(batch_sampler) is BatchSampler else None
-        self.settings = Settings(stock, edits)
+    def __init__(self, edits: Edits, next_epoch: int) -> None:
+        self.settings = Settings(None, edits)
         self.journal = Journal()
         self.buffers = BufferPool()
         self.editor = Editor()
@@ -48,10 +47,10 @@ class Runtime:
 
     def resize(self, loader: DataLoader[Any], size: Any) -> None:
         BatchSampler([], size, False)  # rejects what torch rejects, in torch's words
-        current = self.settings.batch_sampler
+        current = stock_batcher(loader)
         if current is not None and size == current.batch_size == loader.batch_size:
             return
-        if obstacle := resize_obstacle(loader.batch_sampler):
+        if obstacle := resize_obstacle(groups_of(loader)):
             raise ValueError(f"batch_size cannot be set to {size}: {obstacle}")
         assert current is not None
         # A new one, since wrappers and other loaders may share the old.
@@ -64,19 +63,22 @@ class Runtime:
         )
         self.settings.batch_sampler = resized
 
-    def iterate(self, loader: DataLoader[Any]) -> LoaderIterator:
+    def iterate(
+        self, loader: DataLoader[Any], rewound: LoaderIterator | None = None
+    ) -> LoaderIterator:
+        """Begin an epoch, with a new iterator unless one is to be `rewound`."""
         kept: Crew | None = loader._iterator
         live = self._live()
         if kept is not None and not kept.workers.usable:
             kept.workers.close()
             kept = vars(loader)["_iterator"] = None
         # As in torch, persistent workers serve one iterator, which each iter() rewinds.
-        rewound = next((i for i in live if kept and i.epoch.crew.workers is kept.workers), None)
+        rewound = next((i for i in live if kept and i.epoch.crew.workers is kept.workers), rewound)
         if kept is not None:
             kept.workers.discard_all()
 
         restored = self.restored
-        progress = restored or new_progress(loader, self.next_epoch, loader.seed)
+        progress = restored or new_progress(loader, self.next_epoch, loader._options.seed)
         epoch = begin_epoch(loader, progress, kept)
         self.latest, self.next_epoch = progress, progress.epoch + 1
         self.restored = self.restored_after = self.restored_seed = None
@@ -88,7 +90,7 @@ class Runtime:
                 epoch.crew.workers.close()
             if self.settings.told[0]:
                 self.set_epoch(loader, self.next_epoch)
-            return self.iterate(loader)
+            return self.iterate(loader, rewound)
 
         self.journal.epochs += 1
         self.journal.route, self.journal.workers = epoch.crew.route, epoch.crew.description
@@ -117,7 +119,7 @@ class Runtime:
         running = [iterator for iterator in self.running() if not iterator.overtaken]
         progress = running[-1].epoch.progress if running else self.restored
         if progress is None and self.settings.edits.excludes_any():
-            progress = new_progress(loader, self.next_epoch, loader.seed)
+            progress = new_progress(loader, self.next_epoch, loader._options.seed)
         if progress is None or progress.plan is None:
             return None
         return progress.plan.batches(progress.cursor)
@@ -196,7 +198,7 @@ class Runtime:
         if route is None:
             route = recipe_of(loader).prepare(self.buffers).route
             workers = choose_workers(loader, route)[1]
-        return self.journal.report(route, workers, loader.edits)
+        return self.journal.report(route, workers, loader._options.edits)
 
     def close(self, loader: DataLoader[Any]) -> None:
         for iterator in self._live():

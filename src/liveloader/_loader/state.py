@@ -28,7 +28,7 @@ _CHECKED = ("length", "seed", "epoch", "finished", "position", "progress", "gene
 def save(loader: DataLoader[Any], after: BatchInfo | None, with_edits: bool) -> dict[str, Any]:
     runtime = loader._runtime
     place = runtime.place() if after is None else _place_of(after, loader)
-    epoch, seed, progress = runtime.next_epoch, loader.seed, None
+    epoch, seed, progress = runtime.next_epoch, loader._options.seed, None
     finished = runtime.restored_after is not None
     if place is not None:
         finished = place[0].is_over(place[1])
@@ -47,7 +47,7 @@ def save(loader: DataLoader[Any], after: BatchInfo | None, with_edits: bool) -> 
         ),
     }
     state = to_plain(state, "the state of the sampler or dataset")
-    edits, edits_sum = _save_edits(loader.edits) if with_edits else (None, checksum(None))
+    edits, edits_sum = _save_edits(loader._options.edits) if with_edits else (None, checksum(None))
     total = checksum([state[key] for key in _CHECKED], edits_sum)
     return {"format": FORMAT, "version": VERSION, **state, "edits": edits, "checksum": total}
 
@@ -89,7 +89,7 @@ def _save_generators(loader: DataLoader[Any], *, between_epochs: bool) -> dict[s
     generator, sampler = loader.generator, sampler_of(loader)
     own = generator is not None and generator is not torch.default_generator
     return {
-        "loader": generator.get_state() if own and loader.seed is None else None,
+        "loader": generator.get_state() if own and loader._options.seed is None else None,
         "workers": loader._runtime.kept_seed(loader) if between_epochs else None,
         "sampler": save_sampler(sampler) if between_epochs else None,
         "sampler_state": sampler.state_dict() if between_epochs and is_stateful(sampler) else None,
@@ -167,11 +167,12 @@ def _prepare(loader: DataLoader[Any], state: dict[str, Any]) -> Callable[[], Non
         if generators["loader"] is not None and loader.generator is not None:
             loader.generator.set_state(generators["loader"])
         runtime.close(loader)
-        vars(loader)["seed"], runtime.restored_seed = state["seed"], generators["workers"]
+        loader._set_options(seed=state["seed"])
+        runtime.restored_seed = generators["workers"]
         runtime.next_epoch, runtime.restored, runtime.latest = state["epoch"], progress, None
         runtime.restored_after = state["epoch"] - 1 if state["finished"] else None
         if edits is not None:
-            loader.edits.reset(edits, length or 0)
+            loader._options.edits.reset(edits, length or 0)
 
     return apply
 

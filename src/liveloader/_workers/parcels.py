@@ -6,6 +6,7 @@ and the rest of the batch is pickled around them.
 
 from __future__ import annotations
 
+import functools
 import io
 import math
 import pickle
@@ -72,13 +73,15 @@ class _Pickler(pickle.Pickler):
             if stock and kind.__torch_dispatch__ is Tensor.__torch_dispatch__:
                 return _rebuild_subclass, (value.as_subclass(Tensor), kind, vars(value))
             return NotImplemented
+        if kind is np.ndarray and not value.flags.writeable:  # it would arrive read-only
+            return value.copy(order="K").__reduce_ex__(5)
         # Libraries register here what may cross between processes, as torch does for CUDA tensors.
         reduce = ForkingPickler._extra_reducers.get(kind)  # type: ignore[attr-defined]
-        return NotImplemented if reduce is None or torch.is_storage(value) else reduce(value)
+        return NotImplemented if reduce is None or kind is torch.TypedStorage else reduce(value)
 
     def _reduce_dense(self, tensor: Tensor) -> Any:
         if not tensor.numel():
-            return torch.empty(tensor.shape, dtype=tensor.dtype).__reduce_ex__(5)
+            return functools.partial(torch.empty, dtype=tensor.dtype), (tensor.shape,)
         if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
             tensor = tensor.clone()  # dense, with its dimensions in the same order
         if tensor.dtype in IN_NUMPY and tensor.is_contiguous():
