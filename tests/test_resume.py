@@ -3,6 +3,7 @@
 import copy
 import itertools
 import random
+import time
 
 import numpy as np
 import pytest
@@ -423,3 +424,14 @@ def test_a_state_dict_that_fails_does_not_stop_the_epoch(state_dict):
     with pytest.warns(UserWarning, match="read again"):
         loader.load_state_dict(loader.state_dict())
     assert flat(loader) == list(range(4, 11))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_stream_saved_before_any_state_of_its_own_applies():
+    loader = DataLoader(Resumable(), 4, num_workers=1)
+    iterator = iter(loader)
+    time.sleep(0.5)  # the worker reads past the smaller batch that follows
+    loader.batch_size = 2
+    next(iterator)
+    loader.load_state_dict(loader.state_dict())
+    assert flat(loader) == list(range(2, 11))

@@ -70,7 +70,10 @@ class Lane(NamedTuple):
     worker: int
     samples: int = 0
     snapshot: tuple[int, Any] | None = None
-    """The dataset's latest `state_dict` that is not past `samples`, and the samples before it."""
+    """The dataset's latest `state_dict` that is not past `samples`, and the samples before it.
+
+    `(0, None)` says that the dataset has one, but that none is early enough yet.
+    """
 
 
 class StreamTask(NamedTuple):

@@ -230,7 +230,8 @@ def _convert(step: Any, example: Any) -> tuple[list[Op], Any]:
         return [Convert(_to_bytes)], result
 
     def convert(planes: Tensor) -> Tensor:
-        converted = step(form.value(as_array(planes)))
+        # Older releases of torch give a read-only view, and then warn of it.
+        converted = step(form.value(np.require(as_array(planes), requirements="W")))
         return converted.as_subclass(Tensor) if planes.ndim > 3 else planes_of(converted)
 
     return [Convert(convert)], result

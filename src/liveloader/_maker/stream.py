@@ -63,7 +63,7 @@ class StreamMaker:
             self._reseed(STREAM)
             if task.pipe_seed is not None:
                 apply_random_seed(self._dataset, torch.Generator().manual_seed(task.pipe_seed))
-            if lane.snapshot is not None:
+            if lane.snapshot is not None and lane.snapshot[1] is not None:
                 self._read, self._to_skip = lane.snapshot[0], lane.samples - lane.snapshot[0]
                 self._dataset.load_state_dict(copy.deepcopy(lane.snapshot[1]))
             self._iterator = iter(self._dataset)
@@ -92,6 +92,8 @@ class StreamMaker:
         # A dataset that has run out may have reset itself for another pass.
         if self._stateful and not self._put_back and self._iterator is not _ENDED:
             snapshot = self._snapshot()
+        elif self._stateful and task.number == 0 and not (task.resume and task.resume.snapshot):
+            snapshot = 0, None
         if self._prefetches:  # so this batch may have to be made again
             samples = [unshared(sample) for sample in samples]
         consumed = self._read - sum(type(sample) is not _Raised for sample in self._put_back)
