@@ -29,4 +29,5 @@ $(READY): pyproject.toml requirements-dev.txt
 
 $(VENV)/.frameworks: $(READY) requirements-frameworks.txt
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -r requirements-frameworks.txt
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/data recbole==1.2.1
 	touch $@

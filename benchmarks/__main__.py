@@ -5,7 +5,7 @@ from pathlib import Path
 
 from liveloader import DataLoader
 
-from . import accuracy, footprint, fused, live, processes
+from . import accuracy, footprint, fused, live, processes, sampling
 from .data import cifar10, recipe
 from .harness import Options, hardware
 
@@ -18,6 +18,9 @@ USUAL = [
     live.edits,
     live.scale,
     live.resize,
+    sampling.identities,
+    sampling.reweight,
+    sampling.negatives,
     footprint.startup,
     footprint.memory,
 ]
@@ -28,6 +31,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}")
     parser.add_argument("--data", type=Path, help="a CIFAR-10 folder (default: random pixels)")
+    parser.add_argument("--ratings", type=Path, help="a MovieLens file (default: made up)")
     parser.add_argument("--rounds", type=int, default=3, help="the median is shown (default: 3)")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
@@ -37,7 +41,7 @@ def main() -> None:
     print(f"Images: {arguments.data or 'random pixels'}; median of {arguments.rounds} rounds")
     next(iter(DataLoader(cifar10(None, recipe()))))  # loads Numba, which `startup` measures
     for workload in [WORKLOADS[name] for name in arguments.workloads] or USUAL:
-        workload(Options(arguments.data, arguments.rounds))
+        workload(Options(arguments.data, arguments.rounds, arguments.ratings))
 
 
 if __name__ == "__main__":

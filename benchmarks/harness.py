@@ -22,6 +22,7 @@ _MIN_SECONDS = 1.0
 class Options:
     data: Path | None
     rounds: int
+    ratings: Path | None = None
 
 
 def hardware() -> str:

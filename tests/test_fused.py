@@ -86,6 +86,10 @@ SOURCES = {
     "subset by array": lambda: Subset(table(), np.array([3, 1, -2], np.int8)),
     "concat": lambda: ConcatDataset([table(3), table(0), Subset(table(), range(9)), table(5)]),
     "stack": lambda: StackDataset(cifar(plain()), StackDataset(a=table(), b=mnist(plain()))),
+    "a tensor": lambda: torch.rand(20, 3),
+    "an array": lambda: np.arange(40, dtype=np.float32).reshape(20, 2),
+    "a transformed tensor": lambda: TransformedDataset(torch.rand(9, 3, 8, 8), v1.Pad(1)),
+    "stacked columns": lambda: StackDataset(a=torch.rand(9, 2), b=np.arange(9), c=table(9)),
     "split halves": split_halves,
     "transform on transform": lambda: TransformedDataset(
         cifar(v1.ToTensor()) + cifar(v1.ToTensor()), v1.Normalize(MEAN, STD)

@@ -264,7 +264,7 @@ def damaged(state):
     ("spoil", "named"),
     [
         (lambda state: DataLoader(numbers(13)).state_dict(), "length 13.*has 12"),
-        (lambda state: {**state, "version": 2}, "newer.*Upgrade"),
+        (lambda state: {**state, "version": 99}, "newer.*Upgrade"),
         (lambda state: {**state, "version": "1"}, "damaged"),
         (lambda state: {**state, "position": 5}, "damaged"),
         (lambda state: {**state, "progress": object()}, "damaged"),

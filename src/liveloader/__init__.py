@@ -6,21 +6,31 @@ from typing import TYPE_CHECKING
 from ._datasets import TransformedDataset
 from ._loader import BatchInfo, DataLoader
 
+_LAZY = {
+    **dict.fromkeys(["CannotClone", "clone", "register_loader", "upgrade"], "._cloning"),
+    "Negatives": "._negatives",
+    "RandomIdentitySampler": "._samplers",
+}
+
 if TYPE_CHECKING:
     from ._cloning import CannotClone, clone, register_loader, upgrade
+    from ._negatives import Negatives
+    from ._samplers import RandomIdentitySampler
 else:
 
     def __getattr__(name):
         """The exports that most programs never use are imported when one does."""
-        if name not in __all__:
+        if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module("._cloning", __name__), name)
+        return getattr(importlib.import_module(_LAZY[name], __name__), name)
 
 
 __all__ = [
     "BatchInfo",
     "CannotClone",
     "DataLoader",
+    "Negatives",
+    "RandomIdentitySampler",
     "TransformedDataset",
     "clone",
     "register_loader",

@@ -1,6 +1,8 @@
-"""Tensors as NumPy arrays and back, without a copy."""
+"""Tensors and other numbers as NumPy arrays, and back."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +11,8 @@ from torch import Tensor
 from ._types import Array
 
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_MAX_WEIGHT = 1e280
+"""Any number of them can be added up."""
 IN_NUMPY = {
     *_SAME_SIZE.values(),
     *(torch.bool, torch.int8, torch.uint16, torch.uint32, torch.uint64),
@@ -37,3 +41,27 @@ def as_tensor(array: Array, dtype: torch.dtype) -> Tensor:
     """The inverse of `as_array`."""
     tensor = torch.from_numpy(array)
     return tensor if tensor.dtype == dtype else tensor.view(dtype)
+
+
+def numbers_of(given: Any) -> Array:
+    """A tensor of any type and on any device, or whatever NumPy takes. It may share memory."""
+    if isinstance(given, list | tuple) and given and isinstance(given[0], Tensor):
+        given = [item.tolist() if isinstance(item, Tensor) else item for item in given]
+    if not isinstance(given, Tensor):
+        return np.asarray(given)
+    return (given if given.dtype in IN_NUMPY else given.float()).numpy(force=True)
+
+
+def check_weights(
+    weights: Array, name: str, indices: Array | None = None, *, all_of_them: bool = True
+) -> None:
+    if weights.ndim != 1:
+        raise ValueError(f"{name} should be flat, but got the shape {weights.shape}")
+    if len(weights) and not 0 <= weights.min() <= weights.max() <= _MAX_WEIGHT:
+        place = int(np.argmin((weights >= 0) & (weights <= _MAX_WEIGHT)))
+        raise ValueError(
+            f"{name} should lie between 0 and {_MAX_WEIGHT}, but that of index "
+            f"{place if indices is None else indices[place]} is {weights[place]}"
+        )
+    if all_of_them and not weights.any():
+        raise ValueError(f"at least one of {name} should be positive")

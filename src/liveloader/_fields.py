@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 INPUT, TARGET = 0, 1
@@ -42,3 +42,9 @@ def map_jointly(sample: Any, function: Callable[..., Any]) -> Any:
         return function(sample)
     result = function(*sample)
     return tuple(result) if isinstance(result, list) else result
+
+
+def only_fields(sample: Any, fields: Sequence[Any]) -> Any:
+    if isinstance(sample, Mapping):
+        return {field: sample[field] for field in fields}
+    return tuple(sample[field] for field in fields)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import numbers
 import reprlib
 import sys
+from typing import Any
 
 from ._types import Keys, listed
 
@@ -26,6 +28,13 @@ def name_keys(keys: Keys) -> str:
 def name_callable(function: object) -> str:
     named = inspect.isroutine(function) or inspect.isclass(function)
     return str(getattr(function if named else type(function), "__name__", "?"))
+
+
+def whole_number(name: str, value: Any) -> int:
+    """An argument that should be a positive integer."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
+        raise ValueError(f"{name} should be a positive integer, but got {name}={value!r}")
+    return int(value)
 
 
 def add_note(error: BaseException, note: str) -> None:

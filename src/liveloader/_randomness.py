@@ -80,3 +80,8 @@ def globals_kept() -> Iterator[list[Any]]:
         yield states
     finally:
         set_global_states(states)
+
+
+def undisturbed() -> contextlib.AbstractContextManager[Any]:
+    """Surrounds a look at the dataset that torch's loader would not take."""
+    return globals_kept() if on_main_thread() else contextlib.nullcontext()

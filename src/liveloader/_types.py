@@ -46,6 +46,44 @@ class Patch(Protocol):
     def value(self, number: int) -> Any:
         """The value for `rows[number]`."""
 
+    def picked(self, rows: Integers) -> Patch:
+        """The patch for a task whose keys are those at these places."""
+
+
+class Candidates(NamedTuple):
+    """The negatives that were drawn for a task."""
+
+    indices: Integers
+    """A row for each key and each spare, or just one if they are shared. -1 marks a shortage."""
+    wanted: int
+    """Of each row. The rest are spares."""
+    patches: Sequence[Patch] = ()
+    """Their rows are places in the flattened `indices`."""
+
+
+class NegativeInfo(NamedTuple):
+    indices: Integers
+    log_q: Array
+    mask: Array
+
+
+class NegativePool(Protocol):
+    """The rows that negatives are drawn from, at one moment."""
+
+    count: int
+
+    def draw(self, seed: int, anchors: Integers, positions: Integers, spares: int) -> Integers: ...
+
+    def describe(self, anchors: Integers, rows: Integers) -> NegativeInfo: ...
+
+
+class NegativeSource(Protocol):
+    is_own: bool
+    """Whether it is the loader's dataset, which edits reach."""
+
+    def __call__(self) -> NegativePool:
+        """The same pool until it is out of date."""
+
 
 class Task(NamedTuple):
     """A cut of the epoch: the positions `start:stop`, less the holes among them."""
@@ -62,6 +100,7 @@ class Task(NamedTuple):
     """Other keys of the epoch, to stand in for a bad sample."""
     told: Told = (0, 0)
     patches: Sequence[Patch] = ()
+    negatives: Candidates | None = None
 
 
 class Lane(NamedTuple):
@@ -112,6 +151,10 @@ class Made(NamedTuple):
     consumed: int = 0
     """Of an iterable dataset: the samples up to here, with those that an error cost."""
     snapshot: tuple[int, Any] | None = None
+    rows: Sequence[int] | None = None
+    """The places of `keys` among the task's keys and spares."""
+    negatives: Integers | None = None
+    """Their indices. With them, `batch` is a pair of the batch and its negatives."""
 
 
 Maker: TypeAlias = Callable[[Any], Made]
@@ -123,6 +166,10 @@ class Watch(Protocol):
     def __call__(self, items: Iterable[T], /) -> Iterator[T]: ...
 
 
+FIRST_NEGATIVE = 1 << 40
+"""The row that a worker shows while it reads a task's first negative."""
+
+
 class Cursor(NamedTuple):
     """What an iterator has delivered."""
 
@@ -132,6 +179,11 @@ class Cursor(NamedTuple):
     """Spans beyond `position` that were delivered out of turn."""
     lanes: tuple[Lane, ...] | None = None
     """For an iterable dataset: the workers that may have more, from the one whose turn it is."""
+
+    @property
+    def delivered(self) -> int:
+        """The positions that are done with."""
+        return self.position + sum(stop - start for start, stop in self.ahead)
 
     def after(self, task: Task, batches: int = 1) -> Cursor:
         if not self.ahead and task.start <= self.position:
@@ -169,6 +221,7 @@ class Settings:
     """None where the size of a batch is not ours to choose."""
     edits: EditView
     told: Told = (0, 0)
+    negatives: NegativeSource | None = None
 
     @property
     def batch_size(self) -> int:
@@ -178,6 +231,10 @@ class Settings:
     @property
     def drop_last(self) -> bool:
         return self.batch_sampler is not None and self.batch_sampler.drop_last
+
+    def batches_of(self, samples: int) -> int:
+        whole, rest = divmod(max(0, samples), self.batch_size)
+        return whole + (rest > 0 and not self.drop_last)
 
 
 def listed(keys: Keys) -> Sequence[Any]:

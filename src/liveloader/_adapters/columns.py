@@ -21,6 +21,7 @@ from .sources import Column
 from .stock import Unrecognised, attribute
 
 _ARRAYS = (np.ndarray, np.memmap)
+ARRAYS = (Tensor, *_ARRAYS)
 
 
 def tensor_column(tensor: Any) -> Column:
@@ -30,6 +31,17 @@ def tensor_column(tensor: Any) -> Column:
         raise Unrecognised("torch would give its batches strides of their own")
     stored = Stored(tensor)
     return Column(stored, Form(Kind.TENSOR, tensor.shape[1:], stored.array.dtype, tensor.dtype))
+
+
+def array_column(values: Any) -> Column:
+    """A tensor or an array that serves as a dataset."""
+    if isinstance(values, Tensor):
+        return tensor_column(values)
+    if values.dtype.kind not in "biuf" or not values.dtype.isnative or not values.ndim:
+        raise Unrecognised("it holds something other than plain numbers")
+    if 0 in values.shape[1:] or min(values.strides) < 0 or not values[:1].flags.c_contiguous:
+        raise Unrecognised("torch would give its batches strides of their own")
+    return label_column(values)
 
 
 def label_column(labels: Any) -> Column:

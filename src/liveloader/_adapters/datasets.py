@@ -12,7 +12,7 @@ from .._fusion import Program, Stored
 from .._keys import as_indices
 from .._messages import name_callable
 from .chain import Chain
-from .columns import VISION_DATASETS, tensor_column
+from .columns import ARRAYS, VISION_DATASETS, array_column, tensor_column
 from .forms import Kind
 from .programs import fused_program
 from .sources import Column, Finished, Joined, Picked, Source, Stacked, Table
@@ -60,6 +60,9 @@ class _Translator:
 
     def translate(self, dataset: Any, pending: list[_Pending]) -> Source:
         self.current = name = type(dataset).__name__
+        if type(dataset) in ARRAYS:
+            self.notes.append(Note(name, "read in whole batches"))
+            return self._table([array_column(dataset)], None, pending)
         owner = getitem_owner(dataset)
         if owner not in VISION_DATASETS and owner not in self._RULES:
             raise Unrecognised("its __getitem__ is not a stock one that we know")
@@ -69,11 +72,12 @@ class _Translator:
         self.notes.append(Note(name, "read in whole batches"))
         if owner in VISION_DATASETS:
             columns = VISION_DATASETS[owner](dataset)
-            return self._table(columns, [*_transforms_of(dataset), *pending])
+            return self._table(columns, (None, None), [*_transforms_of(dataset), *pending])
         return self._RULES[owner](self, dataset, pending)
 
     def _tensors(self, dataset: Any, pending: list[_Pending]) -> Source:
-        return self._table([tensor_column(t) for t in attribute(dataset, "tensors")], pending)
+        columns = [tensor_column(tensor) for tensor in attribute(dataset, "tensors")]
+        return self._table(columns, (None,) * len(columns), pending)
 
     def _transformed(self, dataset: Any, pending: list[_Pending]) -> Source:
         joint = attribute(dataset, "joint")
@@ -102,13 +106,13 @@ class _Translator:
         source = Stacked(parts, names)
         return self._finish(source, [(entry, "it takes a whole sample") for entry in pending])
 
-    def _table(self, columns: list[Column], pending: list[_Pending]) -> Source:
+    def _table(self, columns: list[Column], layout: Any, pending: list[_Pending]) -> Source:
         if len({len(column.stored) for column in columns}) != 1:
             raise Unrecognised("its fields have different lengths")
         # Steps fuse up to the first of the user's own that touches their field.
         runs: dict[int, list[Any]] = {}
         for field, steps in pending:
-            if field is None:
+            if field is None or isinstance(layout, dict):
                 break
             if field < len(columns):
                 runs.setdefault(field, []).extend(steps)
@@ -125,7 +129,7 @@ class _Translator:
             if steps[taken:]:
                 obstacle = None if field is None else obstacles.pop(field, None)
                 rest.append((_Pending(field, steps[taken:]), obstacle))
-        return self._finish(Table(columns), rest)
+        return self._finish(Table(columns, layout), rest)
 
     def _fuse(self, column: Column, steps: list[Any]) -> tuple[Column, int, str | None]:
         """`column` after the first of `steps`; how many those are; and what stopped the rest."""

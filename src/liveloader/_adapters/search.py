@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import Dataset
@@ -59,9 +59,9 @@ def random_step_in(dataset: Any) -> str | None:
     return None
 
 
-def tell_epoch(dataset: Any, epoch: int) -> bool:
-    """Call `set_epoch` on a dataset and on those inside it. True if any has the method."""
-    told, waiting, seen = False, [dataset], set()
+def tell_epoch(datasets: Iterable[Any], epoch: int) -> bool:
+    """Call `set_epoch` on these datasets and on those inside them. True if any has the method."""
+    told, waiting, seen = False, list(datasets), set()
     while waiting:
         current = waiting.pop()
         if id(current) in seen:

@@ -19,6 +19,7 @@ from .forms import Form
 from .stock import Unrecognised
 
 _SEED_STEP = 0x2545F4914F6CDD1D
+Outs = Sequence[Array | None]
 
 
 class Input(NamedTuple):
@@ -67,10 +68,8 @@ class Source(ABC):
     """A sample's tuples and dicts, with None for each value."""
 
     @abstractmethod
-    def fill(
-        self, rows: Integers, slots: Integers | None, outs: Sequence[Array], draws: Draws
-    ) -> None:
-        """Write samples `rows` to `slots` of `outs`, which has an array for each form.
+    def fill(self, rows: Integers, slots: Integers | None, outs: Outs, draws: Draws) -> None:
+        """Write samples `rows` to `slots` of `outs`, which has an array or None for each form.
 
         No `slots` means all of them in turn.
         """
@@ -81,30 +80,29 @@ class Source(ABC):
 
 
 class Table(Source):
-    """Samples that are tuples, with a column for each field."""
+    """A column for each field. Samples are tuples, dicts, or with no `layout` single values."""
 
-    def __init__(self, columns: Sequence[Column]) -> None:
-        self._columns = columns
+    def __init__(self, columns: Sequence[Column], layout: Any) -> None:
+        self._columns, self.layout = columns, layout
         self.forms = [column.form for column in columns]
-        self.layout = (None,) * len(columns)
 
-    def fill(
-        self, rows: Integers, slots: Integers | None, outs: Sequence[Array], draws: Draws
-    ) -> None:
+    def fill(self, rows: Integers, slots: Integers | None, outs: Outs, draws: Draws) -> None:
         seed, positions, inputs = draws
         for field, (stored, _, program, _) in enumerate(self._columns):
-            if inputs is None or inputs.field == field:
+            if (out := outs[field]) is not None and (inputs is None or inputs.field == field):
                 if inputs is not None:
                     stored, rows = self._columns[field].like(inputs.values), inputs.rows[slots]
                 if program is None:
-                    stored.gather(rows, slots, outs[field])
+                    stored.gather(rows, slots, out)
                 else:
-                    program.write(stored, rows, slots, positions, seed, outs[field])
+                    program.write(stored, rows, slots, positions, seed, out)
             if program is not None:
                 seed = _later_seed(seed, 1)
 
     def sample(self, row: int, values: Iterator[Any]) -> Any:
-        return tuple([next(values) for _ in self._columns])
+        if type(self.layout) is tuple:
+            return tuple([next(values) for _ in self.layout])
+        return next(values) if self.layout is None else {key: next(values) for key in self.layout}
 
 
 class Picked(Source):
@@ -114,9 +112,7 @@ class Picked(Source):
         self._inner, self._indices = inner, indices
         self.forms, self.layout = inner.forms, inner.layout
 
-    def fill(
-        self, rows: Integers, slots: Integers | None, outs: Sequence[Array], draws: Draws
-    ) -> None:
+    def fill(self, rows: Integers, slots: Integers | None, outs: Outs, draws: Draws) -> None:
         self._inner.fill(self._indices[rows], slots, outs, draws)
 
     def sample(self, row: int, values: Iterator[Any]) -> Any:
@@ -135,9 +131,7 @@ class Joined(Source):
         self._starts = [0, *ends]
         self._ends = np.array(ends, dtype=np.int64)
 
-    def fill(
-        self, rows: Integers, slots: Integers | None, outs: Sequence[Array], draws: Draws
-    ) -> None:
+    def fill(self, rows: Integers, slots: Integers | None, outs: Outs, draws: Draws) -> None:
         rows = within(rows, self._starts[-1])
         ascending = rows.argsort()
         rows, slots = rows[ascending], ascending if slots is None else slots[ascending]
@@ -163,9 +157,7 @@ class Stacked(Source):
     def _pack(self, items: list[Any]) -> Any:
         return tuple(items) if self._names is None else dict(zip(self._names, items, strict=True))
 
-    def fill(
-        self, rows: Integers, slots: Integers | None, outs: Sequence[Array], draws: Draws
-    ) -> None:
+    def fill(self, rows: Integers, slots: Integers | None, outs: Outs, draws: Draws) -> None:
         if draws.inputs is not None:
             raise Unrecognised("the input of its transform is a whole sample")
         for part in self._parts:
@@ -184,9 +176,7 @@ class Finished(Source):
         self._inner, self._steps = inner, steps
         self.forms, self.layout = inner.forms, inner.layout
 
-    def fill(
-        self, rows: Integers, slots: Integers | None, outs: Sequence[Array], draws: Draws
-    ) -> None:
+    def fill(self, rows: Integers, slots: Integers | None, outs: Outs, draws: Draws) -> None:
         self._inner.fill(rows, slots, outs, draws)
 
     def sample(self, row: int, values: Iterator[Any]) -> Any:

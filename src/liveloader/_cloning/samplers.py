@@ -10,7 +10,7 @@ import torch
 from torch.utils import data
 from torch.utils.data import BatchSampler, Dataset
 
-from .._plan import NOT_RANDOM, nested_samplers, resize_obstacle
+from .._plan import NOT_RANDOM, arranger_of, nested_samplers, resize_obstacle
 from .errors import CannotClone, full_name
 
 SHARD = "accelerate.data_loader.BatchSamplerShard"
@@ -113,6 +113,12 @@ def _batch_sampler(
     sampler = _sampler(groups.sampler, changes, generator, copier)
     size = changes.get("batch_size", groups.batch_size)
     stock = BatchSampler(sampler, size, changes.get("drop_last", groups.drop_last))
+    if (
+        size != groups.batch_size
+        and "sampler" not in changes
+        and (arranger := arranger_of(sampler))
+    ):
+        stock.sampler = sampler = arranger._resized(size)
     if size != groups.batch_size and "sampler" not in changes and (why := resize_obstacle(stock)):
         raise CannotClone(
             f"batch_size cannot be {size}: {why}".replace("Make a loader with", "Pass")

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import IN_NUMPY, as_array, as_tensor
+from .._arrays import IN_NUMPY, as_array, as_tensor, numbers_of
 from .._types import Array
 from .column import boxed
 
@@ -100,9 +100,7 @@ class Leaf(NamedTuple):
                 raise TypeError("the dataset gives a tensor, but got a PIL image")
         if not isinstance(value, Tensor):
             return np.asarray(value)
-        if value.dtype not in IN_NUMPY:
-            value = value.float()
-        array: Array = value.numpy(force=True)
+        array = numbers_of(value)
         if self.kind == "image" and array.ndim == 3 + batched:  # a tensor has its channels first
             array = np.moveaxis(array, -3, -1)
             return array[..., 0] if array.shape[-1] == 1 else array

@@ -13,7 +13,8 @@ import numpy as np
 
 from .._types import Array, Integers
 from .column import Column
-from .schema import Schema, build
+from .leaves import Leaf
+from .schema import Schema, build, leaves_of
 from .slots import NO_SLOT
 
 Layer: TypeAlias = Literal["before", "after", "labels", "exclusion"]
@@ -52,6 +53,24 @@ class ColumnPatch(NamedTuple):
 
     def value(self, number: int) -> Any:
         return build(self.schema, (leaf[self.slots[number]] for leaf in self.leaves))
+
+    def values_of(self, field: Any) -> Any:
+        """The values of a field for all its rows, or None if it leaves that field alone."""
+        if self.field not in (None, field):
+            return None
+        schema, leaves = self.schema, self.leaves
+        if self.field is None:
+            number = schema.keys.index(field)
+            first = sum(1 for child in schema.children[:number] for _ in leaves_of(child))
+            schema, leaves = schema.children[number], leaves[first:]
+        if isinstance(schema, Leaf):
+            return leaves[0][self.slots]
+        return [build(schema, (leaf[slot] for leaf in leaves)) for slot in self.slots]
+
+    def picked(self, rows: Integers) -> ColumnPatch:
+        numbers = self.rows.searchsorted(rows)
+        (edited,) = (self.rows.take(numbers, mode="clip") == rows).nonzero()
+        return self._replace(rows=edited, slots=self.slots[numbers[edited]])
 
     def __reduce__(self) -> tuple[Any, ...]:
         leaves = [leaf[self.slots] for leaf in self.leaves]
@@ -173,6 +192,17 @@ class Edits:
             slots = np.full(len(indices), NO_SLOT) if column is None else column.slots.get(indices)
         excluded: Array = slots != NO_SLOT
         return excluded
+
+    def has_values(self) -> bool:
+        return len(self._columns) > self.excludes_any()
+
+    def are_relabelled(self, indices: Integers) -> Array:
+        relabelled = np.zeros(len(indices), dtype=bool)
+        with _lock:
+            for place, column in self._columns.items():
+                if place.layer == "labels":
+                    relabelled |= column.slots.get(indices) != NO_SLOT
+        return relabelled
 
     def excluded(self) -> Integers:
         """The same array until the next change."""

@@ -61,12 +61,19 @@ class IndexedEngine(Engine):
 
     def _circumstances(self) -> tuple[object, ...]:
         settings = self._settings
-        return settings.batch_size, settings.told, settings.edits, self.successors
+        return (
+            settings.batch_size,
+            settings.told,
+            settings.edits,
+            self.successors,
+            self._plan.basis(),
+        )
 
     def _replan(self) -> None:
-        self._planned_for = self._circumstances()
-        self._edits = cast(Edits, self._settings.edits)
-        self._revision = self._edits.revision
+        edits = cast(Edits, self._settings.edits)
+        revision, circumstances = edits.revision, self._circumstances()
+        self._plan.follow(self._progress.cursor)
+        self._planned_for, self._edits, self._revision = circumstances, edits, revision
         for job in self._window:
             self._workers.discard(job)
         if self._workers is not (successors := self.successors):

@@ -49,7 +49,7 @@ class Stored:
         array = self.array
         if slots is not None:
             out[slots] = array[rows]
-        elif array.ndim > 1 and array.flags.c_contiguous and array.flags.aligned:
+        elif array.dtype == out.dtype and array.flags.c_contiguous and array.flags.aligned:
             # `take` copies any other array whole, and its output too unless it may clip.
             array.take(within(rows, len(array)), axis=0, out=out, mode="clip")
         else:

@@ -92,7 +92,8 @@ class Sweep:
     def _load(self) -> Callable[..., None]:
         nothing = Stored(np.empty((0, 1, 1, 1), self._source_type)).flat()
         images = _kernels.load(
-            lambda images: self._run(images.augment, *nothing, _NONE, _NONE, _NONE, 0, _NO_FORMULA)
+            "images",
+            lambda images: self._run(images.augment, *nothing, _NONE, _NONE, _NONE, 0, _NO_FORMULA),
         )
         augment: Callable[..., None] = images.augment
         return augment

@@ -16,19 +16,19 @@ _importing = threading.RLock()
 _held_over_fork = threading.local()
 
 
-def load(first_use: Callable[[ModuleType], object]) -> ModuleType:
-    """The module of image kernels, once `first_use` has had those that it calls compiled."""
+def load(name: str, first_use: Callable[[ModuleType], object]) -> ModuleType:
+    """A module of kernels, once `first_use` has had those that it calls compiled."""
     with _importing:
         # Numba allocates enough to set off full collections, each of which walks all of torch.
         collecting = gc.isenabled()
         gc.disable()
         try:
-            images = importlib.import_module(_IMAGES)
-            first_use(images)
+            module = importlib.import_module(f"{__name__}.{name}")
+            first_use(module)
         finally:
             if collecting:
                 gc.enable()
-    return images
+    return module
 
 
 def is_loaded() -> bool:

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import simd
+from .hashing import GOLDEN, stream, uniform
 from .jit import helper, kernel
 from .simd import LANES
 
@@ -29,15 +30,6 @@ output is pixel `maps[START + k * SPACING + i]` of its input, or the fill if tha
 
 # Unsigned indices spare Numba's test for a negative one, which keeps loops from vectorising.
 _u = np.uint64
-_GOLDEN = _u(0x9E3779B97F4A7C15)
-
-
-@helper
-def _mix(x: np.uint64) -> np.uint64:
-    """SplitMix64's finaliser."""
-    x = (x ^ (x >> _u(30))) * _u(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> _u(27))) * _u(0x94D049BB133111EB)
-    return x ^ (x >> _u(31))
 
 
 @helper
@@ -165,12 +157,12 @@ def augment(
         if (row < 0) | (row >= count) | (to < 0) | (to + image.size > out.size):
             raise IndexError("a row or slot is out of range")
         if positions.size:
-            state = _mix(_mix(_u(seed)) + _u(positions[slot]) * _GOLDEN)
+            state = stream(seed, positions[slot])
             for move in range(odds.size):
-                state += _GOLDEN
-                uniform = np.int64(_mix(state) >> _u(11)) * 2.0**-53
-                evenly = np.int64(uniform * moves[move, CHOICES])
-                choices[move] = evenly if odds[move] < 0 else uniform < odds[move]
+                state += GOLDEN
+                drawn = uniform(state)
+                evenly = np.int64(drawn * moves[move, CHOICES])
+                choices[move] = evenly if odds[move] < 0 else drawn < odds[move]
         if _trace(moves, maps, choices, pixels):
             for channel in range(fill.size):
                 value = fill[channel]

@@ -10,6 +10,7 @@ from .._maker import Recipe, Route
 from .._types import Made, Maker
 from .._workers import Inline, Launch, Processes, Threads, Workers, choose_pinning
 from . import datapipes
+from .negatives import negative_recipe
 
 if TYPE_CHECKING:
     from .loader import DataLoader
@@ -45,6 +46,7 @@ def recipe_of(loader: DataLoader[Any]) -> Recipe:
         loader._options.fuse,
         loader._options.on_error,
         loader._runtime.settings.told,
+        negative_recipe(loader),
     )
 
 
@@ -62,7 +64,8 @@ def choose_workers(loader: DataLoader[Any], route: Route) -> tuple[type[Workers]
 def start_crew(loader: DataLoader[Any], base_seed: int) -> Crew:
     """Workers for the dataset as it is now."""
     pin = choose_pinning(loader.pin_memory, loader.pin_memory_device)
-    prepared = recipe_of(loader).prepare(loader._runtime.buffers)
+    recipe = recipe_of(loader)
+    prepared = recipe.prepare(loader._runtime.buffers)
     kind, description = choose_workers(loader, prepared.route)
     # Workers inherit what is loaded here, and so need not load it on the timeout's clock.
     prepared.warm_up(bool(loader.timeout) or loader._runtime.journal.samples >= WORTH_LOADING)
@@ -78,7 +81,7 @@ def start_crew(loader: DataLoader[Any], base_seed: int) -> Crew:
             workers = Threads(_pinning(prepared.maker, pin), count, prefetch_factor, loader.timeout)
         else:
             init = datapipes.sharding_init(loader.dataset, loader.worker_init_fn)
-            launch = Launch(recipe_of(loader), count, base_seed, init)
+            launch = Launch(recipe, count, base_seed, init)
             context = loader.multiprocessing_context
             workers = Processes(launch, prefetch_factor, loader.timeout, context, pin)
     persistent = loader.persistent_workers and kind is not Inline

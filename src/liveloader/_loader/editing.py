@@ -13,14 +13,17 @@ import torch
 from torch.utils.data import _DatasetKind
 
 from .._adapters import open_sample, part_finder
+from .._arrays import numbers_of
 from .._edits import Layer, check_count
 from .._fields import TARGET, with_field
 from .._keys import as_indices
 from .._maker import edited_sample, edits_by_row, overlaid
 from .._messages import name_key
+from .._plan import is_weighted
 from .._randomness import globals_kept, mix, on_main_thread, seed_globals
 from .._types import Array, Integers
 from .aims import Aim, aim_labels, aim_values
+from .epochs import sampler_of
 from .templates import Templates
 
 if TYPE_CHECKING:
@@ -115,6 +118,26 @@ class Editor:
             raise ValueError(f"what should be one of {list(_LAYERS)}, but got {what!r}")
         indices = _checked(loader, given, "revert", or_below=loader._options.edits.length)[0]
         loader._options.edits.revert(indices, _LAYERS[what])
+
+    def reweight(self, loader: DataLoader[Any], given: Any, weights: Any) -> None:
+        sampler = sampler_of(loader)
+        if not is_weighted(sampler):
+            raise TypeError(
+                f"reweight needs torch's WeightedRandomSampler, but this loader has a "
+                f"{type(sampler).__name__}. Pass sampler=WeightedRandomSampler(weights, count)."
+            )
+        indices = _checked(loader, given, "reweight")[0]
+        numbers = numbers_of(weights)
+        if numbers.dtype.kind not in "biuf":
+            raise TypeError(f"weights should be real numbers, but got {name_key(weights)}")
+        if numbers.ndim and numbers.shape not in ((len(indices),), (len(indices), 1)):
+            raise ValueError(f"got {len(indices)} indices but weights of shape {numbers.shape}")
+        if not len(indices):
+            return
+        if (last := indices.max()) >= len(sampler.weights):
+            raise IndexError(f"index {last} is beyond the sampler's {len(sampler.weights)} weights")
+        numbers = np.broadcast_to(numbers.reshape(-1).astype(np.float64), indices.shape)
+        loader._runtime.weights.put(sampler, indices, numbers)
 
     def fetch(self, loader: DataLoader[Any], given: Any, before: bool, edited: bool) -> list[Any]:
         indices = _checked(loader, given, "fetch")[0]

@@ -9,7 +9,7 @@ from torch.utils.data import BatchSampler, IterableDataset
 
 from .._engine import Engine, IndexedEngine, Progress, StreamedEngine
 from .._maker import StreamMaker
-from .._plan import Plan, draw_seed, order_of, rank_of
+from .._plan import Arranged, Order, Plan, arranger_of, draw_seed, order_of, rank_of
 from .._randomness import mix
 from .._types import Settings
 from .._workers import Processes
@@ -54,7 +54,13 @@ def new_progress(
         settings.batch_sampler = BatchSampler([], loader.batch_size, loader.drop_last)
     if not isinstance(loader.dataset, IterableDataset):
         order_seed = None if seed is None else mix(seed, epoch, _ORDER)
-        plan = Plan(order_of(sampler_of(loader), order_seed, length, grouped=grouped), settings)
+        sampler, runtime = sampler_of(loader), loader._runtime
+        order: Order
+        if stock is not None and (arranger := arranger_of(sampler)):
+            order = Arranged(runtime.grouping(loader), arranger.generator, order_seed, settings)
+        else:
+            order = order_of(sampler, order_seed, length, runtime.weights, grouped=grouped)
+        plan = Plan(order, settings, loader.dataset)
     return Progress(epoch, seed, settings, plan, loader.num_workers)
 
 
@@ -73,21 +79,20 @@ def begin_epoch(loader: DataLoader[Any], progress: Progress, kept: Crew | None) 
     elif progress.base_seed is None:
         _draw_as_torch(loader, progress)
     assert progress.base_seed is not None
+    settings, plan = loader._runtime.settings, progress.plan
+    if plan is not None:
+        plan.seed, plan.seeded = progress.base_seed, progress.seed is not None
+        plan.pad_last, plan.on_error = loader._options.pad_last, loader._options.on_error
+        plan.follow(progress.cursor)  # it may raise, and is best done before any fork
     crew = _crew_for(loader, progress, progress.base_seed, kept)
 
     engine: Engine
-    settings, plan = loader._runtime.settings, progress.plan
     if plan is None:
         options = {"in_order": loader.in_order, "pad_last": loader._options.pad_last}
         engine = StreamedEngine(progress, crew.workers, **options)
         if isinstance(crew.inline_maker, StreamMaker):
             crew.inline_maker.begin(engine.task(0))
     else:
-        plan.seed, plan.seeded = progress.base_seed, progress.seed is not None
-        plan.pad_last, plan.substitutes = (
-            loader._options.pad_last,
-            loader._options.on_error == "substitute",
-        )
         engine = IndexedEngine(progress, crew.workers, in_order=loader.in_order)
     engine.prefetch()
     return Epoch(
@@ -131,5 +136,4 @@ def _crew_for(loader: DataLoader[Any], progress: Progress, seed: int, kept: Crew
 
 
 def _stream_length(dataset: Any, settings: Settings) -> int:
-    whole, rest = divmod(len(dataset), settings.batch_size)
-    return whole + (rest > 0 and not settings.drop_last)
+    return settings.batches_of(len(dataset))

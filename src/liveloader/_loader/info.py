@@ -7,10 +7,12 @@ import torch
 
 from .._keys import as_indices
 from .._messages import name_keys
-from .._types import Keys
+from .._types import Integers, Keys
 
 if TYPE_CHECKING:
     from .._engine import Progress
+
+_NO_NEGATIVES: list[torch.Tensor | None] = [None] * 3
 
 
 class BatchInfo:
@@ -22,14 +24,24 @@ class BatchInfo:
     """
 
     # Neither a tuple nor a dataclass, since trainers would move those to their device.
-    __slots__ = ("_indices", "_keys", "_mask", "_place", "_size", "epoch", "position")
+    __slots__ = ("_indices", "_keys", "_mask", "_negatives", "_place", "_size", "epoch", "position")
 
-    def __init__(self, keys: Keys, pad_to: int, progress: Progress) -> None:
+    def __init__(
+        self, keys: Keys, pad_to: int, progress: Progress, negatives: Integers | None = None
+    ) -> None:
         self.epoch, self.position = progress.epoch, progress.cursor.position
         self._place = progress, progress.cursor
         self._keys, self._size = keys, max(pad_to, len(keys))
         self._indices: Any = None
         self._mask: torch.Tensor | None = None
+        self._negatives: list[torch.Tensor | None] = _NO_NEGATIVES
+        if negatives is not None:
+            plan = progress.plan
+            assert plan is not None and plan.pool is not None
+            anchors = plan.indices(keys)
+            if pad_to > len(keys):
+                anchors = np.pad(anchors, (0, pad_to - len(keys)), "edge")
+            self._negatives = list(map(torch.from_numpy, plan.pool.describe(anchors, negatives)))
 
     @property
     def indices(self) -> torch.Tensor:
@@ -54,6 +66,24 @@ class BatchInfo:
         if self._mask is None:
             self._mask = torch.from_numpy(np.arange(self._size) < len(self._keys))
         return self._mask
+
+    @property
+    def negative_indices(self) -> torch.Tensor | None:
+        """The negatives' rows in their source: int64, `[B, k]`, or `[k]` if they are shared."""
+        return self._negatives[0]
+
+    @property
+    def negative_log_q(self) -> torch.Tensor | None:
+        """The log of the chance that one draw gives each negative: float32, of the same shape.
+
+        It is among the rows that are valid for the anchor, or among all if they are shared.
+        """
+        return self._negatives[1]
+
+    @property
+    def negative_mask(self) -> torch.Tensor | None:
+        """`[B, k]`, and false where a shared negative is not valid for a row."""
+        return self._negatives[2]
 
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
         """A copy describes the batch, and has no tie to the running epoch."""

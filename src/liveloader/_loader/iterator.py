@@ -73,8 +73,10 @@ class LoaderIterator(_BaseDataLoaderIter):
                 stacklevel=2,
             )
         if not epoch.with_info:
-            return made.batch
-        return made.batch, BatchInfo(keys, pad_to, epoch.progress)
+            return made.batch if made.negatives is None else tuple(made.batch)
+        if made.negatives is None:
+            return made.batch, BatchInfo(keys, pad_to, epoch.progress)
+        return *made.batch, BatchInfo(keys, pad_to, epoch.progress, made.negatives)
 
     def __len__(self) -> int:
         progress = self.epoch.progress

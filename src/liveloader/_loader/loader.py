@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import copy
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -12,6 +13,8 @@ from .options import Options, checked
 
 if TYPE_CHECKING:
     from .._edits import Edits
+    from .._negatives import Negatives
+    from .._plan import Weights
     from .crew import Crew
     from .info import BatchInfo
     from .iterator import LoaderIterator
@@ -31,7 +34,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         seed: Makes the stream a function of this number alone: the same for any worker count,
             batch size and resume point. The training loop's random states are left untouched.
         fuse: False runs the dataset and its transforms exactly as written.
-        with_info: True yields `(batch, info)`, where `info` is a `BatchInfo`.
+        negatives: A `Negatives`, to yield `(batch, negatives)`.
+        with_info: True adds an `info` to what is yielded, which is a `BatchInfo`.
         pad_last: True gives every batch the same size, by repeating its last row. `info.mask`
             marks the real ones.
         on_error: What becomes of a sample that raises: "raise", "skip", which shortens its batch,
@@ -44,6 +48,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     seed: int | None
     fuse: bool
+    negatives: Negatives | None
     with_info: bool
     pad_last: bool
     on_error: OnError
@@ -76,6 +81,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         in_order: bool = True,
         seed: int | None = None,
         fuse: bool = True,
+        negatives: Negatives | None = None,
         with_info: bool = False,
         pad_last: bool = False,
         on_error: OnError = "raise",
@@ -105,6 +111,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self._set_options(
             seed=seed,
             fuse=fuse,
+            negatives=negatives,
             with_info=with_info,
             pad_last=pad_last,
             on_error=on_error,
@@ -124,18 +131,21 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             if shown and not hasattr(type(self), name):
                 vars(self)[name] = value
 
-    def _start_afresh(self, next_epoch: int) -> None:
-        from .runtime import Runtime  # most of the library, which a mere import need not pay for
+    def _start_afresh(self, next_epoch: int, weights: Weights | None = None) -> None:
+        # Most of the library, which a mere import need not pay for.
+        from .identities import check_fit
+        from .runtime import Runtime
 
-        vars(self).update(_runtime=Runtime(self._options.edits, next_epoch), _iterator=None)
+        check_fit(self)
+        runtime = Runtime(self._options.edits, next_epoch, weights)
+        vars(self).update(_runtime=runtime, _iterator=None)
 
     def __setattr__(self, name: str, value: Any) -> None:
         started = "_runtime" in vars(self)
         if started and name == "batch_size" and vars(self)["_DataLoader__initialized"]:
             self._runtime.resize(self, value)
         elif started and name in Options._fields and type(self) is DataLoader:
-            self._set_options(**{name: value})
-            self._runtime.settings.edits = self._options.edits
+            self._runtime.set_option(self, name, value)
         else:
             super().__setattr__(name, value)
 
@@ -179,6 +189,13 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         """Undo the edits of these samples: all of them, or those of one kind."""
         self._runtime.editor.revert(self, indices, what)
 
+    def reweight(self, indices: Any, weights: Any) -> None:
+        """Draw these samples with these weights from the next batch on. One may serve for all.
+
+        It needs torch's `WeightedRandomSampler`, whose own `weights` are left as they are.
+        """
+        self._runtime.editor.reweight(self, indices, weights)
+
     def fetch(self, indices: Any, before_transform: bool = False, edited: bool = True) -> list[Any]:
         """Read these samples in this process, outside the epoch. They are the caller's."""
         return self._runtime.editor.fetch(self, indices, before_transform, edited)
@@ -194,7 +211,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self._runtime.set_epoch(self, operator.index(epoch))
 
     def state_dict(self, after: BatchInfo | None = None, edits: bool = True) -> dict[str, Any]:
-        """The loader's place and edits, as tensors and plain containers.
+        """The loader's place, weights and edits, as tensors and plain containers.
 
         Args:
             after: The info of the last batch that was really used, where a wrapper reads ahead
@@ -208,8 +225,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next `iter()` go on where `state` was saved. Running epochs end.
 
-        Restores the epoch, position, seed and edits, and never the batch size. If the state does
-        not fit, this raises `ValueError` and changes nothing.
+        Restores the epoch, position, seed, weights and edits, and never the batch size. If the
+        state does not fit, this raises `ValueError` and changes nothing.
         """
         from .state import load
 
@@ -230,9 +247,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         """A copy has the options of this loader, and none of its workers or running epochs."""
         if "_runtime" not in vars(self):  # a subclass that never called our constructor
             return vars(self)
-        return {**vars(self), "_runtime": self._runtime.next_epoch, "_iterator": None}
+        kept = self._runtime.next_epoch, copy.copy(self._runtime.weights)
+        return {**vars(self), "_runtime": kept, "_iterator": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if "_runtime" in state:
-            self._start_afresh(next_epoch=state["_runtime"])
+            self._start_afresh(*state["_runtime"])

@@ -11,6 +11,7 @@ from .._types import OnError
 
 if TYPE_CHECKING:
     from .._edits import Edits
+    from .._negatives import Negatives
 
 
 class Options(NamedTuple):
@@ -18,6 +19,7 @@ class Options(NamedTuple):
 
     seed: int | None
     fuse: bool
+    negatives: Negatives | None
     with_info: bool
     pad_last: bool
     on_error: OnError
@@ -30,6 +32,8 @@ def checked(loader: Any, name: str, value: Any) -> Any:
     """What to store for an option."""
     if name == "edits":
         return _edits(loader, value)
+    if name == "negatives" and value is not None:
+        _check_negatives(loader, value)
     if name == "seed" and isinstance(value, np.integer):
         value = int(value)
     if name in ("fuse", "with_info", "pad_last") and not isinstance(value, bool):
@@ -55,6 +59,20 @@ def checked(loader: Any, name: str, value: Any) -> Any:
     ):
         raise ValueError(f"label_field should be a position or a key, but got {value!r}")
     return value
+
+
+def _check_negatives(loader: Any, negatives: Any) -> None:
+    from .._negatives import Negatives, is_indexed
+
+    if not isinstance(negatives, Negatives):
+        raise ValueError(f"negatives should be None or Negatives(k), but got {negatives!r}")
+    if not is_indexed(loader.dataset):
+        raise ValueError(
+            f"negatives are drawn for rows that have an index, which those of a "
+            f"{type(loader.dataset).__name__} have not. Use a map-style dataset with a length."
+        )
+    if loader.batch_sampler is None:
+        raise ValueError("negatives are drawn for batches: pass a batch_size other than None.")
 
 
 def _edits(loader: Any, edits: Any) -> Edits:

@@ -12,14 +12,16 @@ from .._adapters import tell_epoch
 from .._edits import Edits
 from .._engine import IndexedEngine, Progress
 from .._maker import BufferPool
-from .._plan import nested_samplers, resize_obstacle
+from .._plan import Weights, arranger_of, nested_samplers, resize_obstacle
 from .._randomness import mix
 from .._types import Cursor, Settings
 from .._workers import Processes
 from .crew import Crew, choose_workers, recipe_of, start_crew
 from .editing import Editor
-from .epochs import begin_epoch, groups_of, new_progress, stock_batcher
+from .epochs import begin_epoch, groups_of, new_progress, sampler_of, stock_batcher
+from .identities import LiveGrouping, check_fit
 from .iterator import LoaderIterator
+from .negatives import LivePool, negative_recipe
 from .report import Journal, Report
 
 if TYPE_CHECKING:
@@ -29,11 +31,14 @@ if TYPE_CHECKING:
 class Runtime:
     """Holds no reference to its loader, so that dropping the loader stops the workers at once."""
 
-    def __init__(self, edits: Edits, next_epoch: int) -> None:
+    def __init__(self, edits: Edits, next_epoch: int, weights: Weights | None) -> None:
         self.settings = Settings(None, edits)
         self.journal = Journal()
         self.buffers = BufferPool()
         self.editor = Editor()
+        self.weights = weights or Weights()
+        self._grouping: LiveGrouping | None = None
+        self._pool: LivePool | None = None
         self.next_epoch = next_epoch
         self.latest: Progress | None = None
         """The epoch that was begun last, unless another has been set or restored since."""
@@ -53,8 +58,12 @@ class Runtime:
         if obstacle := resize_obstacle(groups_of(loader)):
             raise ValueError(f"batch_size cannot be set to {size}: {obstacle}")
         assert current is not None
-        # A new one, since wrappers and other loaders may share the old.
-        resized = BatchSampler(current.sampler, size, current.drop_last)
+        # New ones, since wrappers and other loaders may share the old.
+        sampler = current.sampler
+        if arranger := arranger_of(sampler):
+            self.grouping(loader)().check(size)
+            sampler = arranger._resized(size)
+        resized = BatchSampler(sampler, size, current.drop_last)
         vars(loader).update(
             batch_size=size,
             batch_sampler=resized,
@@ -63,10 +72,43 @@ class Runtime:
         )
         self.settings.batch_sampler = resized
 
+    def set_option(self, loader: DataLoader[Any], name: str, value: Any) -> None:
+        before = getattr(loader._options, name)
+        loader._set_options(**{name: value})
+        self.settings.edits = loader._options.edits
+        if name == "negatives" and value is not before:
+            try:
+                negative_recipe(loader)
+                self.refresh(loader)
+            except BaseException:
+                loader._set_options(negatives=before)
+                raise
+
+    def grouping(self, loader: DataLoader[Any]) -> LiveGrouping:
+        if self._grouping is None:
+            self._grouping = LiveGrouping(self.settings)
+            self._grouping.look_again(loader)
+        return self._grouping
+
+    def _look_again(self, loader: DataLoader[Any]) -> None:
+        """Have identities and negatives follow changes made directly to the dataset."""
+        if self._grouping is not None:
+            self._grouping.look_again(loader)
+        negatives, pool = loader._options.negatives, self._pool
+        if negatives is None:
+            pool = None
+        else:
+            if pool is None or pool.options is not negatives:
+                pool = LivePool(negatives, loader.dataset, self.settings)
+            pool.look_again(loader)
+        self.settings.negatives = self._pool = pool
+
     def iterate(
         self, loader: DataLoader[Any], rewound: LoaderIterator | None = None
     ) -> LoaderIterator:
         """Begin an epoch, with a new iterator unless one is to be `rewound`."""
+        check_fit(loader)
+        self._look_again(loader)
         kept: Crew | None = loader._iterator
         live = self._live()
         if kept is not None and not kept.workers.usable:
@@ -118,7 +160,8 @@ class Runtime:
         """The length of the newest running epoch, or of the next. None leaves it to torch."""
         running = [iterator for iterator in self.running() if not iterator.overtaken]
         progress = running[-1].epoch.progress if running else self.restored
-        if progress is None and self.settings.edits.excludes_any():
+        shortened = self.settings.edits.excludes_any() or self.weights.tree is not None
+        if progress is None and (shortened or arranger_of(sampler_of(loader))):
             progress = new_progress(loader, self.next_epoch, loader._options.seed)
         if progress is None or progress.plan is None:
             return None
@@ -134,7 +177,8 @@ class Runtime:
             if callable(getattr(sampler, "set_epoch", None)):
                 sampler.set_epoch(epoch)
         count = self.settings.told[0] + 1
-        if tell_epoch(loader.dataset, epoch) or count == 1:
+        source = getattr(loader._options.negatives, "source", None)
+        if tell_epoch([loader.dataset, source], epoch) or count == 1:
             self.settings.told = count, epoch
             self.editor.forget()
             # Processes hear of it with their next job. Other workers may hold what is now stale.
@@ -150,6 +194,9 @@ class Runtime:
                 "cannot be read again. Call it between epochs, or after close()."
             )
         self.editor.forget()
+        self._pool = None  # and with it the fields that were found by reading every sample
+        if running or self._grouping:
+            self._look_again(loader)
         kept = loader._iterator
         vars(loader)["_iterator"] = None
         if kept is not None and not any(i.epoch.crew.workers is kept.workers for i in running):

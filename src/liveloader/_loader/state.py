@@ -21,8 +21,10 @@ from .templates import Templates
 if TYPE_CHECKING:
     from .loader import DataLoader
 
-FORMAT, VERSION = "liveloader.state", 1
+FORMAT, VERSION = "liveloader.state", 2
 _CHECKED = ("length", "seed", "epoch", "finished", "position", "progress", "generators")
+_ADDED = {1: (), 2: ("weights",)}
+"""The keys that each version has beyond those."""
 
 
 def save(loader: DataLoader[Any], after: BatchInfo | None, with_edits: bool) -> dict[str, Any]:
@@ -45,10 +47,11 @@ def save(loader: DataLoader[Any], after: BatchInfo | None, with_edits: bool) -> 
         "generators": _save_generators(
             loader, between_epochs=progress is None or progress["order"] is None
         ),
+        "weights": runtime.weights.save(),
     }
     state = to_plain(state, "the state of the sampler or dataset")
     edits, edits_sum = _save_edits(loader._options.edits) if with_edits else (None, checksum(None))
-    total = checksum([state[key] for key in _CHECKED], edits_sum)
+    total = checksum([state[key] for key in (*_CHECKED, *_ADDED[VERSION])], edits_sum)
     return {"format": FORMAT, "version": VERSION, **state, "edits": edits, "checksum": total}
 
 
@@ -109,15 +112,16 @@ def _save_edits(edits: Edits) -> tuple[Any, int]:
 
 def load(loader: DataLoader[Any], state: Any) -> None:
     _check_format(state)
+    keys = *_CHECKED, *_ADDED[state["version"]]
     try:
-        intact = checksum([state[key] for key in _CHECKED], checksum(state["edits"]))
+        intact = checksum([state[key] for key in keys], checksum(state["edits"]))
         if intact != state["checksum"]:
             raise ValueError("its contents do not match their checksum")
     except (KeyError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"This state is damaged: {cause}. Load an earlier one.") from error
     try:
-        apply = _prepare(loader, from_plain({key: state[key] for key in (*_CHECKED, "edits")}))
+        apply = _prepare(loader, from_plain({key: state[key] for key in (*keys, "edits")}))
     except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise ValueError(f"This state does not fit this loader: {error}.") from error
     apply()
@@ -135,7 +139,7 @@ def _check_format(state: Any) -> None:
             f"This state is of format version {version}, which is newer than the version "
             f"{VERSION} that this release reads. Upgrade liveloader."
         )
-    if version != VERSION:
+    if type(version) is not int or version not in _ADDED:
         raise ValueError(f"This state is damaged: there is no format version {version!r}.")
 
 
@@ -156,6 +160,7 @@ def _prepare(loader: DataLoader[Any], state: dict[str, Any]) -> Callable[[], Non
     if state["edits"] is not None:
         edits = load_edits(state["edits"], dataset_schema)
     generators, sampler = state["generators"], sampler_of(loader)
+    load_weights = runtime.weights.prepare_load(state.get("weights"), sampler)
     if generators["loader"] is not None and loader.generator is not None:
         torch.Generator(loader.generator.device).set_state(generators["loader"])
 
@@ -167,6 +172,7 @@ def _prepare(loader: DataLoader[Any], state: dict[str, Any]) -> Callable[[], Non
         if generators["loader"] is not None and loader.generator is not None:
             loader.generator.set_state(generators["loader"])
         runtime.close(loader)
+        load_weights()
         loader._set_options(seed=state["seed"])
         runtime.restored_seed = generators["workers"]
         runtime.next_epoch, runtime.restored, runtime.latest = state["epoch"], progress, None

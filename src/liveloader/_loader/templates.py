@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from .._adapters import open_sample, random_step_in
+from .._catalog import LABEL_KEYS
 from .._edits import Template
 from .._messages import add_note
-from .._randomness import global_states, globals_kept, on_main_thread
+from .._randomness import global_states, globals_kept, on_main_thread, undisturbed
 from .._types import Array, Integers
 
-_LABEL_KEYS = ("label", "labels", "target")
 _PROBES = 8
 
 
@@ -22,17 +22,18 @@ class Templates:
     """Reads in the caller's process, and leaves its random states as they were."""
 
     def __init__(self, dataset: Any, near: int) -> None:
-        self._dataset, self._near = dataset, near
+        self.dataset, self._near = dataset, near
         self._samples: dict[bool, Any] = {}
         self._templates: dict[tuple[bool, Any], Template] = {}
         self._ragged: set[tuple[bool, Any, int]] = set()
+        self._probes: list[tuple[int, Any]] | None = None
         self._random_step: list[str | None] = []
 
     def sample(self, before: bool) -> Any:
         """That at `near`, unless it is broken."""
         if before not in self._samples:
             if before:
-                open_sample(self._dataset, self._near)
+                open_sample(self.dataset, self._near)
             self._samples[before] = next(self._readable(before, [self._near, *self._spread()]))
         return self._samples[before]
 
@@ -40,17 +41,33 @@ class Templates:
         """`field`, checked, and counted from the front."""
         if field is None:
             return None
-        sample = self.sample(before)
-        if isinstance(sample, Mapping):
-            fields = list(sample)
-        else:
-            fields = list(range(len(sample))) if isinstance(sample, tuple | list) else []
-            if type(field) is int and field < 0:
-                field += len(fields)
-        if isinstance(field, bool) or field not in fields:
+        if (found := self.find_field(field, before)) is None:
+            fields = self.field_names(before)
             has = f"have the fields {fields}" if fields else "have no fields"
             raise ValueError(f"{name}={field!r} is not a field of the samples, which {has}")
-        return fields[fields.index(field)]
+        return found
+
+    def field_names(self, before: bool = False) -> list[Any]:
+        sample = self.sample(before)
+        if isinstance(sample, Mapping):
+            return list(sample)
+        return list(range(len(sample))) if isinstance(sample, tuple | list) else []
+
+    def find_field(self, field: Any, before: bool = False) -> Any:
+        """None if there is no such field. A named tuple's go by position."""
+        sample, fields = self.sample(before), self.field_names(before)
+        if field in (names := getattr(sample, "_fields", ())):
+            return names.index(field)
+        if type(field) is int and field < 0 and not isinstance(sample, Mapping):
+            field += len(fields)
+        known = field in fields and not isinstance(field, bool)
+        return fields[fields.index(field)] if known else None
+
+    def probes(self) -> Iterator[tuple[int, Any]]:
+        """A few samples from all over the dataset, with their indices."""
+        if self._probes is None:
+            self._probes = list(self._read(False, self._spread()))
+        return iter(self._probes)
 
     def label_field(self, given: Any) -> Any:
         if given is not None:
@@ -58,7 +75,7 @@ class Templates:
         sample = self.sample(False)
         if isinstance(sample, tuple | list) and len(sample) == 2:
             return 1
-        keys = [key for key in _LABEL_KEYS if key in sample] if isinstance(sample, Mapping) else []
+        keys = [key for key in LABEL_KEYS if key in sample] if isinstance(sample, Mapping) else []
         return keys[0] if len(keys) == 1 else None
 
     def template(self, before: bool, field: Any) -> Template:
@@ -91,21 +108,21 @@ class Templates:
 
     def keeps_fields(self) -> bool:
         """Whether the fields are known to come out of the transform in their own places."""
-        opened = open_sample(self._dataset, self._near)
+        opened = open_sample(self.dataset, self._near)
         return opened.keeps_target and isinstance(self.sample(True), tuple)
 
     def random_step(self) -> str | None:
         """The name of a transform that is seen to be random."""
         if not self._random_step:
             drawn = "your transform" if self._transform_draws() else None
-            self._random_step.append(random_step_in(self._dataset) or drawn)
+            self._random_step.append(random_step_in(self.dataset) or drawn)
         return self._random_step[0]
 
     def _transform_draws(self) -> bool:
         if not on_main_thread():  # where training's own draws would show too
             return False
         with contextlib.suppress(Exception), globals_kept():
-            opened = open_sample(self._dataset, self._near)
+            opened = open_sample(self.dataset, self._near)
             sample, before = opened.read(), global_states()
             opened.finish(sample)
             after = global_states()
@@ -113,23 +130,26 @@ class Templates:
         return False
 
     def _spread(self) -> range:
-        length = len(self._dataset)
+        length = len(self.dataset)
         return range(0, length, max(1, length // _PROBES) | 1)
 
     def _readable(self, before: bool, indices: Iterable[int]) -> Iterator[Any]:
+        return (sample for _, sample in self._read(before, indices))
+
+    def _read(self, before: bool, indices: Iterable[int]) -> Iterator[tuple[int, Any]]:
         failure, found = None, False
         for index in indices:
             try:
-                with globals_kept() if on_main_thread() else contextlib.nullcontext():
-                    read = open_sample(self._dataset, index).read if before else None
-                    sample = read() if read else self._dataset[index]
+                with undisturbed():
+                    read = open_sample(self.dataset, index).read if before else None
+                    sample = read() if read else self.dataset[index]
             except Exception as error:
                 failure = failure or error
             else:
                 found = True
-                yield sample
+                yield index, sample
         if failure is not None and not found:
-            add_note(failure, "Raised while reading a sample, to learn the types for an edit.")
+            add_note(failure, "Raised while reading a sample, to learn its fields and types.")
             raise failure
 
 

@@ -1,12 +1,14 @@
 """From a task to a batch: fused, or sample by sample."""
 
 from .buffers import BufferPool
+from .negatives import NegativeRecipe
 from .reading import edited_sample, edits_by_row, overlaid
 from .recipe import Prepared, Recipe, Route
 from .stream import StreamMaker
 
 __all__ = [
     "BufferPool",
+    "NegativeRecipe",
     "Prepared",
     "Recipe",
     "Route",

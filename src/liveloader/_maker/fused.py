@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from .._adapters import Draws, Input, Source, Unrecognised
+from .._fields import only_fields
 from .._keys import as_indices
 from .._randomness import on_main_thread
 from .._types import Array, Integers, Made, Maker, Patch, Task
@@ -18,9 +19,11 @@ _LARGE_ROW = 8 << 10
 
 
 def _fill(
-    source: Source, task: Task, size: int, buffers: BufferPool
-) -> tuple[Integers, Integers, list[Array]] | None:
+    source: Source, task: Task, size: int, buffers: BufferPool, wanted: Sequence[int] | None = None
+) -> tuple[Integers, Integers, list[Any]] | None:
     """The rows and positions of a task, and for each form an array of `size` values at least.
+
+    Forms that are not `wanted` get None.
 
     None if the keys are such that only the dataset itself can answer, or say what is wrong.
     """
@@ -29,11 +32,13 @@ def _fill(
     if rows is None or positions is None or not len(rows):
         return None
     count = len(rows)
-    outs = [buffers.empty((max(count, size), *f.shape), f.array_type) for f in source.forms]
+    outs: list[Any] = [None] * len(source.forms)
+    for number in range(len(outs)) if wanted is None else wanted:
+        form = source.forms[number]
+        outs[number] = buffers.empty((max(count, size), *form.shape), form.array_type)
+    real = [None if out is None else out[:count] for out in outs] if size else outs
     try:
-        source.fill(
-            rows, None, [out[:count] for out in outs] if size else outs, Draws(task.seed, positions)
-        )
+        source.fill(rows, None, real, Draws(task.seed, positions))
     except IndexError:
         return None
     return rows, positions, outs
@@ -42,13 +47,21 @@ def _fill(
 class FusedMaker:
     """Goes from the stored values straight to the collated batch."""
 
-    def __init__(self, source: Source, buffers: BufferPool, as_written: Maker) -> None:
+    def __init__(
+        self, source: Source, fields: Sequence[Any] | None, buffers: BufferPool, as_written: Maker
+    ) -> None:
         self._source, self._buffers, self._as_written = source, buffers, as_written
-        self._flat = source.layout == (None,) * len(source.forms)
         self._leaves = _leaves_by_field(source.layout)
+        self._layout = source.layout if fields is None else only_fields(source.layout, fields)
+        self._wanted = [number for field in fields or [None] for number in self._leaves[field]]
+        self._flat = self._layout == (None,) * len(self._wanted)
+
+    def stacks(self) -> bool:
+        """Whether torch's collation of these values would give what this gives."""
+        return all(self._source.forms[number].stacks() for number in self._wanted)
 
     def __call__(self, task: Task) -> Made:
-        filled = _fill(self._source, task, task.pad_to, self._buffers)
+        filled = _fill(self._source, task, task.pad_to, self._buffers, self._wanted)
         if filled is None:
             return self._fall_back(task)
         rows, positions, outs = filled
@@ -58,17 +71,17 @@ class FusedMaker:
         except Unrecognised:
             return self._fall_back(task)
         if task.pad_to > len(rows):
-            for out in outs:
-                out[len(rows) :] = out[len(rows) - 1]
-        values = [form.batch(out) for form, out in zip(self._source.forms, outs, strict=True)]
-        batch = values if self._flat else _collated(self._source.layout, iter(values))
+            for number in self._wanted:
+                outs[number][len(rows) :] = outs[number][len(rows) - 1]
+        values = [self._source.forms[number].batch(outs[number]) for number in self._wanted]
+        batch = values if self._flat else _collated(self._layout, iter(values))
         return Made(batch, len(rows))
 
     def _fall_back(self, task: Task) -> Made:
         """For what only the dataset can answer, which is mostly an error."""
         return self._as_written(task._replace(seeded=task.seeded and on_main_thread()))
 
-    def _apply(self, patch: Patch, rows: Integers, draws: Draws, outs: list[Array]) -> None:
+    def _apply(self, patch: Patch, rows: Integers, draws: Draws, outs: list[Any]) -> None:
         edited, slots = patch.rows, patch.slots
         if edited[-1] >= len(rows):  # spares
             edited, slots = edited[edited < len(rows)], slots[edited < len(rows)]
@@ -76,7 +89,8 @@ class FusedMaker:
         if len(fields) != len(patch.leaves):
             raise Unrecognised("the samples had other fields when they were edited")
         for field, values in zip(fields, patch.leaves, strict=True):
-            out = outs[field]
+            if (out := outs[field]) is None:
+                continue
             if patch.before_transform and len(edited):
                 chosen = np.empty(len(rows), np.int64)
                 chosen[edited] = slots
@@ -98,9 +112,11 @@ def _copy_rows(values: Array, slots: Integers, out: Array, rows: Integers) -> No
 
 def _leaves_by_field(layout: Any) -> dict[Any, range]:
     """The places of each field's values among those of a sample. None stands for all."""
+    if layout is None:
+        return {None: range(1)}
     places, start = {}, 0
     for field, part in layout.items() if isinstance(layout, dict) else enumerate(layout):
-        count = 1 if part is None else len(_leaves_by_field(part)[None])
+        count = len(_leaves_by_field(part)[None])
         places[field], start = range(start, start + count), start + count
     return {**places, None: range(start)}
 

@@ -3,28 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from torch.utils.data import IterableDataset
 from torch.utils.data._utils import collate as collation
 
 from .._adapters import Note, Recognition, StandIns, load_kernels, recognise, tell_epoch
 from .._messages import name_callable
-from .._types import Made, Maker, OnError, StreamTask, Task, Told, Watch
+from .._types import FIRST_NEGATIVE, Made, Maker, OnError, StreamTask, Task, Told, Watch
 from .buffers import BufferPool
 from .fused import FusedMaker, fused_reader
+from .negatives import NegativeRecipe, WithNegatives
 from .reading import Reader, plain_reader
 from .samples import SampleMaker
 from .seeding import Seeding
 from .stream import StreamMaker
 
+Path = Literal["fused", "partly fused", "compiled per sample", "as written"]
+
 
 class Route(NamedTuple):
     """The tier that makes the batches, and how each step runs."""
 
-    path: Literal["fused", "partly fused", "compiled per sample", "as written"]
+    path: Path
     notes: Sequence[Note]
 
 
@@ -35,7 +39,7 @@ class Prepared(NamedTuple):
     """Gets kernels ready, before workers start. Told if even optional ones are worth the wait."""
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Recipe:
     """All that it takes to make batches. It can be sent to a worker process."""
 
@@ -46,6 +50,9 @@ class Recipe:
     fuse: bool
     on_error: OnError
     told: Told
+    negatives: NegativeRecipe | None = None
+    fields: Sequence[Any] | None = None
+    """The only ones to deliver."""
 
     def __call__(self, watch: Watch) -> Maker:
         """The maker of a worker process, for the dataset as `worker_init_fn` left it."""
@@ -56,14 +63,41 @@ class Recipe:
             nonlocal maker, told
             if task.told != told:
                 told = task.told
-                if tell_epoch(self.dataset, told[1]) and isinstance(task, Task):
+                if tell_epoch(self.datasets(), told[1]) and isinstance(task, Task):
                     maker = self.prepare(buffers, watch).maker
             return maker(task)
 
         return make
 
+    def datasets(self) -> list[Any]:
+        return [self.dataset] if self.negatives is None else [self.dataset, self.negatives.source]
+
     def prepare(self, buffers: BufferPool, watch: Watch = iter) -> Prepared:
         """Look at the dataset as it is now. This reads no sample and loads no kernel."""
+        anchors = self._prepare(buffers, watch)
+        if (wanted := self.negatives) is None:
+            return anchors
+        on_error: OnError = "raise" if self.on_error == "raise" else "skip"
+        changes = {"dataset": wanted.source, "collate_fn": wanted.collate_fn}
+        if watch is not iter:
+            watch = functools.partial(watch, first=FIRST_NEGATIVE)  # type: ignore[call-arg]
+        negatives = dataclasses.replace(
+            self, **changes, on_error=on_error, fields=wanted.fields
+        )._prepare(buffers, watch)
+        notes = [Note(f"negatives: {step}", how) for step, how in negatives.route.notes]
+        paths = {anchors.route.path, negatives.route.path}
+        path = min(paths, key=get_args(Path).index)
+        if path == "fused" and len(paths) > 1:
+            path = "partly fused"
+
+        def warm_up(worth_it: bool) -> None:
+            anchors.warm_up(worth_it)
+            negatives.warm_up(worth_it)
+
+        route = Route(path, [*anchors.route.notes, *notes])
+        return Prepared(WithNegatives(wanted, anchors.maker, negatives.maker), route, warm_up)
+
+    def _prepare(self, buffers: BufferPool, watch: Watch) -> Prepared:
         recognition = self._recognise()
         source, notes = recognition.source, list(recognition.notes)
         if source is None:
@@ -82,10 +116,10 @@ class Recipe:
 
         nothing = contextlib.nullcontext()
         obstacle = self._collate_obstacle()
-        stacks = all(form.stacks() for form in source.forms)
-        if not (recognition.runs_user_code or obstacle) and stacks:
-            maker = FusedMaker(source, buffers, self._as_written(watch, nothing))
-            return Prepared(maker, Route("fused", notes), warm_up)
+        if not (recognition.runs_user_code or obstacle):
+            maker = FusedMaker(source, self.fields, buffers, self._as_written(watch, nothing))
+            if maker.stacks():
+                return Prepared(maker, Route("fused", notes), warm_up)
 
         how = f"given a list of samples: {obstacle}" if obstacle else "given a list of samples"
         notes.append(Note(name_callable(self.collate_fn), how))

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from .._adapters import reads_in_batches
+from .._fields import only_fields
 from .._messages import add_note, name_key, name_keys
 from .._randomness import mix
 from .._types import BadSample, Made, Task, Watch, listed
@@ -67,6 +68,8 @@ class SampleMaker:
             return Made(None, 0, [], bad)
         if task.seeded:
             self._seeding.seed(task.seed, BATCH, task.stop)
+        if (fields := self._recipe.fields) is not None:
+            samples = [only_fields(sample, fields) for sample in samples]
         try:
             batch = self._recipe.collate_fn(samples if self._recipe.batched else samples[0])
         except Exception as error:
@@ -74,7 +77,7 @@ class SampleMaker:
             if task.patches:
                 add_note(error, "Some are edited. If the dataset has changed since, revert them.")
             raise
-        return Made(batch, len(task.keys if keys is None else keys), keys, bad)
+        return Made(batch, len(task.keys if keys is None else keys), keys, bad, rows=rows)
 
     def _read_singly(self, task: Task) -> tuple[Any, list[int] | None, list[BadSample]]:
         """What to collate; its rows, unless they are just the task's keys; and the bad samples."""

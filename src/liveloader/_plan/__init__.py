@@ -1,5 +1,6 @@
 """From a sampler to positions, and from positions to tasks. No I/O and no threads."""
 
+from .arranged import Arranged, Arranger, Grouping, arranger_of
 from .choice import order_of
 from .orders import Known, Order, draw_seed
 from .plan import Plan
@@ -12,14 +13,21 @@ from .samplers import (
     restore_sampler,
     save_sampler,
 )
+from .weights import Weights, is_weighted
 
 __all__ = [
     "NOT_RANDOM",
     "SIZE_NAME",
+    "Arranged",
+    "Arranger",
+    "Grouping",
     "Known",
     "Order",
     "Plan",
+    "Weights",
+    "arranger_of",
     "draw_seed",
+    "is_weighted",
     "nested_samplers",
     "order_of",
     "rank_of",

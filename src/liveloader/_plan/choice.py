@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,10 +9,12 @@ from torch.utils.data import RandomSampler, SequentialSampler
 from .drawn import Drawn, Grouped
 from .orders import Order, Permuted, Sequential, Shuffled
 from .samplers import RANDOM_SAMPLERS
+from .weighted import Weighted
+from .weights import Weights, is_weighted
 
 
 def order_of(
-    sampler: Iterable[Any], seed: int | None, length: int | None, *, grouped: bool
+    sampler: Any, seed: int | None, length: int | None, weights: Weights, *, grouped: bool
 ) -> Order:
     """The next epoch of a sampler, or of a batch sampler if `grouped`. Draws nothing yet.
 
@@ -27,7 +28,10 @@ def order_of(
     if type(sampler) is RandomSampler and not sampler.replacement and sampler._num_samples is None:
         length = length or len(sampler)
         return Shuffled(length, sampler.generator) if seed is None else Permuted(length, seed)
+    source = sampler
     if seed is not None and type(sampler) in RANDOM_SAMPLERS:
-        sampler = copy.copy(sampler)
-        vars(sampler)["generator"] = torch.Generator().manual_seed(seed)
-    return Drawn(sampler, seed)
+        source = copy.copy(sampler)
+        vars(source)["generator"] = torch.Generator().manual_seed(seed)
+    if is_weighted(sampler):
+        return Weighted(Drawn(source, seed, forgets=False), sampler, seed, weights)
+    return Drawn(source, seed)

@@ -32,8 +32,8 @@ class Drawn(Order):
 
     kind = "sampler-drawn"
 
-    def __init__(self, sampler: Iterable[Any], seed: int | None) -> None:
-        self._sampler, self._seed = sampler, seed
+    def __init__(self, sampler: Iterable[Any], seed: int | None, *, forgets: bool = True) -> None:
+        self._sampler, self._seed, self._forgets = sampler, seed, forgets
         self._iterator: Iterator[Any] | None = None
         self._drawn: list[Any] = []
         self._first = 0
@@ -112,7 +112,7 @@ class Drawn(Order):
         return self._spares
 
     def forget(self, position: int) -> None:
-        if position - self._first > 2 * _HISTORY:
+        if self._forgets and position - self._first > 2 * _HISTORY:
             with self._lock:
                 self._drop_before(position - _HISTORY)
 
@@ -168,7 +168,10 @@ class Drawn(Order):
             return
         if "sampler" in saved.get("states", ()) and not is_stateful(self._sampler):
             raise ValueError("it was saved with a sampler that has a state_dict, and this has none")
-        if "states" not in saved and len(saved["sampler"]) != len(save_sampler(self._sampler)):
+        replayable = "sampler" in saved and len(saved["sampler"]) == len(
+            save_sampler(self._sampler)
+        )
+        if "states" not in saved and not replayable:
             raise ValueError("it was saved with another kind of sampler")
         self._resume = saved, position
 

@@ -3,15 +3,29 @@
 from __future__ import annotations
 
 import itertools
+from typing import Any
 
 import numpy as np
 
 from .._keys import as_indices
 from .._messages import name_keys
-from .._types import Array, Cursor, Integers, Keys, Settings, Task
+from .._types import (
+    Array,
+    Candidates,
+    Cursor,
+    Integers,
+    Keys,
+    NegativePool,
+    OnError,
+    Settings,
+    Task,
+)
+from .arranged import Arranged
 from .drawn import EMPTY_GROUP, Grouped
+from .live import Live
 from .orders import Known, Order
 
+_SPARE_NEGATIVES = 8
 _MAX_HOLES = 10_000_000
 """The excluded keys in a row after which a foreign sampler is taken to give no other."""
 
@@ -19,24 +33,44 @@ _MAX_HOLES = 10_000_000
 class Plan:
     """The tasks of one epoch, under the settings and edits of the moment."""
 
-    def __init__(self, order: Order, settings: Settings) -> None:
-        self.order, self.settings = order, settings
+    def __init__(self, order: Order, settings: Settings, dataset: Any) -> None:
+        self.order, self.settings, self._dataset = order, settings, dataset
         self.seed = 0
-        self.seeded = self.pad_last = self.substitutes = False
+        self.seeded = self.pad_last = False
+        self.on_error: OnError = "raise"
+        self.pool: NegativePool | None = None
+        """Of negatives, as of the last `follow`."""
+        self._live = order if isinstance(order, Live) else None
+        self._edits_reach_negatives = False
         self._holes: tuple[Integers, Integers] | None = None
         """The excluded indices when they were last looked at, and their sorted positions."""
 
+    def basis(self) -> object:
+        """Equal to an earlier result, unless every task that was cut since may be out of date."""
+        live, negatives = self._live, self.settings.negatives
+        return live and live.basis(), negatives and negatives()
+
+    def follow(self, cursor: Cursor) -> None:
+        """Plan from the labels, weights and exclusions of the moment."""
+        if self._live is not None:
+            self._live.follow(cursor, self.seed)
+        negatives = self.settings.negatives
+        self.pool = None if negatives is None else negatives()
+        self._edits_reach_negatives = negatives is not None and negatives.is_own
+
     def cut(self, start: int, cursor: Cursor) -> Task | None:
         """The task that begins at `start` and repeats nothing delivered, or None at the end."""
-        spares = self.order.spares() if self.substitutes else ()
-        settings, size = self.settings, self.settings.batch_size
+        spares = self.order.spares() if self.on_error == "substitute" else ()
+        settings = self.settings
+        # Another thread may have changed the size since the batches were arranged.
+        size = self.order.batch_size if type(self.order) is Arranged else settings.batch_size
         positions: range | Integers
         if isinstance(self.order, Grouped):
             if (group := self._group(self.order, start, cursor)) is None:
                 return None
             positions, keys, stop = group
         else:
-            if cursor.ahead or settings.edits.excludes_any():
+            if cursor.ahead or self._has_holes():
                 positions, keys = self._close_up(start, size, cursor)
             else:
                 keys = self.order.keys(start, start + size)
@@ -50,25 +84,47 @@ class Plan:
         task = Task(
             start, stop, positions, keys, self.seed, self.seeded, pad_to, spares, settings.told
         )
+        if self.pool is not None:
+            task = task._replace(negatives=self._negatives(task, self.pool))
         return task if settings.edits.is_empty() else self.patched(task)
+
+    def _negatives(self, task: Task, pool: NegativePool) -> Candidates:
+        positions = as_indices(task.positions)
+        assert positions is not None
+        if len(task.spares):  # each needs its own, in case it becomes an anchor
+            positions = np.append(positions, -1 - task.start * 256 - np.arange(len(task.spares)))
+        extra = 0 if self.on_error == "raise" else max(_SPARE_NEGATIVES, pool.count)
+        return Candidates(pool.draw(self.seed, self._anchors(task), positions, extra), pool.count)
 
     def patched(self, task: Task) -> Task:
         """`task` with the edits that its samples have now."""
-        patches = self.settings.edits.patches(self.indices_read(task))
+        edits = self.settings.edits
+        if task.negatives is not None and self._edits_reach_negatives:
+            patches = edits.patches(task.negatives.indices.reshape(-1))
+            task = task._replace(negatives=task.negatives._replace(patches=patches))
+        patches = edits.patches(self._anchors(task))
         return task._replace(patches=patches) if patches or task.patches else task
 
     def indices_read(self, task: Task) -> Integers:
-        """Those of its keys, and then of its spares."""
-        indices = self._indices(task.keys)
-        return np.append(indices, self._indices(task.spares)) if len(task.spares) else indices
+        """All that an edit could concern."""
+        if task.negatives is None or not self._edits_reach_negatives:
+            return self._anchors(task)
+        return np.append(self._anchors(task), task.negatives.indices)
+
+    def _anchors(self, task: Task) -> Integers:
+        """The indices of its keys, and then of its spares."""
+        indices = self.indices(task.keys)
+        return np.append(indices, self.indices(task.spares)) if len(task.spares) else indices
 
     def batches(self, cursor: Cursor) -> int:
         """The batches delivered and those to come."""
         if isinstance(self.order, Grouped):
             return self.order.length()
+        if self._live is not None:
+            return cursor.batches + self.settings.batches_of(self._live.left(cursor))
         length = self.order.length()
         spans = [(0, cursor.position), *cursor.ahead]
-        left = length - sum(stop - start for start, stop in spans)
+        left = length - cursor.delivered
         if isinstance(self.order, Known) and self.settings.edits.excludes_any():
             excluded = self.settings.edits.excluded()
             left -= int((excluded < length).sum())
@@ -77,8 +133,7 @@ class Plan:
                     holes = self.order.positions_of(excluded[excluded < length])
                     self._holes = excluded, np.sort(holes)
                 left += int(np.diff(self._holes[1].searchsorted(spans)).sum())
-        whole, rest = divmod(max(0, left), self.settings.batch_size)
-        return cursor.batches + whole + (rest > 0 and not self.settings.drop_last)
+        return cursor.batches + self.settings.batches_of(left)
 
     def is_over(self, cursor: Cursor) -> bool:
         """Whether nothing is left. False if only pulling a foreign sampler early could tell."""
@@ -86,7 +141,7 @@ class Plan:
             may_be_over = self.batches(cursor) <= cursor.batches
         except TypeError:
             return False
-        return may_be_over and self.cut(cursor.position, cursor) is None
+        return may_be_over and (bool(self._live) or self.cut(cursor.position, cursor) is None)
 
     def _group(
         self, order: Grouped, start: int, cursor: Cursor
@@ -114,7 +169,7 @@ class Plan:
             # Ask for just what is missing, as a foreign sampler expects, until holes abound.
             asked = missing << min(max(0, attempt - 3), 12)
             keys = self.order.keys(first, first + asked)
-            wanted = self._are_wanted(keys)
+            wanted = self._are_wanted(keys) if self._has_holes() else np.ones(len(keys), dtype=bool)
             for begin, end in cursor.ahead:
                 wanted[max(0, begin - first) : max(0, end - first)] = False
             places = np.flatnonzero(wanted)[:missing]
@@ -135,21 +190,25 @@ class Plan:
                 "are excluded. Revert some exclusions."
             )
 
-    def _are_wanted(self, keys: Keys) -> Array:
-        if not self.settings.edits.excludes_any():
-            return np.ones(len(keys), dtype=bool)
-        return ~self.settings.edits.are_excluded(self._indices(keys))
+    def _has_holes(self) -> bool:
+        return self.settings.edits.excludes_any() and type(self.order) is not Arranged
 
-    def _indices(self, keys: Keys) -> Integers:
+    def _are_wanted(self, keys: Keys) -> Array:
+        return ~self.settings.edits.are_excluded(self.indices(keys))
+
+    def indices(self, keys: Keys) -> Integers:
         if isinstance(keys, np.ndarray):
             return keys
         indices = as_indices(keys)
         if indices is None:
             raise TypeError(
-                f"Edits go by integer index, but the sampler gave the keys {name_keys(keys)}. "
-                "Revert the edits, or use a sampler of single integers with batch_size=."
+                "Edits and negatives go by integer index, but the sampler gave the keys "
+                f"{name_keys(keys)}. Do without them, or use a sampler of single integers with "
+                "batch_size=."
             )
-        return np.where(indices < 0, indices + self.settings.edits.length, indices)
+        if indices.min(initial=0) >= 0:
+            return indices
+        return np.where(indices < 0, indices + len(self._dataset), indices)
 
 
 def _picked(keys: Keys, places: Integers) -> Keys:

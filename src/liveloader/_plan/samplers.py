@@ -14,6 +14,7 @@ from torch.utils import data
 from torch.utils.data import BatchSampler, Dataset, Sampler
 
 from .._randomness import GENERATORS, set_state, state_of
+from .arranged import arranger_of
 
 SIZE_NAME = re.compile(r"batch_?size|^_?bs$|_per_gpu$", re.IGNORECASE)
 RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
@@ -32,6 +33,8 @@ def resize_obstacle(batch_sampler: Any) -> str | None:
             f"the batches are formed by a {type(batch_sampler).__name__}, given as batch_sampler. "
             "Make a loader with a new batch_sampler, or use sampler= and batch_size=."
         )
+    if arranger_of(batch_sampler.sampler):
+        return None
     for sampler in nested_samplers(batch_sampler.sampler):
         for name, value in _attributes(sampler).items():
             if SIZE_NAME.search(name) and isinstance(value, int):

@@ -46,11 +46,11 @@ class Board:
     def is_called_off(self, job: int) -> bool:
         return bool(self._cells[_CLOSING]) or self._cells[_CALLED_OFF + job % _RING] == job
 
-    def watch(self, items: Iterable[T], /) -> Iterator[T]:
+    def watch(self, items: Iterable[T], /, first: int = 0) -> Iterator[T]:
         cells = self._cells
         job = cells[_JOB]
         flag = _CALLED_OFF + job % _RING
-        for cells[_ROW], item in enumerate(items):
+        for cells[_ROW], item in enumerate(items, first):
             if cells[flag] == job or cells[_CLOSING]:
                 raise CalledOff
             yield item

@@ -15,7 +15,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from .._messages import add_note, name_key, name_keys
-from .._types import Made, Task, listed
+from .._types import FIRST_NEGATIVE, Made, Task, listed
 from . import child, signals
 from .base import Job
 from .board import IDLE, NO_ROW, Board
@@ -220,6 +220,11 @@ class Handle:
         job = self.jobs.get(ticket)
         if job is None or not isinstance(job.task, Task):
             return "making a batch"
+        if row >= FIRST_NEGATIVE and (drawn := job.task.negatives) is not None:
+            if drawn.indices.shape[1] > drawn.wanted:  # spares may have taken over
+                return f"reading the negatives of the samples {name_keys(job.task.keys)}"
+            index = drawn.indices.take(row - FIRST_NEGATIVE, mode="clip")
+            return f"reading the negative at index {index}"
         if row == NO_ROW or row >= len(job.task.keys):
             return f"making a batch of the samples {name_keys(job.task.keys)}"
         return f"reading the sample at index {name_key(listed(job.task.keys)[row])}"

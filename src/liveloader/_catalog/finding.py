@@ -1,0 +1,110 @@
+"""Where datasets keep their labels and other small fields."""
+
+from __future__ import annotations
+
+import enum
+import operator
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
+
+from .._types import Array
+from .values import as_values, factorize, joined
+
+LABEL_KEYS = ("label", "labels", "target")
+
+
+class _Role(enum.Enum):
+    """A field that goes by its meaning, and not by a position or a key."""
+
+    LABEL = 1
+    CAMERA = 2
+
+
+LABEL, CAMERA = _Role.LABEL, _Role.CAMERA
+
+
+def stored_values(dataset: Any, field: Any, *, transformed: bool = False) -> Array | None:
+    """The values of `field` for all samples, or None if only reading them could tell.
+
+    With `transformed`, labels pass through each `target_transform`, once for each distinct one.
+    """
+    values = _own_values(dataset, field, transformed)
+    if values is None or len(values) != len(dataset):
+        return None
+    transform = getattr(dataset, "target_transform", None)
+    if transformed and transform is not None and field in (LABEL, 1):
+        codes, count = factorize(values)
+        examples = np.empty(count, np.int64)
+        examples[codes] = np.arange(len(codes))
+        return as_values([transform(label) for label in values[examples].tolist()])[codes]
+    return values
+
+
+def _own_values(dataset: Any, field: Any, transformed: bool) -> Array | None:
+    def inner(part: Any) -> Array | None:
+        return stored_values(part, field, transformed=transformed)
+
+    if field is LABEL and (targets := _targets(dataset)) is not None:
+        return as_values(targets)
+    if hasattr(type(dataset), "_stored_values"):  # one of ours
+        values: Array | None = dataset._stored_values(field, inner)
+        return values
+    if isinstance(dataset, Subset):
+        values = inner(dataset.dataset)
+        return None if values is None else values[as_values(dataset.indices)]
+    if isinstance(dataset, ConcatDataset):
+        parts = [values for part in dataset.datasets if (values := inner(part)) is not None]
+        return joined(parts) if len(parts) == len(dataset.datasets) else None
+    if isinstance(dataset, TensorDataset | StackDataset):
+        columns = dataset.tensors if isinstance(dataset, TensorDataset) else dataset.datasets
+        key = _key(columns, field)
+        held = key is not None and isinstance(columns[key], Tensor | np.ndarray | list | tuple)
+        return as_values(columns[key]) if held else None
+    if isinstance(dataset, list | tuple):
+        return _of_samples(dataset, field)
+    for name in ("data", "dataset"):  # where re-identification libraries keep their records
+        records = getattr(dataset, name, None)
+        if isinstance(records, list | tuple) and records and _is_record(records[0]):
+            return _of_samples(records, field)
+    return None
+
+
+def _targets(dataset: Any) -> Any:
+    of_torchvision = any(kind.__module__.startswith("torchvision.") for kind in type(dataset).mro())
+    for name in ("targets", "labels", "_labels") if of_torchvision else ("targets",):
+        targets = getattr(dataset, name, None)
+        if hasattr(targets, "__len__") and len(targets) == len(dataset):  # type: ignore[arg-type]
+            return None if isinstance(targets, Mapping) else targets
+    return None
+
+
+def _of_samples(samples: Sequence[Any], field: Any) -> Array | None:
+    key = _key(samples[0], field) if samples else None
+    return None if key is None else as_values(map(operator.itemgetter(key), samples))
+
+
+def _key(sample: Any, field: Any) -> Any:
+    """The position or key at which samples like this one hold `field`, or None."""
+    if isinstance(sample, Mapping):
+        found = [key for key in (LABEL_KEYS if field is LABEL else [field]) if key in sample]
+        return found[0] if len(found) == 1 else None
+    if not isinstance(sample, tuple | list):
+        return None
+    if isinstance(field, _Role):
+        return field.value if _is_record(sample) or (field is LABEL and len(sample) == 2) else None
+    if field in (names := getattr(sample, "_fields", ())):
+        return names.index(field)
+    return field if isinstance(field, int) and -len(sample) <= field < len(sample) else None
+
+
+def _is_record(value: Any) -> bool:
+    """Whether this is torchreid's `(path, person, camera, ...)`. A video has many paths."""
+    if not isinstance(value, tuple | list) or len(value) < 3:
+        return False
+    path = value[0][0] if isinstance(value[0], tuple | list) and value[0] else value[0]
+    return isinstance(path, str | os.PathLike)

@@ -1,0 +1,145 @@
+"""Making a batch's negatives beside it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from .._fields import with_field
+from .._keys import as_indices
+from .._messages import add_note, name_key
+from .._randomness import mix
+from .._types import BadSample, Integers, Made, Maker, Task, listed
+
+_READING = 0x52454144
+"""Keeps the negatives' augmentation apart from the anchors'."""
+
+
+class NegativeRecipe(NamedTuple):
+    """What the negatives are read from, and how they are collated."""
+
+    source: Any
+    fields: Sequence[Any] | None
+    collate_fn: Callable[[Any], Any]
+    shared: bool
+    rule: str
+    """What an anchor's negatives must be, in words."""
+
+
+class WithNegatives:
+    """Reads the negatives as one flat batch, and then folds it."""
+
+    def __init__(self, recipe: NegativeRecipe, anchors: Maker, negatives: Maker) -> None:
+        self._recipe, self._anchors, self._negatives = recipe, anchors, negatives
+
+    def __call__(self, task: Task) -> Made:
+        made = self._anchors(task)
+        if made.bad_samples and not made.size:
+            return made
+        assert task.negatives is not None
+        drawn, count = task.negatives.indices, task.negatives.wanted
+        rows, positions = self._rows(task, made)
+        streams = np.add.outer(positions * count, np.arange(count)).reshape(-1)
+        chosen = np.arange(drawn.size).reshape(drawn.shape)[rows, :count]
+        bad: dict[Any, BadSample] = {}
+        while True:
+            indices = drawn.take(chosen)
+            if indices.min() < 0:
+                raise self._shortage(task, int(chosen.flat[indices.argmin()]) // drawn.shape[1])
+            negatives = self._read(task, indices.reshape(-1), chosen.reshape(-1), streams)
+            if not negatives.bad_samples:
+                break
+            # A row's spares take over from those that cannot be read.
+            bad.update((sample.key, sample) for sample in negatives.bad_samples)
+            unusable = np.isin(drawn[rows], [-1, *bad])
+            if (~unusable).sum(axis=1).min() < count:
+                raise _unreadable(negatives.bad_samples[0])
+            columns = unusable.argsort(axis=1, kind="stable")[:, :count]
+            chosen = (np.arange(len(drawn))[rows] * drawn.shape[1])[:, None] + columns
+        if self._recipe.shared:
+            indices = indices[0]
+        return made._replace(
+            batch=(made.batch, _folded(negatives.batch, indices.shape)),
+            bad_samples=[*made.bad_samples, *bad.values()],
+            negatives=indices,
+        )
+
+    def _rows(self, task: Task, made: Made) -> tuple[Integers | slice, Integers]:
+        """The rows of the negatives that go with the batch, and the positions that they serve."""
+        positions = as_indices(task.positions)
+        assert positions is not None
+        if self._recipe.shared:
+            return slice(1), positions[:1]
+        if made.rows is None and task.pad_to <= made.size:
+            return slice(made.size), positions
+        rows = np.arange(made.size) if made.rows is None else np.array(made.rows)
+        if made.size < len(positions):
+            positions = positions[rows]
+        if (padding := task.pad_to - made.size) > 0:
+            return np.pad(rows, (0, padding), "edge"), np.pad(positions, (0, padding), "edge")
+        return rows, positions
+
+    def _read(self, task: Task, indices: Integers, chosen: Integers, streams: Integers) -> Made:
+        assert task.negatives is not None
+        patches = [patch.picked(chosen) for patch in task.negatives.patches]
+        flat = Task(task.start, task.stop, streams, indices, mix(task.seed, _READING), task.seeded)
+        try:
+            return self._negatives(flat._replace(patches=[p for p in patches if len(p.rows)]))
+        except Exception as error:
+            add_note(error, "This was among a batch's negatives.")
+            raise
+
+    def _shortage(self, task: Task, row: int) -> ValueError:
+        assert task.negatives is not None
+        found, wanted = np.count_nonzero(task.negatives.indices[row] >= 0), task.negatives.wanted
+        anchor = name_key([*listed(task.keys), *listed(task.spares)][row])
+        whom = "this batch" if self._recipe.shared else f"the anchor at index {anchor}"
+        if found:
+            return ValueError(
+                f"Only {found} valid negatives exist for {whom}, but replacement=False needs "
+                f"{wanted} distinct ones. Lower k, or allow replacement."
+            )
+        return ValueError(
+            f"No valid negative exists for {whom}: no row of the source {self._recipe.rule}. "
+            "Exclude the anchor, or loosen the rule."
+        )
+
+
+def _unreadable(bad: BadSample) -> RuntimeError:
+    return RuntimeError(
+        f"The negative at index {bad.key} could not be read ({bad.error}), and nor could those "
+        "drawn to take its place. Repair the data, or exclude the bad samples."
+    )
+
+
+def _folded(batch: Any, shape: tuple[int, ...]) -> Any:
+    """`batch` with its first dimension split. What has no such dimension is left as it is."""
+    count = shape[0] * shape[-1]
+    if len(shape) == 1:
+        return batch
+    if isinstance(batch, Tensor | np.ndarray):
+        return batch.reshape(*shape, *batch.shape[1:]) if batch.shape[:1] == (count,) else batch
+    if isinstance(batch, Mapping):
+        for key in list(batch):
+            batch = with_field(batch, key, _folded(batch[key], shape))
+        return batch
+    if not isinstance(batch, list | tuple):
+        return batch
+    if len(batch) == count and not all(_is_batch(field, count) for field in batch):
+        return [list(batch[start : start + shape[1]]) for start in range(0, count, shape[1])]
+    fields = [_folded(field, shape) for field in batch]
+    return type(batch)(*fields) if hasattr(batch, "_fields") else type(batch)(fields)
+
+
+def _is_batch(value: Any, count: int) -> bool:
+    """Tells a list of fields from one of samples, where it has as many as there are samples."""
+    if isinstance(value, Tensor | np.ndarray):
+        return value.shape[:1] == (count,)
+    if isinstance(value, Mapping):
+        return all(_is_batch(field, count) for field in value.values())
+    if not isinstance(value, list | tuple):
+        return False
+    return len(value) == count or all(_is_batch(field, count) for field in value)

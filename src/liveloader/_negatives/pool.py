@@ -1,0 +1,93 @@
+"""Drawing negatives from a source as it is at one moment."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from .. import _kernels
+from .._randomness import mix
+from .._types import Array, Integers, NegativeInfo
+from .layout import Layout
+from .options import Negatives
+
+_LINE = 2**52
+"""The length to which weights are scaled, to become integers that a float can still hold."""
+_NONE = np.empty(0, np.int64)
+_PAIRS = np.empty((0, 2), np.int64)
+_DRAWS = 0x4E4547
+"""Keeps this stream apart from the augmentation of the same positions."""
+
+
+@functools.cache
+def _kernel() -> Callable[..., None]:
+    nothing = 0, _NONE, _PAIRS, _PAIRS, *[_NONE] * 4, 0, _PAIRS, *[_NONE] * 3, _PAIRS
+    draw: Callable[..., None] = _kernels.load("negatives", lambda it: it.draw(*nothing)).draw
+    return draw
+
+
+class Pool:
+    """Lays the rows out on the line that `_kernels/negatives.py` describes. It never changes."""
+
+    def __init__(self, options: Negatives, layout: Layout, excluded: Integers) -> None:
+        self._options, self._layout, self._draw = options, layout, _kernel()
+        self.is_shared, self.count = options.shared, options.k
+        self._weights: Integers | None = None
+        self._line, self._total = _NONE, layout.length
+        if options.weights is not None or len(excluded):
+            self._weights = _whole_weights(options.weights, layout.length, excluded)
+            in_order = self._weights if layout.order is None else self._weights[layout.order]
+            self._line = np.append(0, np.cumsum(in_order))
+            self._total = int(self._line[-1])
+        self._starts, stops = self._on_line(layout.stretches)
+        widths, counts = stops - self._starts, layout.stretch_counts
+        running = np.cumsum(np.append(0, widths))  # it may wrap round, and its differences not
+        self._lengths = running[1:] - np.repeat(running[np.cumsum(counts) - counts], counts)
+        self._gaps = self._starts - (self._lengths - widths)
+
+    def _on_line(self, places: Integers) -> Integers:
+        return self._line[places] if len(self._line) else places
+
+    def draw(self, seed: int, anchors: Integers, positions: Integers, spares: int) -> Integers:
+        """A row for each anchor, or one if they are shared, which ends in -1 if too few exist."""
+        positions = positions[:1] if self.is_shared else positions
+        places, _ = self._run(mix(seed, _DRAWS), anchors, positions, self.count + spares)
+        order = self._layout.order
+        if order is None or not len(order):
+            return places
+        return order.take(places) if places.min(initial=0) >= 0 else np.append(order, -1)[places]
+
+    def _run(
+        self, seed: int, anchors: Integers, positions: Integers, count: int
+    ) -> tuple[Integers, Integers]:
+        if self.is_shared:
+            own = seen = np.zeros((len(positions), 2), np.int64)
+        else:
+            own, seen = self._on_line(self._layout.own(anchors)), self._layout.seen(anchors)
+        taken = np.empty((1 if self._options.replacement else count + 1, 2), np.int64)
+        free, places = np.empty_like(positions), np.empty((len(positions), count), np.int64)
+        bans = seen, self._starts, self._gaps, self._lengths
+        scratch = taken, np.empty(count + 2, np.int64), np.empty(count + 2, np.int64)
+        self._draw(seed, positions, own, *bans, self._line, self._total, *scratch, free, places)
+        return places, free
+
+    def describe(self, anchors: Integers, rows: Integers) -> NegativeInfo:
+        """`rows` are the negatives that were delivered with `anchors`."""
+        weights = np.ones(rows.shape) if self._weights is None else self._weights[rows]
+        if self.is_shared:
+            free, mask = np.array(self._total), self._layout.allows(anchors, rows)
+        else:
+            free, mask = self._run(0, anchors, anchors, 0)[1][:, None], np.ones(rows.shape, bool)
+        return NegativeInfo(rows, np.log(weights / free).astype(np.float32), mask)
+
+
+def _whole_weights(given: Array | None, length: int, excluded: Integers) -> Integers:
+    weights = np.ones(length, np.int64) if given is None else given.copy()
+    weights[excluded[excluded < length]] = 0
+    if given is None or not weights.any():
+        return weights.astype(np.int64, copy=False)
+    scaled = np.ceil(weights / weights.sum() * (_LINE - length))
+    whole: Integers = np.maximum(scaled, weights > 0).astype(np.int64)
+    return whole

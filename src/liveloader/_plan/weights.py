@@ -1,0 +1,123 @@
+"""A loader's own copy of its sampler's weights."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch.utils.data import WeightedRandomSampler
+
+from .._arrays import check_weights, numbers_of
+from .._types import Array, Integers
+from .tree import SumTree
+
+_LOGGED = 64
+TORCH_LIMIT = 1 << 24
+"""The most weights that `torch.multinomial` takes."""
+
+
+def is_weighted(sampler: Any) -> bool:
+    return getattr(type(sampler), "__iter__", None) is WeightedRandomSampler.__iter__
+
+
+class Weights:
+    """Those that `reweight` has set, over the sampler's. It holds nothing until it is needed."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.tree: SumTree | None = None
+        self.positive = 0
+        """How many are above zero."""
+        self.revision = self.loaded_revision = 0
+        self._is_set = np.empty(0, dtype=bool)
+        self._log: deque[Integers | None] = deque(maxlen=_LOGGED)
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self.lock:
+            own = {"_is_set": self._is_set.copy(), "_log": deque(maxlen=_LOGGED)}
+            return {**vars(self), **own, "lock": None, "tree": self.tree and self.tree.weights}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        tree = None if state["tree"] is None else SumTree(state["tree"])
+        vars(self).update(state, lock=threading.RLock(), tree=tree)
+
+    def rebase(self, sampler: Any) -> SumTree:
+        """Take from the sampler, as it is now, all weights that were not set."""
+        weights = np.array(numbers_of(sampler.weights), dtype=np.float64)
+        with self.lock:
+            is_set = np.zeros(len(weights), dtype=bool)
+            if self.tree is not None:
+                kept = np.flatnonzero(self._is_set[: len(weights)])
+                is_set[kept], weights[kept] = True, self.tree.weights[kept]
+                if np.array_equal(weights, self.tree.weights):
+                    return self.tree
+            check_weights(weights, "the sampler's weights")
+            self.tree, self._is_set = SumTree(weights), is_set
+            self.positive = int(np.count_nonzero(weights))
+            self._changed(None)
+            return self.tree
+
+    def put(self, sampler: Any, indices: Integers, weights: Array) -> None:
+        """For a repeated index the last weight wins."""
+        check_weights(weights, "weights", indices, all_of_them=False)
+        indices, last = np.unique(indices[::-1], return_index=True)
+        weights = weights[::-1][last]
+        with self.lock:
+            known = self.tree is not None and len(self._is_set) == len(sampler.weights)
+            current = self.tree.weights if self.tree and known else numbers_of(sampler.weights)
+            gained = int(np.count_nonzero(weights) - np.count_nonzero(current[indices]))
+            if not gained + (self.positive if known else np.count_nonzero(current)):
+                raise ValueError(
+                    "This would leave no positive weight, so nothing was changed. "
+                    "Give at least one sample a weight above zero in the same call."
+                )
+            tree = self.tree if self.tree and known else self.rebase(sampler)
+            tree.set(indices, weights)
+            self._is_set[indices] = True
+            self.positive += gained
+            self._changed(indices)
+
+    def _changed(self, indices: Integers | None) -> None:
+        self._log.append(indices)
+        self.revision += 1
+
+    def changes_since(self, revision: int) -> list[Integers] | None:
+        """None stands for changes that may concern any index."""
+        entries = list(itertools.islice(reversed(self._log), self.revision - revision))
+        listed = [indices for indices in entries if indices is not None]
+        return listed if len(listed) == self.revision - revision else None
+
+    def save(self) -> dict[str, Array] | None:
+        with self.lock:
+            indices = np.flatnonzero(self._is_set)
+            if self.tree is None or not len(indices):
+                return None
+            return {"indices": indices, "weights": self.tree.weights[indices]}
+
+    def prepare_load(self, saved: dict[str, Array] | None, sampler: Any) -> Callable[[], None]:
+        """Check what `save` gave, and give what puts it in place."""
+        loaded = Weights()
+        if saved is not None:
+            if not is_weighted(sampler) or saved["indices"].max() >= len(sampler.weights):
+                raise ValueError(
+                    "it holds weights, which need a WeightedRandomSampler over the same samples"
+                )
+            loaded.put(sampler, saved["indices"], saved["weights"])
+        elif is_weighted(sampler) and len(sampler.weights) > TORCH_LIMIT:
+            loaded.rebase(sampler)
+
+        def apply() -> None:
+            with self.lock:
+                self.tree, self.positive, self._is_set = (
+                    loaded.tree,
+                    loaded.positive,
+                    loaded._is_set,
+                )
+                self._changed(None)
+                self.loaded_revision = self.revision
+
+        return apply

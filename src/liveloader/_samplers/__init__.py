@@ -1,0 +1,5 @@
+"""The samplers that we ship. They are ordinary torch samplers, right in torch's loader too."""
+
+from .identity import RandomIdentitySampler
+
+__all__ = ["RandomIdentitySampler"]

@@ -1,0 +1,141 @@
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Hashable, Iterator
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from .._catalog import CAMERA, LABEL, as_values, is_same, stored_values
+from .._messages import whole_number
+from .._plan import Arranger, draw_seed
+from .._types import Array, Integers
+from .identities import Identities, Rules
+
+_NONE = np.empty(0, np.int64)
+_LISTED = 1 << 14
+
+
+class RandomIdentitySampler(Arranger):
+    """Batches of P identities with K instances each. Pass it as `sampler=`, with its `batch_size`.
+
+    P is `batch_size // num_instances`. No identity comes twice in a batch, and a group repeats a
+    sample only if its identity has fewer than K. Workers have no part in any of this.
+
+    Args:
+        data_source: The dataset, or torchreid's list of `(path, person, camera)` records.
+        batch_size: The loader's.
+        num_instances: K.
+        labels: A hashable label for each sample, or the name or position of the field that holds
+            it. By default they are found in records, `targets` or a `TensorDataset`.
+        cameras: Likewise, or True for those of the records. Each group is then spread over as
+            many cameras as it can be without adding a batch.
+        epoch_covers: "samples" or "identities": which come at least once in an epoch. It has the
+            fewest batches that can do that.
+        ignore_label: Samples with this label, such as a clustering's outliers, are left out.
+        num_batches: Fixes the length of an epoch instead.
+        generator: Gives each epoch's seed, in place of torch's global generator.
+    """
+
+    def __init__(
+        self,
+        data_source: Any,
+        batch_size: int,
+        num_instances: int,
+        *,
+        labels: Any = None,
+        cameras: Any = None,
+        epoch_covers: Literal["samples", "identities"] = "samples",
+        ignore_label: Hashable = -1,
+        num_batches: int | None = None,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        if epoch_covers not in ("samples", "identities"):
+            raise ValueError(
+                f'epoch_covers should be "samples" or "identities", but got {epoch_covers!r}'
+            )
+        self.data_source = data_source
+        self.batch_size = whole_number("batch_size", batch_size)
+        self.num_instances = whole_number("num_instances", num_instances)
+        self.labels, self.cameras = labels, cameras
+        self.epoch_covers, self.ignore_label = epoch_covers, ignore_label
+        self.num_batches = None if num_batches is None else whole_number("num_batches", num_batches)
+        self.generator = generator
+        self._latest: tuple[tuple[Any, ...], tuple[Array | None, ...], Identities] | None = None
+        self._labels = self._read_labels()
+        self._grouping(self._labels, _NONE).check(self.batch_size)
+
+    def __iter__(self) -> Iterator[int]:
+        return itertools.chain.from_iterable(self._pieces())
+
+    def _pieces(self) -> Iterator[list[int]]:
+        grouping = self._grouping(self._read_labels(), _NONE)
+        grouping.check(self.batch_size)
+        indices = grouping.arrange(self.batch_size, _NONE, 0, draw_seed(self.generator))
+        for start in range(0, len(indices), _LISTED):
+            yield indices[start : start + _LISTED].tolist()
+
+    def __len__(self) -> int:
+        return self.batch_size * self._grouping(self._labels, _NONE).batches(
+            self.batch_size, _NONE, 0
+        )
+
+    @property
+    def _label_field(self) -> int | str | None:
+        return self.labels if isinstance(self.labels, int | str) else None
+
+    def _read_labels(self) -> Array:
+        labels = self._read("labels", LABEL if self.labels is None else self.labels)
+        self._cameras = None
+        if self.cameras is not None and self.cameras is not False:
+            self._cameras = self._read("cameras", CAMERA if self.cameras is True else self.cameras)
+        if not is_same(labels, vars(self).get("_labels")):
+            self._labels = labels
+        return self._labels
+
+    def _read(self, name: str, given: Any) -> Array:
+        source = self.data_source
+        if not hasattr(source, "__len__"):
+            raise TypeError(f"data_source needs a length, which a {type(source).__name__} lacks")
+        if hasattr(given, "__len__") and not isinstance(given, str):
+            if isinstance(given, dict | set) or len(given) != len(source):
+                raise ValueError(
+                    f"{name} should be a sequence with an entry for each of the {len(source)} "
+                    f"samples, but got a {type(given).__name__} of {len(given)}"
+                )
+            return as_values(given)
+        if (values := stored_values(source, given)) is None:
+            what = name if given in (LABEL, CAMERA) else f"field {given!r}"
+            raise ValueError(
+                f"The {what} of a {type(source).__name__} cannot be found without reading its "
+                f"samples. Pass {name}=, with an entry for each sample."
+            )
+        return values
+
+    def _grouping(self, labels: Array, excluded: Integers) -> Identities:
+        rules = Rules(self.num_instances, self.epoch_covers == "samples", self.num_batches)
+        options, arrays = (rules, self.ignore_label), (labels, self._cameras, excluded)
+        latest = self._latest
+        if latest and latest[0] == options and all(map(is_same, latest[1], arrays)):
+            grouping = latest[2]
+        else:
+            wanted = self._are_wanted(labels)
+            wanted[excluded[excluded < len(labels)]] = False
+            grouping = Identities(rules, np.flatnonzero(wanted), labels, self._cameras)
+        self._latest = options, arrays, grouping
+        return grouping
+
+    def _are_wanted(self, labels: Array) -> Array:
+        if self.ignore_label is None:
+            return np.ones(len(labels), dtype=bool)
+        wanted: Array = labels != as_values([self.ignore_label])
+        return wanted
+
+    def _resized(self, batch_size: int) -> RandomIdentitySampler:
+        assert self._latest is not None
+        self._latest[2].check(batch_size)
+        resized = copy.copy(self)
+        resized.batch_size = batch_size
+        return resized
