@@ -24,7 +24,7 @@ from helpers import (
 from torch.utils import data
 from vision import cifar, recipe
 
-from liveloader import DataLoader
+from liveloader import DataLoader, RandomIdentitySampler
 
 
 def test_a_new_process_goes_on_bit_for_bit_from_every_batch(tmp_path):
@@ -345,6 +345,24 @@ def test_states_of_format_version_1_always_load():
         assert saved[name]["state"]["version"] == 1
         loader.load_state_dict(saved[name]["state"])
         assert rows([next(iter(loader))]) == saved[name]["next batch"]
+
+
+def version_2_loaders():
+    table = data.TensorDataset(torch.arange(30), torch.arange(30) % 5)
+    samplers = {
+        "identities": RandomIdentitySampler(table, 4, 2),
+        "replacing": data.WeightedRandomSampler([1.0] * 30, 30),
+        "not replacing": data.WeightedRandomSampler([1.0] * 30, 30, replacement=False),
+    }
+    return {name: DataLoader(table, 4, sampler=each) for name, each in samplers.items()}
+
+
+def test_states_of_format_version_2_always_load():
+    """Never write this fixture again either."""
+    saved = torch.load(TESTS / "fixtures" / "states-v2.pt", weights_only=True)
+    for name, loader in version_2_loaders().items():
+        loader.load_state_dict(saved[name]["state"])
+        assert rows(loader) == saved[name]["rest"] != []
 
 
 def test_a_peek_that_is_still_held():

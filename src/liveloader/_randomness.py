@@ -16,6 +16,7 @@ import torch
 
 _MASK = 2**64 - 1
 GOLDEN = 0x9E3779B97F4A7C15
+_looking = threading.Lock()
 GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
 
@@ -82,6 +83,14 @@ def globals_kept() -> Iterator[list[Any]]:
         set_global_states(states)
 
 
-def undisturbed() -> contextlib.AbstractContextManager[Any]:
-    """Surrounds a look at the dataset that torch's loader would not take."""
-    return globals_kept() if on_main_thread() else contextlib.nullcontext()
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """Surrounds a look at the dataset that torch's loader would not take. Nesting costs nothing."""
+    if not on_main_thread() or not _looking.acquire(blocking=False):
+        yield
+        return
+    try:
+        with globals_kept():
+            yield
+    finally:
+        _looking.release()

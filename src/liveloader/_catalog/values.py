@@ -81,6 +81,8 @@ def factorize(values: Array) -> tuple[Integers, int]:
             codes = np.subtract(values, lowest, dtype=np.int64)
             present = np.zeros(codes.max() + 1, dtype=bool)
             present[codes] = True
+            if present.all():
+                return codes, len(present)
             table = np.cumsum(present) - 1
             return table.take(codes, out=codes, mode="clip"), int(table[-1]) + 1
     distinct, inverse = np.unique(values, return_inverse=True)

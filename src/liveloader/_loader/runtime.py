@@ -13,7 +13,7 @@ from .._edits import Edits
 from .._engine import IndexedEngine, Progress
 from .._maker import BufferPool
 from .._plan import Weights, arranger_of, nested_samplers, resize_obstacle
-from .._randomness import mix
+from .._randomness import mix, undisturbed
 from .._types import Cursor, Settings
 from .._workers import Processes
 from .crew import Crew, choose_workers, recipe_of, start_crew
@@ -100,7 +100,8 @@ class Runtime:
         else:
             if pool is None or pool.options is not negatives:
                 pool = LivePool(negatives, loader.dataset, self.settings)
-            pool.look_again(loader)
+            with undisturbed():
+                pool.look_again(loader)
         self.settings.negatives = self._pool = pool
 
     def iterate(

@@ -94,7 +94,7 @@ class Identities:
     def batches(self, batch_size: int, delivered: Integers, done: int) -> int:
         return self._batches(batch_size, self._due(delivered), done)
 
-    def arrange(self, batch_size: int, delivered: Integers, done: int, seed: int) -> Integers:
+    def arrange(self, batch_size: int, delivered: Integers, done: int, seed: int) -> Array:
         due, instances = self._due(delivered), self._rules.instances
         batches = self._batches(batch_size, due, done)
         if not batches:
@@ -109,15 +109,18 @@ class Identities:
         groups, firsts = np.empty((2, self._count), np.int64)
         groups[order], firsts[order] = counts, np.cumsum(counts) - counts
 
-        arranged = np.empty((total, instances), np.int64)
+        # The groups land all over this array, so it pays to keep it small and to move rows whole.
+        narrow = np.min_scalar_type(self._length)
+        arranged = np.empty(total, np.dtype((np.void, instances * narrow.itemsize)))
         chosen = np.flatnonzero(groups)
         work = np.cumsum(self._sizes[chosen] + groups[chosen] * instances) // (2 * _CHUNK)
         cuts = [0, *(np.flatnonzero(np.diff(work)) + 1).tolist(), len(chosen)]
         for start, stop in itertools.pairwise(cuts):
             some = chosen[start:stop]
             places = seats[spans(firsts[some], groups[some])]
-            arranged[places] = self._groups(some, groups[some], due, random)
-        return arranged.reshape(-1)
+            rows = self._groups(some, groups[some], due, random).astype(narrow)
+            arranged.put(places, rows.view(arranged.dtype))
+        return arranged.view(narrow)
 
     def _by_identity(self, of_cells: Integers) -> Integers:
         return np.add.reduceat(of_cells, self._first_cells)
