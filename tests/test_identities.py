@@ -253,6 +253,8 @@ def test_outliers_are_left_out():
         (lambda d: RandomIdentitySampler(Numbers(9), 8, 2), "Pass labels="),
         (lambda d: RandomIdentitySampler(TensorDataset(*d.tensors * 2), 8, 2), "Pass labels="),
         (lambda d: RandomIdentitySampler(table([-1, -1]), 2, 2), "No identity"),
+        (lambda d: RandomIdentitySampler([], 2, 2), "is empty"),
+        (lambda d: RandomIdentitySampler(Handwritten(LABELS), 8, 2, labels="y"), "leave it out"),
         (lambda d: DataLoader(d, 16, sampler=RandomIdentitySampler(d, 8, 2)), "batch_size=8\\.$"),
         (lambda d: DataLoader(d, batch_sampler=RandomIdentitySampler(d, 8, 2)), "as sampler="),
         (lambda d: setattr(loader_over(d), "batch_size", 7), "batch_size=6 or 8"),
@@ -447,3 +449,60 @@ def test_a_subclass_that_iterates_itself_is_a_foreign_sampler():
 
     dataset = table(LABELS)
     assert items(DataLoader(dataset, 4, sampler=Backwards(dataset, 4, 2))) == [[3, 2, 1, 0]]
+
+
+def test_several_labels_can_be_ignored():
+    labels = [0, -1, 1, 1, 2, 2, 0]
+    for ignored in ([-1, 0], {-1, 0}):
+        assert sorted(RandomIdentitySampler(table(labels), 4, 2, ignore_label=ignored)) == [
+            2,
+            3,
+            4,
+            5,
+        ]
+
+
+def test_identities_are_those_after_the_target_transform():
+    fine = [*range(8), -1]
+    coarse = TransformedDataset(table(fine), target_transform=lambda y: abs(y) // 2)
+    groups = cut(RandomIdentitySampler(coarse, 8, 2), 2)
+    assert sorted(map(sorted, groups)) == [[0, 1], [2, 3], [4, 5], [6, 7]]
+    for unusable in (lambda y: y.float(), lambda y: torch.randint(2, ()).item()):
+        dataset = TransformedDataset(table(LABELS), target_transform=unusable)
+        check_epoch(cut(RandomIdentitySampler(dataset, 8, 2), 8), LABELS, 8, 2)
+
+
+def test_an_image_folder_goes_by_its_samples_and_not_by_stale_targets(tmp_path):
+    from torchvision.datasets import ImageFolder
+
+    (tmp_path / "one").mkdir()
+    for number in range(8):
+        (tmp_path / "one" / f"{number}.png").touch()
+    dataset, labels = ImageFolder(tmp_path), [0, 1] * 4
+    dataset.samples = [(path, y) for (path, _), y in zip(dataset.samples, labels, strict=True)]
+    check_epoch(cut(RandomIdentitySampler(dataset, 4, 2), 4), labels, 4, 2)
+
+
+def test_a_sampler_made_for_another_dataset_is_refused():
+    dataset = table(LABELS)
+    with pytest.raises(ValueError, match=f"made for {len(LABELS)} samples.*has 20"):
+        DataLoader(Subset(dataset, range(20)), 8, sampler=RandomIdentitySampler(dataset, 8, 2))
+
+
+def test_the_users_sampler_still_steers_after_a_resize():
+    dataset = table(LABELS)
+    sampler = RandomIdentitySampler(dataset, 8, 2)
+    loader = DataLoader(dataset, 8, sampler=sampler)
+    loader.batch_size = 4
+    loader.batch_size = 6
+    sampler.labels = [index % 5 for index in range(len(LABELS))]
+    check_epoch(items(loader), sampler.labels, 6, 2)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_substitute_keeps_its_group_of_one_identity(workers):
+    dataset, labels = Numbers(24, bad=(0, 5, 6, 20, 21, 22, 23)), [i // 4 for i in range(24)]
+    sampler = RandomIdentitySampler(dataset, 8, 4, labels=labels)
+    loader = DataLoader(dataset, 8, sampler=sampler, on_error="substitute", num_workers=workers)
+    groups = cut(flat(loader), 4)
+    assert [len({labels[index] for index in group}) for group in groups] == [1] * 6

@@ -1,6 +1,7 @@
 """`Negatives`, against the valid rows as a plain loop finds them."""
 
 import collections
+import dataclasses
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from helpers import Drawing, Numbers, Stream, assert_same, numbers, printed, row
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
-from torch.nn.utils.rnn import pad_sequence
+from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import ConcatDataset, Dataset, StackDataset, TensorDataset, default_collate
 from vision import cifar, recipe
 
@@ -71,6 +72,7 @@ SMALL = st.integers(0, 3)
 ROWS = st.lists(st.tuples(SMALL, SMALL, st.integers(0, 7), SMALL), min_size=2, max_size=14)
 
 
+@pytest.mark.filterwarnings("ignore:No value of field")
 @given(
     ROWS,
     ROWS,
@@ -419,7 +421,8 @@ PAIRS = labelled([0, 1, 1])
             "label_field",
         ),
         (lambda: list(DataLoader(numbers(1), negatives=Negatives(1))), "anchor at index 0"),
-        (lambda: list(DataLoader(PAIRS, negatives=Negatives(1, source=[]))), "No valid"),
+        (lambda: Negatives(1, source=[]), "is empty"),
+        (lambda: Negatives(1, weights="uniform"), "a number for each row"),
         (lambda: list(DataLoader(PAIRS, negatives=Negatives(3, replacement=False))), "Only 2"),
         (
             lambda: list(
@@ -437,3 +440,45 @@ def test_errors(make, message):
 def test_a_mask_that_nobody_can_see_is_pointed_out():
     with pytest.warns(UserWarning, match="with_info=True"):
         iter(DataLoader(PAIRS, negatives=Negatives(1, shared=True, differ="label")))
+
+
+@dataclasses.dataclass(frozen=True)
+class Collated:
+    time_first: torch.Tensor
+    batch_first: torch.Tensor
+    packed: object
+    samples: list
+
+
+def test_lengths_that_equal_the_count_by_chance_do_not_deceive():
+    def collate(samples):
+        tokens = [sample["tokens"] for sample in samples]
+        packed = pack_sequence([row[:1] for row in tokens])
+        return Collated(pad_sequence(tokens), pad_sequence(tokens, True), packed, tokens)
+
+    dataset = Dicts(tokens=[torch.full((4,), index) for index in range(6)])
+    for _, got, info in with_negatives(dataset, 2, Negatives(2), collate_fn=collate):
+        wanted = info.negative_indices[..., None].expand(2, 2, 4)
+        assert torch.equal(got.batch_first, wanted)
+        assert torch.equal(got.time_first, wanted.reshape(4, 4).T)
+        assert torch.equal(got.packed.data, info.negative_indices.flatten())
+        assert [[row.tolist() for row in rows] for rows in got.samples] == wanted.tolist()
+    fields = TensorDataset(*[torch.arange(6)] * 4)
+    for _, got, info in with_negatives(
+        fields, 2, Negatives(2), collate_fn=lambda s: list(zip(*s, strict=True))
+    ):
+        assert torch.equal(torch.tensor(got), info.negative_indices.expand(4, 2, 2))
+
+
+def test_a_bad_row_counts_once_however_often_it_is_drawn():
+    loader = with_negatives(Numbers(20, bad=[3]), 2, Negatives(8), on_error="skip", max_errors=2)
+    assert 3 not in drawn(loader)
+
+
+def test_rules_that_cannot_hold_are_pointed_out():
+    ratings = Dicts(user=[0, 1], item=["7", "8"])
+    negatives = Negatives(1, source=Dicts(item=[7, 8]), unseen=("user", "item"))
+    with pytest.warns(UserWarning, match="such as 7.*such as '7'"):
+        iter(with_negatives(ratings, 2, negatives))
+    with pytest.warns(UserWarning, match="1 samples could not be read.*index 3, with ValueError"):
+        iter(with_negatives(Numbers(9, bad=[3]), 2, Negatives(1, differ=0)))

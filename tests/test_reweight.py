@@ -211,3 +211,12 @@ def test_prefetch_and_resuming_change_nothing(steps, replacement, seed):
     assert len(seen + first) == 900
     assert replacement or len(set(seen + first)) == 900
     assert flat(loaders[0]) == flat(loaders[1])
+
+
+def test_weight_on_excluded_samples_alone_is_refused():
+    loader = DataLoader(numbers(6), 3, sampler=WeightedRandomSampler([1.0] * 6, 6))
+    loader.exclude([0, 1])
+    with pytest.raises(ValueError, match="not excluded"):
+        loader.reweight(range(1, 6), [1, 0, 0, 0, 0])
+    loader.reweight(range(6), [0, 0, 1, 0, 0, 0])
+    assert flat(loader) == [2] * 6

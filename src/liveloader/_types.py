@@ -101,6 +101,8 @@ class Task(NamedTuple):
     told: Told = (0, 0)
     patches: Sequence[Patch] = ()
     negatives: Candidates | None = None
+    group_size: int = 0
+    """Where the keys come in groups of one identity, within which a substitute should stay."""
 
 
 class Lane(NamedTuple):
@@ -137,6 +139,7 @@ class BadSample(NamedTuple):
 
     key: Any
     error: str
+    is_negative: bool = False
 
 
 class Made(NamedTuple):

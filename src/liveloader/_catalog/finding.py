@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import operator
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 
+from .._randomness import undisturbed
 from .._types import Array
-from .values import as_values, factorize, joined
+from .values import as_values, factorize, is_same, joined
 
 LABEL_KEYS = ("label", "labels", "target")
 
@@ -28,27 +30,47 @@ class _Role(enum.Enum):
 LABEL, CAMERA = _Role.LABEL, _Role.CAMERA
 
 
-def stored_values(dataset: Any, field: Any, *, transformed: bool = False) -> Array | None:
-    """The values of `field` for all samples, or None if only reading them could tell.
+class Relabelling(NamedTuple):
+    """How labels pass through each `target_transform`, which is called for the distinct ones."""
 
-    With `transformed`, labels pass through each `target_transform`, once for each distinct one.
-    """
-    values = _own_values(dataset, field, transformed)
+    exact: bool = True
+    """Whether one that raises or is random makes them unknown. If not, it is passed over."""
+    kept: tuple[Any, ...] = ()
+    """Labels that stay as they are."""
+
+    def __call__(self, transform: Callable[[Any], Any], labels: Array) -> Array | None:
+        codes, count = factorize(labels)
+        examples = np.empty(count, np.int64)
+        examples[codes] = np.arange(len(codes))
+        distinct = labels[examples].tolist()
+        with contextlib.suppress(Exception), undisturbed():
+            first, second = (
+                as_values([label if label in self.kept else transform(label) for label in distinct])
+                for _ in range(2)
+            )
+            if is_same(first, second):
+                return first[codes]
+        return None if self.exact else labels
+
+
+def stored_values(dataset: Any, field: Any, relabelling: Relabelling) -> Array | None:
+    """The values of `field` for all samples, or None if only reading them could tell."""
+    values = _own_values(dataset, field, relabelling)
     if values is None or len(values) != len(dataset):
         return None
     transform = getattr(dataset, "target_transform", None)
-    if transformed and transform is not None and field in (LABEL, 1):
-        codes, count = factorize(values)
-        examples = np.empty(count, np.int64)
-        examples[codes] = np.arange(len(codes))
-        return as_values([transform(label) for label in values[examples].tolist()])[codes]
-    return values
+    return (
+        values if transform is None or field not in (LABEL, 1) else relabelling(transform, values)
+    )
 
 
-def _own_values(dataset: Any, field: Any, transformed: bool) -> Array | None:
+def _own_values(dataset: Any, field: Any, relabelling: Relabelling) -> Array | None:
     def inner(part: Any) -> Array | None:
-        return stored_values(part, field, transformed=transformed)
+        return stored_values(part, field, relabelling)
 
+    reader = getattr(getattr(type(dataset), "__getitem__", None), "__module__", None)
+    if reader == "torchvision.datasets.folder" and field in (LABEL, 1):
+        return _of_samples(dataset.samples, field)  # its `targets` are a copy, which goes stale
     if field is LABEL and (targets := _targets(dataset)) is not None:
         return as_values(targets)
     if hasattr(type(dataset), "_stored_values"):  # one of ours

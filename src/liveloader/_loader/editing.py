@@ -137,7 +137,7 @@ class Editor:
         if (last := indices.max()) >= len(sampler.weights):
             raise IndexError(f"index {last} is beyond the sampler's {len(sampler.weights)} weights")
         numbers = np.broadcast_to(numbers.reshape(-1).astype(np.float64), indices.shape)
-        loader._runtime.weights.put(sampler, indices, numbers)
+        loader._runtime.weights.put(sampler, indices, numbers, loader._options.edits.excluded())
 
     def fetch(self, loader: DataLoader[Any], given: Any, before: bool, edited: bool) -> list[Any]:
         indices = _checked(loader, given, "fetch")[0]

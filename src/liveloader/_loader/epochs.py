@@ -57,7 +57,7 @@ def new_progress(
         sampler, runtime = sampler_of(loader), loader._runtime
         order: Order
         if stock is not None and (arranger := arranger_of(sampler)):
-            order = Arranged(runtime.grouping(loader), arranger.generator, order_seed, settings)
+            order = Arranged(runtime.grouping(loader), arranger, order_seed, settings)
         else:
             order = order_of(sampler, order_seed, length, runtime.weights, grouped=grouped)
         plan = Plan(order, settings, loader.dataset)

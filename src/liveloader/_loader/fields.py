@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from .._catalog import LABEL, as_values, equal_values, is_same, joined, stored_values
+from .._catalog import LABEL, Relabelling, as_values, equal_values, is_same, joined, stored_values
 from .._edits import Edits
 from .._fields import INPUT
 from .._maker import edited_sample, edits_by_row
@@ -83,8 +84,7 @@ class FieldReader:
 
     def _find(self, templates: Templates, field: Any, is_label: bool) -> Array | None:
         for name in (field, LABEL) if is_label else (field,):
-            with undisturbed():
-                values = stored_values(self._dataset, name, transformed=True)
+            values = stored_values(self._dataset, name, Relabelling())
             if values is not None and agrees(templates, field, values):
                 return values
         values = self._scanned.get(field)
@@ -95,13 +95,22 @@ class FieldReader:
 
     def _scan(self, fields: Sequence[Any]) -> list[Array]:
         columns: list[list[Any]] = [[] for _ in fields]
+        failures: list[str] = []
         with undisturbed():
             for index in range(len(self._dataset)):
                 try:
                     sample = self._dataset[index]
-                except Exception:  # it is reported if a batch needs it
+                except Exception as error:  # it may be excluded, or skipped under on_error
+                    failures.append(f"index {index}, with {type(error).__name__}: {error}")
                     sample = dict.fromkeys(fields)
                 for column, field in zip(columns, fields, strict=True):
                     value = sample[field]
                     column.append(value.tolist() if hasattr(value, "tolist") else value)
+        if failures:
+            warnings.warn(
+                f"{len(failures)} samples could not be read while looking for the fields {fields}, "
+                f"so differ and unseen do not hold for them. The first was at {failures[0]}. "
+                "loader.refresh() reads them again.",
+                stacklevel=2,
+            )
         return [as_values(column) for column in columns]

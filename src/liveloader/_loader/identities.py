@@ -28,6 +28,12 @@ def check_fit(loader: Any) -> None:
             f"The loader has batch_size={size}, but its {type(sampler).__name__} arranges batches "
             f"of {sampler.batch_size}. Give the loader batch_size={sampler.batch_size}."
         )
+    sized = sampler is not None and hasattr(loader.dataset, "__len__")
+    if sampler is not None and sized and len(sampler.data_source) != len(loader.dataset):
+        raise ValueError(
+            f"The {type(sampler).__name__} was made for {len(sampler.data_source)} samples, but "
+            f"the loader's dataset has {len(loader.dataset)}. Give both the same dataset."
+        )
 
 
 class LiveGrouping:

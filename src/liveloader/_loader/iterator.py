@@ -44,6 +44,7 @@ class LoaderIterator(_BaseDataLoaderIter):
         self.epoch = epoch
         self.finished = False
         self._num_yielded = 0
+        self._bad_negatives: set[int] = set()
         self.overtaken = False
         """Whether a later epoch has ended since this one was last used, as after a peek."""
 
@@ -86,15 +87,18 @@ class LoaderIterator(_BaseDataLoaderIter):
 
     def _count_errors(self, made: Made) -> None:
         progress = self.epoch.progress
-        self._journal.record(made.bad_samples)
-        progress.errors += len(made.bad_samples)
+        # One bad row may be drawn as a negative any number of times.
+        new = [b for b in made.bad_samples if not (b.is_negative and b.key in self._bad_negatives)]
+        self._bad_negatives.update(bad.key for bad in new if bad.is_negative)
+        self._journal.record(new)
+        progress.errors += len(new)
         if not made.size:
             self._journal.shortfall = (
                 f"Epoch {self.epoch.progress.epoch} ended short of len(loader): "
                 "a batch in which every sample was bad was left out."
             )
         if progress.errors > self.epoch.max_errors:
-            key, error = made.bad_samples[-1]
+            key, error, _ = made.bad_samples[-1]
             raise RuntimeError(
                 f"{progress.errors} samples have failed in this epoch, more than max_errors="
                 f"{self.epoch.max_errors}. The last was at index {name_key(key)}, with {error}. "

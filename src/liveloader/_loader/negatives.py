@@ -95,6 +95,13 @@ class LivePool:
                 f"Field {field} of source= does not look like field {names[0]} of the dataset. "
                 "Name the source's field last, as in unseen=(0, 1, 0) or differ=(1, 0)."
             )
+        if len(own_values) and not (is_source & is_anchors).any():
+            warnings.warn(
+                f"No value of field {field!r} of source=, such as {values.item(0)!r}, is among "
+                f"the dataset's, such as {own_values.item(0)!r}. So differ or unseen rules "
+                "nothing out. Check that both hold the same kind of value.",
+                stacklevel=2,
+            )
         return values
 
     def __call__(self) -> Pool:

@@ -53,7 +53,7 @@ class Journal:
         lines = [*self._lines(route, workers), *([] if edits.is_empty() else [repr(edits)])]
         report = Report("\n".join(lines))
         report.path = route.path
-        report.bad_samples = [(key, error) for key, error in self.bad_samples.values()]
+        report.bad_samples = [(bad.key, bad.error) for bad in self.bad_samples.values()]
         return report
 
     def _lines(self, route: Route, workers: str) -> Iterator[str]:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
 
-from .._fields import with_field
 from .._keys import as_indices
 from .._messages import add_note, name_key
 from .._randomness import mix
 from .._types import BadSample, Integers, Made, Maker, Task, listed
+from .folding import Folder
 
 _READING = 0x52454144
 """Keeps the negatives' augmentation apart from the anchors'."""
@@ -32,8 +31,10 @@ class NegativeRecipe(NamedTuple):
 class WithNegatives:
     """Reads the negatives as one flat batch, and then folds it."""
 
-    def __init__(self, recipe: NegativeRecipe, anchors: Maker, negatives: Maker) -> None:
-        self._recipe, self._anchors, self._negatives = recipe, anchors, negatives
+    def __init__(
+        self, recipe: NegativeRecipe, anchors: Maker, negatives: Maker, fold: Folder
+    ) -> None:
+        self._recipe, self._anchors, self._negatives, self._fold = recipe, anchors, negatives, fold
 
     def __call__(self, task: Task) -> Made:
         made = self._anchors(task)
@@ -53,18 +54,18 @@ class WithNegatives:
             if not negatives.bad_samples:
                 break
             # A row's spares take over from those that cannot be read.
-            bad.update((sample.key, sample) for sample in negatives.bad_samples)
+            bad.update((b.key, b._replace(is_negative=True)) for b in negatives.bad_samples)
             unusable = np.isin(drawn[rows], [-1, *bad])
             if (~unusable).sum(axis=1).min() < count:
                 raise _unreadable(negatives.bad_samples[0])
             columns = unusable.argsort(axis=1, kind="stable")[:, :count]
             chosen = (np.arange(len(drawn))[rows] * drawn.shape[1])[:, None] + columns
-        if self._recipe.shared:
-            indices = indices[0]
+        shared = self._recipe.shared
+        batch = negatives.batch if shared else self._fold(negatives.batch, len(indices), count)
         return made._replace(
-            batch=(made.batch, _folded(negatives.batch, indices.shape)),
+            batch=(made.batch, batch),
             bad_samples=[*made.bad_samples, *bad.values()],
-            negatives=indices,
+            negatives=indices[0] if shared else indices,
         )
 
     def _rows(self, task: Task, made: Made) -> tuple[Integers | slice, Integers]:
@@ -113,33 +114,3 @@ def _unreadable(bad: BadSample) -> RuntimeError:
         f"The negative at index {bad.key} could not be read ({bad.error}), and nor could those "
         "drawn to take its place. Repair the data, or exclude the bad samples."
     )
-
-
-def _folded(batch: Any, shape: tuple[int, ...]) -> Any:
-    """`batch` with its first dimension split. What has no such dimension is left as it is."""
-    count = shape[0] * shape[-1]
-    if len(shape) == 1:
-        return batch
-    if isinstance(batch, Tensor | np.ndarray):
-        return batch.reshape(*shape, *batch.shape[1:]) if batch.shape[:1] == (count,) else batch
-    if isinstance(batch, Mapping):
-        for key in list(batch):
-            batch = with_field(batch, key, _folded(batch[key], shape))
-        return batch
-    if not isinstance(batch, list | tuple):
-        return batch
-    if len(batch) == count and not all(_is_batch(field, count) for field in batch):
-        return [list(batch[start : start + shape[1]]) for start in range(0, count, shape[1])]
-    fields = [_folded(field, shape) for field in batch]
-    return type(batch)(*fields) if hasattr(batch, "_fields") else type(batch)(fields)
-
-
-def _is_batch(value: Any, count: int) -> bool:
-    """Tells a list of fields from one of samples, where it has as many as there are samples."""
-    if isinstance(value, Tensor | np.ndarray):
-        return value.shape[:1] == (count,)
-    if isinstance(value, Mapping):
-        return all(_is_batch(field, count) for field in value.values())
-    if not isinstance(value, list | tuple):
-        return False
-    return len(value) == count or all(_is_batch(field, count) for field in value)

@@ -15,6 +15,7 @@ from .._adapters import Note, Recognition, StandIns, load_kernels, recognise, te
 from .._messages import name_callable
 from .._types import FIRST_NEGATIVE, Made, Maker, OnError, StreamTask, Task, Told, Watch
 from .buffers import BufferPool
+from .folding import Folder
 from .fused import FusedMaker, fused_reader
 from .negatives import NegativeRecipe, WithNegatives
 from .reading import Reader, plain_reader
@@ -78,7 +79,8 @@ class Recipe:
         if (wanted := self.negatives) is None:
             return anchors
         on_error: OnError = "raise" if self.on_error == "raise" else "skip"
-        changes = {"dataset": wanted.source, "collate_fn": wanted.collate_fn}
+        fold = Folder(wanted.collate_fn)
+        changes = {"dataset": wanted.source, "collate_fn": fold.collate_fn}
         if watch is not iter:
             watch = functools.partial(watch, first=FIRST_NEGATIVE)  # type: ignore[call-arg]
         negatives = dataclasses.replace(
@@ -95,7 +97,7 @@ class Recipe:
             negatives.warm_up(worth_it)
 
         route = Route(path, [*anchors.route.notes, *notes])
-        return Prepared(WithNegatives(wanted, anchors.maker, negatives.maker), route, warm_up)
+        return Prepared(WithNegatives(wanted, anchors.maker, negatives.maker, fold), route, warm_up)
 
     def _prepare(self, buffers: BufferPool, watch: Watch) -> Prepared:
         recognition = self._recognise()

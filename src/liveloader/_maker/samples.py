@@ -181,8 +181,11 @@ def _substitute(
 ) -> tuple[int, Any]:
     """A row and its sample, to stand in for a bad one. It is one that the sampler gave."""
     spares = range(len(task.keys), len(task.keys) + len(task.spares))
-    first = mix(task.seed, int(task.positions[row])) % max(1, len(spares))
-    for other in [*spares[first:], *spares[:first], *good]:
+    # A group that has no good sample takes one spare for all, and so is still of one identity.
+    group = range(start := row - row % (task.group_size or 1), start + task.group_size)
+    first = mix(task.seed, int(task.positions[start])) % max(1, len(spares))
+    mates = [other for other in (*group[row - start :], *group) if other in good]
+    for other in [*mates, *spares[first:], *spares[:first], *good]:
         try:
             return other, read(other, row)
         except Exception:

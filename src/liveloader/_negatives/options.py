@@ -8,7 +8,7 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from .._arrays import check_weights, numbers_of
-from .._messages import whole_number
+from .._messages import name_key, whole_number
 
 Field = int | str
 
@@ -57,13 +57,20 @@ class Negatives:
                 "source should be a map-style dataset with a length, but got a "
                 f"{type(self.source).__name__}"
             )
+        if self.source is not None and not len(self.source):
+            raise ValueError("source is empty, so no negative can be drawn from it")
         if self.collate_fn is not None and not callable(self.collate_fn):
             raise ValueError(f"collate_fn should be callable, but got {self.collate_fn!r}")
         _check_fields("fields", self.fields, range(1, 1 << 30), "keys or positions")
         _check_fields("differ", self.differ, range(1, 3), "a key or position, or a pair of them")
         _check_fields("unseen", self.unseen, range(2, 4), 'two fields, such as ("user", "item")')
         if self.weights is not None:
-            weights = vars(self)["weights"] = np.array(numbers_of(self.weights), dtype=np.float64)
+            numbers = numbers_of(self.weights)
+            if numbers.dtype.kind not in "biuf":
+                raise ValueError(
+                    f"weights should hold a number for each row, but got {name_key(self.weights)}"
+                )
+            weights = vars(self)["weights"] = numbers.astype(np.float64)
             check_weights(weights, "weights")
             weights.flags.writeable = False
 

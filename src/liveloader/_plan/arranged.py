@@ -31,7 +31,9 @@ class Grouping(Protocol):
 class Arranger(Sampler[int], ABC):
     """A sampler that lets a loader plan for it, with the loader's labels and batch size."""
 
+    data_source: Any
     batch_size: int
+    num_instances: int
     generator: torch.Generator | None
 
     @property
@@ -67,11 +69,12 @@ class Arranged(Live):
     def __init__(
         self,
         grouping: Callable[[], Grouping],
-        generator: torch.Generator | None,
+        sampler: Arranger,
         seed: int | None,
         settings: Settings,
     ) -> None:
-        self._grouping, self._generator, self._settings = grouping, generator, settings
+        self._grouping, self._generator, self._settings = grouping, sampler.generator, settings
+        self.group_size = sampler.num_instances
         self._seed = seed
         self._ledger = Ledger()
         self._first: Grouping | None = None

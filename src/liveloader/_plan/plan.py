@@ -84,6 +84,8 @@ class Plan:
         task = Task(
             start, stop, positions, keys, self.seed, self.seeded, pad_to, spares, settings.told
         )
+        if len(spares) and type(self.order) is Arranged:
+            task = task._replace(group_size=self.order.group_size)
         if self.pool is not None:
             task = task._replace(negatives=self._negatives(task, self.pool))
         return task if settings.edits.is_empty() else self.patched(task)

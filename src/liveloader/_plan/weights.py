@@ -61,7 +61,7 @@ class Weights:
             self._changed(None)
             return self.tree
 
-    def put(self, sampler: Any, indices: Integers, weights: Array) -> None:
+    def put(self, sampler: Any, indices: Integers, weights: Array, excluded: Integers) -> None:
         """For a repeated index the last weight wins."""
         check_weights(weights, "weights", indices, all_of_them=False)
         indices, last = np.unique(indices[::-1], return_index=True)
@@ -70,10 +70,15 @@ class Weights:
             known = self.tree is not None and len(self._is_set) == len(sampler.weights)
             current = self.tree.weights if self.tree and known else numbers_of(sampler.weights)
             gained = int(np.count_nonzero(weights) - np.count_nonzero(current[indices]))
-            if not gained + (self.positive if known else np.count_nonzero(current)):
+            left = gained + (self.positive if known else int(np.count_nonzero(current)))
+            if left <= len(excluded):
+                untouched = np.setdiff1d(excluded[excluded < len(current)], indices)
+                left -= int(np.count_nonzero(current[untouched]))
+                left -= int(np.count_nonzero(weights[np.isin(indices, excluded)]))
+            if not left:
                 raise ValueError(
-                    "This would leave no positive weight, so nothing was changed. "
-                    "Give at least one sample a weight above zero in the same call."
+                    "This would leave no positive weight, so nothing was changed. Give at least "
+                    "one sample that is not excluded a weight above zero in the same call."
                 )
             tree = self.tree if self.tree and known else self.rebase(sampler)
             tree.set(indices, weights)
@@ -106,7 +111,7 @@ class Weights:
                 raise ValueError(
                     "it holds weights, which need a WeightedRandomSampler over the same samples"
                 )
-            loaded.put(sampler, saved["indices"], saved["weights"])
+            loaded.put(sampler, saved["indices"], saved["weights"], np.empty(0, np.int64))
         elif is_weighted(sampler) and len(sampler.weights) > TORCH_LIMIT:
             loaded.rebase(sampler)
 

@@ -2,13 +2,14 @@ from __future__ import annotations
 
 import copy
 import itertools
+import numbers
 from collections.abc import Hashable, Iterator
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
-from .._catalog import CAMERA, LABEL, as_values, is_same, stored_values
+from .._catalog import CAMERA, LABEL, Relabelling, as_values, is_same, stored_values
 from .._messages import whole_number
 from .._plan import Arranger, draw_seed
 from .._types import Array, Integers
@@ -16,6 +17,7 @@ from .identities import Identities, Rules
 
 _NONE = np.empty(0, np.int64)
 _LISTED = 1 << 14
+_OPTIONS = ("data_source", "labels", "cameras", "epoch_covers", "ignore_label", "num_batches")
 
 
 class RandomIdentitySampler(Arranger):
@@ -34,7 +36,8 @@ class RandomIdentitySampler(Arranger):
             many cameras as it can be without adding a batch.
         epoch_covers: "samples" or "identities": which come at least once in an epoch. It has the
             fewest batches that can do that.
-        ignore_label: Samples with this label, such as a clustering's outliers, are left out.
+        ignore_label: Samples with this label, such as a clustering's outliers, are left out. A
+            list or set names several.
         num_batches: Fixes the length of an epoch instead.
         generator: Gives each epoch's seed, in place of torch's global generator.
     """
@@ -48,7 +51,7 @@ class RandomIdentitySampler(Arranger):
         labels: Any = None,
         cameras: Any = None,
         epoch_covers: Literal["samples", "identities"] = "samples",
-        ignore_label: Hashable = -1,
+        ignore_label: Hashable | list[Any] | set[Any] = -1,
         num_batches: int | None = None,
         generator: torch.Generator | None = None,
     ) -> None:
@@ -56,6 +59,8 @@ class RandomIdentitySampler(Arranger):
             raise ValueError(
                 f'epoch_covers should be "samples" or "identities", but got {epoch_covers!r}'
             )
+        if not isinstance(generator, torch.Generator | None):
+            raise TypeError(f"generator should be a torch.Generator or None, but got {generator!r}")
         self.data_source = data_source
         self.batch_size = whole_number("batch_size", batch_size)
         self.num_instances = whole_number("num_instances", num_instances)
@@ -64,6 +69,8 @@ class RandomIdentitySampler(Arranger):
         self.num_batches = None if num_batches is None else whole_number("num_batches", num_batches)
         self.generator = generator
         self._latest: tuple[tuple[Any, ...], tuple[Array | None, ...], Identities] | None = None
+        self._original: tuple[RandomIdentitySampler, dict[str, Any]] | None = None
+        """Of a resized copy: the user's sampler, and its options when they were last taken."""
         self._labels = self._read_labels()
         self._grouping(self._labels, _NONE).check(self.batch_size)
 
@@ -84,9 +91,23 @@ class RandomIdentitySampler(Arranger):
 
     @property
     def _label_field(self) -> int | str | None:
-        return self.labels if isinstance(self.labels, int | str) else None
+        named = isinstance(self.labels, numbers.Integral | str)
+        return np.asarray(self.labels).item() if named else None
+
+    @property
+    def _ignored(self) -> tuple[Any, ...]:
+        if isinstance(self.ignore_label, list | set):
+            return tuple(self.ignore_label)
+        return () if self.ignore_label is None else (self.ignore_label,)
+
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _OPTIONS}
 
     def _read_labels(self) -> Array:
+        if self._original is not None:
+            original, taken = self._original
+            self._original = original, (options := original._options())
+            vars(self).update((k, value) for k, value in options.items() if value is not taken[k])
         labels = self._read("labels", LABEL if self.labels is None else self.labels)
         self._cameras = None
         if self.cameras is not None and self.cameras is not False:
@@ -106,17 +127,30 @@ class RandomIdentitySampler(Arranger):
                     f"samples, but got a {type(given).__name__} of {len(given)}"
                 )
             return as_values(given)
-        if (values := stored_values(source, given)) is None:
+        if not len(source):
+            raise ValueError("data_source is empty, so it has no identities")
+        if isinstance(given, numbers.Integral):
+            given = int(given)
+        elif not isinstance(given, str) and given not in (LABEL, CAMERA):
+            raise TypeError(
+                f"{name} should be a sequence, or the name or position of a field, but got a "
+                f"{type(given).__name__}"
+            )
+        relabelling = Relabelling(exact=False, kept=self._ignored)
+        if (values := stored_values(source, given, relabelling)) is None:
             what = name if given in (LABEL, CAMERA) else f"field {given!r}"
+            found = name == "labels" and stored_values(source, LABEL, relabelling) is not None
             raise ValueError(
                 f"The {what} of a {type(source).__name__} cannot be found without reading its "
                 f"samples. Pass {name}=, with an entry for each sample."
+                + " Or leave it out, since the dataset's own labels can be found."
+                * found
             )
         return values
 
     def _grouping(self, labels: Array, excluded: Integers) -> Identities:
         rules = Rules(self.num_instances, self.epoch_covers == "samples", self.num_batches)
-        options, arrays = (rules, self.ignore_label), (labels, self._cameras, excluded)
+        options, arrays = (rules, self._ignored), (labels, self._cameras, excluded)
         latest = self._latest
         if latest and latest[0] == options and all(map(is_same, latest[1], arrays)):
             grouping = latest[2]
@@ -128,9 +162,9 @@ class RandomIdentitySampler(Arranger):
         return grouping
 
     def _are_wanted(self, labels: Array) -> Array:
-        if self.ignore_label is None:
-            return np.ones(len(labels), dtype=bool)
-        wanted: Array = labels != as_values([self.ignore_label])
+        wanted = np.ones(len(labels), dtype=bool)
+        for label in self._ignored:
+            wanted &= labels != as_values([label])
         return wanted
 
     def _resized(self, batch_size: int) -> RandomIdentitySampler:
@@ -138,4 +172,5 @@ class RandomIdentitySampler(Arranger):
         self._latest[2].check(batch_size)
         resized = copy.copy(self)
         resized.batch_size = batch_size
+        resized._original = self._original or (self, self._options())
         return resized
