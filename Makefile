@@ -24,7 +24,7 @@ bench: $(READY)
 
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -e ".[vision]"
+	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -e ".[vision,files]"
 	touch $@
 
 $(VENV)/.frameworks: $(READY) requirements-frameworks.txt

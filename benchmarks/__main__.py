@@ -5,7 +5,7 @@ from pathlib import Path
 
 from liveloader import DataLoader
 
-from . import accuracy, footprint, fused, live, processes, sampling
+from . import accuracy, files, footprint, fused, live, processes, sampling
 from .data import cifar10, recipe
 from .harness import Options, hardware
 
@@ -21,6 +21,8 @@ USUAL = [
     sampling.identities,
     sampling.reweight,
     sampling.negatives,
+    files.files,
+    files.opening,
     footprint.startup,
     footprint.memory,
 ]

@@ -1,3 +1,4 @@
+import itertools
 import os
 
 import pytest
@@ -6,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from liveloader import DataLoader
 
+_TESTS = itertools.count()
 _QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", derandomize=True, max_examples=100, **_QUIET)
 settings.register_profile("thorough", max_examples=2000, **_QUIET)
@@ -15,6 +17,14 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 @pytest.fixture(autouse=True)
 def _seeded():
     seed_all()
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path_factory, monkeypatch):
+    """No test touches the user's own cache."""
+    folder = tmp_path_factory.getbasetemp() / f"cache-{next(_TESTS)}"
+    monkeypatch.setenv("LIVELOADER_CACHE", str(folder))
+    return folder
 
 
 @pytest.fixture(params=["inline", "fused inline", "threads", "processes", "persistent"])

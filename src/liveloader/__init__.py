@@ -9,13 +9,15 @@ from ._loader import BatchInfo, DataLoader
 _LAZY = {
     **dict.fromkeys(["CannotClone", "clone", "register_loader", "upgrade"], "._cloning"),
     "Negatives": "._negatives",
-    "RandomIdentitySampler": "._samplers",
+    **dict.fromkeys(["BlockShuffleSampler", "RandomIdentitySampler"], "._samplers"),
+    "FileDataset": "._files",
 }
 
 if TYPE_CHECKING:
     from ._cloning import CannotClone, clone, register_loader, upgrade
+    from ._files import FileDataset
     from ._negatives import Negatives
-    from ._samplers import RandomIdentitySampler
+    from ._samplers import BlockShuffleSampler, RandomIdentitySampler
 else:
 
     def __getattr__(name):
@@ -27,8 +29,10 @@ else:
 
 __all__ = [
     "BatchInfo",
+    "BlockShuffleSampler",
     "CannotClone",
     "DataLoader",
+    "FileDataset",
     "Negatives",
     "RandomIdentitySampler",
     "TransformedDataset",

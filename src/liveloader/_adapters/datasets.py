@@ -13,10 +13,20 @@ from .._keys import as_indices
 from .._messages import name_callable
 from .chain import Chain
 from .columns import ARRAYS, VISION_DATASETS, array_column, tensor_column
+from .files import Filed, file_columns, file_table
 from .forms import Kind
 from .programs import fused_program
 from .sources import Column, Finished, Joined, Picked, Source, Stacked, Table
-from .stock import TORCH_DATASETS, TRANSFORMED, Note, Unrecognised, attribute, getitem_owner, origin
+from .stock import (
+    FILES,
+    TORCH_DATASETS,
+    TRANSFORMED,
+    Note,
+    Unrecognised,
+    attribute,
+    getitem_owner,
+    origin,
+)
 from .transforms import flatten, why_unknown
 
 
@@ -44,7 +54,7 @@ def recognise(dataset: Any) -> Recognition:
     except Unrecognised as reason:
         return Recognition(None, (), True, [Note(translator.current, f"as written: {reason}")])
     notes = list(dict.fromkeys(translator.notes))
-    if translator.runs_user_code and not translator.programs:
+    if translator.runs_user_code and not (translator.programs or translator.reads_files):
         reason_given = next(note for note in notes if note.how.startswith("per sample"))
         how = f"as written: it begins with {reason_given.step}, which runs {reason_given.how}"
         return Recognition(None, (), True, [Note(type(dataset).__name__, how)])
@@ -55,7 +65,7 @@ class _Translator:
     def __init__(self) -> None:
         self.notes: list[Note] = []
         self.programs: list[Program] = []
-        self.runs_user_code = False
+        self.runs_user_code = self.reads_files = False
         self.current = ""
 
     def translate(self, dataset: Any, pending: list[_Pending]) -> Source:
@@ -78,6 +88,11 @@ class _Translator:
     def _tensors(self, dataset: Any, pending: list[_Pending]) -> Source:
         columns = [tensor_column(tensor) for tensor in attribute(dataset, "tensors")]
         return self._table(columns, (None,) * len(columns), pending)
+
+    def _files(self, dataset: Any, pending: list[_Pending]) -> Source:
+        table, self.reads_files = file_table(dataset), True
+        filed = functools.partial(Filed, table=table)
+        return self._table(file_columns(table), table.layout.tree, pending, filed)
 
     def _transformed(self, dataset: Any, pending: list[_Pending]) -> Source:
         joint = attribute(dataset, "joint")
@@ -106,7 +121,13 @@ class _Translator:
         source = Stacked(parts, names)
         return self._finish(source, [(entry, "it takes a whole sample") for entry in pending])
 
-    def _table(self, columns: list[Column], layout: Any, pending: list[_Pending]) -> Source:
+    def _table(
+        self,
+        columns: list[Column],
+        layout: Any,
+        pending: list[_Pending],
+        make: Callable[[list[Column], Any], Source] = Table,
+    ) -> Source:
         if len({len(column.stored) for column in columns}) != 1:
             raise Unrecognised("its fields have different lengths")
         # Steps fuse up to the first of the user's own that touches their field.
@@ -129,7 +150,7 @@ class _Translator:
             if steps[taken:]:
                 obstacle = None if field is None else obstacles.pop(field, None)
                 rest.append((_Pending(field, steps[taken:]), obstacle))
-        return self._finish(Table(columns, layout), rest)
+        return self._finish(make(columns, layout), rest)
 
     def _fuse(self, column: Column, steps: list[Any]) -> tuple[Column, int, str | None]:
         """`column` after the first of `steps`; how many those are; and what stopped the rest."""
@@ -167,6 +188,7 @@ class _Translator:
         f"{TORCH_DATASETS}.ConcatDataset": _concat,
         f"{TORCH_DATASETS}.StackDataset": _stack,
         TRANSFORMED: _transformed,
+        FILES: _files,
     }
 
 

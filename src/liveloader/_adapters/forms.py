@@ -25,6 +25,8 @@ class Kind(enum.Enum):
     NUMPY = enum.auto()
     PYTHON = enum.auto()
     """A number, or with the dtype `object` anything."""
+    STRINGS = enum.auto()
+    """Text or bytes, which collate to a list."""
 
 
 def image_kind(value: Any) -> Kind | None:
@@ -83,7 +85,7 @@ class Form(NamedTuple):
 
     def values(self, batch: Array) -> Sequence[Any]:
         """The values of a batch, one by one."""
-        if self.kind is Kind.PYTHON:
+        if self.kind in (Kind.PYTHON, Kind.STRINGS):
             numbers: list[Any] = batch.tolist()
             return numbers
         if self.kind is Kind.NUMPY:
@@ -94,12 +96,16 @@ class Form(NamedTuple):
         return [self.value(array) for array in batch]
 
     def stacks(self) -> bool:
-        """Whether torch's default collation of such values gives just a tensor of their array."""
+        """Whether torch's default collation of such values gives just what `batch` does."""
+        if self.kind is Kind.STRINGS:
+            return True
         if self.kind is Kind.TV_IMAGE:
             return type(torch.stack([self.value(np.zeros((1, 1, 1), self.array_type))])) is Tensor
         return self.kind is not Kind.PIL_IMAGE and self.array_type != np.dtype(object)
 
-    def batch(self, array: Array) -> Tensor:
+    def batch(self, array: Array) -> Tensor | list[Any]:
+        if self.kind is Kind.STRINGS:
+            return list(array)
         return torch.from_numpy(array) if self.dtype is None else as_tensor(array, self.dtype)
 
 

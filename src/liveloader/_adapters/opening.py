@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from .._fields import INPUT, TARGET, map_field, map_jointly
 from .columns import VISION_DATASETS
-from .stock import TORCH_DATASETS, TRANSFORMED, getitem_owner
+from .stock import FILES, TORCH_DATASETS, TRANSFORMED, getitem_owner
 
 _FOLDER = "torchvision.datasets.folder.DatasetFolder"
 
@@ -50,7 +50,7 @@ def open_sample(dataset: Any, index: int) -> Opened:
         holders.append(dataset)
         dataset = copy.copy(dataset)
         dataset.transform = dataset.target_transform = None
-    elif innermost is None and owner != f"{TORCH_DATASETS}.TensorDataset":
+    elif innermost is None and owner not in (f"{TORCH_DATASETS}.TensorDataset", FILES):
         raise TypeError(
             f"before_transform=True needs the input of the transform, which is hidden inside "
             f"{type(dataset).__name__}.__getitem__. Have the dataset return untransformed samples, "

@@ -11,6 +11,7 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _LIBRARIES = ("torch.", "torchvision.", "liveloader.")
 TORCH_DATASETS = "torch.utils.data.dataset"
 TRANSFORMED = "liveloader._datasets.transformed.TransformedDataset"
+FILES = "liveloader._files.dataset.FileDataset"
 
 
 class Unrecognised(Exception):
@@ -63,7 +64,7 @@ def attribute(dataset: Any, name: str) -> Any:
 def reads_in_batches(dataset: Any, *, in_any_order: bool) -> bool:
     """Whether `__getitems__` exists and may do anything but read the keys one after the other.
 
-    That of a `StackDataset` only reads them in another order.
+    Those of a `StackDataset` and a `FileDataset` only read them in another order.
     """
     read = getattr(dataset, "__getitems__", None)
     owner = getitem_owner(dataset)
@@ -76,4 +77,4 @@ def reads_in_batches(dataset: Any, *, in_any_order: bool) -> bool:
             dataset.datasets.values() if isinstance(dataset.datasets, dict) else dataset.datasets
         )
         return any(reads_in_batches(part, in_any_order=True) for part in parts)
-    return True
+    return not (owner == FILES and in_any_order)

@@ -62,3 +62,6 @@ class TransformedDataset(Dataset[Any]):
 
     def _stored_values(self, field: Any, find: Callable[[Any], Any]) -> Any:
         return find(self.dataset)
+
+    def _blocks(self, find: Callable[[Any], Any]) -> Any:
+        return find(self.dataset)

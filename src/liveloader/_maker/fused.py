@@ -54,7 +54,8 @@ class FusedMaker:
         self._leaves = _leaves_by_field(source.layout)
         self._layout = source.layout if fields is None else only_fields(source.layout, fields)
         self._wanted = [number for field in fields or [None] for number in self._leaves[field]]
-        self._flat = self._layout == (None,) * len(self._wanted)
+        has_strings = any(form.array_type.hasobject for form in source.forms)
+        self._flat = self._layout == (None,) * len(self._wanted) and not has_strings
 
     def stacks(self) -> bool:
         """Whether torch's collation of these values would give what this gives."""
@@ -126,7 +127,12 @@ def _collated(layout: Any, values: Iterator[Any]) -> Any:
         return next(values)
     if isinstance(layout, dict):
         return {name: _collated(part, values) for name, part in layout.items()}
-    return [_collated(part, values) for part in layout]
+    batches = [_collated(part, values) for part in layout]
+    # torch zips tuples, and leaves strings in whatever it finds them in.
+    return [
+        tuple(b) if part is None and type(b) is list else b
+        for part, b in zip(layout, batches, strict=True)
+    ]
 
 
 def fused_reader(source: Source, buffers: BufferPool, as_written: Reader) -> Reader:

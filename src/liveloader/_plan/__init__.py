@@ -1,6 +1,7 @@
 """From a sampler to positions, and from positions to tasks. No I/O and no threads."""
 
 from .arranged import Arranged, Arranger, Grouping, arranger_of
+from .blocks import Blocked, Blocks, BlockShuffler
 from .choice import order_of
 from .orders import Known, Order, draw_seed
 from .plan import Plan
@@ -20,6 +21,9 @@ __all__ = [
     "SIZE_NAME",
     "Arranged",
     "Arranger",
+    "BlockShuffler",
+    "Blocked",
+    "Blocks",
     "Grouping",
     "Known",
     "Order",

@@ -52,13 +52,13 @@ class Arranger(Sampler[int], ABC):
         """A copy that shares its generator."""
 
 
-def arranger_of(sampler: Any) -> Arranger | None:
+def iterates_as_shipped(sampler: Any) -> bool:
     """A subclass that iterates in its own way is a foreign sampler."""
-    if isinstance(sampler, Arranger) and type(sampler).__iter__.__module__.startswith(
-        "liveloader."
-    ):
-        return sampler
-    return None
+    return str(type(sampler).__iter__.__module__).startswith("liveloader.")
+
+
+def arranger_of(sampler: Any) -> Arranger | None:
+    return sampler if isinstance(sampler, Arranger) and iterates_as_shipped(sampler) else None
 
 
 class Arranged(Live):

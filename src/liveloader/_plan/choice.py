@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.utils.data import RandomSampler, SequentialSampler
 
+from .arranged import iterates_as_shipped
+from .blocks import Blocked, BlockShuffler
 from .drawn import Drawn, Grouped
 from .orders import Order, Permuted, Sequential, Shuffled
 from .samplers import RANDOM_SAMPLERS
@@ -28,6 +30,8 @@ def order_of(
     if type(sampler) is RandomSampler and not sampler.replacement and sampler._num_samples is None:
         length = length or len(sampler)
         return Shuffled(length, sampler.generator) if seed is None else Permuted(length, seed)
+    if isinstance(sampler, BlockShuffler) and iterates_as_shipped(sampler):
+        return Blocked(sampler, seed)
     source = sampler
     if seed is not None and type(sampler) in RANDOM_SAMPLERS:
         source = copy.copy(sampler)

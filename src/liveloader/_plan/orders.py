@@ -141,8 +141,23 @@ class Shuffled(Known):
         return torch.randperm(self._length, generator=generator, device=device).cpu().numpy()
 
 
-class Permuted(Known):
-    """A shuffle that is a function of its seed and is never held whole. It is a stored format.
+class Computed(Known):
+    """One that is never held whole. Keys are computed some thousands at a time."""
+
+    _CHUNK = 8192
+    _chunk = (0, np.empty(0, np.int64))
+
+    def keys(self, start: int, stop: int) -> Integers:
+        stop = max(start, min(stop, self._length))
+        first, keys = self._chunk
+        if start < first or stop > first + len(keys):
+            last = min(max(stop, start + self._CHUNK), self._length)
+            first, keys = self._chunk = start, self.at(np.arange(start, last, dtype=np.int64))
+        return keys[start - first : stop - first]
+
+
+class Permuted(Computed):
+    """A shuffle that is a function of its seed. It is a stored format.
 
     A Feistel network permutes a rectangle just larger than the length, and is applied again to
     what falls outside. It is far from uniform on a few items, so those are sorted by a hash.
@@ -151,7 +166,6 @@ class Permuted(Known):
     kind = "seeded"
     _SORTED_UP_TO = 4096
     _ROUNDS = 6
-    _CHUNK = 8192
 
     def __init__(self, length: int, seed: int) -> None:
         super().__init__(length)
@@ -162,15 +176,6 @@ class Permuted(Known):
         if length <= self._SORTED_UP_TO:
             hashes = self._hash(np.arange(length, dtype=np.uint64), 0)
             self._sorted = hashes.argsort(kind="stable").astype(np.int64)
-        self._chunk = (0, np.empty(0, np.int64))
-
-    def keys(self, start: int, stop: int) -> Integers:
-        stop = max(start, min(stop, self._length))
-        first, keys = self._chunk
-        if start < first or stop > first + len(keys):
-            last = min(max(stop, start + self._CHUNK), self._length)
-            first, keys = self._chunk = start, self.at(np.arange(start, last, dtype=np.int64))
-        return keys[start - first : stop - first]
 
     def at(self, positions: Integers) -> Integers:
         return self._walk(positions, 1) if self._sorted is None else self._sorted[positions]

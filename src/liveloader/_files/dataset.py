@@ -1,0 +1,164 @@
+from __future__ import annotations
+
+import bisect
+import itertools
+import operator
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from .._formats import Parsing, format_of
+from .._messages import whole_number
+from .._types import Array, Integers
+from .cache import Cache, default_folder
+from .finding import find_files
+from .options import check_extensions, check_parsing, known_format, words
+from .sequences import Sequences
+from .table import Table
+
+Path: TypeAlias = "str | os.PathLike[str]"
+
+
+class FileDataset(Dataset[Any]):
+    """The rows of many files as one map-style dataset, without holding them in memory.
+
+    It reads .npy, .npz, .pt, HDF5, Parquet, Arrow, CSV, TSV, JSON Lines, .txt and WebDataset's
+    .tar. What cannot be mapped where it lies is decoded once, into a cache.
+
+    Args:
+        paths_or_glob: A path, folder, glob or fsspec URL, or a list of them. All their files are
+            put in natural order.
+        columns: The only ones to read, in this order.
+        reader: For any other format: `reader(path)` returns a sequence of the file's samples.
+        max_open: How many of those sequences a process keeps.
+        format: That of all files, whatever their extensions.
+        text_columns: Those that stay text, even if they look like numbers.
+        encoding: Of the text files that are not UTF-8 and have no byte-order mark.
+        delimiter: Between cells. By default the first lines tell.
+        decimal: "." or ",". By default a point, but with semicolons the numbers tell.
+        thousands: The mark between groups of digits.
+        quoted: False if a quote is an ordinary character.
+        skip_lines: How many lie above the header, or else the data. By default a title is skipped.
+        names: The columns of files that have no header.
+        missing: Further spellings of a missing number.
+        keep_blank_lines: Whether those of a .txt file are samples too.
+        max_decoded_bytes: The most that one file may expand to. By default 200 times its size, and
+            at least 1 GiB.
+        cache_dir: By default $LIVELOADER_CACHE, or ~/.cache/liveloader.
+        storage_options: For fsspec, such as credentials.
+    """
+
+    def __init__(
+        self,
+        paths_or_glob: Path | Iterable[Path],
+        *,
+        columns: Iterable[str] | None = None,
+        reader: Callable[[str], Any] | None = None,
+        max_open: int = 64,
+        format: str | None = None,
+        text_columns: Iterable[str] = (),
+        encoding: str | None = None,
+        delimiter: str | None = None,
+        decimal: str | None = None,
+        thousands: str | None = None,
+        quoted: bool = True,
+        skip_lines: int | None = None,
+        names: Iterable[str] | None = None,
+        missing: Iterable[str] = (),
+        keep_blank_lines: bool = False,
+        max_decoded_bytes: int | None = None,
+        cache_dir: Path | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        parsing = Parsing(
+            columns=words("columns", columns),
+            text_columns=words("text_columns", text_columns) or (),
+            encoding=encoding,
+            delimiter=delimiter,
+            decimal=decimal,
+            thousands=thousands,
+            quoted=bool(quoted),
+            skip_lines=skip_lines,
+            names=words("names", names),
+            missing=words("missing", missing) or (),
+            keep_blank_lines=bool(keep_blank_lines),
+        )
+        check_parsing(parsing)
+        format, max_open = known_format(format), whole_number("max_open", max_open)
+        if reader is not None and not callable(reader):
+            raise TypeError(f"reader should be a function of a path, but got {reader!r}")
+        if reader is not None and (format or parsing != Parsing()):
+            raise ValueError(
+                "A reader decides what the samples are, so columns=, format= and the options for "
+                "text cannot be used with it"
+            )
+        if max_decoded_bytes is not None:
+            max_decoded_bytes = whole_number("max_decoded_bytes", max_decoded_bytes)
+
+        by_extension, storage = reader is None and format is None, dict(storage_options or {})
+        files = find_files(paths_or_glob, lambda n: not by_extension or bool(format_of(n)), storage)
+        if by_extension:
+            check_extensions(files)
+        folder = default_folder() if cache_dir is None else os.fspath(cache_dir)
+        cache = Cache(folder, parsing, format, max_decoded_bytes, storage)
+        self._rows = (
+            Table(files, cache, parsing)
+            if reader is None
+            else Sequences(files, cache, reader, max_open)
+        )
+        self._paths = tuple(file.path for file in files)
+        self._starts = [0, *itertools.accumulate(self._rows.lengths)]
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Loaders prefer `__getitems__`, which would pass a subclass's `__getitem__` by."""
+        super().__init_subclass__(**options)
+        inherited = getattr(cls, "__getitems__", None) is FileDataset.__getitems__
+        if inherited and cls.__getitem__ is not FileDataset.__getitem__:
+            cls.__getitems__ = None  # type: ignore[assignment, method-assign]
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        """Their absolute paths or URLs, in the order of their rows."""
+        return self._paths
+
+    def locate(self, index: int) -> tuple[str, int]:
+        """The file of a sample, and its row there, from 0."""
+        row = self._row(index)
+        number = bisect.bisect_right(self._starts, row) - 1
+        return self._paths[number], row - self._starts[number]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> Any:
+        return self._rows.samples(np.array([self._row(index)]))[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        rows = np.array([self._row(index) for index in indices], np.int64)
+        return self._rows.samples(rows) if len(rows) else []
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {self._starts[-1]:,} rows in {len(self._paths):,} files>"
+
+    def _row(self, index: Any) -> int:
+        try:
+            row, length = operator.index(index), self._starts[-1]
+        except TypeError:
+            raise TypeError(f"A FileDataset's index is an integer, but got {index!r}") from None
+        if not -length <= row < length:
+            raise IndexError(f"Index {row} is out of range for a FileDataset of {length} rows")
+        return row % length
+
+    def _stored_values(self, field: Any, find: Callable[[Any], Array | None]) -> Array | None:
+        return self._rows.stored_values(field, find)
+
+    def _blocks(self, find: Callable[[Any], Any]) -> tuple[Integers, None]:
+        """The rows of each file, or of its equal parts if it is large."""
+        sizes = []
+        for rows, most in zip(self._rows.lengths, self._rows.block_rows, strict=True):
+            count = -(-rows // most)
+            sizes += [(rows + part) // count for part in range(count)]
+        return np.array(sizes, np.int64), None

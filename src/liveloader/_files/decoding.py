@@ -1,0 +1,99 @@
+"""Writing one file's entry, with each column in one type."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import IO, TypeAlias
+
+from .._formats import (
+    Cells,
+    Chunk,
+    Malformed,
+    Name,
+    Source,
+    Type,
+    folded,
+    joined,
+    no_cells,
+    read_chunks,
+)
+from .entries import Writer
+from .file import File
+
+Types: TypeAlias = Mapping[Name, Type]
+_TEXT = Type("text")
+
+
+def show(name: Name) -> str:
+    return f"column {'.'.join(name)!r}" if name else "the rows"
+
+
+def settled(types: Types) -> dict[Name, Type]:
+    return {name: kind.settled() for name, kind in types.items()}
+
+
+def decode(
+    file: File,
+    source: Source,
+    format_name: str,
+    stream: IO[bytes],
+    targets: Types | None,
+    advance: Callable[[int], None],
+) -> None:
+    """Without `targets`, it bets on the first rows' types, and reads again if others show up."""
+    while True:
+        stream.seek(0)
+        stream.truncate()
+        writer = Writer(stream, source.memory if source.path == file.path else None)
+        chunks = read_chunks(format_name, source) if len(source.memory) else ()
+        seen, is_written = _write(chunks, source, writer, targets, stream.tell, advance)
+        if is_written:
+            return writer.finish(file, seen)
+        targets = settled(seen)
+
+
+def _write(
+    chunks: Iterable[Chunk],
+    source: Source,
+    writer: Writer,
+    targets: Types | None,
+    written: Callable[[], int],
+    advance: Callable[[int], None],
+) -> tuple[Types, bool]:
+    seen: Types = {}
+    is_bet, is_written, began = targets is None, True, False
+    as_text = set(map(folded, source.parsing.text_columns))
+    for raw in filter(None, chunks):
+        rows = next(iter(raw.values())).rows
+        chunk = {tuple(map(str.strip, name)): _typed(name, raw[name], as_text) for name in raw}
+        if source.parsing.columns and () in chunk:
+            raise Malformed("its rows have no columns to choose from. Leave columns= out.")
+        chunk = {name: no_cells(rows) for name in seen if name not in chunk} | chunk
+        seen = _with(seen, chunk, began)
+        targets, began = settled(seen) if targets is None else targets, True
+        is_written = is_written and not (is_bet and settled(seen) != targets)
+        if is_written:
+            cells = {name: chunk.get(name) or no_cells(rows) for name in targets}
+            writer.add(rows, {name: cells[name].packed(targets[name]) for name in targets})
+            source.check_size(written())
+        advance(rows)
+    return seen, is_written
+
+
+def _typed(name: Name, cells: Cells, as_text: set[str]) -> Cells:
+    is_flat = cells.type.kind in ("empty", "number", "text") and not cells.type.shape
+    is_asked = is_flat and name and folded(name[0]) in as_text
+    return dataclasses.replace(cells, type=_TEXT) if is_asked else cells
+
+
+def _with(seen: Types, chunk: Chunk, began: bool) -> Types:
+    types = dict(seen)
+    for name, cells in chunk.items():
+        before = seen.get(name, Type("empty"))
+        if (both := joined(before, cells.type) if began else cells.type) is None:
+            raise Malformed(
+                f"no one type holds both the {before} and the {cells.type} of {show(name)}."
+            )
+        types[name] = both
+    return types

@@ -1,0 +1,161 @@
+"""The cache's file for one source file. It is a stored format.
+
+    values that cannot be mapped where they are | the index, as JSON | a trailer
+
+The rows are cut into pieces. The index tells where each column of each piece lies.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import struct
+import zlib
+from collections.abc import Mapping
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from .._formats import Name, Packed, Type, folded
+from .._types import Array
+from .file import File
+from .memory import address_of
+
+VERSION = 1
+IN_CACHE, IN_SOURCE = 0, 1
+_MAGIC = b"liveloader rows%c" % VERSION
+_TRAILER = struct.Struct(f"<qQI{len(_MAGIC)}s")
+"""The source's ctime; the index's length and checksum; the magic."""
+_ALIGNMENT = 64
+
+
+class Place(NamedTuple):
+    """Row `r` of a piece is at `offset + r * stride` in the file `holder`."""
+
+    holder: int
+    offset: int
+    stride: int
+    heap: int = IN_CACHE
+    """If values differ in size, a row is two int64: where its bytes start and stop in this."""
+
+
+class Entry(NamedTuple):
+    path: str
+    size: int
+    checksum: int
+    pieces: list[int]
+    """The rows in each."""
+    types: dict[Name, Type]
+    places: Array
+    """By column, piece and field of `Place`."""
+
+
+def checksum_of(memory: Array) -> int | None:
+    """That of a mapped entry."""
+    trailer = memory[-_TRAILER.size :].tobytes()
+    return _TRAILER.unpack(trailer)[2] if len(trailer) == _TRAILER.size else None
+
+
+def load_entry(path: str, file: File) -> Entry | None:
+    """None unless it is there, whole, and was made of the file as it is now."""
+    try:
+        with open(path, "rb") as stream:
+            end = stream.seek(-_TRAILER.size, os.SEEK_END)
+            touched, length, checksum, magic = _TRAILER.unpack(stream.read(_TRAILER.size))
+            if (magic, touched) != (_MAGIC, file.touched) or length > end:
+                return None
+            stream.seek(end - length)
+            text = stream.read(length)
+    except OSError:
+        return None
+    index = json.loads(text) if zlib.crc32(text) == checksum else {}
+    if (index.get("source"), index.get("data")) != ([file.size, file.version], end - length):
+        return None
+    types = {
+        tuple(name): Type(kind, dtype, tuple(shape), *facts)
+        for name, kind, dtype, shape, *facts in index["columns"]
+    }
+    shape = len(types), len(index["pieces"]), len(Place._fields)
+    places = np.array(index["places"], np.int64).reshape(shape)
+    return Entry(path, end + _TRAILER.size, checksum, index["pieces"], types, places)
+
+
+class Writer:
+    """`source` is the memory of the source file, if values may stay in it."""
+
+    def __init__(self, stream: IO[bytes], source: Array | None) -> None:
+        self._stream, self._source = stream, source
+        self._pieces: list[int] = []
+        self._places: list[dict[Name, Place]] = []
+
+    def add(self, rows: int, columns: Mapping[Name, Packed]) -> None:
+        places, small = {}, {}
+        for name, (data, spans) in sorted(columns.items(), key=lambda c: [*map(folded, c[0])]):
+            offset = self._offset_in_source(data)
+            if spans is not None:
+                heap = IN_CACHE if offset is None else IN_SOURCE
+                offset = self._write(data) if offset is None else offset
+                small[name] = np.where(spans < 0, spans, spans + offset), heap
+            elif offset is not None:
+                places[name] = Place(IN_SOURCE, offset, data.strides[0])
+            elif data.ndim > 1:
+                places[name] = Place(IN_CACHE, self._write(data), data[0].nbytes)
+            else:
+                small[name] = data, IN_CACHE
+        places.update(self._write_records(rows, small))
+        if self._places and self._continues(places):
+            self._pieces[-1] += rows
+        else:
+            self._pieces.append(rows)
+            self._places.append(places)
+
+    def _write_records(
+        self, rows: int, columns: Mapping[Name, tuple[Array, int]]
+    ) -> dict[Name, Place]:
+        """A row's small values lie side by side, so that reading them touches memory once."""
+        record = np.dtype([("", data.dtype, data.shape[1:]) for data, _ in columns.values()])
+        records = np.empty(rows, record)
+        for field, (data, _) in zip(record.names or (), columns.values(), strict=True):
+            records[field] = data
+        start = self._write(records) if columns else 0
+        return {
+            name: Place(IN_CACHE, start + field[1], record.itemsize, heap)
+            for (name, (_, heap)), field in zip(
+                columns.items(), (record.fields or {}).values(), strict=True
+            )
+        }
+
+    def _continues(self, places: Mapping[Name, Place]) -> bool:
+        rows = self._pieces[-1]
+        return all(
+            places[name] == last._replace(offset=last.offset + rows * last.stride)
+            for name, last in self._places[-1].items()
+        )
+
+    def _offset_in_source(self, data: Array) -> int | None:
+        if self._source is None or not data.size:
+            return None
+        offset = address_of(data) - address_of(self._source)
+        is_usable = data[:1].flags.c_contiguous and data.strides[0] >= 0
+        return offset if is_usable and 0 <= offset < len(self._source) else None
+
+    def _write(self, data: Array) -> int:
+        self._stream.write(bytes(-self._stream.tell() % _ALIGNMENT))
+        offset = self._stream.tell()
+        self._stream.write(np.ascontiguousarray(data).reshape(-1).view(np.uint8).data)
+        return offset
+
+    def finish(self, file: File, types: Mapping[Name, Type]) -> None:
+        size = self._stream.tell()
+        index = {
+            "source": [file.size, file.version],
+            "data": size,
+            "pieces": self._pieces,
+            "columns": [[name, *kind] for name, kind in types.items()],
+            "places": [n for name in types for piece in self._places for n in piece[name]],
+        }
+        text = json.dumps(index, separators=(",", ":")).encode()
+        if size:  # after a power cut, a whole index must not vouch for values that were lost
+            self._stream.flush()
+            os.fsync(self._stream.fileno())
+        self._stream.write(text + _TRAILER.pack(file.touched, len(text), zlib.crc32(text), _MAGIC))

@@ -1,0 +1,97 @@
+"""What a column's values are in a sample."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from .._arrays import as_tensor
+from .._formats import Name, Type, decode_nested
+from .._types import Array
+
+Holder = Literal["tensor", "python", "numpy", "strings", "object"]
+
+
+class Field(NamedTuple):
+    name: Name
+    stored: Type
+    holder: Holder
+    shape: tuple[int, ...]
+    """Of a value in a batch's array."""
+    array_type: np.dtype[Any]
+    dtype: torch.dtype | None
+    optional: bool
+
+    @classmethod
+    def of(cls, name: Name, seen: Type) -> Field:
+        stored = seen.settled()
+        dtype = getattr(torch, stored.dtype) if stored.dtype else None
+        holder: Holder
+        if stored.is_ragged():
+            optional = stored.kind == "member" and seen.gaps
+            holder = "object" if optional or stored.kind in ("number", "nested") else "strings"
+            return cls(name, stored, holder, (), np.dtype(object), dtype, optional)
+        # Each of these collates to the column's own type. NumPy's uint64 does not collate at all.
+        if stored.shape or seen.declared or stored.dtype == "uint64":
+            holder = "tensor"
+        else:
+            holder = "python" if stored.dtype in ("bool", "int64", "float64") else "numpy"
+        return cls(name, stored, holder, stored.shape, stored.array_type(), dtype, False)
+
+    def row_size(self) -> int:
+        """In a file. A value of no fixed size is held as its start and stop."""
+        if self.stored.is_ragged():
+            return 16
+        return self.array_type.itemsize * int(np.prod(self.shape))
+
+    def decoder(self) -> Callable[[memoryview], Any]:
+        """From its bytes to a value of no fixed size."""
+        if self.stored.kind == "text":
+            return lambda data: str(data, "utf-8", "surrogatepass")
+        if self.stored.kind == "nested":
+            return lambda data: decode_nested(str(data, "ascii"))
+        if self.dtype is None:
+            return bytes
+        array_type, shape, dtype = self.stored.array_type(), self.stored.shape, self.dtype
+        return lambda data: as_tensor(np.frombuffer(data, array_type).reshape(shape).copy(), dtype)
+
+    def values(self, batch: Array) -> Sequence[Any]:
+        if self.holder == "tensor":
+            assert self.dtype is not None
+            return as_tensor(batch, self.dtype).unbind()
+        return list(batch) if self.holder == "numpy" else batch.tolist()
+
+
+class Layout:
+    """Puts the values of a row's fields together as a sample."""
+
+    def __init__(self, fields: Sequence[Field]) -> None:
+        self.tree = _tree([field.name for field in fields])
+        """A sample's dicts, with None for each value."""
+        self._optional = [field.name[0] for field in fields if field.optional]
+        self._is_flat = all(len(field.name) == 1 for field in fields)
+
+    def sample(self, values: Iterator[Any]) -> Any:
+        if not self._is_flat:
+            return _filled(self.tree, values)
+        sample = dict(zip(self.tree, values, strict=False))
+        for name in self._optional:
+            if sample[name] is None:
+                del sample[name]
+        return sample
+
+
+def _tree(names: Sequence[Name]) -> Any:
+    if () in names:
+        return None
+    branches: dict[str, list[Name]] = {}
+    for key, *rest in names:
+        branches.setdefault(key, []).append(tuple(rest))
+    return {key: _tree(rest) for key, rest in branches.items()}
+
+
+def _filled(tree: Any, values: Iterator[Any]) -> Any:
+    return next(values) if tree is None else {key: _filled(tree[key], values) for key in tree}

@@ -1,0 +1,80 @@
+"""A file as it was when it was found, and noticing that it no longer is."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .._types import Integers
+
+_ALWAYS_CHECKED = 8
+_PAUSE = 20
+"""After checking many files, go on for this many times as long before checking again."""
+
+
+class File(NamedTuple):
+    path: str
+    """Absolute, or a URL."""
+    size: int
+    version: str
+    """Its time of modification, or what a server gives in place of that."""
+    touched: int = 0
+    """Its ctime, which also shows a change whose time of modification was set back."""
+    is_remote: bool = False
+
+    @classmethod
+    def local(cls, path: str) -> File:
+        status = os.stat(path)
+        return cls(path, status.st_size, str(status.st_mtime_ns), status.st_ctime_ns)
+
+    @property
+    def name(self) -> str:
+        """The last part of its path."""
+        if self.is_remote:
+            return self.path.partition("::")[0].partition("?")[0].rpartition("/")[2]
+        return os.path.basename(self.path)
+
+    def check(self) -> None:
+        """A remote file is read from its copy, so a change to it does no harm."""
+        if self.is_remote:
+            return
+        try:
+            status = os.stat(self.path)
+        except FileNotFoundError:
+            raise self.changed("was removed") from None
+        if status.st_size != self.size or str(status.st_mtime_ns) != self.version:
+            raise self.changed()
+
+    def changed(self, how: str = "has changed") -> RuntimeError:
+        return RuntimeError(
+            f"{self.path} {how} since it was indexed, so its rows may no longer be where they "
+            "were. Make a new FileDataset, which indexes only what has changed."
+        )
+
+
+class Watch:
+    """Checks the files that are about to be read, in a small share of the time."""
+
+    def __init__(self, files: Sequence[File]) -> None:
+        self._files = files
+        self._due = 0.0
+
+    def __reduce__(self) -> tuple[type[Watch], tuple[Sequence[File]]]:
+        return Watch, (self._files,)  # another machine has another clock
+
+    def check(self, numbers: Integers) -> None:
+        few = min(len(numbers), len(self._files)) <= _ALWAYS_CHECKED
+        if few or (started := time.perf_counter()) >= self._due:
+            for number in set(numbers.tolist()):
+                self._files[number].check()
+            if not few:
+                self._due = started + _PAUSE * (time.perf_counter() - started)
+        elif np.ptp(numbers) < _ALWAYS_CHECKED:
+            self.check(np.arange(numbers.min(), numbers.max() + 1))
+
+    def forget(self) -> None:
+        self._due = 0.0

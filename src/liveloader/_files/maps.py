@@ -1,0 +1,81 @@
+"""The mapped files of one dataset. None is held open, and mappings are safe to inherit."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._types import Array, Integers
+from .cache import Cache
+from .decoding import Types
+from .entries import IN_SOURCE, Entry, checksum_of
+from .file import File
+from .memory import address_of, map_file
+
+_MAX_MAPPED = 16384
+"""A quarter of the mappings that Linux allows a process."""
+
+
+class Mapped:
+    """Keeps what it has mapped for as long as anyone holds it, so that no thread's file vanishes.
+
+    A slot is `2 * file + holder`.
+    """
+
+    def __init__(self, slots: int) -> None:
+        self.addresses = np.zeros(slots, np.int64)
+        self.memories: dict[int, Array] = {}
+
+
+class Maps:
+    def __init__(
+        self,
+        files: Sequence[File],
+        entries: Mapping[int, Entry],
+        targets: Mapping[int, Types],
+        cache: Cache,
+    ) -> None:
+        self._files, self._targets, self._cache = files, targets, cache
+        self._entries = {number: entry[:3] for number, entry in entries.items()}
+        self._mapped = Mapped(2 * len(files))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_mapped": Mapped(2 * len(self._files))}
+
+    def holding(self, slots: Integers) -> tuple[Mapped, Integers]:
+        """What keeps these slots mapped, and their addresses."""
+        mapped = self._mapped
+        if (addresses := mapped.addresses[slots]).all():
+            return mapped, addresses
+        if len(mapped.memories) >= _MAX_MAPPED:
+            mapped = self._mapped = Mapped(len(mapped.addresses))
+        for slot in set(slots[mapped.addresses[slots] == 0].tolist()):
+            memory = mapped.memories.setdefault(slot, self._map(*divmod(slot, 2)))
+            mapped.addresses[slot] = address_of(memory)
+        return mapped, mapped.addresses[slots]
+
+    def _map(self, number: int, holder: int) -> Array:
+        file = self._files[number]
+        file.check()
+        if holder == IN_SOURCE:
+            if len(memory := map_file(file.path)) != file.size:
+                raise file.changed()
+            return memory
+        if (
+            cached := self._map_entry(number)
+        ) is None:  # it was cleared, or this is another machine
+            self._cache.make(file, self._targets.get(number))
+            if (cached := self._map_entry(number)) is None:
+                raise file.changed()
+        return cached
+
+    def _map_entry(self, number: int) -> Array | None:
+        path, size, checksum = self._entries[number]
+        with contextlib.suppress(FileNotFoundError):
+            memory = map_file(path)
+            if (len(memory), checksum_of(memory)) == (size, checksum):
+                return memory
+        return None

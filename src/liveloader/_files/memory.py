@@ -1,0 +1,74 @@
+"""Mapping files without keeping them open, and copying from many of them in one call."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import mmap
+import os
+import sys
+import weakref
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from .._types import Array, Integers
+
+_LARGE_ROW = 8 << 10
+_FAILED = ctypes.c_void_p(-1).value
+
+
+def address_of(array: Array) -> int:
+    return array.ctypes.data
+
+
+def map_file(path: str) -> Array:
+    """Its bytes, read-only, until the last view of them is gone."""
+    with open(path, "rb") as file:
+        if not (size := os.fstat(file.fileno()).st_size):
+            return np.empty(0, np.uint8)
+        if sys.platform == "win32":
+            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        # Python's own mmap would hold a descriptor for each file.
+        address = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+    if address == _FAILED:
+        code = ctypes.get_errno()
+        raise OSError(code, f"Cannot map it into memory ({os.strerror(code)})", path)
+    memory = np.asarray(_window(address, size, "|u1"))
+    weakref.finalize(memory, _libc().munmap, address, size).atexit = False
+    return memory
+
+
+@functools.cache
+def _libc() -> Any:
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_void_p
+    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    return libc
+
+
+def _window(address: int, length: int, item: str) -> Any:
+    """What NumPy takes for an array with an item that starts at every byte."""
+    interface = {"data": (address, True), "shape": (length,), "strides": (1,), "typestr": item}
+    return SimpleNamespace(__array_interface__={"version": 3, **interface})
+
+
+def read_at(addresses: Integers, size: int, out: Array | None = None) -> Array:
+    """`size` bytes from each address, in a row each, or in the contiguous `out`.
+
+    The caller keeps them mapped. This spares a call for each file, and needs no compiled kernel.
+    """
+    if size >= _LARGE_ROW or not size:  # indexing would copy twice
+        out = np.empty((len(addresses), size), np.uint8) if out is None else out
+        first = address_of(out)
+        for row, address in enumerate(addresses.tolist()):
+            ctypes.memmove(first + row * size, address, size)
+        return out
+    # The window spans unmapped memory too, so it gets no name by which a debugger could print it.
+    rows = np.asarray(_window(1, 1 << 49, f"|V{size}"))[addresses - 1].view(np.uint8)
+    if out is None:
+        return rows.reshape(len(addresses), size)
+    out.reshape(-1).view(np.uint8)[:] = rows
+    return out

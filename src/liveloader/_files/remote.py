@@ -1,0 +1,106 @@
+"""Listing and copying files through fsspec."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from .._formats import optional_import
+from .._messages import add_note
+from .file import File
+
+_WAITS = (0.2, 1.0, 4.0)
+"""Seconds before each further attempt."""
+_FINAL = (FileNotFoundError, PermissionError, ImportError, TypeError, ValueError)
+_VERSIONS = ("ETag", "etag", "mtime", "LastModified", "last_modified", "Last-Modified", "created")
+_Result = TypeVar("_Result")
+
+
+def files_at(
+    url: str,
+    in_any_case: Callable[[str], str],
+    is_data: Callable[[str], bool],
+    options: Mapping[str, Any],
+) -> tuple[list[File], bool]:
+    """The files, and whether anything at all is there."""
+    system, path = _open(url, options)
+    first, chained, rest = url.partition("::")
+    own = first.rstrip("/")
+    # What fsspec strips, such as a host, is part of a file's address.
+    prefix = own.removesuffix(path.rstrip("/")) if own.endswith(path.rstrip("/")) else None
+
+    def listing() -> tuple[dict[str, Any], bool]:
+        system.invalidate_cache()
+        if re.search(r"[*\[]" if first.startswith("http") else r"[*?\[]", path):
+            matches = system.glob(in_any_case(path), detail=True)
+        else:
+            matches = {path: system.info(path)} if system.exists(path) else {}
+        found = {}
+        for name, info in matches.items():
+            if info["type"] == "directory":
+                inside = system.find(name, detail=True)
+                found.update({n: inside[n] for n in inside if is_data(n[len(name) :].lstrip("/"))})
+            elif name == path or not name.rpartition("/")[2].startswith("."):
+                found[name] = info if info.get("size") is not None else system.info(name)
+        return found, bool(matches)
+
+    def address(name: str) -> str:
+        whole: str = system.unstrip_protocol(name) if prefix is None else prefix + name
+        return whole + chained + rest
+
+    found, exists = _persistently(listing, f"listing {url}")
+    return [_file(address(name), info) for name, info in found.items()], exists
+
+
+def download(file: File, destination: str, options: Mapping[str, Any]) -> None:
+    system, path = _open(file.path, options)
+
+    def copy() -> None:
+        system.invalidate_cache(path)
+        system.get_file(path, destination)
+        now = _file(file.path, system.info(path))
+        if now.size != file.size or (now.version and file.version and not _same(now, file)):
+            raise _Changed
+        if file.size >= 0 and (size := os.path.getsize(destination)) != file.size:
+            raise OSError(f"{size:,} of its {file.size:,} bytes arrived")
+
+    try:
+        _persistently(copy, f"copying {file.path}")
+    except _Changed:
+        raise file.changed() from None
+
+
+class _Changed(ValueError):
+    pass
+
+
+def _same(now: File, before: File) -> bool:
+    """A listing and a single file's details need not give the same kind of version."""
+    kinds = (file.version.partition("=")[0] for file in (now, before))
+    return now.version == before.version or len(set(kinds)) > 1
+
+
+def _open(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
+    system, path = optional_import("fsspec", "Reading a URL").core.url_to_fs(url, **options)
+    return system, path
+
+
+def _file(url: str, info: Mapping[str, Any]) -> File:
+    version = next((f"{key}={info[key]}" for key in _VERSIONS if info.get(key)), "")
+    size = info.get("size")
+    return File(url, -1 if size is None else size, version, is_remote=True)
+
+
+def _persistently(action: Callable[[], _Result], doing: str) -> _Result:
+    waits = iter(_WAITS)
+    while True:
+        try:
+            return action()
+        except Exception as error:
+            if isinstance(error, _FINAL) or (wait := next(waits, None)) is None:
+                add_note(error, f"Raised while {doing}.")
+                raise
+            time.sleep(wait)

@@ -1,0 +1,117 @@
+"""One set of columns, with one type each, for all files."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from .._formats import Name, Parsing, Type, folded, joined, matching
+from .decoding import Types, show
+from .file import File
+
+
+class Schema(NamedTuple):
+    types: dict[Name, Type]
+    """What was seen in all files, by the first file's names."""
+    spellings: dict[int, list[Name]]
+    """Each file's names for those, in that order."""
+
+
+def unify(files: Sequence[File], seen: Mapping[int, Types], parsing: Parsing) -> Schema:
+    """`seen` has the files with rows. The others have no say."""
+    if not seen:
+        return Schema({}, {})
+    first = next(iter(seen))
+    names = _ordered(list(seen[first]), parsing)
+    respell = functools.cache(lambda own: _respelled(names, own))
+    spellings = {}
+    for number, own in seen.items():
+        spellings[number] = respell(tuple(own))
+        if len(spellings[number]) < len(names):
+            raise _lacks(files[number], names[len(spellings[number])], files[first], list(own))
+        if len(own) > len(names):
+            extra = next(name for name in own if name not in spellings[number])
+            raise _lacks(files[first], extra, files[number], names)
+    types = {}
+    for place, name in enumerate(names):
+        parts = [(files[n].path, own[spellings[n][place]]) for n, own in seen.items()]
+        types[name] = _common_type(name, parts)
+    for wanted in parsing.text_columns:
+        if not any(name and folded(name[0]) == folded(wanted) for name in names):
+            raise ValueError(
+                f"text_columns has {wanted!r}, but {files[first].path} has no such column"
+            )
+    return Schema(types, spellings)
+
+
+def _ordered(names: list[Name], parsing: Parsing) -> list[Name]:
+    if parsing.columns is None:
+        return names
+    keys = {name[0] for name in names}
+    order = [matching(wanted, keys) for wanted in parsing.columns]
+    return sorted((name for name in names if name[0] in order), key=lambda n: order.index(n[0]))
+
+
+def _respelled(names: Sequence[Name], own: Sequence[Name]) -> list[Name]:
+    """It stops at the first that is missing."""
+    left, found = {repr(name): name for name in own}, []
+    exact = {name: left.pop(repr(name)) for name in names if repr(name) in left}
+    for name in names:
+        if name in exact:
+            found.append(name)
+        elif key := matching(repr(name), left):
+            found.append(left.pop(key))
+        else:
+            break
+    return found
+
+
+def _lacks(file: File, name: Name, other: File, own: Sequence[Name]) -> ValueError:
+    if not name or () in own:
+        bare, named = (file, other) if name else (other, file)
+        return ValueError(
+            f"The rows of {named.path} have columns, and those of {bare.path} have none. Choose "
+            "files of one kind, with a glob."
+        )
+    return ValueError(
+        f"{file.path} has no {show(name)}, which {other.path} has. Add it, or choose the columns "
+        "that all files have with columns=."
+    )
+
+
+def _common_type(name: Name, parts: Sequence[tuple[str, Type]]) -> Type:
+    common = parts[0][1]
+    for path, kind in parts[1:]:
+        if (both := joined(common, kind)) is None:
+            before, theirs = next((p for p in parts if joined(p[1], kind) is None), parts[0])
+            raise ValueError(
+                f"No one type holds {show(name)} of all files: {before} has {theirs}, and {path} "
+                f"has {kind}."
+            )
+        common = both
+    if common.settled().kind != "number" and not common.declared:
+        _warn_if_numeric(name, common, parts)
+    return common
+
+
+def _warn_if_numeric(name: Name, common: Type, parts: Sequence[tuple[str, Type]]) -> None:
+    quietly = f"text_columns=[{name[0]!r}] keeps it text without this warning." if name else ""
+    subject = show(name).replace("column", "Column", 1)
+    if common.doubt and common.lean > 0:
+        path = next(path for path, kind in parts if kind.doubt)
+        warnings.warn(
+            f"{subject} is text, though most of it looks like numbers, because {path} has "
+            f"{common.doubt}. Pass missing=[...] if that marks a gap, or decimal= or thousands= "
+            f"if it is a number. {quietly}",
+            stacklevel=6,
+        )
+    elif common.huge and not common.doubt:
+        path = next(path for path, kind in parts if kind.huge)
+        is_text = common.settled().kind == "text"
+        warnings.warn(
+            f"{subject} is {'text' if is_text else 'Python lists'}, because {path} has integers "
+            f"that would lose digits as floats, and int64 cannot hold it all. {quietly * is_text}",
+            stacklevel=6,
+        )

@@ -1,0 +1,104 @@
+"""The rows of files that the user's own function opens."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._catalog import joined
+from .._messages import add_note, name_callable
+from .._types import Array, Integers
+from .cache import Cache
+from .file import File, Watch
+from .indexing import Progress, in_threads
+
+_SCANNED_ROWS = 256
+
+
+class Sequences:
+    """Each process keeps those that it used last. Handles are not safe to share across a fork."""
+
+    def __init__(
+        self, files: Sequence[File], cache: Cache, reader: Callable[[str], Any], max_open: int
+    ) -> None:
+        self._files, self._cache, self._reader, self._max_open = files, cache, reader, max_open
+        self._process, self._opened = 0, dict[int, Any]()
+        self._columns: dict[Any, Array | None] = {}
+        self.watch = Watch(files)
+        remote = [number for number, file in enumerate(files) if file.is_remote]
+        list(in_threads(lambda n, _, wait: cache.copy(files[n], wait=wait), remote, far=True))
+        self.lengths: list[int] = []
+        with Progress(len(files)) as progress:
+            for file in files:  # in turn, since the user's function need not be safe in threads
+                self.lengths.append(len(self._read(file)))
+                progress.done += 1
+                progress.advance(self.lengths[-1])
+                progress.tick()
+        self.block_rows = [max(1, length) for length in self.lengths]
+        self._starts = np.cumsum([0, *self.lengths])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_opened": {}}
+
+    def _read(self, file: File) -> Any:
+        path = self._cache.copy(file)
+        try:
+            rows = self._reader(path)
+        except Exception as error:
+            add_note(error, f"Raised by {name_callable(self._reader)} for {file.path}.")
+            raise
+        is_sequence = hasattr(rows, "__len__") and hasattr(rows, "__getitem__")
+        if not is_sequence or isinstance(rows, Mapping | str | bytes) or hasattr(rows, "columns"):
+            raise TypeError(
+                f"reader should return a sequence of samples, but for {file.path} it returned a "
+                f"{type(rows).__name__}. Make a list of them, even of one; of a DataFrame, with "
+                'to_dict("records").'
+            )
+        return rows
+
+    def _open(self, number: int) -> Any:
+        if self._process != os.getpid():
+            self._process, self._opened = os.getpid(), {}
+        if (rows := self._opened.pop(number, None)) is None:
+            for oldest in list(self._opened)[: max(0, len(self._opened) + 1 - self._max_open)]:
+                self._opened.pop(oldest, None)
+            self._files[number].check()
+            if len(rows := self._read(self._files[number])) != self.lengths[number]:
+                raise self._files[number].changed("has given another number of rows")
+        self._opened[number] = rows
+        return rows
+
+    def samples(self, rows: Integers) -> list[Any]:
+        """File by file, those that are open first."""
+        numbers = self._starts.searchsorted(rows, "right") - 1
+        self.watch.check(numbers)
+        wanted: dict[int, list[int]] = {}
+        for place, number in enumerate(numbers.tolist()):
+            wanted.setdefault(number, []).append(place)
+        samples, within = [None] * len(rows), (rows - self._starts[numbers]).tolist()
+        for number in sorted(wanted, key=lambda number: number not in self._opened):
+            sequence = self._open(number)
+            for place in wanted[number]:
+                try:
+                    samples[place] = sequence[within[place]]
+                except Exception as error:
+                    add_note(
+                        error, f"Raised for row {within[place]} of {self._files[number].path}."
+                    )
+                    raise
+        return samples
+
+    def stored_values(self, name: Any, find: Callable[[Any], Array | None]) -> Array | None:
+        """It has to read every sample, and does so once."""
+        if name not in self._columns:
+            parts, length = [], int(self._starts[-1])
+            for start in range(0, length, _SCANNED_ROWS):
+                part = find(self.samples(np.arange(start, min(start + _SCANNED_ROWS, length))))
+                if part is None:
+                    return None
+                parts.append(part)
+            self._columns[name] = joined(parts) if parts else None
+        return self._columns[name]

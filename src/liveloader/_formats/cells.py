@@ -1,0 +1,154 @@
+"""One column of some rows of a file, and its conversion to the type of the whole column."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from .._types import Array, Integers
+from .column_types import BFLOAT16, EXACT_AS_FLOAT, RAGGED, UNKNOWN, Type
+from .source import Malformed
+
+Name: TypeAlias = tuple[str, ...]
+"""The keys that lead to a value in a sample. There are none if it is the sample."""
+_BYTES = "\0bytes"
+
+
+class Packed(NamedTuple):
+    """An array with an entry for each row; or bytes, and where each row starts and stops."""
+
+    data: Array
+    spans: Integers | None = None
+    """Both ends are -1 for a row that has no such member."""
+
+    @classmethod
+    def between(cls, data: Array, offsets: Array) -> Packed:
+        return cls(data, np.stack([offsets[:-1], offsets[1:]], axis=1).astype(np.int64))
+
+
+@dataclasses.dataclass(frozen=True)
+class Cells:
+    type: Type
+    rows: int
+    listed: Callable[[], Sequence[Any]]
+    """The values as Python objects, with None for a gap."""
+    numbers: Array | None = None
+    gaps: Array | None = None
+    """Which of the `numbers` are missing."""
+    offsets: Integers | None = None
+    """Where each list starts among the `numbers`, which then hold their items, and the end."""
+    strings: Packed | None = None
+    """The bytes of the values, or of their spelling."""
+
+    def packed(self, target: Type) -> Packed:
+        """`target` is settled, and can hold these."""
+        if target.kind == "number":
+            return self._as_numbers(target)
+        if self.strings is not None and target.kind != "nested":
+            return self.strings
+        encode = _nested if target.kind == "nested" else _flat
+        values = [encode(value) for value in self.listed()]
+        data = np.frombuffer(b"".join(values), np.uint8)
+        packed = Packed.between(data, offsets_of(list(map(len, values))))
+        if target.kind == "member":
+            assert packed.spans is not None
+            packed.spans[[value is None for value in self.listed()]] = -1
+        return packed
+
+    def _as_numbers(self, target: Type) -> Packed:
+        dtype, is_ragged = target.array_type(), RAGGED in target.shape
+        if self.numbers is None and is_ragged:
+            return Packed(np.empty(0, np.uint8), np.zeros((self.rows, 2), np.int64))
+        if self.numbers is None:
+            return Packed(np.full(self.rows, np.nan, dtype))
+        numbers = _cast(self.numbers, self.type.dtype, target)
+        if self.gaps is not None:
+            numbers = np.where(self.gaps, dtype.type("nan"), numbers)
+        if not is_ragged:
+            return Packed(numbers.reshape(self.rows, *target.shape))
+        offsets = self.offsets
+        if offsets is None:
+            offsets = np.arange(self.rows + 1) * self.type.shape[0]
+        item_size = dtype.itemsize * int(np.prod(target.shape[1:]))
+        data = np.ascontiguousarray(numbers).reshape(-1).view(np.uint8)
+        return Packed.between(data, offsets * item_size)
+
+
+Chunk: TypeAlias = dict[Name, Cells]
+"""Some rows of a file, and at least one."""
+
+
+def no_cells(rows: int) -> Cells:
+    return Cells(Type("empty"), rows, lambda: [None] * rows)
+
+
+def offsets_of(lengths: Sequence[int] | Array) -> Integers:
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def is_huge(numbers: Array) -> bool:
+    if numbers.dtype.kind not in "iu" or numbers.itemsize < 8 or not numbers.size:
+        return False
+    return max(-int(numbers.min()), int(numbers.max())) > EXACT_AS_FLOAT
+
+
+def number_cells(
+    numbers: Array, gaps: Array | None, levels: Sequence[Array], listed: Callable[[], Sequence[Any]]
+) -> Cells:
+    """Flat `numbers`, grouped into lists by the lengths at each level, the outermost first."""
+    rows = len(levels[0]) if levels else len(numbers)
+    shape = tuple(int(level[0]) if (level == level[0]).all() else RAGGED for level in levels)
+    if RAGGED in shape[1:]:
+        return Cells(Type("nested"), rows, listed)
+    absent = 0 if gaps is None else int(gaps.sum())
+    lean = 0 if levels else rows - absent
+    kind = Type("number", numbers.dtype.name, shape, False, absent > 0, is_huge(numbers), lean)
+    offsets = offsets_of(levels[0]) if levels else None
+    return Cells(kind, rows, listed, numbers, gaps if absent else None, offsets)
+
+
+def hollow_cells(levels: Sequence[Array], listed: Callable[[], Sequence[Any]]) -> Cells:
+    """Lists with no item that would tell their type."""
+    if gaps := int(levels[-1].sum()):
+        cells = number_cells(np.zeros(gaps), np.ones(gaps, bool), levels, listed)
+        return dataclasses.replace(cells, type=cells.type._replace(dtype=UNKNOWN))
+    are_empty = not levels[0].any()
+    return Cells(Type("empty", shape=(0,)) if are_empty else Type("nested"), len(levels[0]), listed)
+
+
+def _cast(numbers: Array, dtype: str, target: Type) -> Array:
+    if dtype == BFLOAT16 != target.dtype:
+        numbers = (numbers.astype(np.int32) << 16).view(np.float32)
+    if "int" not in target.dtype and is_huge(numbers):
+        raise Malformed(
+            f"its {dtype} values would lose digits as {target.dtype}, which other files need. "
+            "Save all files with one type."
+        )
+    return numbers.astype(target.array_type(), copy=False)
+
+
+def _flat(value: Any) -> bytes:
+    if value is None or isinstance(value, bytes):
+        return value or b""
+    text = value if isinstance(value, str) else json.dumps(value)
+    return text.encode("utf-8", "surrogatepass")
+
+
+def _nested(value: Any) -> bytes:
+    return json.dumps(value, default=_tagged, separators=(",", ":")).encode()
+
+
+def _tagged(value: Any) -> Any:
+    return {_BYTES: base64.b64encode(value).decode()} if isinstance(value, bytes) else str(value)
+
+
+def _untagged(value: dict[str, Any]) -> Any:
+    return base64.b64decode(value[_BYTES]) if _BYTES in value else value
+
+
+decode_nested = json.JSONDecoder(object_hook=_untagged).decode

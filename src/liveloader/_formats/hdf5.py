@@ -1,0 +1,47 @@
+"""HDF5. Its library is used only for indexing, so no handle of it ever crosses a fork."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import h5py
+import numpy as np
+
+from .._types import Array
+from .arrays import Rows, chunks_of
+from .cells import Chunk
+from .source import Malformed, Source
+
+
+def read_hdf5(source: Source) -> Iterator[Chunk]:
+    with h5py.File(source.path, "r") as file:
+        found: dict[str, Any] = {}
+        file.visititems(lambda name, item: found.update({name: item}))
+        names = source.select(name for name, item in found.items() if hasattr(item, "dtype"))
+        yield from chunks_of({(name,): _rows(found[name], source) for name in names}, source)
+
+
+def _rows(dataset: Any, source: Source) -> Rows:
+    if dataset.is_virtual or dataset.external:
+        raise Malformed(
+            f"its array {dataset.name!r} keeps its values in other files. Give those files "
+            "instead, or leave it out of columns=."
+        )
+    shape, dtype = dataset.shape or (), dataset.dtype
+    if h5py.check_string_dtype(dtype):
+        return Rows(shape, dtype, lambda start, stop: _text(dataset, start, stop))
+    offset = dataset.id.get_offset()
+    is_plain = dtype.kind in "biuf" and dataset.id.get_type() == h5py.h5t.py_create(dtype)
+    if offset is not None and is_plain and shape and dataset.id.get_storage_size():
+        return Rows.of(np.ndarray(shape, dtype, source.memory.data, offset))
+    return Rows(shape, dtype, lambda start, stop: dataset[start:stop])
+
+
+def _text(dataset: Any, start: int, stop: int) -> Array:
+    """h5py calls bytes ASCII, whether they are UTF-8 or no text at all."""
+    try:
+        values: Array = dataset.asstr("utf-8")[start:stop]
+    except UnicodeDecodeError:
+        values = dataset[start:stop]
+    return values

@@ -1,0 +1,130 @@
+"""Finding a delimited file's delimiter and header from its first lines."""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import re
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from .._messages import name_key
+from .numerals import LIKE_A_NUMBER
+from .source import Malformed, Parsing
+
+HEAD_LINES = 200
+_DELIMITERS = ",;\t|"
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
+
+
+class Dialect(NamedTuple):
+    delimiter: str
+    quoted: bool
+    spaced: bool = False
+    """Whether a space follows each delimiter."""
+
+    def reader(self, lines: Iterable[str], *, strict: bool) -> Any:
+        quoting = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
+        options = {"skipinitialspace": self.spaced, "strict": strict, "quoting": quoting}
+        return csv.reader(lines, delimiter=self.delimiter, **options)  # type: ignore[arg-type]
+
+
+class Header(NamedTuple):
+    dialect: Dialect
+    names: list[str]
+    lines: int
+    """How many lie above the first row of data."""
+
+
+class _Row(NamedTuple):
+    first_line: int
+    last_line: int
+    cells: list[str]
+
+    def filled(self) -> list[int]:
+        return [place for place, cell in enumerate(self.cells) if cell.strip()]
+
+
+def find_header(head: Sequence[str], usual_delimiter: str, parsing: Parsing) -> Header | None:
+    """None if the lines are blank."""
+    skipped, delimiter = parsing.skip_lines or 0, parsing.delimiter
+    if head and (hint := _EXCEL_HINT.fullmatch(head[0])):
+        skipped, delimiter = max(skipped, 1), delimiter or hint[1]
+    delimiter = delimiter or _find_delimiter(head, skipped, usual_delimiter, parsing)
+    dialect = Dialect(delimiter, parsing.quoted)
+    rows = _rows(head, skipped, dialect)
+    if delimiter == " " or _is_spaced(rows):
+        rows = _rows(head, skipped, dialect := dialect._replace(spaced=True))
+    if parsing.names is not None:
+        return Header(dialect, list(parsing.names), skipped)
+    if not rows:
+        return None
+    usual_length = _usual_length(rows)
+    width = max(row.filled()[-1] + 1 for row in rows if len(row.cells) == usual_length)
+    header = rows[0] if parsing.skip_lines is not None else _header_row(rows, width)
+    cells = header.cells[: max(width, header.filled()[-1] + 1)]
+    names = [cell.strip() or f"column_{place}" for place, cell in enumerate(cells)]
+    return Header(dialect, names, header.last_line)
+
+
+def _rows(head: Sequence[str], skipped: int, dialect: Dialect) -> list[_Row]:
+    """Those that are not blank. What is malformed is reported when the file is read."""
+    reader, rows, first = dialect.reader(head[skipped:], strict=False), [], skipped + 1
+    with contextlib.suppress(csv.Error):
+        for cells in reader:
+            rows.append(_Row(first, skipped + reader.line_num, cells))
+            first = skipped + reader.line_num + 1
+    return [row for row in rows if row.filled()]
+
+
+def _usual_length(rows: Sequence[_Row]) -> int:
+    """Of the later rows, which are not a title; or else of the earliest of those that tie."""
+    return statistics.mode(len(row.cells) for row in rows[(len(rows) - 1) // 2 :])
+
+
+def _is_spaced(rows: Sequence[_Row]) -> bool:
+    seconds = [row.cells[1] for row in rows if len(row.cells) > 1 and row.cells[1].strip()]
+    return len(seconds) > 1 and all(cell.startswith(" ") for cell in seconds)
+
+
+def _find_delimiter(head: Sequence[str], skipped: int, usual: str, parsing: Parsing) -> str:
+    """The one that cuts the most rows into the same number of cells; then, the most in a row."""
+    scores = {}
+    for delimiter in _DELIMITERS:
+        rows = _rows(head, skipped, Dialect(delimiter, parsing.quoted, spaced=True))
+        length = len(parsing.names) if parsing.names else _usual_length(rows) if rows else 0
+        fits = [len(row.cells) == length for row in rows]
+        if length > 1 and any(fits):
+            scores[delimiter] = sum(fits), [*reversed(fits), False].index(False)
+    best = [delimiter for delimiter in scores if scores[delimiter] == max(scores.values())]
+    if len(best) > 1 and not (usual == "\t" and usual in best):
+        raise Malformed(
+            f"its cells could be divided by {best[0]!r} or by {best[1]!r}. Pass delimiter=."
+        )
+    return best[0] if len(best) == 1 else usual
+
+
+def _header_row(rows: Sequence[_Row], width: int) -> _Row:
+    """The first that names every column but perhaps the first, where pandas puts its index."""
+    named = set(range(1, width))
+    place = next((n for n, row in enumerate(rows) if named <= set(row.filled())), len(rows))
+    if place < len(rows):
+        header = rows[place]
+        set_apart = place > 0 and header.first_line > rows[place - 1].last_line + 1
+        are_titles = set_apart or all(2 * len(row.filled()) <= width for row in rows[:place])
+        if are_titles and _is_wording([header.cells[n].strip() for n in header.filled()]):
+            return header
+    line = rows[0].first_line
+    raise Malformed(
+        f"it is not clear whether {name_key(rows[0].cells)} is the header of its {width} columns. "
+        f"If so, pass skip_lines={line - 1}; if not, the number of lines above the header, or "
+        "names=[...] if there is none. If the columns are miscounted, pass delimiter=.",
+        line,
+    )
+
+
+def _is_wording(names: list[str]) -> bool:
+    """pandas numbers the columns that have no name, which is as good as words."""
+    numerals = [name for name in names if re.match(LIKE_A_NUMBER, name)]
+    return not numerals or (len(numerals) > 2 and numerals == list(map(str, range(len(numerals)))))

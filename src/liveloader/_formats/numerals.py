@@ -1,0 +1,132 @@
+"""Typing a column of text cells. It is of numbers only if every cell reads as one without loss."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from .._messages import name_key
+from .cells import Cells, Packed, number_cells
+from .column_types import EXACT_AS_FLOAT, Type
+from .source import Malformed
+
+_MISSING = ("", "NA", "N/A", "#N/A", "<NA>", "NaN", "-NaN", "NULL", "None", r"\N")
+_MINUS = "\N{MINUS SIGN}"
+_SIGN = f"[-+{_MINUS}]?"
+# A leading zero makes a code, and a plus before many digits a telephone number.
+_WHOLE = "0|[1-9][0-9]*"
+_INTEGER = f"^([-{_MINUS}]?({_WHOLE})|[+](0|[1-9][0-9]{{0,5}}))$"
+_CODE = "^(-?0[0-9]+|[+][0-9]+)$"
+_SPACES = " \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
+_GROUPED = f"[1-9][0-9]{{0,2}}(?:[,.'{_SPACES}][0-9]{{3}})+"
+LIKE_A_NUMBER = (
+    f"^[(]?{_SIGN}[$€£]?([0-9]+|{_GROUPED}|[.,][0-9]+)([.,][0-9]*)?([eE][-+]?[0-9]+)?%?[)]?$"
+)
+
+
+def _number(mark: str) -> str:
+    digits = f"({_WHOLE})[{mark}][0-9]*|[{mark}][0-9]+"
+    scaled = f"({digits}|{_WHOLE})[eE][-+]?[0-9]{{1,3}}"
+    return f"{_INTEGER}|^{_SIGN}({digits}|{scaled}|(?i:inf(inity)?))$"
+
+
+def _matches(cells: Any, pattern: str) -> Any:
+    return pc.match_substring_regex(cells, pattern)
+
+
+def _all(cells: Any, pattern: str) -> bool:
+    """The first cell alone settles it for most columns."""
+    return all(pc.all(_matches(part, pattern), min_count=0).as_py() for part in (cells[:1], cells))
+
+
+def strings_of(column: Any) -> Packed:
+    """The memory of a large string or binary array."""
+    _, offsets, data = column.buffers()
+    ends = np.frombuffer(offsets, np.int64, len(column) + 1, 8 * column.offset)
+    return Packed.between(np.frombuffer(data or b"", np.uint8)[ends[0] : ends[-1]], ends - ends[0])
+
+
+@dataclasses.dataclass
+class Notation:
+    """How one file writes its numbers."""
+
+    decimal: str | None = "."
+    """None until `find_decimal` has seen one."""
+    thousands: str | None = None
+    missing: Sequence[str] = ()
+
+    def _filled(self, column: Any) -> Any:
+        """Trimmed, and null where a number would be missing."""
+        spellings = {case(word) for word in _MISSING for case in (str, str.lower, str.upper)}
+        markers = pa.array([*spellings, "Null", *self.missing], column.type)
+        trimmed = pc.utf8_trim_whitespace(column)
+        filled = pc.if_else(pc.is_in(trimmed, markers), None, trimmed)
+        if not self.thousands:
+            return filled
+        mark = f"[{_SPACES if self.thousands == ' ' else re.escape(self.thousands)}]"
+        grouped = _matches(filled, f"^{_SIGN}[1-9][0-9]{{0,2}}({mark}[0-9]{{3}})+([.,][0-9]*)?$")
+        return pc.if_else(grouped, pc.replace_substring_regex(filled, mark, ""), filled)
+
+    def find_decimal(self, columns: Sequence[Any], lines: Sequence[int]) -> None:
+        """1,5 and 0.125 show which mark it is. 1,234 and 1.234 might each be a thousand."""
+        unclear, filled = None, [self._filled(column) for column in columns]
+        for mark in ",.":
+            for cells in (cells for cells in filled if _all(cells, _number(mark))):
+                marked = pc.match_substring(cells, mark)
+                if not _all(cells.filter(marked), f"^{_SIGN}{_GROUPED}$"):
+                    self.decimal = mark
+                    return
+                if (row := pc.index(marked, True).as_py()) >= 0:
+                    unclear = unclear or (cells[row].as_py(), mark, lines[row])
+        if unclear:
+            value, mark, line = unclear
+            raise Malformed(
+                f"{value!r} could be a decimal or a number of thousands. Pass decimal={mark!r} "
+                f"for the first, or thousands={mark!r} for the second.",
+                line,
+            )
+
+    def cells(self, column: Any, lines: Sequence[int] | None) -> Cells:
+        """`column` is of large strings, with no nulls."""
+        filled, mark = self._filled(column), self.decimal or "."
+        spelled = Cells(Type("empty"), len(column), column.to_pylist, strings=strings_of(column))
+        if filled.null_count == len(filled):
+            return spelled
+        if _all(filled, "^(?i:true|false)$"):
+            numbers, huge = pc.equal(pc.utf8_lower(pc.fill_null(filled, "")), "true"), False
+        elif _all(filled, _number(mark)):
+            numbers, huge = _parsed(pc.fill_null(filled, "0"), mark)
+        else:
+            return dataclasses.replace(spelled, type=_text_type(filled, mark, lines))
+        typed = number_cells(np.asarray(numbers), np.asarray(filled.is_null()), [], spelled.listed)
+        kind = typed.type._replace(huge=True) if huge else typed.type
+        return dataclasses.replace(typed, type=kind, strings=spelled.strings)
+
+
+def _parsed(cells: Any, mark: str) -> tuple[Any, bool]:
+    """The numbers, and whether they are floats that have rounded an integer."""
+    whole = _all(cells, _INTEGER)
+    if not pc.all(pc.string_is_ascii(cells)).as_py():
+        cells = pc.replace_substring(cells, _MINUS, "-")
+    if whole:
+        try:
+            return pc.ascii_ltrim(cells, "+").cast(pa.int64()), False
+        except pa.ArrowInvalid:
+            pass  # beyond 64 bits
+    floats = (cells if mark == "." else pc.replace_substring(cells, mark, ".")).cast(pa.float64())
+    large = cells.filter(pc.greater_equal(pc.abs(floats), float(EXACT_AS_FLOAT)))
+    return floats, bool(pc.any(_matches(large, _INTEGER)).as_py())
+
+
+def _text_type(filled: Any, mark: str, lines: Sequence[int] | None) -> Type:
+    numerals = pc.sum(_matches(filled, LIKE_A_NUMBER)).as_py()
+    row, doubt = pc.index(_matches(filled, f"{_number(mark)}|{_CODE}"), False).as_py(), ""
+    if row >= 0:
+        doubt = name_key(filled[row].as_py()) + (f" on line {lines[row]}" if lines else "")
+    return Type("text", lean=2 * numerals - (len(filled) - filled.null_count), doubt=doubt)

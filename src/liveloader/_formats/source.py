@@ -1,0 +1,111 @@
+"""What a format's reader is given, and how it refuses."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+from .._messages import name_key
+from .._types import Array
+
+CHUNK_BYTES = 8 << 20
+"""About how much is decoded at a time."""
+MAX_NESTING = 64
+_SHOWN_NAMES = 20
+
+
+class Malformed(ValueError):
+    """A file cannot be read. The message leaves out its path, which the caller adds."""
+
+    def __init__(self, reason: str, line: int | None = None) -> None:
+        super().__init__(reason)
+        self.line = line
+
+
+def too_deep(line: int | None = None) -> Malformed:
+    return Malformed(f"its values are nested more than {MAX_NESTING} deep, the limit.", line)
+
+
+@dataclasses.dataclass(frozen=True)
+class Parsing:
+    """The options that decide what a file's rows are. `FileDataset` describes them."""
+
+    columns: tuple[str, ...] | None = None
+    text_columns: tuple[str, ...] = ()
+    encoding: str | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    thousands: str | None = None
+    quoted: bool = True
+    skip_lines: int | None = None
+    names: tuple[str, ...] | None = None
+    missing: tuple[str, ...] = ()
+    keep_blank_lines: bool = False
+
+
+class Source(NamedTuple):
+    """A local file that is not empty."""
+
+    path: str
+    memory: Array
+    """All of it, mapped. Values that are views of this are not copied into the cache."""
+    parsing: Parsing
+    max_bytes: int
+
+    def select(self, names: Iterable[str]) -> list[str]:
+        """Those of a file's column names that were asked for. All that were must be there."""
+        names = list(names)
+        trimmed = {name.strip(): name for name in names}
+        chosen = []
+        for wanted in self.parsing.columns or ():
+            if (found := matching(wanted, trimmed)) is None:
+                shown = ", ".join(map(name_key, names[:_SHOWN_NAMES]))
+                more = ", ..." * (len(names) > _SHOWN_NAMES)
+                raise Malformed(f"it has no column {wanted!r}. Its columns are {shown}{more}.")
+            chosen.append(trimmed[found])
+        chosen = [name for name in names if self.parsing.columns is None or name in chosen]
+        seen = set()
+        for name in map(str.strip, chosen):
+            if name in seen:
+                raise Malformed(
+                    f"two columns are named {name!r}. Rename one, or leave both out of columns=."
+                )
+            seen.add(name)
+        return chosen
+
+    def wants(self, name: str) -> bool:
+        """For formats whose names come to light row by row."""
+        columns = self.parsing.columns
+        return columns is None or folded(name) in map(folded, columns)
+
+    def check_size(self, decoded_bytes: int) -> None:
+        check_size(decoded_bytes, self.max_bytes)
+
+
+def check_size(decoded_bytes: int, max_bytes: int) -> None:
+    if decoded_bytes > max_bytes:
+        raise Malformed(
+            f"it decodes to at least {decoded_bytes:,} bytes, and the limit for a file of its size "
+            f"is {max_bytes:,}. If that is as it should be, raise max_decoded_bytes=."
+        )
+
+
+def folded(name: str) -> str:
+    return name.strip().casefold()
+
+
+def matching(wanted: str, names: Collection[str]) -> str | None:
+    """The name that is spelled just so, or else the only one that differs in case alone."""
+    if wanted in names:
+        return wanted
+    alike = [name for name in names if folded(name) == folded(wanted)]
+    return alike[0] if len(alike) == 1 else None
+
+
+def optional_import(library: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(library)
+    except ImportError as error:
+        raise ImportError(f'{purpose} needs {library}: pip install "liveloader[files]"') from error

@@ -1,0 +1,92 @@
+"""Files of `torch.save`."""
+
+from __future__ import annotations
+
+import pickle
+import zipfile
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._arrays import IN_NUMPY, as_array
+from .._types import Array
+from .arrays import Rows, chunks_of
+from .cells import Chunk, Name
+from .column_types import BFLOAT16
+from .source import Malformed, Source
+
+
+def read_pt(source: Source) -> Iterator[Chunk]:
+    stored = _is_stored_zip(source)
+    content = _load(source, "cpu", mmap=stored)
+    # Loaded onto the meta device, a storage tells where in the file it lies.
+    placed = _load(source, "meta", mmap=False) if stored else content
+    if isinstance(content, Tensor):
+        return chunks_of({(): _tensor_rows(content, placed, source)}, source)
+    if not isinstance(content, Mapping):
+        raise Malformed(
+            f"it holds a {type(content).__name__}, and not a tensor or a dict of them. Save it as "
+            "one of those, or load it yourself in reader=."
+        )
+    keys = {str(key): key for key, value in content.items() if isinstance(value, Tensor | list)}
+    arrays: dict[Name, Rows] = {}
+    for name in source.select(keys):
+        value = content[keys[name]]
+        is_tensor = isinstance(value, Tensor)
+        arrays[name,] = (
+            _tensor_rows(value, placed[keys[name]], source) if is_tensor else _list_rows(value)
+        )
+    return chunks_of(arrays, source)
+
+
+def _is_stored_zip(source: Source) -> bool:
+    if source.memory[:2].tobytes() != b"PK":
+        return False
+    with zipfile.ZipFile(source.path) as archive:
+        source.check_size(sum(info.file_size for info in archive.infolist()))
+        return all(info.compress_type == zipfile.ZIP_STORED for info in archive.infolist())
+
+
+def _load(source: Source, device: str, *, mmap: bool) -> Any:
+    try:
+        return torch.load(source.path, map_location=device, weights_only=True, mmap=mmap)
+    except pickle.UnpicklingError as error:
+        raise Malformed(
+            "it is damaged, or holds other objects than tensors and plain values, and loading "
+            "those can run any code. Save tensors; or if you trust it, load it yourself in reader=."
+        ) from error
+
+
+def _array(tensor: Tensor) -> tuple[Array, str | None]:
+    known = tensor.dtype in IN_NUMPY or tensor.dtype == torch.bfloat16
+    if not known or tensor.layout != torch.strided or tensor.is_nested:
+        raise Malformed(
+            f"it holds a tensor of {tensor.dtype} in the layout {tensor.layout}. Save dense ones "
+            "of a usual type, or load it yourself in reader=."
+        )
+    array = as_array(tensor.detach().resolve_conj().resolve_neg())
+    return array, BFLOAT16 if tensor.dtype == torch.bfloat16 else None
+
+
+def _tensor_rows(tensor: Tensor, placed: Tensor, source: Source) -> Rows:
+    array, dtype_name = _array(tensor)
+    offset = getattr(placed.untyped_storage(), "_checkpoint_offset", None)
+    if offset is not None and array.size and array.ndim and not tensor.is_complex():
+        offset += tensor.storage_offset() * array.itemsize
+        mapped = np.ndarray(array.shape, array.dtype, source.memory.data, offset, array.strides)
+        if all(mapped[row].tobytes() == array[row].tobytes() for row in (0, -1)):
+            array = mapped
+    return Rows.of(array, dtype_name)
+
+
+def _list_rows(values: list[Any]) -> Rows:
+    if not values or not all(isinstance(value, Tensor) for value in values):
+        return Rows.of(np.fromiter(values, object, len(values)))
+    if len({value.shape for value in values}) == 1:
+        return Rows.of(*_array(torch.stack(values)))
+    lengths = np.cumsum([len(value) for value in values])
+    items, dtype_name = _array(torch.cat(values))
+    return Rows.of(np.fromiter(np.split(items, lengths[:-1]), object, len(values)), dtype_name)

@@ -1,0 +1,100 @@
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, Subset
+
+from .._catalog import as_values
+from .._messages import whole_number
+from .._plan import Blocked, Blocks, BlockShuffler
+
+_PLAIN_BLOCK = 4096
+"""The rows of a block, for a dataset that does not say how it is stored."""
+_LISTED = 8192
+
+
+class BlockShuffleSampler(BlockShuffler):
+    """Each row once, from a few blocks at a time: for data that is larger than memory, or far away.
+
+    The blocks come in a random order, and the rows of those that are open are shuffled together. A
+    block is a file of a `FileDataset`, or about 32 MiB of a large one.
+
+    Args:
+        dataset: A `FileDataset`, also within `TransformedDataset`, `Subset` and `ConcatDataset`.
+            Any other is cut into blocks of 4,096 samples.
+        blocks_open: The most that are begun and unfinished at once. More mix better.
+        generator: Gives each epoch's seed, in place of torch's global generator.
+    """
+
+    def __init__(
+        self, dataset: Any, *, blocks_open: int = 8, generator: torch.Generator | None = None
+    ) -> None:
+        if not hasattr(dataset, "__len__"):
+            raise TypeError(f"dataset needs a length, which a {type(dataset).__name__} lacks")
+        if not isinstance(generator, torch.Generator | None):
+            raise TypeError(f"generator should be a torch.Generator or None, but got {generator!r}")
+        self.dataset, self.generator = dataset, generator
+        self.blocks_open = whole_number("blocks_open", blocks_open)
+        self._running: _Pass | None = None
+        self._loaded: _Pass | None = None
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __iter__(self) -> Iterator[int]:
+        running = self._running = self._loaded or _Pass(Blocked(self, None), 0)
+        self._loaded = None
+        while keys := running.order.keys(running.position, running.position + _LISTED).tolist():
+            for key in keys:
+                running.position += 1
+                yield key
+
+    def state_dict(self) -> dict[str, Any]:
+        """For other loaders, such as torchdata's. Ours keeps the place in its own state."""
+        running = self._loaded or self._running
+        if running is None or running.position == running.order.length():
+            return {"position": 0, "order": None}
+        return {"position": running.position, "order": running.order.save(running.position)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The next iteration goes on after the last index that had been given."""
+        order = Blocked(self, None)
+        order.restore(state["order"], state["position"])
+        self._running = None
+        self._loaded = None if state["order"] is None else _Pass(order, state["position"])
+
+    def _blocks(self) -> Blocks:
+        sizes, members = _blocks_of(self.dataset)
+        return Blocks(sizes[sizes > 0], members)
+
+
+class _Pass:
+    def __init__(self, order: Blocked, position: int) -> None:
+        self.order, self.position = order, position
+
+
+def _blocks_of(dataset: Any) -> Blocks:
+    length = len(dataset)
+    if hasattr(type(dataset), "_blocks"):  # one of ours
+        blocks = Blocks(*dataset._blocks(_blocks_of))
+        if blocks.sizes.sum() == length:
+            return blocks
+    elif isinstance(dataset, Subset) and length:
+        sizes, members = _blocks_of(dataset.dataset)
+        block_of = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
+        if members is not None:
+            block_of[members] = block_of.copy()
+        picked = block_of[as_values(dataset.indices)]
+        return Blocks(np.bincount(picked), picked.argsort(kind="stable"))
+    elif isinstance(dataset, ConcatDataset):
+        parts = [_blocks_of(part) for part in dataset.datasets]
+        sizes = np.concatenate([part.sizes for part in parts])
+        if all(part.members is None for part in parts):
+            return Blocks(sizes)
+        inner = [np.arange(p.sizes.sum()) if p.members is None else p.members for p in parts]
+        starts = [0, *dataset.cumulative_sizes]
+        return Blocks(sizes, np.concatenate([m + s for m, s in zip(inner, starts, strict=False)]))
+    return Blocks(np.diff([*range(0, length, _PLAIN_BLOCK), length]))

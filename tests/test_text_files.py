@@ -1,0 +1,253 @@
+"""Text files as people save them."""
+
+import csv
+import io
+import math
+import re
+
+import pytest
+import torch
+from files import column
+from helpers import assert_same
+from hypothesis import given
+from hypothesis import strategies as st
+
+from liveloader import DataLoader, FileDataset
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+CLEAN = 'id,name,price\n1,Zoë,1.5\n2,"two\nlines, ""quoted""",20\n3,null,-0.25\n'
+ROWS = [
+    {"id": 1, "name": "Zoë", "price": 1.5},
+    {"id": 2, "name": 'two\nlines, "quoted"', "price": 20.0},
+    {"id": 3, "name": "null", "price": -0.25},
+]
+EUROPEAN = 'id;name;price\n1;Zoë;1,5\n2;"two\nlines, ""quoted""";20\n3;null;-0,25\n'
+
+
+@pytest.fixture(params=["whole", "line by line"])
+def read(request, tmp_path, monkeypatch):
+    if request.param != "whole":
+        monkeypatch.setattr("liveloader._formats.lines._BLOCK", 1)
+
+    def opened(content, name="a.csv", **options):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return FileDataset(tmp_path / name, **options)
+
+    return opened
+
+
+def cells(read, *values, **options):
+    text = "n,v\n" + "".join(f'{n},"{value}"\n' for n, value in enumerate(values))
+    return column(read(text, **options), "v")
+
+
+SAVED = {
+    "clean": CLEAN,
+    "utf-8 mark": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "utf-16 big": ("\ufeff" + CLEAN).encode("utf-16-be"),
+    "utf-32": CLEAN.encode("utf-32"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "no last line feed": CLEAN.rstrip(),
+    "semicolons": EUROPEAN,
+    "semicolons with points": EUROPEAN.replace("1,5", "1.5").replace("0,25", "0.25"),
+    "tabs": EUROPEAN.replace("1,5", "1.5").replace("0,25", "0.25").replace(";", "\t"),
+    "excel's hint": "sep=;\n" + EUROPEAN,
+    "title": "Prices for 2024\n" + CLEAN,
+    "padded title": "Prices,,\n,,\n" + CLEAN,
+    "title with a comma": "Prices, in euros\n" + EUROPEAN,
+    "metadata": "Report\nExported,2024-01-02\n\n" + CLEAN,
+    "empty rows": "\n\n" + CLEAN.replace("\n1", "\n\n,,\n1").replace("\n3", "\n  \n3") + "\n\n",
+    "spaces in the header": CLEAN.replace("id,name,price", " id , name,price\xa0"),
+    "spaces after commas": re.sub(",(?! )", ", ", CLEAN),
+    "spaces around numbers": CLEAN.replace("1.5", " 1.5 "),
+    "trailing commas": re.sub("(?<!two)\n", ",\n", CLEAN),
+    "typographic minus": CLEAN.replace("-", "\N{MINUS SIGN}"),
+}
+
+
+@pytest.mark.parametrize("how", SAVED)
+def test_it_reads_like_a_clean_one(read, how):
+    assert_same(list(read(SAVED[how], "A.CSV")), ROWS)
+
+
+SETTLED = [
+    (CLEAN.encode("cp1252"), r'line 2: .*0xeb.*encoding="cp1252"', {"encoding": "cp1252"}),
+    (CLEAN.encode("utf-16-le"), 'encoding="utf-16-le"', {"encoding": "utf-16-le"}),
+    (CLEAN.partition("\n")[2], "line 1: .*names=", {"names": ["id", "name", "price"]}),
+    ("Exported,today\n" + CLEAN, "line 1: .*skip_lines=", {"skip_lines": 1}),
+]
+
+
+@pytest.mark.parametrize(("content", "message", "options"), SETTLED)
+def test_an_ambiguous_file_names_the_option(read, content, message, options):
+    with pytest.raises(ValueError, match=rf"a\.csv.*{message}"):
+        read(content)
+    assert_same(list(read(content, **options)), ROWS)
+
+
+def test_one_encoding_serves_a_mixed_folder(read, tmp_path):
+    read(CLEAN, "1.csv")
+    (tmp_path / "2.csv").write_bytes(CLEAN.encode("cp1252"))
+    assert list(FileDataset(tmp_path, encoding="cp1252")) == ROWS * 2
+
+
+def test_a_thousand_is_never_guessed(read):
+    for mark in ",.":
+        text = f"a;b\n1;1{mark}234\n"
+        with pytest.raises(ValueError, match=f"line 2: '1{mark}234'.*decimal=.*thousands="):
+            read(text)
+        assert read(text, decimal=mark)[0]["b"] == 1.234
+        assert read(text, thousands=mark)[0]["b"] == 1234
+    assert list(read("a;b\n0,5;1,234\n")) == [{"a": 0.5, "b": 1.234}]
+    with pytest.warns(UserWarning, match="'1.234' on line 2.*thousands="):
+        assert list(read("a;b\n0,5;1.234\n")) == [{"a": 0.5, "b": "1.234"}]
+    assert cells(read, "1,234,567.5", "12", thousands=",") == [1234567.5, 12]
+    with pytest.raises(ValueError, match="delimiter="):
+        read("price, EUR;n\n1,5;3\n")
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        ["007", "12"],
+        ["12", "007", ""],
+        ["null", "None", "word", "NA", ""],
+        ["NA", "NA"],
+        ["2024-01-02", "2024-01-03T10:00:00"],
+        ["01/02/2024", "12:30"],
+        ["+15551234567", "+15551234568"],
+        ["0x1F", "1_000"],
+        [" padded ", "word"],
+    ],
+)
+def test_text_stays_text(read, values):
+    assert cells(read, *values) == values
+
+
+def test_numbers_are_exact(read):
+    assert_same(cells(read, 1234567890123456789, "-1", "+2"), [1234567890123456789, -1, 2])
+    assert_same(cells(read, "1", ".5", "1e3", "-inf", "0.1"), [1.0, 0.5, 1000.0, -math.inf, 0.1])
+    assert_same(cells(read, "TRUE", "false"), [True, False])
+    assert (
+        repr(cells(read, "", "1", "NA", "null", "?", missing=["?"])) == "[nan, 1.0, nan, nan, nan]"
+    )
+    (batch,) = DataLoader(read(CLEAN), 3)
+    assert (batch["id"].dtype, batch["price"].dtype) == (torch.int64, torch.float64)
+
+
+@pytest.mark.parametrize("other", ["", "0.50", "9999999999999999999"])
+def test_integers_that_a_float_would_round_become_text(read, other):
+    values = ["1234567890123456789", other]
+    with pytest.warns(UserWarning, match=r"'v' is text.*a\.csv.*lose digits"):
+        assert cells(read, *values) == values
+    assert cells(read, *values, text_columns=["V"]) == values
+
+
+def test_a_stray_word_among_numbers_is_pointed_out(read):
+    for _ in ("decoded", "from the cache"):
+        with pytest.warns(UserWarning, match=r"a\.csv has 'oops' on line 4.*missing="):
+            assert cells(read, "1.50", "2", "oops") == ["1.50", "2", "oops"]
+
+
+def test_codes_keep_their_spelling_in_all_files(read, tmp_path):
+    read("zip,n\n10115,1\n,2\n", "1.csv")
+    read("zip,n\n01067,1\n", "2.csv")
+    assert column(FileDataset(tmp_path), "zip") == ["10115", "", "01067"]
+
+
+@pytest.mark.parametrize(
+    ("last", "message"),
+    [
+        ("4,short", "2 cells"),
+        ("4,long,1,2", "4 cells"),
+        ('4,x,"open\n5,y,1', "never closed"),
+        ('4,"Hello" he said,1', "quoted=False"),
+    ],
+)
+def test_a_malformed_line_has_its_number(read, last, message):
+    with pytest.raises(ValueError, match=rf"a\.csv, line 8: .*{message}"):
+        read(f"Title\n{CLEAN}\n{last}\n")
+
+
+def test_small_and_odd_tables(read):
+    assert len(read("")) == len(read("\n\n")) == len(read("a,b\n")) == 0
+    assert column(read('a\n"x, y"\n""\n\nz\n'), "a") == ["x, y", "", "z"]
+    assert list(read(",a\n0,x\n")) == [{"column_0": 0, "a": "x"}]
+    assert list(read("0,1,2\n5,6,7\n")) == [{"0": 5, "1": 6, "2": 7}]
+    assert list(read("x,X\n1,2\n")) == [{"x": 1, "X": 2}]
+    assert list(read("name,2024\nx,2\n", skip_lines=0)) == [{"name": "x", "2024": 2}]
+    assert read('a\tb\n"Hi" he said\t1\n', "a.tsv", quoted=False)[0]["a"] == '"Hi" he said'
+    assert list(read("1  2\n", "u.data", format="csv", delimiter=" ", names=["a", "b"])) == [
+        {"a": 1, "b": 2}
+    ]
+    with pytest.raises(ValueError, match="two columns are named 'a'"):
+        read("a,a \n1,2\n")
+
+
+_WORDS = st.text('ab é,;|\t"\n', max_size=4).map("w{}".format)
+
+
+@given(
+    st.lists(
+        st.tuples(_WORDS, st.integers(-(2**63), 2**63 - 1), st.floats(allow_nan=False), _WORDS),
+        min_size=1,
+    ),
+    st.sampled_from(",;\t"),
+)
+def test_what_python_writes_comes_back(tmp_path_factory, rows, delimiter):
+    text, path = io.StringIO(), tmp_path_factory.mktemp("csv") / "a.csv"
+    csv.writer(text, delimiter=delimiter).writerows([list("abcd"), *rows])
+    path.write_bytes(text.getvalue().encode())
+    assert [tuple(row.values()) for row in FileDataset(path, decimal=".")] == rows
+
+
+def test_lines(read):
+    text = "\ufeffone\r\n\r\n 007 \u2028x\rlast"
+    assert list(read(text, "a.txt")) == ["one", " 007 \u2028x", "last"]
+    kept = read(text.encode("utf-16-le"), "a.txt", keep_blank_lines=True)
+    assert list(DataLoader(kept, 4)) == [["one", "", " 007 \u2028x", "last"]]
+
+
+def test_json_lines(read):
+    text = (
+        '\ufeff{"id": 1234567890123456789, "day": "2024-01-02", "code": "007", "v": [1, 2]}\r\n\r\n'
+        '{"ID": 2, "code": null, "v": [0.5], "n": 1, "meta": {"tags": ["a"]}}'
+    )
+    first, second = read(text, "a.jsonl")
+    assert math.isnan(first.pop("n"))
+    wanted = {"id": 1234567890123456789, "day": "2024-01-02", "code": "007"}
+    assert_same(first, {**wanted, "v": torch.tensor([1.0, 2]).double(), "meta": None})
+    wanted = {"id": 2, "day": "", "code": "", "v": torch.tensor([0.5]).double(), "n": 1.0}
+    assert_same(second, {**wanted, "meta": {"tags": ["a"]}})
+    with pytest.warns(UserWarning, match="lose digits"):
+        assert column(read(f'{{"a": {2**60 + 1}}}\n{{"a": null}}', "a.jsonl"), "a") == [
+            str(2**60 + 1),
+            "",
+        ]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"a": 1', "not valid JSON"),
+        ("[1]", "holds a list"),
+        ('{"a": ' + "[" * 70 + "]" * 70 + "}", "nested more than 64"),
+        ("[" * 100_000, "nested more than 64"),
+    ],
+    ids=["cut", "list", "deep", "deeper"],
+)
+def test_a_bad_json_line_has_its_number(read, line, message):
+    with pytest.raises(ValueError, match=rf"a\.jsonl, line 3: .*{message}"):
+        read('{"a": 1}\n\n' + line, "a.jsonl")
+
+
+def test_a_line_may_be_long_but_not_endless(tmp_path):
+    (tmp_path / "a.csv").write_text('a,b\n1,"' + "x" * 3_000_000 + '"\n')
+    assert len(FileDataset(tmp_path / "a.csv")[0]["b"]) == 3_000_000
+    (tmp_path / "a.txt").write_text("short\n" + "x" * (65 << 20))
+    with pytest.raises(ValueError, match=r"line 2: .*limit of 67,108,864"):
+        FileDataset(tmp_path / "a.txt")
+    (tmp_path / "a.txt").unlink()
