@@ -103,6 +103,8 @@ def files(options: Options) -> None:
         blocks = BlockShuffleSampler(ours["npy"])
         loaders["liveloader, npy, in blocks"] = DataLoader(ours["npy"], _BATCH, sampler=blocks)
         loaders["FileDataset of npy in torch's loader"] = TorchLoader(ours["npy"], _BATCH, True)
+        for _ in range(2):  # the second epoch loads the kernel
+            epoch_of(loaders["liveloader, npy, 0 workers"])()
         if importlib.util.find_spec("datasets"):
             loaders |= _hugging_face(list(ours["list.parquet"].files), folder / "theirs")
         seconds = race({name: epoch_of(each) for name, each in loaders.items()}, options.rounds)

@@ -19,6 +19,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from liveloader import DataLoader, FileDataset
+from liveloader._files import runs
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -29,12 +30,20 @@ def small_chunks(monkeypatch):
         monkeypatch.setattr(f"liveloader._formats.{name}", 100)
 
 
+@pytest.fixture(params=["NumPy", "kernel"])
+def either_way(request, monkeypatch):
+    """Rows are gathered by NumPy until the kernel is loaded."""
+    runs.load_kernel()
+    if request.param == "NumPy":
+        monkeypatch.setattr(runs, "_kernel", None)
+
+
 def cached_bytes(folder):
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 @pytest.mark.parametrize("extension", ARRAYS + TABLES)
-def test_rows_run_through_the_files(tmp_path, extension, small_chunks):
+def test_rows_run_through_the_files(tmp_path, extension, small_chunks, either_way):
     dataset = FileDataset(write_parts(tmp_path, [3, 0, 50], extension))
     assert len(dataset) == 53
     assert dataset.locate(3) == (str(tmp_path / f"part-2.{extension}"), 0)
@@ -67,7 +76,7 @@ def test_rows_run_through_the_files(tmp_path, extension, small_chunks):
     ids=lambda array: f"{array.dtype}{array.shape}",
 )
 @pytest.mark.parametrize("extension", ["npy", "npy.gz", "compressed.npz", "h5"])
-def test_arrays_of_any_layout(tmp_path, array, extension):
+def test_arrays_of_any_layout(tmp_path, array, extension, either_way):
     path = tmp_path / f"a.{extension}"
     if "npy" in extension:
         with (gzip.open if "gz" in extension else open)(path, "wb") as file:
@@ -143,7 +152,7 @@ def test_arrays_of_different_lengths_need_a_choice(tmp_path):
 
 
 @pytest.mark.parametrize("extension", ["parquet", "arrow"])
-def test_arrows_types(tmp_path, extension):
+def test_arrows_types(tmp_path, extension, either_way):
     moment = datetime.datetime(2024, 1, 2, 3, 4, 5)
     cases = {
         "small": (pa.array([0, 1], pa.int8()), np.int8(1)),

@@ -36,6 +36,8 @@ class Recognition(NamedTuple):
     programs: Sequence[Program]
     runs_user_code: bool
     notes: Sequence[Note]
+    optional_kernels: Sequence[Callable[[], None]] = ()
+    """Each loads one that the source can do without."""
 
 
 class _Pending(NamedTuple):
@@ -54,18 +56,20 @@ def recognise(dataset: Any) -> Recognition:
     except Unrecognised as reason:
         return Recognition(None, (), True, [Note(translator.current, f"as written: {reason}")])
     notes = list(dict.fromkeys(translator.notes))
-    if translator.runs_user_code and not (translator.programs or translator.reads_files):
+    if translator.runs_user_code and not (translator.programs or translator.file_tables):
         reason_given = next(note for note in notes if note.how.startswith("per sample"))
         how = f"as written: it begins with {reason_given.step}, which runs {reason_given.how}"
         return Recognition(None, (), True, [Note(type(dataset).__name__, how)])
-    return Recognition(source, translator.programs, translator.runs_user_code, notes)
+    optional = [table.load_kernel for table in translator.file_tables]
+    return Recognition(source, translator.programs, translator.runs_user_code, notes, optional)
 
 
 class _Translator:
     def __init__(self) -> None:
         self.notes: list[Note] = []
         self.programs: list[Program] = []
-        self.runs_user_code = self.reads_files = False
+        self.file_tables: list[Any] = []
+        self.runs_user_code = False
         self.current = ""
 
     def translate(self, dataset: Any, pending: list[_Pending]) -> Source:
@@ -90,7 +94,7 @@ class _Translator:
         return self._table(columns, (None,) * len(columns), pending)
 
     def _files(self, dataset: Any, pending: list[_Pending]) -> Source:
-        table, self.reads_files = file_table(dataset), True
+        self.file_tables.append(table := file_table(dataset))
         filed = functools.partial(Filed, table=table)
         return self._table(file_columns(table), table.layout.tree, pending, filed)
 

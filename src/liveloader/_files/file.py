@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from .._types import Integers
 
 _ALWAYS_CHECKED = 8
-_PAUSE = 20
+_PAUSE = 30
 """After checking many files, go on for this many times as long before checking again."""
 
 
@@ -66,15 +64,13 @@ class Watch:
     def __reduce__(self) -> tuple[type[Watch], tuple[Sequence[File]]]:
         return Watch, (self._files,)  # another machine has another clock
 
-    def check(self, numbers: Integers) -> None:
-        few = min(len(numbers), len(self._files)) <= _ALWAYS_CHECKED
-        if few or (started := time.perf_counter()) >= self._due:
-            for number in set(numbers.tolist()):
+    def check(self, rows: Integers, files_of: Callable[[Integers], Integers]) -> None:
+        few, started = min(len(rows), len(self._files)) <= _ALWAYS_CHECKED, time.perf_counter()
+        if few or started >= self._due:
+            for number in set(files_of(rows).tolist()):
                 self._files[number].check()
             if not few:
                 self._due = started + _PAUSE * (time.perf_counter() - started)
-        elif np.ptp(numbers) < _ALWAYS_CHECKED:
-            self.check(np.arange(numbers.min(), numbers.max() + 1))
 
     def forget(self) -> None:
         self._due = 0.0

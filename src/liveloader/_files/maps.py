@@ -40,18 +40,18 @@ class Maps:
     ) -> None:
         self._files, self._targets, self._cache = files, targets, cache
         self._entries = {number: entry[:3] for number, entry in entries.items()}
-        self._mapped = Mapped(2 * len(files))
+        self.mapped = Mapped(2 * len(files))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_mapped": Mapped(2 * len(self._files))}
+        return {**vars(self), "mapped": Mapped(2 * len(self._files))}
 
     def holding(self, slots: Integers) -> tuple[Mapped, Integers]:
         """What keeps these slots mapped, and their addresses."""
-        mapped = self._mapped
+        mapped = self.mapped
         if (addresses := mapped.addresses[slots]).all():
             return mapped, addresses
         if len(mapped.memories) >= _MAX_MAPPED:
-            mapped = self._mapped = Mapped(len(mapped.addresses))
+            mapped = self.mapped = Mapped(len(mapped.addresses))
         for slot in set(slots[mapped.addresses[slots] == 0].tolist()):
             memory = mapped.memories.setdefault(slot, self._map(*divmod(slot, 2)))
             mapped.addresses[slot] = address_of(memory)

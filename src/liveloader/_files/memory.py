@@ -60,7 +60,7 @@ def read_at(addresses: Integers, size: int, out: Array | None = None) -> Array:
 
     The caller keeps them mapped. This spares a call for each file, and needs no compiled kernel.
     """
-    if size >= _LARGE_ROW or not size:  # indexing would copy twice
+    if size >= _LARGE_ROW:  # indexing would copy twice
         out = np.empty((len(addresses), size), np.uint8) if out is None else out
         first = address_of(out)
         for row, address in enumerate(addresses.tolist()):

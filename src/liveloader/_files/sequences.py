@@ -74,7 +74,7 @@ class Sequences:
     def samples(self, rows: Integers) -> list[Any]:
         """File by file, those that are open first."""
         numbers = self._starts.searchsorted(rows, "right") - 1
-        self.watch.check(numbers)
+        self.watch.check(rows, lambda rows: numbers)
         wanted: dict[int, list[int]] = {}
         for place, number in enumerate(numbers.tolist()):
             wanted.setdefault(number, []).append(place)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -17,23 +17,11 @@ from .fields import Field, Layout
 from .file import File, Watch
 from .indexing import entries_of
 from .maps import Maps
-from .memory import read_at
+from .runs import Runs, load_kernel
 from .schema import Schema, unify
 
-_MAX_RUN = 4096
 _SCANNED_ROWS = 8192
 _BLOCK_BYTES = 32 << 20
-
-
-class _Run(NamedTuple):
-    """Fields that lie side by side in every piece, and are read together."""
-
-    slots: Integers
-    origins: Integers
-    """With `strides`, by piece: row `r` of the dataset is at `origin + r * stride`."""
-    strides: Integers
-    size: int
-    fields: list[tuple[int, slice]]
 
 
 class Table:
@@ -42,88 +30,55 @@ class Table:
         self.fields = [Field.of(name, kind) for name, kind in schema.types.items()]
         self.layout = Layout(self.fields)
         self.watch, self._maps = Watch(files), Maps(files, entries, targets, cache)
-        self.lengths = [sum(entries[n].pieces) if n in entries else 0 for n in range(len(files))]
-        sizes = [
-            max(0, file.size, entries[n].size if n in entries else 0)
-            for n, file in enumerate(files)
-        ]
-        self.block_rows = [
-            max(1, _BLOCK_BYTES * rows // (size or 1))
-            for rows, size in zip(self.lengths, sizes, strict=True)
-        ]
-
-        counts = np.array([rows for entry in entries.values() for rows in entry.pieces], np.int64)
-        self._ends = np.cumsum(counts)
-        self._files = np.repeat(list(entries), [len(entry.pieces) for entry in entries.values()])
-        self._runs: list[_Run] = []
-        self._heaps: dict[int, Integers] = {}
+        self.lengths = [0] * len(files)
+        self.block_rows = [1] * len(files)
+        for number, entry in entries.items():
+            rows = self.lengths[number] = sum(entry.pieces)
+            size = max(files[number].size, entry.size)
+            self.block_rows[number] = max(1, _BLOCK_BYTES * rows // size)
+        self._length = sum(self.lengths)
         if entries:
-            places = np.concatenate(
-                [_places(e, schema.spellings[n]) for n, e in entries.items()], 1
-            )
-            held = np.array([(entries[n].size, files[n].size) for n in self._files.tolist()])
-            self._arrange(places, counts, held)
+            self._arrange(files, entries, schema)
 
-    def _arrange(self, places: Array, counts: Integers, held: Array) -> None:
-        """`held` has the sizes of each piece's two files."""
-        neighbours: dict[bytes, list[int]] = {}
-        for number, field in enumerate(self.fields):
-            holders, offsets, strides, heaps = places[number].T
-            ends = offsets + (counts - 1) * strides + field.row_size()
-            # Rows are read by address, so nothing else would stop a wrong index.
-            if places[number].min() < 0 or (ends > held[np.arange(len(held)), holders]).any():
-                raise ValueError("An entry of the cache points outside its file. Delete the cache.")
-            if field.stored.is_ragged():
-                self._heaps[number] = 2 * self._files + heaps
-            key = np.stack([holders, offsets - offsets[0], strides]).tobytes()
-            neighbours.setdefault(key, []).append(number)
-        for numbers in neighbours.values():
-            end = -1
-            for number in sorted(numbers, key=lambda number: places[number, 0, 1]):
-                holders, offsets, strides, _ = places[number].T
-                size = self.fields[number].row_size()
-                if offsets[0] != end or self._runs[-1].size + size > _MAX_RUN:
-                    origins = offsets - (self._ends - counts) * strides
-                    self._runs.append(
-                        _Run(2 * self._files + holders, origins, strides.copy(), 0, [])
-                    )
-                run, end = self._runs[-1], offsets[0] + size
-                run.fields.append((number, slice(run.size, run.size + size)))
-                self._runs[-1] = run._replace(size=run.size + size)
+    def _arrange(self, files: Sequence[File], entries: Mapping[int, Entry], schema: Schema) -> None:
+        counts = np.array([rows for entry in entries.values() for rows in entry.pieces], np.int64)
+        self._files = np.repeat(list(entries), [len(entry.pieces) for entry in entries.values()])
+        places = np.concatenate([_places(e, schema.spellings[n]) for n, e in entries.items()], 1)
+        sizes = [field.row_size() for field in self.fields]
+        # Rows are read by address, so nothing else would stop a wrong index.
+        held = np.array([(entries[n].size, files[n].size) for n in self._files.tolist()])
+        holders, offsets, strides, _ = np.moveaxis(places, 2, 0)
+        ends = offsets + (counts - 1) * strides + np.array(sizes)[:, None]
+        if places.min() < 0 or (ends > held[np.arange(len(held)), holders]).any():
+            raise ValueError("An entry of the cache points outside its file. Delete the cache.")
+        places[:, :, ::3] += 2 * self._files[:, None]  # holders and heaps become slots
+        self._runs = Runs(places[:, :, :3], sizes, counts, self._maps)
+        ragged = [number for number, field in enumerate(self.fields) if field.stored.is_ragged()]
+        self._heaps = {number: places[number, :, 3].copy() for number in ragged}
 
     def __len__(self) -> int:
-        return int(self._ends[-1]) if len(self._ends) else 0
+        return self._length
+
+    load_kernel = staticmethod(load_kernel)
+
+    def _files_of(self, rows: Integers) -> Integers:
+        return self._files[self._runs.pieces_of(rows)]
 
     def gather(self, rows: Integers, outs: Sequence[Array | None]) -> None:
         """Fill the contiguous array of each field that has one. `rows` must be in range."""
-        pieces = self._ends.searchsorted(rows, "right")
-        self.watch.check(self._files[pieces])
-        for slots, origins, strides, size, fields in self._runs:
-            wanted = [(n, part, out) for n, part in fields if (out := outs[n]) is not None]
-            if not wanted:
-                continue
-            _kept, addresses = self._maps.holding(slots[pieces])
-            addresses += origins[pieces] + rows * strides[pieces]
-            if len(wanted) == 1 and wanted[0][0] not in self._heaps:
-                _, part, out = wanted[0]
-                read_at(addresses + part.start, part.stop - part.start, out)
-                continue
-            records = read_at(addresses, size)
-            for number, part, out in wanted:
-                if number in self._heaps:
-                    self._read_ragged(number, pieces, records[:, part].view(np.int64), out)
-                else:
-                    out[...] = records[:, part].view(out.dtype).reshape(out.shape)
+        self.watch.check(rows, self._files_of)
+        ragged = {number: out for number in self._heaps if (out := outs[number]) is not None}
+        spans = {number: np.empty((len(rows), 2), np.int64) for number in ragged}
+        self._runs.copy(rows, [spans.get(n, out) for n, out in enumerate(outs)] if spans else outs)
+        for number, out in ragged.items():
+            out[:] = np.fromiter(self._ragged(number, rows, spans[number]), object, len(out))
 
-    def _read_ragged(self, number: int, pieces: Integers, spans: Integers, out: Array) -> None:
-        slots, decode = self._heaps[number][pieces], self.fields[number].decoder()
-        memories = self._maps.holding(slots)[0].memories
+    def _ragged(self, number: int, rows: Integers, spans: Integers) -> Iterator[Any]:
+        slots = self._heaps[number][self._runs.pieces_of(rows)]
+        memories, decode = self._maps.holding(slots)[0].memories, self.fields[number].decoder()
         views = {slot: memories[slot].data for slot in set(slots.tolist())}
-        values = (
-            None if start < 0 else decode(views[slot][start:stop])
-            for slot, (start, stop) in zip(slots.tolist(), spans.tolist(), strict=True)
-        )
-        out[:] = np.fromiter(values, object, len(out))
+        for slot, start, stop in zip(slots.tolist(), *spans.T.tolist(), strict=True):
+            yield None if start < 0 else decode(views[slot][start:stop])
 
     def samples(self, rows: Integers) -> list[Any]:
         outs = [np.empty((len(rows), *field.shape), field.array_type) for field in self.fields]

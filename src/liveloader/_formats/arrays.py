@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import struct
+import threading
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any, NamedTuple
@@ -20,6 +21,8 @@ from .source import CHUNK_BYTES, Malformed, Source
 
 _ZIP_HEADER = struct.Struct("<26xHH")
 _MAX_HEADER = 1 << 20
+_parsing = threading.Lock()
+"""NumPy parses headers with `ast`, which some releases of Python get wrong on two threads."""
 _OBJECT_BYTES = 8 << 10
 """A guess at the size of a string or list, whose array does not tell."""
 
@@ -114,7 +117,8 @@ def _npy_rows(stream: IO[bytes], memory: Array | None, source: Source) -> Rows:
     read_header = (
         npy.read_array_header_1_0 if npy.read_magic(stream)[0] == 1 else npy.read_array_header_2_0
     )
-    shape, fortran, dtype = read_header(stream, max_header_size=_MAX_HEADER)
+    with _parsing:
+        shape, fortran, dtype = read_header(stream, max_header_size=_MAX_HEADER)
     if dtype.hasobject:
         raise Malformed(
             "it holds pickled Python objects, and loading those can run any code. Save plain "

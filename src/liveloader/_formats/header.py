@@ -45,6 +45,10 @@ class _Row(NamedTuple):
     def filled(self) -> list[int]:
         return [place for place, cell in enumerate(self.cells) if cell.strip()]
 
+    def width(self) -> int:
+        """Up to its last filled cell."""
+        return len(self.cells) if self.cells[-1].strip() else self.filled()[-1] + 1
+
 
 def find_header(head: Sequence[str], usual_delimiter: str, parsing: Parsing) -> Header | None:
     """None if the lines are blank."""
@@ -61,9 +65,9 @@ def find_header(head: Sequence[str], usual_delimiter: str, parsing: Parsing) -> 
     if not rows:
         return None
     usual_length = _usual_length(rows)
-    width = max(row.filled()[-1] + 1 for row in rows if len(row.cells) == usual_length)
+    width = max(row.width() for row in rows if len(row.cells) == usual_length)
     header = rows[0] if parsing.skip_lines is not None else _header_row(rows, width)
-    cells = header.cells[: max(width, header.filled()[-1] + 1)]
+    cells = header.cells[: max(width, header.width())]
     names = [cell.strip() or f"column_{place}" for place, cell in enumerate(cells)]
     return Header(dialect, names, header.last_line)
 
@@ -75,7 +79,7 @@ def _rows(head: Sequence[str], skipped: int, dialect: Dialect) -> list[_Row]:
         for cells in reader:
             rows.append(_Row(first, skipped + reader.line_num, cells))
             first = skipped + reader.line_num + 1
-    return [row for row in rows if row.filled()]
+    return [row for row in rows if "".join(row.cells).strip()]
 
 
 def _usual_length(rows: Sequence[_Row]) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -41,8 +42,10 @@ def _matches(cells: Any, pattern: str) -> Any:
 
 
 def _all(cells: Any, pattern: str) -> bool:
-    """The first cell alone settles it for most columns."""
-    return all(pc.all(_matches(part, pattern), min_count=0).as_py() for part in (cells[:1], cells))
+    """The first cell often settles it, which spares pyarrow compiling the pattern."""
+    if len(cells) and (first := cells[0].as_py()) is not None and not re.search(pattern, first):
+        return False
+    return bool(pc.all(_matches(cells, pattern), min_count=0).as_py())
 
 
 def strings_of(column: Any) -> Packed:
@@ -61,12 +64,16 @@ class Notation:
     thousands: str | None = None
     missing: Sequence[str] = ()
 
+    @functools.cached_property
+    def _markers(self) -> Any:
+        spellings = {case(word) for word in _MISSING for case in (str, str.lower, str.upper)}
+        return pa.array([*spellings, "Null", *self.missing], pa.large_string())
+
     def _filled(self, column: Any) -> Any:
         """Trimmed, and null where a number would be missing."""
-        spellings = {case(word) for word in _MISSING for case in (str, str.lower, str.upper)}
-        markers = pa.array([*spellings, "Null", *self.missing], column.type)
         trimmed = pc.utf8_trim_whitespace(column)
-        filled = pc.if_else(pc.is_in(trimmed, markers), None, trimmed)
+        are_missing = pc.is_in(trimmed, self._markers)
+        filled = pc.if_else(are_missing, None, trimmed) if are_missing.true_count else trimmed
         if not self.thousands:
             return filled
         mark = f"[{_SPACES if self.thousands == ' ' else re.escape(self.thousands)}]"
@@ -100,8 +107,10 @@ class Notation:
             return spelled
         if _all(filled, "^(?i:true|false)$"):
             numbers, huge = pc.equal(pc.utf8_lower(pc.fill_null(filled, "")), "true"), False
-        elif _all(filled, _number(mark)):
-            numbers, huge = _parsed(pc.fill_null(filled, "0"), mark)
+        elif (whole := _all(filled, _INTEGER)) or _all(filled, _number(mark)):
+            numbers, huge = _parsed(
+                filled.fill_null("0") if filled.null_count else filled, mark, whole
+            )
         else:
             return dataclasses.replace(spelled, type=_text_type(filled, mark, lines))
         typed = number_cells(np.asarray(numbers), np.asarray(filled.is_null()), [], spelled.listed)
@@ -109,10 +118,9 @@ class Notation:
         return dataclasses.replace(typed, type=kind, strings=spelled.strings)
 
 
-def _parsed(cells: Any, mark: str) -> tuple[Any, bool]:
+def _parsed(cells: Any, mark: str, whole: bool) -> tuple[Any, bool]:
     """The numbers, and whether they are floats that have rounded an integer."""
-    whole = _all(cells, _INTEGER)
-    if not pc.all(pc.string_is_ascii(cells)).as_py():
+    if pc.string_is_ascii(cells).false_count:
         cells = pc.replace_substring(cells, _MINUS, "-")
     if whole:
         try:
@@ -120,8 +128,8 @@ def _parsed(cells: Any, mark: str) -> tuple[Any, bool]:
         except pa.ArrowInvalid:
             pass  # beyond 64 bits
     floats = (cells if mark == "." else pc.replace_substring(cells, mark, ".")).cast(pa.float64())
-    large = cells.filter(pc.greater_equal(pc.abs(floats), float(EXACT_AS_FLOAT)))
-    return floats, bool(pc.any(_matches(large, _INTEGER)).as_py())
+    are_large = np.abs(floats.to_numpy()) >= EXACT_AS_FLOAT
+    return floats, bool(are_large.any() and _matches(cells.filter(are_large), _INTEGER).true_count)
 
 
 def _text_type(filled: Any, mark: str, lines: Sequence[int] | None) -> Type:

@@ -55,8 +55,12 @@ class _Emitter:
         return self.builder.shuffle_vector(vector, vector, mask)
 
     def prefetch(self, array: Any, at: Any) -> None:
+        self.prefetch_at(
+            self.builder.bitcast(self.builder.gep(array.data, [at]), cgutils.voidptr_t)
+        )
+
+    def prefetch_at(self, address: Any) -> None:
         """A hint, harmless at any address."""
-        address = self.builder.bitcast(self.builder.gep(array.data, [at]), cgutils.voidptr_t)
         self.call("llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(3), _I32(1))
 
     @contextlib.contextmanager
@@ -140,6 +144,18 @@ def _normalise(lanes: int, *, streaming: bool) -> Operation:
 def fence(code: _Emitter, array: Any) -> None:
     """Make the streaming stores to `array` visible to other cores."""
     code.builder.fence("seq_cst")
+
+
+@_operation
+def prefetch_address(code: _Emitter, address: Any) -> None:
+    code.prefetch_at(code.builder.inttoptr(address, cgutils.voidptr_t))
+
+
+@_operation
+def copy_bytes(code: _Emitter, to: Any, source: Any, size: Any) -> None:
+    """Between two addresses, which nothing can check."""
+    to, source = (code.builder.inttoptr(address, cgutils.voidptr_t) for address in (to, source))
+    cgutils.raw_memcpy(code.builder, to, source, size, 1)
 
 
 copy_column = _copy_strip(range(1), channels=1)

@@ -115,6 +115,8 @@ class Recipe:
         def warm_up(worth_it: bool) -> None:
             for program in recognition.programs:
                 program.prepare()
+            for load in recognition.optional_kernels if worth_it else ():
+                load()
 
         nothing = contextlib.nullcontext()
         obstacle = self._collate_obstacle()

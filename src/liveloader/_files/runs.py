@@ -1,0 +1,95 @@
+"""Copying the fixed-size part of rows out of the pieces in which they lie."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._kernels import load
+from .._types import Array, Integers
+from .maps import Maps
+from .memory import read_at
+
+_MAX_RUN = 4096
+_kernel: Any = None
+
+
+def load_kernel() -> None:
+    """It is a few times as quick as NumPy, which serves until this is worth its second."""
+    global _kernel
+
+    def first_use(module: ModuleType) -> None:
+        flat, square = np.zeros(1, np.int64), np.zeros((3, 3), np.int64)
+        module.gather(flat, flat, square, flat, square, flat.copy())
+
+    _kernel = _kernel or load("rows", first_use).gather
+
+
+class _Run(NamedTuple):
+    """Fields that lie side by side in every piece, and are read together."""
+
+    places: Array
+    """By piece: its slot, origin and stride. Row `r` of the dataset is at `origin + r * stride`."""
+    fields: list[tuple[int, int, int]]
+    """The number of each, and its start and size within the run."""
+
+
+class Runs:
+    def __init__(self, places: Array, sizes: Sequence[int], counts: Integers, maps: Maps) -> None:
+        """`places` has a slot, offset and stride by field and piece. `sizes` are by field."""
+        self.ends, self._maps = np.cumsum(counts), maps
+        self._runs: list[_Run] = []
+        neighbours: dict[bytes, list[int]] = {}
+        for number in np.flatnonzero(sizes).tolist():
+            moved = places[number] - [0, places[number, 0, 1], 0]
+            neighbours.setdefault(moved.tobytes(), []).append(number)
+        for numbers in neighbours.values():
+            first = end = -1
+            for number in sorted(numbers, key=lambda number: places[number, 0, 1]):
+                slots, offsets, strides = places[number].T
+                start, size = int(offsets[0]), sizes[number]
+                if start != end or start + size - first > _MAX_RUN:
+                    origins, first = offsets - (self.ends - counts) * strides, start
+                    self._runs.append(_Run(np.array([slots, origins, strides], np.int64), []))
+                self._runs[-1].fields.append((number, start - first, size))
+                end = start + size
+
+    def pieces_of(self, rows: Integers) -> Integers:
+        return self.ends.searchsorted(rows, "right")
+
+    def copy(self, rows: Integers, outs: Sequence[Array | None]) -> None:
+        """Fill the contiguous array of each field that has one. `rows` must be in range."""
+        for places, fields in self._runs:
+            wanted = [(at, size, out) for n, at, size in fields if (out := outs[n]) is not None]
+            if wanted and not (_kernel and self._copy_compiled(rows, places, wanted)):
+                self._copy(rows, places, wanted)
+
+    def _copy_compiled(
+        self, rows: Integers, places: Array, wanted: Sequence[tuple[int, int, Array]]
+    ) -> bool:
+        parts = [(at, size, _address(out, size * len(rows))) for at, size, out in wanted]
+        mapped, work = self._maps.mapped, np.empty(len(rows), np.int64)
+        return bool(_kernel(rows, self.ends, places, mapped.addresses, np.array(parts), work))
+
+    def _copy(
+        self, rows: Integers, places: Array, wanted: Sequence[tuple[int, int, Array]]
+    ) -> None:
+        slots, origins, strides = places.take(self.pieces_of(rows), axis=1)
+        _kept, bases = self._maps.holding(slots)
+        first, (last, last_size, _) = wanted[0][0], wanted[-1]
+        addresses, span = bases + origins + rows * strides + first, last + last_size - first
+        if len(wanted) == 1:
+            read_at(addresses, span, wanted[0][2])
+            return
+        records = read_at(addresses, span)
+        for at, size, out in wanted:
+            out[...] = records[:, at - first : at - first + size].view(out.dtype).reshape(out.shape)
+
+
+def _address(out: Array, size: int) -> int:
+    """Quicker than NumPy's way, and it refuses an array that is too small or not contiguous."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(out, size - 1)) - size + 1  # type: ignore[arg-type]

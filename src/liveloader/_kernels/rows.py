@@ -1,0 +1,62 @@
+"""Gathering rows from many mapped files, by their addresses."""
+
+from __future__ import annotations
+
+from .._types import Array, Integers
+from .jit import helper, kernel
+from .simd import copy_bytes, prefetch_address
+
+_BLOCK = 32
+"""Rows that are asked for from memory while those before them are copied."""
+_LINE, _PREFETCHED = 64, 256
+
+
+@helper
+def _piece_of(row: int, ends: Integers) -> int:
+    """A bisection with no branch to mispredict."""
+    first, count = 0, len(ends)
+    while count > 1:
+        half = count >> 1
+        first += half * (ends[first + half - 1] <= row)
+        count -= half
+    return first
+
+
+@kernel
+def gather(
+    rows: Integers, ends: Integers, run: Array, mapped: Integers, parts: Array, sources: Integers
+) -> bool:
+    """False, with nothing copied, if a file is not mapped.
+
+    `run` has each piece's slot, origin and stride. `parts` has the start and size of each wanted
+    field within a row, and the address of its output. `sources` is scratch space.
+    """
+    count, is_mapped = len(rows), True
+    for place in range(count):
+        piece = _piece_of(rows[place], ends)
+        base = mapped[run[0, piece]]
+        sources[place] = base + run[1, piece] + rows[place] * run[2, piece]
+        is_mapped &= base != 0
+    if not is_mapped:
+        return False
+    first = parts[0, 0]
+    last = min(parts[-1, 0] + parts[-1, 1], first + _PREFETCHED) - 1
+    for block in range(-_BLOCK, count, _BLOCK):
+        for place in range(block + _BLOCK, min(block + 2 * _BLOCK, count)):
+            for offset in range(first, last, _LINE):
+                prefetch_address(sources[place] + offset)
+            prefetch_address(sources[place] + last)
+        places = range(max(block, 0), min(block + _BLOCK, count))
+        for part in range(len(parts)):
+            start, size, out = parts[part, 0], parts[part, 1], parts[part, 2]
+            # A size that the compiler knows makes a copy one instruction, and not a call.
+            if size == 4:
+                for place in places:
+                    copy_bytes(out + place * 4, sources[place] + start, 4)
+            elif size == 8:
+                for place in places:
+                    copy_bytes(out + place * 8, sources[place] + start, 8)
+            else:
+                for place in places:
+                    copy_bytes(out + place * size, sources[place] + start, size)
+    return True
