@@ -61,16 +61,23 @@ def _write(folder: Path, kind: str, files: int, rows: int) -> str:
 
 
 class Mapped(Dataset):
-    """The usual way, with the plain array inside the map, which is its quickest form."""
+    """The usual way."""
 
     def __init__(self, path: str) -> None:
-        self.rows = np.asarray(np.load(path, mmap_mode="c"))
+        self.rows = np.load(path, mmap_mode="c")
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> torch.Tensor:
         return torch.from_numpy(self.rows[index])
+
+
+class Tuned(Mapped):
+    """Without the cost of NumPy's `memmap` class at every row."""
+
+    def __init__(self, path: str) -> None:
+        self.rows = np.asarray(np.load(path, mmap_mode="c"))
 
 
 def _hugging_face(paths: list[str], cache: Path) -> dict[str, Any]:
@@ -94,9 +101,13 @@ def files(options: Options) -> None:
             kind: FileDataset(_write(folder, kind, 100, rows), cache_dir=folder / "cache")
             for kind in ("npy", "list.parquet", "columns.parquet")
         }
-        maps, loaders = ConcatDataset(map(Mapped, ours["npy"].files)), {}
+        loaders = {}
         for count in (0, WORKERS):
-            loaders[f"torch, {count} workers"] = TorchLoader(maps, _BATCH, True, num_workers=count)
+            for who, part in {"torch": Mapped, "tuned maps in torch": Tuned}.items():
+                maps = ConcatDataset(map(part, ours["npy"].files))
+                loaders[f"{who}, {count} workers"] = TorchLoader(
+                    maps, _BATCH, True, num_workers=count
+                )
             for kind, dataset in ours.items():
                 loader = DataLoader(dataset, _BATCH, True, num_workers=count)
                 loaders[f"liveloader, {kind}, {count} workers"] = loader

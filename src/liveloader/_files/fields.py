@@ -39,6 +39,7 @@ class Field(NamedTuple):
             holder = "tensor"
         else:
             holder = "python" if stored.dtype in ("bool", "int64", "float64") else "numpy"
+        dtype = dtype if holder == "tensor" else None
         return cls(name, stored, holder, stored.shape, stored.array_type(), dtype, False)
 
     def row_size(self) -> int:

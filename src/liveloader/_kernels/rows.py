@@ -26,27 +26,25 @@ def _piece_of(row: int, ends: Integers) -> int:
 def gather(
     rows: Integers, ends: Integers, run: Array, mapped: Integers, parts: Array, sources: Integers
 ) -> bool:
-    """False, with nothing copied, if a file is not mapped.
+    """False if a file is not mapped.
 
     `run` has each piece's slot, origin and stride. `parts` has the start and size of each wanted
     field within a row, and the address of its output. `sources` is scratch space.
     """
-    count, is_mapped = len(rows), True
-    for place in range(count):
-        piece = _piece_of(rows[place], ends)
-        base = mapped[run[0, piece]]
-        sources[place] = base + run[1, piece] + rows[place] * run[2, piece]
-        is_mapped &= base != 0
-    if not is_mapped:
-        return False
     first = parts[0, 0]
     last = min(parts[-1, 0] + parts[-1, 1], first + _PREFETCHED) - 1
-    for block in range(-_BLOCK, count, _BLOCK):
-        for place in range(block + _BLOCK, min(block + 2 * _BLOCK, count)):
+    for block in range(-_BLOCK, len(rows), _BLOCK):
+        for place in range(block + _BLOCK, min(block + 2 * _BLOCK, len(rows))):
+            piece = _piece_of(rows[place], ends)
+            base = mapped[run[0, piece]]
+            if base == 0:
+                return False
+            source = base + run[1, piece] + rows[place] * run[2, piece]
+            sources[place] = source
             for offset in range(first, last, _LINE):
-                prefetch_address(sources[place] + offset)
-            prefetch_address(sources[place] + last)
-        places = range(max(block, 0), min(block + _BLOCK, count))
+                prefetch_address(source + offset)
+            prefetch_address(source + last)
+        places = range(max(block, 0), min(block + _BLOCK, len(rows)))
         for part in range(len(parts)):
             start, size, out = parts[part, 0], parts[part, 1], parts[part, 2]
             # A size that the compiler knows makes a copy one instruction, and not a call.
