@@ -6,7 +6,9 @@ import shutil
 import signal
 import sys
 import time
+import zipfile
 
+import fsspec
 import h5py
 import numpy as np
 import pytest
@@ -53,6 +55,46 @@ def test_files_come_in_natural_order_however_they_are_given(tmp_path, monkeypatc
         assert names(dataset := FileDataset(given)) == order
     monkeypatch.chdir(folder)
     assert dataset[0] == {"a": 1}
+
+
+def test_what_lies_beside_the_data(tmp_path):
+    for name in ("v1/a.csv", "v1/_temporary/a.csv", "v1/cache-0123456789abcdef.arrow"):
+        write(tmp_path / name, {"a": [1]})
+    (tmp_path / "v1" / "_SUCCESS").touch()
+    (tmp_path / "latest").symlink_to("v1")
+    for given in (
+        tmp_path,
+        tmp_path / "v1/**/*.csv",
+        tmp_path / "v1/*",
+        (tmp_path / "v1").as_uri(),
+    ):
+        assert FileDataset(given).files == (str(tmp_path / "v1" / "a.csv"),)
+    assert len(FileDataset(tmp_path / "v1/_temp*/*.csv")) == 1
+    (tmp_path / "b.csv.zst").touch()
+    with pytest.warns(UserWarning, match=r"b\.csv\.zst"):
+        FileDataset(tmp_path)
+
+
+def test_urls_of_any_file_system(tmp_path):
+    for value in (1, 2):
+        fsspec.filesystem("memory").pipe("/rows/b[1].csv", b"a\n%d\n" % value)
+        with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+            archive.writestr("rows/a.csv", f"a\n{value}\n")
+        zipped = [f"zip://{inner}::{tmp_path}/a.zip" for inner in ("rows/a.csv", "", "*/*.csv")]
+        for url in ("memory://rows", "memory://rows/*.csv", "memory://rows/b[1].csv", *zipped):
+            assert list(FileDataset(url)) == [{"a": value}]
+
+
+def test_a_file_that_is_rewritten_between_batches(tmp_path):
+    for number in range(20):
+        np.save(tmp_path / f"{number}.npy", np.ones((1000, 16)))
+    iterator = iter(DataLoader(FileDataset(tmp_path), 256, shuffle=True))
+    for _ in range(30):
+        next(iterator)
+    np.save(tmp_path / "0.npy", np.zeros((1000, 16)))
+    time.sleep(0.01)
+    with pytest.raises(RuntimeError, match=r"0\.npy has changed"):
+        next(iterator)
 
 
 def test_what_cannot_be_read_is_explained(tmp_path):

@@ -144,6 +144,25 @@ def test_records_strings_and_groups(tmp_path):
     assert_same(FileDataset(tmp_path / "a.h5")[1], {**wanted, "unwritten": torch.full([2], 7.0)})
 
 
+def test_nothing_in_a_pt_or_hdf5_file_is_lost_quietly(tmp_path):
+    torch.save({"inputs": {"ids": torch.eye(2)}, "names": ("a", "b")}, tmp_path / "a.pt")
+    assert_same(FileDataset(tmp_path)[0], {"inputs": {"ids": torch.eye(2)[0]}, "names": "a"})
+    for mixed in (
+        [torch.ones(2), None],
+        [(torch.ones(2), 1)],
+        [torch.ones(1, 2), torch.ones(1, 3)],
+    ):
+        torch.save({"x": mixed}, tmp_path / "a.pt")
+        with pytest.raises(ValueError, match=r"a\.pt: it has a list .*reader="):
+            FileDataset(tmp_path)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["x"], file["y"], file["type"] = [1], h5py.SoftLink("/x"), np.dtype("f4")
+        file["z"] = h5py.ExternalLink("other.h5", "x")
+    with pytest.raises(ValueError, match="'z' keeps its values in other files"):
+        FileDataset(tmp_path / "a.h5")
+    assert FileDataset(tmp_path / "a.h5", columns=["y"])[0] == {"y": 1}
+
+
 def test_arrays_of_different_lengths_need_a_choice(tmp_path):
     path = write(tmp_path / "a.npz", {"x_train": np.zeros(5), "x_test": np.zeros(2)})
     with pytest.raises(ValueError, match=r"a\.npz.*'x_test' has 2.*columns="):
@@ -164,7 +183,9 @@ def test_arrows_types(tmp_path, extension, either_way):
         "coded": (pa.array(["a", "b"]).dictionary_encode(), "b"),
         "bytes": ([None, b"\xff\0"], b"\xff\0"),
         "day": ([None, moment.date()], "2024-01-02"),
-        "moment": ([moment] * 2, "2024-01-02 03:04:05.000000"),
+        "moment": ([moment] * 2, "2024-01-02 03:04:05"),
+        "precise": (pa.array([1500] * 2, pa.timestamp("ms", "UTC")), "1970-01-01 00:00:01.5Z"),
+        "lasting": (pa.array([0, 1500], pa.duration("ms")), 1.5),
         "price": ([decimal.Decimal("1.25")] * 2, 1.25),
         "id": ([decimal.Decimal(10**18 + 1)] * 2, 10**18 + 1),
         "nothing": ([None, None], ""),

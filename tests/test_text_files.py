@@ -88,6 +88,24 @@ def test_an_ambiguous_file_names_the_option(read, content, message, options):
     assert_same(list(read(content, **options)), ROWS)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "genres\nAction|Comedy\nDrama|Romance\nWar|Crime\n",
+        "name,,\nbob,red,tall\nann,blue,short\n",
+        "Glossary, March\n\nword,meaning\ncat,pet\n",
+        ",Sales report\nname,qty\na,1\nb,2\n",
+        "name,price\n,EUR\na,1\nb,2\n",
+        "a.jpg,true\nb.jpg,false\n",
+        "2024-01-01,bob\n2024-01-02,ann\n",
+        "1.0e+00 2.0e+00\n3.0e+00 4.0e+00\n",
+    ],
+)
+def test_a_doubtful_header_is_never_guessed(read, text):
+    with pytest.raises(ValueError, match=r"line 1: .*skip_lines=.*names=.*delimiter="):
+        read(text)
+
+
 def test_one_encoding_serves_a_mixed_folder(read, tmp_path):
     read(CLEAN, "1.csv")
     (tmp_path / "2.csv").write_bytes(CLEAN.encode("cp1252"))
@@ -119,7 +137,7 @@ def test_a_thousand_is_never_guessed(read):
         ["2024-01-02", "2024-01-03T10:00:00"],
         ["01/02/2024", "12:30"],
         ["+15551234567", "+15551234568"],
-        ["0x1F", "1_000"],
+        ["0x1F", "1_000", "12e345"],
         [" padded ", "word"],
     ],
 )
@@ -183,6 +201,8 @@ def test_small_and_odd_tables(read):
     assert list(read("1  2\n", "u.data", format="csv", delimiter=" ", names=["a", "b"])) == [
         {"a": 1, "b": 2}
     ]
+    assert list(read("Sales, March\n\nname,n\nx,2\n")) == [{"name": "x", "n": 2}]
+    assert read('a,b\n"say \\"hi\\"",1\n', escape="\\")[0]["a"] == 'say "hi"'
     with pytest.raises(ValueError, match="two columns are named 'a'"):
         read("a,a \n1,2\n")
 

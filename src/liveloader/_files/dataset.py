@@ -41,6 +41,7 @@ class FileDataset(Dataset[Any]):
         decimal: "." or ",". By default a point, but with semicolons the numbers tell.
         thousands: The mark between groups of digits.
         quoted: False if a quote is an ordinary character.
+        escape: The character that makes the next one ordinary, such as Spark's backslash.
         skip_lines: How many lie above the header, or else the data. By default a title is skipped.
         names: The columns of files that have no header.
         missing: Further spellings of a missing number.
@@ -65,6 +66,7 @@ class FileDataset(Dataset[Any]):
         decimal: str | None = None,
         thousands: str | None = None,
         quoted: bool = True,
+        escape: str | None = None,
         skip_lines: int | None = None,
         names: Iterable[str] | None = None,
         missing: Iterable[str] = (),
@@ -81,6 +83,7 @@ class FileDataset(Dataset[Any]):
             decimal=decimal,
             thousands=thousands,
             quoted=bool(quoted),
+            escape=escape,
             skip_lines=skip_lines,
             names=words("names", names),
             missing=words("missing", missing) or (),

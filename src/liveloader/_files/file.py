@@ -12,6 +12,8 @@ from .._types import Integers
 _ALWAYS_CHECKED = 8
 _PAUSE = 30
 """After checking many files, go on for this many times as long before checking again."""
+_QUICK_CHECK, _HICCUP = 5e-3, 1e-4
+"""In seconds. A read that comes this much later than usual left time to rewrite a file."""
 
 
 class File(NamedTuple):
@@ -59,18 +61,23 @@ class Watch:
 
     def __init__(self, files: Sequence[File]) -> None:
         self._files = files
-        self._due = 0.0
+        self._due = self._cost = self._last = self._usual = 0.0
 
     def __reduce__(self) -> tuple[type[Watch], tuple[Sequence[File]]]:
         return Watch, (self._files,)  # another machine has another clock
 
     def check(self, rows: Integers, files_of: Callable[[Integers], Integers]) -> None:
-        few, started = min(len(rows), len(self._files)) <= _ALWAYS_CHECKED, time.perf_counter()
-        if few or started >= self._due:
+        few, now = min(len(rows), len(self._files)) <= _ALWAYS_CHECKED, time.perf_counter()
+        interval, self._last = now - self._last, now
+        is_late = interval > self._usual + _HICCUP and self._cost < _QUICK_CHECK
+        self._usual = min(interval, 1.05 * self._usual + 1e-6)
+        if few or is_late or now >= self._due:
             for number in set(files_of(rows).tolist()):
                 self._files[number].check()
             if not few:
-                self._due = started + _PAUSE * (time.perf_counter() - started)
+                self._last = time.perf_counter()
+                self._cost = min(self._last - now, 2 * self._cost + _QUICK_CHECK / 2)
+                self._due = now + _PAUSE * self._cost
 
     def forget(self) -> None:
         self._due = 0.0

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import glob
 import os
-import re
+import urllib.parse
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from . import remote
 from .file import File
-
-_EXTENSION = re.compile(r"(\.[A-Za-z0-9]+)+$")
+from .names import in_any_case, is_hidden, is_meant, looks_like_data, natural_key
 
 
 def find_files(
@@ -30,23 +30,36 @@ def find_files(
         found.update((file.path, file) for file in _files_at(place, is_readable, storage_options))
     if not found:
         raise ValueError("FileDataset was given an empty list of files")
-    return sorted(found.values(), key=lambda file: _natural_key(file.path))
+    return sorted(found.values(), key=lambda file: natural_key(file.path))
 
 
 def _files_at(
     place: str, is_readable: Callable[[str], bool], storage_options: Mapping[str, Any]
 ) -> list[File]:
+    passed_over = []
+
     def is_data(within_folder: str) -> bool:
         parts = within_folder.split("/")
-        return not any(map(_is_hidden, parts)) and is_readable(parts[-1])
+        if any(map(is_hidden, parts)):
+            return False
+        if not is_readable(parts[-1]) and looks_like_data(parts[-1]):
+            passed_over.append(within_folder)
+        return is_readable(parts[-1])
 
-    place = place.removeprefix("file://")
+    if place.startswith("file://"):
+        place = urllib.parse.unquote(place.removeprefix("file://"))
     if "://" in place:
-        files, exists = remote.files_at(place, _in_any_case, is_data, storage_options)
+        files, exists = remote.files_at(place, is_data, storage_options)
     else:
-        paths = _matches(os.path.expanduser(place)) if place else []
-        files = [File.local(file) for path in paths for file in _within(path, is_readable)]
+        paths, entered = _matches(os.path.expanduser(place)) if place else [], set[str]()
+        files = [File.local(file) for path in paths for file in _within(path, is_data, entered)]
         exists = bool(paths)
+    if files and passed_over:
+        warnings.warn(
+            f"{len(passed_over)} files in {place}, such as {passed_over[0]}, are of no format that "
+            "FileDataset reads, and are left out. Give a glob to say which files are meant.",
+            stacklevel=4,
+        )
     if files:
         return files
     if exists:
@@ -66,43 +79,24 @@ def _matches(pattern: str) -> list[str]:
     while folder != os.path.dirname(folder) and not os.path.isdir(folder):
         folder = os.path.dirname(folder)
     rest = pattern[len(folder) :]
-    rest = _in_any_case(rest) if glob.has_magic(rest) else rest
-    return [os.path.abspath(path) for path in glob.glob(glob.escape(folder) + rest, recursive=True)]
+    matches = (
+        glob.glob(glob.escape(folder) + in_any_case(rest), recursive=True)
+        if glob.has_magic(rest)
+        else []
+    )
+    return [
+        os.path.abspath(path) for path in sorted(matches) if is_meant(path[len(folder) :], rest)
+    ]
 
 
-def _in_any_case(pattern: str) -> str:
-    """So that *.csv does not silently leave out A.CSV."""
-
-    def either(letter: re.Match[str]) -> str:
-        return f"[{letter[0].lower()}{letter[0].upper()}]"
-
-    return _EXTENSION.sub(lambda extension: re.sub("[A-Za-z]", either, extension[0]), pattern)
-
-
-def _within(
-    path: str, is_readable: Callable[[str], bool], above: tuple[str, ...] = ()
-) -> Iterator[str]:
+def _within(path: str, is_data: Callable[[str], bool], entered: set[str]) -> Iterator[str]:
+    """A folder is entered once, though links may lead to it again."""
     if not os.path.isdir(path):
         yield path
-    elif (real := os.path.realpath(path)) not in above:  # links may go round in a circle
+    elif (real := os.path.realpath(path)) not in entered:
+        entered.add(real)
         with os.scandir(path) as entries:
-            inside = [e.path for e in entries if _is_kept(e, is_readable)]
-        for each in inside:
-            yield from _within(each, is_readable, (*above, real))
-
-
-def _is_kept(entry: os.DirEntry[str], is_readable: Callable[[str], bool]) -> bool:
-    return not _is_hidden(entry.name) and (entry.is_dir() or is_readable(entry.name))
-
-
-def _is_hidden(name: str) -> bool:
-    """Spark, macOS and Office leave such files beside the data."""
-    return name.startswith((".", "_", "~$"))
-
-
-def _natural_key(path: str) -> tuple[list[list[Any]], str]:
-    def pieces(part: str) -> list[Any]:
-        split = re.split("([0-9]+)", part.casefold())
-        return [int(piece) if place % 2 else piece for place, piece in enumerate(split)]
-
-    return [pieces(part) for part in path.replace(os.sep, "/").split("/")], path
+            inside = sorted(entries, key=lambda entry: (entry.is_symlink(), entry.name))
+        for entry in inside:
+            if not is_hidden(entry.name) and (entry.is_dir() or is_data(entry.name)):
+                yield from _within(entry.path, is_data, entered)

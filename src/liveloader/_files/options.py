@@ -28,7 +28,7 @@ def check_parsing(parsing: Parsing) -> None:
             "".encode(codecs.lookup(parsing.encoding).name)
         except (LookupError, TypeError):
             raise ValueError(f"encoding={parsing.encoding!r} is not a text encoding") from None
-    for name in ("delimiter", "thousands"):
+    for name in ("delimiter", "thousands", "escape"):
         mark = getattr(parsing, name)
         is_mark = isinstance(mark, str) and len(mark) == 1 and mark.isascii() and not mark.isalnum()
         if mark is not None and (not is_mark or mark in '"\r\n\0'):
@@ -47,7 +47,7 @@ def check_parsing(parsing: Parsing) -> None:
 def known_format(given: Any) -> str | None:
     if given is None:
         return None
-    if (name := KNOWN.get(str(given).lower().lstrip("."))) is None:
+    if (name := {**KNOWN, "json": "jsonl"}.get(str(given).lower().lstrip("."))) is None:
         raise ValueError(f"format should be one of {_formats()}, but got {given!r}")
     return name
 

@@ -5,46 +5,59 @@ from __future__ import annotations
 import os
 import re
 import time
+import uuid
 from collections.abc import Callable, Mapping
+from datetime import datetime
 from typing import Any, TypeVar
 
 from .._formats import optional_import
 from .._messages import add_note
 from .file import File
+from .names import in_any_case, is_meant
 
 _WAITS = (0.2, 1.0, 4.0)
 """Seconds before each further attempt."""
 _FINAL = (FileNotFoundError, PermissionError, ImportError, TypeError, ValueError)
-_VERSIONS = ("ETag", "etag", "mtime", "LastModified", "last_modified", "Last-Modified", "created")
+_VERSIONS = (
+    "ETag",
+    "etag",
+    "CRC",
+    "mtime",
+    "LastModified",
+    "last_modified",
+    "Last-Modified",
+    "created",
+)
 _Result = TypeVar("_Result")
 
 
 def files_at(
     url: str,
-    in_any_case: Callable[[str], str],
     is_data: Callable[[str], bool],
     options: Mapping[str, Any],
 ) -> tuple[list[File], bool]:
     """The files, and whether anything at all is there."""
     system, path = _open(url, options)
     first, chained, rest = url.partition("::")
-    own = first.rstrip("/")
     # What fsspec strips, such as a host, is part of a file's address.
+    own = first if not path.strip("/") else first.rstrip("/")
     prefix = own.removesuffix(path.rstrip("/")) if own.endswith(path.rstrip("/")) else None
+    wildcards = "[*]" if first.startswith("http") else "[*?]"
 
     def listing() -> tuple[dict[str, Any], bool]:
         system.invalidate_cache()
-        if re.search(r"[*\[]" if first.startswith("http") else r"[*?\[]", path):
+        matches = {} if re.search(wildcards, path) else _named(system, path)
+        if not matches and re.search(rf"{wildcards}|\[", path):
             matches = system.glob(in_any_case(path), detail=True)
-        else:
-            matches = {path: system.info(path)} if system.exists(path) else {}
+            matches = {name: matches[name] for name in matches if is_meant(name, path)}
         found = {}
         for name, info in matches.items():
             if info["type"] == "directory":
                 inside = system.find(name, detail=True)
                 found.update({n: inside[n] for n in inside if is_data(n[len(name) :].lstrip("/"))})
-            elif name == path or not name.rpartition("/")[2].startswith("."):
-                found[name] = info if info.get("size") is not None else system.info(name)
+            else:
+                is_whole = info.get("size") is not None
+                found[name] = info if is_whole else system.info(name)
         return found, bool(matches)
 
     def address(name: str) -> str:
@@ -55,6 +68,16 @@ def files_at(
     return [_file(address(name), info) for name, info in found.items()], exists
 
 
+def _named(system: Any, path: str) -> dict[str, Any]:
+    try:
+        return {path: system.info(path) if path.strip("/") else {"type": "directory"}}
+    except FileNotFoundError as error:
+        # Over HTTP, fsspec says this of any failure.
+        if error.__cause__ is not None and getattr(error.__cause__, "status", 404) >= 429:
+            raise error.__cause__ from None
+        return {}
+
+
 def download(file: File, destination: str, options: Mapping[str, Any]) -> None:
     system, path = _open(file.path, options)
 
@@ -62,7 +85,7 @@ def download(file: File, destination: str, options: Mapping[str, Any]) -> None:
         system.invalidate_cache(path)
         system.get_file(path, destination)
         now = _file(file.path, system.info(path))
-        if now.size != file.size or (now.version and file.version and not _same(now, file)):
+        if now.size != file.size or not _same(now, file):
             raise _Changed
         if file.size >= 0 and (size := os.path.getsize(destination)) != file.size:
             raise OSError(f"{size:,} of its {file.size:,} bytes arrived")
@@ -79,8 +102,8 @@ class _Changed(ValueError):
 
 def _same(now: File, before: File) -> bool:
     """A listing and a single file's details need not give the same kind of version."""
-    kinds = (file.version.partition("=")[0] for file in (now, before))
-    return now.version == before.version or len(set(kinds)) > 1
+    kinds = {file.version.partition("=")[0] for file in (now, before)}
+    return now.version == before.version or len(kinds) > 1
 
 
 def _open(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
@@ -89,7 +112,11 @@ def _open(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
 
 
 def _file(url: str, info: Mapping[str, Any]) -> File:
-    version = next((f"{key}={info[key]}" for key in _VERSIONS if info.get(key)), "")
+    """One that shows no version gets a new one each time, and so is never served stale."""
+    version = uuid.uuid4().hex
+    if key := next(filter(info.get, _VERSIONS), None):
+        value = info[key].timestamp() if isinstance(info[key], datetime) else info[key]
+        version = f"{key}={round(value, 6) if isinstance(value, float) else value}"
     size = info.get("size")
     return File(url, -1 if size is None else size, version, is_remote=True)
 

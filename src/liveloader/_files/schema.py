@@ -103,8 +103,8 @@ def _warn_if_numeric(name: Name, common: Type, parts: Sequence[tuple[str, Type]]
         path = next(path for path, kind in parts if kind.doubt)
         warnings.warn(
             f"{subject} is text, though most of it looks like numbers, because {path} has "
-            f"{common.doubt}. Pass missing=[...] if that marks a gap, or decimal= or thousands= "
-            f"if it is a number. {quietly}",
+            f"{common.doubt}. For CSV, pass missing=[...] if that marks a gap, or decimal= or "
+            f"thousands= if it is a number. {quietly}",
             stacklevel=6,
         )
     elif common.huge and not common.doubt:

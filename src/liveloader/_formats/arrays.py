@@ -114,11 +114,12 @@ def read_npz(source: Source) -> Iterator[Chunk]:
 
 def _npy_rows(stream: IO[bytes], memory: Array | None, source: Source) -> Rows:
     """`memory` is that of the stream, unless it is compressed."""
-    read_header = (
-        npy.read_array_header_1_0 if npy.read_magic(stream)[0] == 1 else npy.read_array_header_2_0
-    )
+    version = npy.read_magic(stream)[0]
+    read_header = npy.read_array_header_1_0 if version == 1 else npy.read_array_header_2_0
     with _parsing:
         shape, fortran, dtype = read_header(stream, max_header_size=_MAX_HEADER)
+    if version == 3 and dtype.names:  # which differs from 2 only in being UTF-8
+        dtype.names = tuple(name.encode("latin-1").decode() for name in dtype.names)
     if dtype.hasobject:
         raise Malformed(
             "it holds pickled Python objects, and loading those can run any code. Save plain "

@@ -26,12 +26,13 @@ _LISTS = (
     pa.ListViewType,
     pa.LargeListViewType,
 )
+_PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _BYTES = {"binary", "large_binary", "binary_view", "fixed_size_binary"}
 
 
 def read_parquet(source: Source) -> Iterator[Chunk]:
     with pq.ParquetFile(source.path, buffer_size=_SMALL_BATCH, pre_buffer=False) as file:
-        names, groups = source.select(file.schema_arrow.names), file.metadata.num_row_groups
+        names, groups = _chosen(file.schema_arrow, source), file.metadata.num_row_groups
         declared = sum(file.metadata.row_group(group).total_byte_size for group in range(groups))
         if source.parsing.columns is None:
             source.check_size(declared)
@@ -45,6 +46,12 @@ def read_parquet(source: Source) -> Iterator[Chunk]:
         yield from _chunks(file.iter_batches(rows, columns=names, use_threads=False), names)
 
 
+def _chosen(schema: Any, source: Source) -> list[str]:
+    """pandas stores an unnamed index only in some files, so it is left out unless asked for."""
+    names = source.select(schema.names)
+    return [n for n in names if source.parsing.columns or not n.startswith("__index_level_")]
+
+
 def _least_row_size(schema: Any) -> int:
     return sum(kind.bit_width // 8 if pa.types.is_primitive(kind) else 1 for kind in schema.types)
 
@@ -56,7 +63,7 @@ def read_arrow(source: Source) -> Iterator[Chunk]:
         batches = map(file.get_batch, range(file.num_record_batches))
     else:
         batches = file = pa.ipc.open_stream(memory)
-    names = source.select(file.schema.names)
+    names = _chosen(file.schema, source)
     return _chunks((batch.select(names) for batch in batches), names)
 
 
@@ -101,19 +108,33 @@ def _cells(name: Name, column: Any) -> Iterator[tuple[Name, Cells]]:
 def _plain(column: Any) -> Any:
     if isinstance(column, pa.ExtensionArray):
         return _plain(column.storage)
-    return _plain(column.dictionary_decode()) if pa.types.is_dictionary(column.type) else column
+    if not pa.types.is_dictionary(column.type):
+        return column
+    values = column.dictionary
+    values = values.cast(pa.large_string()) if pa.types.is_string_view(values.type) else values
+    return _plain(values.take(column.indices))
 
 
 def _leaf_cells(column: Any) -> Cells:
     kind, rows, listed = column.type, len(column), column.to_pylist
     if pa.types.is_null(kind):
         return no_cells(rows)
+    if pa.types.is_duration(kind):
+        return _leaf_cells(
+            pc.divide(
+                column.cast(pa.int64()).cast(pa.float64(), safe=False), _PER_SECOND[kind.unit]
+            )
+        )
     if pa.types.is_decimal(kind):  # often ids, which a float would round
         return Notation().cells(pc.fill_null(column.cast(pa.large_string()), ""), None)
     if str(kind).partition("[")[0] in _BYTES:
         return Cells(Type("bytes"), rows, listed, strings=_strings(column, pa.large_binary()))
     if pa.types.is_temporal(kind) or "string" in str(kind).partition("<")[0]:
         column = column.cast(pa.large_string())
+        if hasattr(kind, "unit"):  # one spelling, whatever the file's unit
+            column = pc.replace_substring_regex(
+                column, r"(\.\d*[1-9])0*(\D|$)|\.0+(\D|$)", r"\1\2\3"
+            )
         doubt = name_key(column.drop_null()[0].as_py()) if column.null_count < rows else ""
         text = Type("text", lean=column.null_count - rows, doubt=doubt)
         return Cells(text, rows, column.to_pylist, strings=_strings(column, pa.large_string()))

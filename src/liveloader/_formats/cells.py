@@ -144,7 +144,14 @@ def _nested(value: Any) -> bytes:
 
 
 def _tagged(value: Any) -> Any:
-    return {_BYTES: base64.b64encode(value).decode()} if isinstance(value, bytes) else str(value)
+    if isinstance(value, bytes):
+        return {_BYTES: base64.b64encode(value).decode()}
+    if type(value).__module__.partition(".")[0] in ("torch", "numpy"):
+        raise Malformed(
+            "it has a list that mixes arrays with other values. Save a tensor or a list of them "
+            "for each column, or load it yourself in reader=."
+        )
+    return str(value)  # dates and the like
 
 
 def _untagged(value: dict[str, Any]) -> Any:

@@ -69,9 +69,9 @@ def _read(source: Source, usual_delimiter: str) -> Iterator[Chunk]:
 
 def _cut_quickly(block: list[str], first: int, header: Header) -> _Block | None:
     """None unless each line is just a row."""
-    (delimiter, quoted, spaced), text = header.dialect, "".join(block)
+    (delimiter, quoted, escape, spaced), text = header.dialect, "".join(block)
     blank = f" \t\n{delimiter}"
-    if spaced or (quoted and '"' in text) or not all(line.strip(blank) for line in block):
+    if spaced or escape or (quoted and '"' in text) or not all(line.strip(blank) for line in block):
         return None
     names, data = [str(place) for place in range(len(header.names))], text.encode()
     try:
@@ -98,7 +98,8 @@ def _cut(block: list[str], rest: Iterator[str], first: int, header: Header) -> _
         except csv.Error as error:
             raise Malformed(
                 f"a quote is out of place or never closed ({error}). If quotes are ordinary "
-                "characters in this file, pass quoted=False.",
+                "characters in this file, pass quoted=False; if a backslash marks such ones, as "
+                'in Spark\'s files, escape="\\\\".',
                 line,
             ) from None
         if not "".join(cells).strip() and not (width == 1 and cells == [""]):

@@ -16,17 +16,27 @@ from .source import Malformed, Source
 
 def read_hdf5(source: Source) -> Iterator[Chunk]:
     with h5py.File(source.path, "r") as file:
-        found: dict[str, Any] = {}
-        file.visititems(lambda name, item: found.update({name: item}))
-        names = source.select(name for name, item in found.items() if hasattr(item, "dtype"))
-        yield from chunks_of({(name,): _rows(found[name], source) for name in names}, source)
+        links: list[str] = []
+        file.visit_links(links.append)
+        found = {name: _target(file, name) for name in links}
+        names = source.select(
+            n for n in links if found[n] is None or isinstance(found[n], h5py.Dataset)
+        )
+        yield from chunks_of({(name,): _rows(name, found[name], source) for name in names}, source)
 
 
-def _rows(dataset: Any, source: Source) -> Rows:
-    if dataset.is_virtual or dataset.external:
+def _target(file: Any, name: str) -> Any:
+    """None for a link that leads out of the file, or nowhere."""
+    is_external = isinstance(file.get(name, getlink=True), h5py.ExternalLink)
+    target = None if is_external else file.get(name)
+    return target if target is not None and target.file == file else None
+
+
+def _rows(name: str, dataset: Any, source: Source) -> Rows:
+    if dataset is None or dataset.is_virtual or dataset.external:
         raise Malformed(
-            f"its array {dataset.name!r} keeps its values in other files. Give those files "
-            "instead, or leave it out of columns=."
+            f"its array {name!r} keeps its values in other files. Give those files instead, or "
+            "leave it out of columns=."
         )
     shape, dtype = dataset.shape or (), dataset.dtype
     if h5py.check_string_dtype(dtype):

@@ -4,30 +4,35 @@ from __future__ import annotations
 
 import contextlib
 import csv
+import itertools
 import re
 import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from .._messages import name_key
-from .numerals import LIKE_A_NUMBER
+from .numerals import LIKE_A_NUMBER, MISSING
 from .source import Malformed, Parsing
 
 HEAD_LINES = 200
 _DELIMITERS = ",;\t|"
+_VALUE = re.compile(
+    rf"{LIKE_A_NUMBER}|(?i:true|false|nan)$|\d{{4}}-\d\d-\d\d|([-+]?\d[-+\d.eE]* +)+[-+\d.eE]+$"
+)
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 
 
 class Dialect(NamedTuple):
     delimiter: str
     quoted: bool
+    escape: str | None
     spaced: bool = False
     """Whether a space follows each delimiter."""
 
     def reader(self, lines: Iterable[str], *, strict: bool) -> Any:
         quoting = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
         options = {"skipinitialspace": self.spaced, "strict": strict, "quoting": quoting}
-        return csv.reader(lines, delimiter=self.delimiter, **options)  # type: ignore[arg-type]
+        return csv.reader(lines, delimiter=self.delimiter, escapechar=self.escape, **options)  # type: ignore[arg-type]
 
 
 class Header(NamedTuple):
@@ -56,7 +61,7 @@ def find_header(head: Sequence[str], usual_delimiter: str, parsing: Parsing) -> 
     if head and (hint := _EXCEL_HINT.fullmatch(head[0])):
         skipped, delimiter = max(skipped, 1), delimiter or hint[1]
     delimiter = delimiter or _find_delimiter(head, skipped, usual_delimiter, parsing)
-    dialect = Dialect(delimiter, parsing.quoted)
+    dialect = Dialect(delimiter, parsing.quoted, parsing.escape)
     rows = _rows(head, skipped, dialect)
     if delimiter == " " or _is_spaced(rows):
         rows = _rows(head, skipped, dialect := dialect._replace(spaced=True))
@@ -96,7 +101,7 @@ def _find_delimiter(head: Sequence[str], skipped: int, usual: str, parsing: Pars
     """The one that cuts the most rows into the same number of cells; then, the most in a row."""
     scores = {}
     for delimiter in _DELIMITERS:
-        rows = _rows(head, skipped, Dialect(delimiter, parsing.quoted, spaced=True))
+        rows = _rows(head, skipped, Dialect(delimiter, parsing.quoted, parsing.escape, spaced=True))
         length = len(parsing.names) if parsing.names else _usual_length(rows) if rows else 0
         fits = [len(row.cells) == length for row in rows]
         if length > 1 and any(fits):
@@ -113,12 +118,16 @@ def _header_row(rows: Sequence[_Row], width: int) -> _Row:
     """The first that names every column but perhaps the first, where pandas puts its index."""
     named = set(range(1, width))
     place = next((n for n, row in enumerate(rows) if named <= set(row.filled())), len(rows))
-    if place < len(rows):
-        header = rows[place]
-        set_apart = place > 0 and header.first_line > rows[place - 1].last_line + 1
-        are_titles = set_apart or all(2 * len(row.filled()) <= width for row in rows[:place])
-        if are_titles and _is_wording([header.cells[n].strip() for n in header.filled()]):
-            return header
+    if (
+        place + 1 < len(rows)
+        and _follows_a_gap(rows, place + 1)
+        and _heads_numbers(rows[place + 1 :])
+    ):
+        place += 1  # the title had a cell for each column
+    if place < len(rows) and _is_wording(rows[place]) and not _is_upstaged(rows[place:]):
+        are_short = all(2 * len(row.filled()) <= width for row in rows[:place])
+        if not place or _follows_a_gap(rows, place) or (are_short and _heads_numbers(rows[place:])):
+            return rows[place]
     line = rows[0].first_line
     raise Malformed(
         f"it is not clear whether {name_key(rows[0].cells)} is the header of its {width} columns. "
@@ -128,7 +137,32 @@ def _header_row(rows: Sequence[_Row], width: int) -> _Row:
     )
 
 
-def _is_wording(names: list[str]) -> bool:
+def _follows_a_gap(rows: Sequence[_Row], place: int) -> bool:
+    return rows[place].first_line > rows[place - 1].last_line + 1
+
+
+def _is_upstaged(rows: Sequence[_Row]) -> bool:
+    """Whether the second row could as well be the header as the first."""
+    if len(rows) < 3 or not _is_wording(rows[1]):
+        return False
+    is_set_apart = _follows_a_gap(rows, 1) and not _follows_a_gap(rows, 2)
+    return is_set_apart or (len(rows[1].cells) > 1 and _heads_numbers(rows[1:]) and len(rows) > 3)
+
+
+def _heads_numbers(rows: Sequence[_Row]) -> bool:
+    """Whether the first row is of words, one of which stands above mostly numbers."""
+    if len(rows) < 2 or not _is_wording(rows[0]):
+        return False
+    columns = itertools.zip_longest(*(row.cells for row in rows), fillvalue="")
+    return any(
+        any(map(str.isalpha, name))
+        and name.strip().upper() not in map(str.upper, MISSING)
+        and 2 * sum(bool(_VALUE.match(cell.strip())) for cell in cells) > len(cells)
+        for name, *cells in columns
+    )
+
+
+def _is_wording(row: _Row) -> bool:
     """pandas numbers the columns that have no name, which is as good as words."""
-    numerals = [name for name in names if re.match(LIKE_A_NUMBER, name)]
-    return not numerals or (len(numerals) > 2 and numerals == list(map(str, range(len(numerals)))))
+    values = [cell for cell in map(str.strip, row.cells) if _VALUE.match(cell)]
+    return not values or (len(values) > 2 and values == list(map(str, range(len(values)))))

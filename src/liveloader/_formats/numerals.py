@@ -17,7 +17,7 @@ from .cells import Cells, Packed, number_cells
 from .column_types import EXACT_AS_FLOAT, Type
 from .source import Malformed
 
-_MISSING = ("", "NA", "N/A", "#N/A", "<NA>", "NaN", "-NaN", "NULL", "None", r"\N")
+MISSING = ("", "NA", "N/A", "#N/A", "<NA>", "NaN", "-NaN", "NULL", "None", r"\N")
 _MINUS = "\N{MINUS SIGN}"
 _SIGN = f"[-+{_MINUS}]?"
 # A leading zero makes a code, and a plus before many digits a telephone number.
@@ -33,7 +33,7 @@ LIKE_A_NUMBER = (
 
 def _number(mark: str) -> str:
     digits = f"({_WHOLE})[{mark}][0-9]*|[{mark}][0-9]+"
-    scaled = f"({digits}|{_WHOLE})[eE][-+]?[0-9]{{1,3}}"
+    scaled = f"({digits}|{_WHOLE})[eE](-[0-9]{{1,3}}|[+]?([0-2]?[0-9]{{1,2}}|30[0-8]))"
     return f"{_INTEGER}|^{_SIGN}({digits}|{scaled}|(?i:inf(inity)?))$"
 
 
@@ -66,7 +66,7 @@ class Notation:
 
     @functools.cached_property
     def _markers(self) -> Any:
-        spellings = {case(word) for word in _MISSING for case in (str, str.lower, str.upper)}
+        spellings = {case(word) for word in MISSING for case in (str, str.lower, str.upper)}
         return pa.array([*spellings, "Null", *self.missing], pa.large_string())
 
     def _filled(self, column: Any) -> Any:
@@ -129,7 +129,9 @@ def _parsed(cells: Any, mark: str, whole: bool) -> tuple[Any, bool]:
             pass  # beyond 64 bits
     floats = (cells if mark == "." else pc.replace_substring(cells, mark, ".")).cast(pa.float64())
     are_large = np.abs(floats.to_numpy()) >= EXACT_AS_FLOAT
-    return floats, bool(are_large.any() and _matches(cells.filter(are_large), _INTEGER).true_count)
+    large = cells.filter(are_large).to_pylist() if are_large.any() else ()
+    wholes = filter(None, (re.fullmatch("([-+]?[0-9]+)([.,]0*)?", cell) for cell in large))
+    return floats, any(len(whole[1]) > 300 or int(whole[1]) != float(whole[1]) for whole in wholes)
 
 
 def _text_type(filled: Any, mark: str, lines: Sequence[int] | None) -> Type:

@@ -39,6 +39,7 @@ class Parsing:
     decimal: str | None = None
     thousands: str | None = None
     quoted: bool = True
+    escape: str | None = None
     skip_lines: int | None = None
     names: tuple[str, ...] | None = None
     missing: tuple[str, ...] = ()

@@ -16,7 +16,9 @@ from .._types import Array
 from .arrays import Rows, chunks_of
 from .cells import Chunk, Name
 from .column_types import BFLOAT16
-from .source import Malformed, Source
+from .source import MAX_NESTING, Malformed, Source, too_deep
+
+_WITH_ROWS = (Tensor, list, tuple, Mapping)
 
 
 def read_pt(source: Source) -> Iterator[Chunk]:
@@ -31,15 +33,23 @@ def read_pt(source: Source) -> Iterator[Chunk]:
             f"it holds a {type(content).__name__}, and not a tensor or a dict of them. Save it as "
             "one of those, or load it yourself in reader=."
         )
-    keys = {str(key): key for key, value in content.items() if isinstance(value, Tensor | list)}
+    keys = {str(key): key for key, value in content.items() if isinstance(value, _WITH_ROWS)}
     arrays: dict[Name, Rows] = {}
     for name in source.select(keys):
-        value = content[keys[name]]
-        is_tensor = isinstance(value, Tensor)
-        arrays[name,] = (
-            _tensor_rows(value, placed[keys[name]], source) if is_tensor else _list_rows(value)
-        )
+        arrays.update(_arrays_in((name,), content[keys[name]], placed[keys[name]], source))
     return chunks_of(arrays, source)
+
+
+def _arrays_in(name: Name, value: Any, placed: Any, source: Source) -> Iterator[tuple[Name, Rows]]:
+    if len(name) > MAX_NESTING:
+        raise too_deep()
+    if isinstance(value, Mapping):
+        for key in value:
+            yield from _arrays_in((*name, str(key)), value[key], placed[key], source)
+    elif isinstance(value, Tensor):
+        yield name, _tensor_rows(value, placed, source)
+    elif isinstance(value, _WITH_ROWS):
+        yield name, _list_rows(list(value))
 
 
 def _is_stored_zip(source: Source) -> bool:
@@ -87,6 +97,11 @@ def _list_rows(values: list[Any]) -> Rows:
         return Rows.of(np.fromiter(values, object, len(values)))
     if len({value.shape for value in values}) == 1:
         return Rows.of(*_array(torch.stack(values)))
+    if len({value.shape[1:] if value.ndim else None for value in values}) > 1:
+        raise Malformed(
+            "it has a list of tensors that differ beyond their first dimension. Load it yourself "
+            "in reader=."
+        )
     lengths = np.cumsum([len(value) for value in values])
     items, dtype_name = _array(torch.cat(values))
     return Rows.of(np.fromiter(np.split(items, lengths[:-1]), object, len(values)), dtype_name)

@@ -142,7 +142,8 @@ class RandomIdentitySampler(Arranger):
             found = name == "labels" and stored_values(source, LABEL, relabelling) is not None
             raise ValueError(
                 f"The {what} of a {type(source).__name__} cannot be found without reading its "
-                f"samples. Pass {name}=, with an entry for each sample."
+                f"samples{', or is not there' * (what != name)}. "
+                f"Pass {name}=, with an entry for each sample."
                 + " Or leave it out, since the dataset's own labels can be found."
                 * found
             )
