@@ -2,8 +2,11 @@
 
 import numpy as np
 import torch
+from PIL import Image
 from torchvision import datasets
 from torchvision import transforms as v1
+
+from liveloader import DataLoader
 
 MEAN, STD = (0.4914, 0.4822, 0.4465), (0.247, 0.243, 0.261)
 
@@ -49,3 +52,50 @@ def svhn(transform=None):
 def stl10(transform=None):
     data, labels = pixels(9, 3, 96, 96).transpose(0, 1, 3, 2), np.arange(9, dtype=np.uint8)
     return _made(datasets.STL10, transform, None, data=data, labels=labels)
+
+
+def scene(height, width, seed=0):
+    """`[H, W, 3]` bytes with both smooth parts and sharp edges, and a lopsided histogram."""
+    rng = np.random.default_rng(seed)
+    y, x = np.mgrid[:height, :width][..., None] / max(height, width)
+    waves = np.sin(rng.uniform(2, 9, 3) * y + rng.uniform(2, 9, 3) * x**2 + rng.uniform(0, 6, 3))
+    patches = rng.integers(-40, 40, (height // 4 + 1, width // 4 + 1, 3)).repeat(4, 0).repeat(4, 1)
+    return (120 + 70 * waves + patches[:height, :width] + rng.integers(-6, 6, waves.shape)).astype(
+        np.uint8
+    )
+
+
+def photo_folder(root, sizes, extension="jpg", **options):
+    """An `ImageFolder` root with two classes."""
+    for number, size in enumerate(sizes):
+        path = root / f"class{2 * number // len(sizes)}" / f"{number:03}.{extension}"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(scene(*size, seed=number)).save(path, **options)
+    return root
+
+
+def fused(dataset):
+    """All the images of a dataset that must be fused."""
+    loader = DataLoader(dataset, len(dataset))
+    assert loader.report().path == "fused", loader.report()
+    return next(iter(loader))[0]
+
+
+def assert_same_distribution(dataset):
+    """Compares torch's images with ours along random directions, and in their mean and contrast."""
+    from scipy.stats import ks_2samp
+
+    both = [fused(dataset).float(), torch.stack([sample[0] for sample in dataset]).float()]
+    coarse = torch.randn(8, both[0].shape[1], 3, 3)
+    directions = torch.nn.functional.interpolate(coarse, both[0].shape[2:]).flatten(1)
+
+    def features(images):
+        flat, edges = images.flatten(1), images.diff(dim=3).abs().mean((1, 2, 3))
+        found = torch.cat(
+            [directions @ flat.T / flat.shape[1], torch.stack([flat.mean(1), flat.std(1), edges])]
+        )
+        # Noise keeps a difference in rounding from parting two values that many images share.
+        return found + torch.randn_like(found) * both[1].abs().max() / 255
+
+    for ours, theirs in zip(*map(features, both), strict=True):
+        assert ks_2samp(ours, theirs).pvalue > 1e-4

@@ -10,10 +10,14 @@ _LAZY = {
     **dict.fromkeys(["CannotClone", "clone", "register_loader", "upgrade"], "._cloning"),
     "Negatives": "._negatives",
     **dict.fromkeys(["BlockShuffleSampler", "RandomIdentitySampler"], "._samplers"),
+    **dict.fromkeys(["register_dataset", "register_transform"], "._adapters"),
+    "Cache": "._cache",
     "FileDataset": "._files",
 }
 
 if TYPE_CHECKING:
+    from ._adapters import register_dataset, register_transform
+    from ._cache import Cache
     from ._cloning import CannotClone, clone, register_loader, upgrade
     from ._files import FileDataset
     from ._negatives import Negatives
@@ -30,6 +34,7 @@ else:
 __all__ = [
     "BatchInfo",
     "BlockShuffleSampler",
+    "Cache",
     "CannotClone",
     "DataLoader",
     "FileDataset",
@@ -37,6 +42,8 @@ __all__ = [
     "RandomIdentitySampler",
     "TransformedDataset",
     "clone",
+    "register_dataset",
     "register_loader",
+    "register_transform",
     "upgrade",
 ]

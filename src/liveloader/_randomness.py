@@ -62,6 +62,17 @@ def global_states() -> list[Any]:
     return [random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()]
 
 
+def global_draws() -> object:
+    """Equal to an earlier result unless something has drawn from a global generator since."""
+    python, numpy, state = global_states()
+    return (
+        python,
+        repr(numpy["state"].get("pos")),
+        np.asarray(numpy["state"].get("key", 0)).tobytes(),
+        state.numpy().tobytes(),
+    )
+
+
 def set_global_states(states: list[Any]) -> None:
     random.setstate(states[0])
     np.random.set_state(states[1])

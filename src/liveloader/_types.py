@@ -160,6 +160,24 @@ class Made(NamedTuple):
     """Their indices. With them, `batch` is a pair of the batch and its negatives."""
 
 
+class Shelf(Protocol):
+    """The cache's entries for one piece of deterministic work."""
+
+    @property
+    def is_full(self) -> bool: ...
+
+    def get(self, sample: str, version: str, empty: Callable[[int], Array] = ...) -> Array | None:
+        """Read-only bytes, perhaps in an array from `empty`. Some spare ones follow them."""
+
+    def put(self, sample: str, version: str, data: Array) -> None: ...
+
+
+class Shelves(Protocol):
+    run: str
+
+    def shelf(self, description: str) -> Shelf: ...
+
+
 Maker: TypeAlias = Callable[[Any], Made]
 
 

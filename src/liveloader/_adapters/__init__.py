@@ -1,10 +1,11 @@
 """Recognising datasets and transforms. Only this package imports torchvision, and on demand."""
 
-from .._fusion import load_kernels
 from .chain import WORTH_LOADING
 from .datasets import Recognition, recognise
-from .opening import Opened, open_sample
+from .keeping import Keeping
+from .opening import Opened, file_of, open_sample
 from .parts import part_finder
+from .registry import register_dataset, register_transform
 from .search import random_step_in, reseeders_in, tell_epoch
 from .sources import Draws, Input, Source
 from .stand_ins import StandIns
@@ -14,18 +15,21 @@ __all__ = [
     "WORTH_LOADING",
     "Draws",
     "Input",
+    "Keeping",
     "Note",
     "Opened",
     "Recognition",
     "Source",
     "StandIns",
     "Unrecognised",
-    "load_kernels",
+    "file_of",
     "open_sample",
     "part_finder",
     "random_step_in",
     "reads_in_batches",
     "recognise",
+    "register_dataset",
+    "register_transform",
     "reseeders_in",
     "tell_epoch",
 ]

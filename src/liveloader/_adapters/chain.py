@@ -15,7 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._fusion import Move, Program, Sweep, kernels_loaded, single_layout
+from .._fusion import Move, Program, Sweep, kernels_loaded, load_kernels, single_layout
+from .exact import agrees_with_pillow, exact_step
 from .forms import Form, Kind, image_kind
 from .transforms import lower, why_unknown
 
@@ -40,18 +41,30 @@ class Chain:
         known = [why_unknown(step) is None for step in steps]
         # A single step gains less than it costs to get its image in and out.
         self._starts_run = [a and b for a, b in itertools.pairwise([*known, False])]
+        self._exact = [exact_step(step) for step in steps]
         self._runs: dict[object, _Run | None] = {}
         self._sightings: Counter[object] = Counter()
 
     def compilable(self) -> list[bool]:
-        """For each step, whether it is part of a run of known ones."""
-        return [a or b for a, b in itertools.pairwise([False, *self._starts_run])]
+        """For each step, whether it is part of a run of known ones, or has an exact equivalent."""
+        in_runs = [a or b for a, b in itertools.pairwise([False, *self._starts_run])]
+        return [a or b is not None for a, b in zip(in_runs, self._exact, strict=True)]
+
+    def load_kernels(self) -> None:
+        load_kernels()
+        if any(self._exact):
+            agrees_with_pillow()
 
     def __call__(self, value: Any) -> Any:
         at = 0
         while at < len(self._steps):
             run = self._run_for(at, value) if self._starts_run[at] else None
-            value = self._steps[at](value) if run is None else run.apply(value)
+            if run is not None:
+                value = run.apply(value)
+            elif (exact := self._exact[at]) is not None and _is_worth_loading():
+                value = exact(value)
+            else:
+                value = self._steps[at](value)
             at += 1 if run is None else run.length
         return value
 
@@ -71,7 +84,7 @@ class Chain:
         if key in self._runs:
             return self._runs[key]
 
-        if not kernels_loaded() and next(_samples_seen) < WORTH_LOADING:
+        if not _is_worth_loading():
             return None
         # Photos come in many sizes, and most sizes never come again.
         if len(self._sightings) >= _MAX_FORMS:
@@ -82,7 +95,12 @@ class Chain:
         return self._runs.get(key)
 
 
+def _is_worth_loading() -> bool:
+    return kernels_loaded() or next(_samples_seen) >= WORTH_LOADING
+
+
 def _compile(steps: Sequence[Any], like: Any) -> _Run | None:
+    steps = list(itertools.takewhile(lambda step: why_unknown(step) is None, steps))
     given = Form.of_image(like)
     ops, taken, example, _ = lower(steps, like)
     if taken < 2:

@@ -17,6 +17,7 @@ from .._arrays import is_viewable
 from .._fusion import Stored
 from .._types import Array
 from .forms import Form, Kind
+from .photos import FOLDER, InFolder, Photos
 from .sources import Column
 from .stock import Unrecognised, attribute
 
@@ -84,6 +85,7 @@ def _all_alike(values: Sequence[Any]) -> bool:
 def integer_column(labels: Any) -> Column:
     """What `int(labels[index])` gives."""
     stored = label_column(labels).stored
+    assert isinstance(stored, Stored)
     if stored.array.ndim != 1 or stored.array.dtype.kind not in "biu" or _is_float(labels):
         raise Unrecognised("its labels are not integers")
     return Column(stored, Form(Kind.PYTHON, (), np.dtype(np.int64)))
@@ -91,6 +93,16 @@ def integer_column(labels: Any) -> Column:
 
 def _is_float(labels: Any) -> bool:
     return isinstance(labels, Tensor) and labels.is_floating_point()
+
+
+def photo_column(photos: Photos) -> Column:
+    """Its size is not known yet."""
+    return Column(photos, Form(Kind.PIL_IMAGE, (3, 0, 0), np.dtype(np.uint8), torch.uint8))
+
+
+def folder_columns(dataset: Any) -> list[Column]:
+    photos = InFolder(dataset)
+    return [photo_column(photos), label_column(photos.labels)]
 
 
 def _pictures(dataset: Any, holder: type, channel_axis: int | None) -> Column:
@@ -132,6 +144,7 @@ def _svhn_or_stl10(dataset: Any) -> list[Column]:
 
 
 VISION_DATASETS: dict[str, Callable[[Any], list[Column]]] = {
+    FOLDER: folder_columns,
     "torchvision.datasets.cifar.CIFAR10": _cifar,
     "torchvision.datasets.mnist.MNIST": _mnist,
     "torchvision.datasets.mnist.QMNIST": _qmnist,

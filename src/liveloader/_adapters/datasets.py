@@ -11,11 +11,17 @@ from .._fields import INPUT, TARGET, map_field, map_jointly
 from .._fusion import Program, Stored
 from .._keys import as_indices
 from .._messages import name_callable
+from .._types import Shelves
 from .chain import Chain
 from .columns import ARRAYS, VISION_DATASETS, array_column, tensor_column
 from .files import Filed, file_columns, file_table
-from .forms import Kind
-from .programs import fused_program
+from .forms import Form, Kind
+from .keeping import is_deterministic
+from .photos import Encoded, decoding_settings
+from .pipelines import Pipeline
+from .pixel_rules import why_unfused
+from .programs import Fused, fused_program
+from .registry import equivalent_dataset, is_declared_deterministic
 from .sources import Column, Finished, Joined, Picked, Source, Stacked, Table
 from .stock import (
     FILES,
@@ -27,13 +33,17 @@ from .stock import (
     getitem_owner,
     origin,
 )
-from .transforms import flatten, why_unknown
+from .transforms import converts, flatten, is_v2
+
+_DECLARED = (
+    "your own code in it is declared deterministic, and so can be kept with what precedes it"
+)
 
 
 class Recognition(NamedTuple):
     source: Source | None
     """None if the dataset must be read as written."""
-    programs: Sequence[Program]
+    programs: Sequence[Program | Pipeline]
     runs_user_code: bool
     notes: Sequence[Note]
     optional_kernels: Sequence[Callable[[], None]] = ()
@@ -48,9 +58,9 @@ class _Pending(NamedTuple):
     steps: list[Any]
 
 
-def recognise(dataset: Any) -> Recognition:
+def recognise(dataset: Any, shelves: Shelves | None = None) -> Recognition:
     """A source that gives what `dataset` gives right now, or the reason why there is none."""
-    translator = _Translator()
+    translator = _Translator(shelves)
     try:
         source = translator.translate(dataset, [])
     except Unrecognised as reason:
@@ -65,14 +75,20 @@ def recognise(dataset: Any) -> Recognition:
 
 
 class _Translator:
-    def __init__(self) -> None:
+    def __init__(self, shelves: Shelves | None) -> None:
+        self._shelves = shelves
         self.notes: list[Note] = []
-        self.programs: list[Program] = []
+        self.programs: list[Program | Pipeline] = []
         self.file_tables: list[Any] = []
         self.runs_user_code = False
         self.current = ""
 
     def translate(self, dataset: Any, pending: list[_Pending]) -> Source:
+        if (other := equivalent_dataset(dataset)) is not dataset:
+            self.notes.append(
+                Note(type(dataset).__name__, f"registered as a {type(other).__name__}")
+            )
+        dataset = other
         self.current = name = type(dataset).__name__
         if type(dataset) in ARRAYS:
             self.notes.append(Note(name, "read in whole batches"))
@@ -96,10 +112,13 @@ class _Translator:
     def _files(self, dataset: Any, pending: list[_Pending]) -> Source:
         self.file_tables.append(table := file_table(dataset))
         filed = functools.partial(Filed, table=table)
-        return self._table(file_columns(table), table.layout.tree, pending, filed)
+        return self._table(file_columns(dataset), table.layout.tree, pending, filed)
 
     def _transformed(self, dataset: Any, pending: list[_Pending]) -> Source:
         joint = attribute(dataset, "joint")
+        own = [joint, *(step for entry in _transforms_of(dataset) for step in entry.steps)]
+        if dataset.deterministic and any(step and why_unfused(step) for step in own):
+            raise Unrecognised(_DECLARED)
         first = [] if joint is None else [_Pending(None, [joint])]
         pending = [*first, *_transforms_of(dataset), *pending]
         return self.translate(attribute(dataset, "dataset"), pending)
@@ -132,18 +151,22 @@ class _Translator:
         pending: list[_Pending],
         make: Callable[[list[Column], Any], Source] = Table,
     ) -> Source:
-        if len({len(column.stored) for column in columns}) != 1:
+        if make is Table and len({len(column.stored) for column in columns}) > 1:
             raise Unrecognised("its fields have different lengths")
         # Steps fuse up to the first of the user's own that touches their field.
         runs: dict[int, list[Any]] = {}
         for field, steps in pending:
-            if field is None or isinstance(layout, dict):
+            if field is None or (isinstance(layout, dict) and field != INPUT):
                 break
             if field < len(columns):
                 runs.setdefault(field, []).extend(steps)
+        photos = [n for n, column in enumerate(columns) if isinstance(column.stored, Encoded)]
+        steps_of = runs if not isinstance(layout, dict) else _steps_in_dict(columns, photos, runs)
         fused, obstacles = {}, {}
-        for field, steps in runs.items():
-            columns[field], fused[field], obstacles[field] = self._fuse(columns[field], steps)
+        for number in sorted({*steps_of, *photos}):
+            columns[number], taken, obstacle = self._fuse(columns[number], steps_of.get(number, []))
+            field = INPUT if isinstance(layout, dict) else number
+            fused[field], obstacles[field] = taken, obstacle
 
         rest = []
         for field, steps in pending:
@@ -154,23 +177,54 @@ class _Translator:
             if steps[taken:]:
                 obstacle = None if field is None else obstacles.pop(field, None)
                 rest.append((_Pending(field, steps[taken:]), obstacle))
+        is_plain = all(column.program is None for column in columns)
+        if is_plain and rest and is_declared_deterministic(rest[0][0].steps[0]):
+            raise Unrecognised(_DECLARED)
         return self._finish(make(columns, layout), rest)
 
     def _fuse(self, column: Column, steps: list[Any]) -> tuple[Column, int, str | None]:
         """`column` after the first of `steps`; how many those are; and what stopped the rest."""
         stored, form = column.stored, column.form
         if form.kind not in (Kind.TENSOR, Kind.PIL_IMAGE) or len(form.shape) not in (2, 3):
-            return column, 0, why_unknown(steps[0]) or "its input is not an image"
-        if len(form.shape) == 2:
+            return column, 0, why_unfused(steps[0]) or "its input is not an image"
+        if isinstance(stored, Stored) and len(form.shape) == 2:
             stored = Stored(stored.values[:, None])
-        known = list(itertools.takewhile(lambda step: why_unknown(step) is None, steps))
-        program, result, taken, obstacle = fused_program(known, form)
+        known = list(itertools.takewhile(lambda step: why_unfused(step) is None, steps))
+        if all(map(is_deterministic, known)) and any(
+            map(is_declared_deterministic, steps[len(known) :][:1])
+        ):
+            raise Unrecognised(_DECLARED)
+        if isinstance(stored, Encoded):
+            program, result, taken, obstacle = self._fuse_photos(
+                stored, known, form, len(known) == len(steps)
+            )
+        else:
+            program, result, taken, obstacle = fused_program(known, form)
         if program is not None and program not in self.programs:
             self.programs.append(program)
         self.notes += [Note(name_callable(step), "fused") for step in steps[:taken]]
         if program is not None:
             column = Column(stored, result, program, column.pictures)
         return column, taken, obstacle
+
+    def _fuse_photos(self, photos: Encoded, steps: list[Any], form: Form, are_all: bool) -> Fused:
+        fused = fused_program(steps, form, photos=True)
+        # Should a size differ after all, the batch is read as written, which must then be the same.
+        is_safe = are_all and any(map(converts, steps)) and all(map(is_deterministic, steps))
+        if fused.program is None and is_safe and (size := photos.common_size()):
+            fused = fused_program(steps, form._replace(shape=(3, *size)), photos=True)
+        if not isinstance(fused.program, Pipeline):
+            raise Unrecognised("no step that we know brings its images to one size")
+        if self._shelves is not None:
+            beginning = fused.program.beginning
+            photos.shelf = self._shelves.shelf(
+                f"photos {photos.origin()} {beginning} {decoding_settings()}"
+            )
+            kept = steps[: len(beginning.steps)]
+            self.notes.append(
+                Note(", ".join(["decoding", *map(name_callable, kept)]), "kept in the cache")
+            )
+        return fused
 
     def _finish(self, source: Source, rest: list[tuple[_Pending, str | None]]) -> Source:
         functions: list[Callable[[Any], Any]] = []
@@ -180,7 +234,7 @@ class _Translator:
             else:
                 functions.append(functools.partial(map_field, field=field, function=Chain(steps)))
             for step in steps:
-                reason = why_unknown(step) or obstacle or "it follows a step that runs per sample"
+                reason = why_unfused(step) or obstacle or "it follows a step that runs per sample"
                 self.notes.append(Note(name_callable(step), f"per sample: {reason}"))
                 obstacle = None
             self.runs_user_code = True
@@ -196,7 +250,24 @@ class _Translator:
     }
 
 
+def _steps_in_dict(
+    columns: Sequence[Column], photos: Sequence[int], runs: dict[int, list[Any]]
+) -> dict[int, list[Any]]:
+    """v2 finds the one image in a dict, and passes over all else that is no tensor."""
+    steps = runs.get(INPUT, [])
+    are_plain = all(
+        c.form.kind is not Kind.TENSOR and c.form.dtype is None
+        for n, c in enumerate(columns)
+        if n not in photos
+    )
+    known = itertools.takewhile(is_v2, steps)
+    return {photos[0]: list(known)} if len(photos) == 1 and are_plain else {}
+
+
 def _transforms_of(dataset: Any) -> list[_Pending]:
     names = {INPUT: "transform", TARGET: "target_transform"}
-    pending = [_Pending(field, flatten(attribute(dataset, name))) for field, name in names.items()]
+    pending = [
+        _Pending(field, flatten(attribute(dataset, name), translated=True))
+        for field, name in names.items()
+    ]
     return [entry for entry in pending if entry.steps]

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from .._fusion import Stored, within
-from .._types import Integers
+from .._types import Array, Integers
+from .columns import photo_column
 from .forms import Form, Kind
+from .photos import InColumn
 from .sources import Column, Draws, Outs, Table
 from .stock import Unrecognised, attribute
 
@@ -26,15 +28,17 @@ def file_table(dataset: Any) -> Any:
     return table
 
 
-def file_columns(table: Any) -> list[Column]:
+def file_columns(dataset: Any) -> list[Column]:
     """They hold no rows, and only show what one is like."""
-    return [
-        Column(
-            Stored(np.empty((0, *field.shape), field.array_type)),
-            Form(_KINDS.get(field.holder, Kind.PYTHON), field.shape, field.array_type, field.dtype),
-        )
-        for field in table.fields
-    ]
+    images, columns = dataset._images.names if dataset._images else (), []
+    for number, field in enumerate(dataset._rows.fields):
+        if field.name in images and field.optional:
+            raise Unrecognised("some of its samples have no image")
+        kind = _KINDS.get(field.holder, Kind.PYTHON)
+        model = Stored(np.empty((0, *field.shape), field.array_type))
+        plain = Column(model, Form(kind, field.shape, field.array_type, field.dtype))
+        columns.append(photo_column(InColumn(dataset, number)) if field.name in images else plain)
+    return columns
 
 
 class Filed(Table):
@@ -51,14 +55,18 @@ class Filed(Table):
             self._table.gather(rows, outs)
             return None
         # The rows become a table of their own, which then goes through the transforms.
-        arrays, columns = [], []
-        for column, out in zip(self._columns, outs, strict=True):
-            model = column.stored.array
-            array = np.empty((0 if out is None else len(rows), *model.shape[1:]), model.dtype)
-            arrays.append(None if out is None else array)
-            columns.append(column._replace(stored=Stored(array)))
+        arrays: list[Array | None] = [None] * len(outs)
+        columns = list(self._columns)
+        for number, (column, out) in enumerate(zip(self._columns, outs, strict=True)):
+            if out is not None and isinstance(column.stored, Stored):
+                model = column.stored.array
+                array = arrays[number] = np.empty((len(rows), *model.shape[1:]), model.dtype)
+                columns[number] = column._replace(stored=Stored(array))
         self._table.gather(rows, arrays)
-        return Table(columns, self.layout).fill(np.arange(len(rows)), slots, outs, draws)
+        gathered = [None if array is None else out for array, out in zip(arrays, outs, strict=True)]
+        Table(columns, self.layout).fill(np.arange(len(rows)), slots, gathered, draws)
+        photos = [out if array is None else None for array, out in zip(arrays, outs, strict=True)]
+        return super().fill(rows, slots, photos, draws)
 
     def sample(self, row: int, values: Iterator[Any]) -> Any:
         return self._table.layout.sample(values)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import copy
 import functools
 from collections.abc import Callable
@@ -10,9 +11,9 @@ from typing import Any, NamedTuple
 
 from .._fields import INPUT, TARGET, map_field, map_jointly
 from .columns import VISION_DATASETS
+from .photos import FOLDER
+from .registry import equivalent_dataset
 from .stock import FILES, TORCH_DATASETS, TRANSFORMED, getitem_owner
-
-_FOLDER = "torchvision.datasets.folder.DatasetFolder"
 
 
 class Opened(NamedTuple):
@@ -29,11 +30,11 @@ class Opened(NamedTuple):
         return sample
 
 
-def open_sample(dataset: Any, index: int) -> Opened:
-    """Sample `index`, opened before the first of all the transforms that we can see."""
-    holders, innermost = [], None
+def _descend(dataset: Any, index: Any) -> tuple[Any, Any, list[Any]]:
+    """The innermost dataset, the index there, and the `TransformedDataset`s on the way."""
+    holders = []
     while True:
-        owner = getitem_owner(dataset)
+        owner = getitem_owner(dataset := equivalent_dataset(dataset))
         if owner == f"{TORCH_DATASETS}.Subset":
             dataset, index = dataset.dataset, dataset.indices[index]
         elif owner == f"{TORCH_DATASETS}.ConcatDataset":
@@ -43,14 +44,30 @@ def open_sample(dataset: Any, index: int) -> Opened:
             dataset = dataset.datasets[part]
         elif owner == TRANSFORMED:
             holders.append(dataset)
-            dataset = innermost = dataset.dataset
+            dataset = dataset.dataset
         else:
-            break
-    if owner in VISION_DATASETS or owner == _FOLDER:
+            return dataset, index, holders
+
+
+def file_of(dataset: Any, index: Any) -> str | None:
+    """The file that a sample comes from, where the dataset tells."""
+    with contextlib.suppress(Exception):
+        dataset, index, _ = _descend(dataset, index)
+        kinds = {f"{kind.__module__}.{kind.__name__}" for kind in type(dataset).__mro__}
+        if kinds & {FOLDER, FILES}:
+            return str(dataset.samples[index][0] if FOLDER in kinds else dataset.locate(index)[0])
+    return None
+
+
+def open_sample(dataset: Any, index: int) -> Opened:
+    """Sample `index`, opened before the first of all the transforms that we can see."""
+    dataset, index, holders = _descend(dataset, index)
+    owner = getitem_owner(dataset)
+    if owner in VISION_DATASETS:
         holders.append(dataset)
         dataset = copy.copy(dataset)
         dataset.transform = dataset.target_transform = None
-    elif innermost is None and owner not in (f"{TORCH_DATASETS}.TensorDataset", FILES):
+    elif not holders and owner not in (f"{TORCH_DATASETS}.TensorDataset", FILES):
         raise TypeError(
             f"before_transform=True needs the input of the transform, which is hidden inside "
             f"{type(dataset).__name__}.__getitem__. Have the dataset return untransformed samples, "

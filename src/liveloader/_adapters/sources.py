@@ -16,6 +16,8 @@ import numpy as np
 from .._fusion import Program, Stored, within
 from .._types import Array, Integers
 from .forms import Form
+from .photos import Photos, Replacements
+from .pipelines import Pipeline
 from .stock import Unrecognised
 
 _SEED_STEP = 0x2545F4914F6CDD1D
@@ -35,6 +37,8 @@ class Draws(NamedTuple):
 
     seed: int
     positions: Integers
+    failures: dict[int, Exception]
+    """It is given the error of each slot whose image cannot be read."""
     inputs: Input | None = None
     """If given, only this field is written, and from other values than the dataset's."""
 
@@ -42,14 +46,18 @@ class Draws(NamedTuple):
 class Column(NamedTuple):
     """One field of every sample."""
 
-    stored: Stored
+    stored: Stored | Photos
     form: Form
-    program: Program | None = None
+    program: Program | Pipeline | None = None
     pictures: bool = False
     """Whether the dataset makes PIL images of the stored values."""
 
-    def like(self, values: Array) -> Stored:
+    def like(self, values: Array) -> Stored | Photos:
         """Replacements for the stored values, which for PIL images have their channels last."""
+        if isinstance(self.stored, Photos):
+            if not isinstance(values[0], np.ndarray) or values[0].shape[2:] != (3,):
+                raise Unrecognised("a replacement is not an RGB image")
+            return Replacements(values)
         own = self.stored.array
         held_as = self.form.array_type if self.program is None else own.dtype
         if own.ndim == 4 and values.ndim == 3:
@@ -87,15 +95,17 @@ class Table(Source):
         self.forms = [column.form for column in columns]
 
     def fill(self, rows: Integers, slots: Integers | None, outs: Outs, draws: Draws) -> None:
-        seed, positions, inputs = draws
+        seed, positions, failures, inputs = draws
         for field, (stored, _, program, _) in enumerate(self._columns):
             if (out := outs[field]) is not None and (inputs is None or inputs.field == field):
                 if inputs is not None:
                     stored, rows = self._columns[field].like(inputs.values), inputs.rows[slots]
-                if program is None:
-                    stored.gather(rows, slots, out)
-                else:
+                if isinstance(program, Pipeline):
+                    failures.update(program.write(stored, rows, slots, positions, seed, out))
+                elif isinstance(stored, Stored) and program is not None:
                     program.write(stored, rows, slots, positions, seed, out)
+                elif isinstance(stored, Stored):
+                    stored.gather(rows, slots, out)
             if program is not None:
                 seed = _later_seed(seed, 1)
 
@@ -163,7 +173,7 @@ class Stacked(Source):
         for part in self._parts:
             count = len(part.forms)
             part.fill(rows, slots, outs[:count], draws)
-            outs, draws = outs[count:], Draws(_later_seed(draws.seed, count), draws.positions)
+            outs, draws = outs[count:], draws._replace(seed=_later_seed(draws.seed, count))
 
     def sample(self, row: int, values: Iterator[Any]) -> Any:
         return self._pack([part.sample(row, values) for part in self._parts])

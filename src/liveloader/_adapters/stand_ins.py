@@ -13,6 +13,8 @@ from typing import Any
 
 from .._messages import name_callable
 from .chain import Chain
+from .exact import exact_step
+from .pixel_rules import why_unfused
 from .search import objects_in
 from .stock import Note
 from .transforms import COMPOSES, contents, flatten, why_unknown
@@ -32,6 +34,10 @@ class StandIns:
 
     def __bool__(self) -> bool:
         return bool(self._stand_ins)
+
+    def load_kernels(self) -> None:
+        for stand_in in self._stand_ins:
+            stand_in.chain.load_kernels()
 
     def notes(self) -> list[Note]:
         return list(dict.fromkeys(note for s in self._stand_ins for note in s.notes()))
@@ -76,7 +82,8 @@ class _StandIn:
 
     def notes(self) -> Iterator[Note]:
         for step, compilable in zip(self._steps, self.chain.compilable(), strict=True):
-            reason = why_unknown(step) or "it has no known step next to it"
+            inexact = why_unknown(step) and "its kernel would not be quicker, or not exact"
+            reason = why_unfused(step) or inexact or "it has no known step next to it"
             how = "compiled per sample" if compilable else f"as written: {reason}"
             yield Note(name_callable(step), how)
 
@@ -102,9 +109,10 @@ def _stock_class(compose: Any) -> type:
 
 def _known_parts(transform: Any) -> Iterator[Any]:
     inner = contents(transform)
-    if inner is not None or why_unknown(transform) is None:
+    if inner is not None or why_unknown(transform) is None or exact_step(transform):
         yield transform
-    for part in inner or ():
+    is_gate = inner is None and exact_step(transform)
+    for part in getattr(transform, "transforms", ()) if is_gate else inner or ():
         yield from _known_parts(part)
 
 

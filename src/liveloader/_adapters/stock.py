@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch.nn.modules import module as modules
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-_LIBRARIES = ("torch.", "torchvision.", "liveloader.")
+_LIBRARIES = ("torch.", "torchvision.", "timm.data.", "liveloader.")
 TORCH_DATASETS = "torch.utils.data.dataset"
 TRANSFORMED = "liveloader._datasets.transformed.TransformedDataset"
 FILES = "liveloader._files.dataset.FileDataset"

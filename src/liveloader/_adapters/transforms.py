@@ -16,9 +16,11 @@ import torch
 from torch import Tensor
 
 from .._arrays import as_array
-from .._fusion import COLUMNS, ROWS, Convert, Move, Op
+from .._fusion import COLUMNS, ROWS, Convert, Move, Op, Paint
+from .._pictures import Erase
 from .._types import Integers
 from .forms import Form, Kind, image_kind, planes_of
+from .registry import equivalent_step
 from .stock import Unrecognised, stock_name
 
 V1, V2 = "torchvision.transforms.transforms", "torchvision.transforms.v2"
@@ -38,12 +40,14 @@ class Lowered(NamedTuple):
     """Why the next step was not taken."""
 
 
-def flatten(transform: Any) -> list[Any]:
-    """The steps of a transform, with stock containers opened."""
+def flatten(transform: Any, *, translated: bool = False) -> list[Any]:
+    """The steps of a transform, with stock containers opened, and perhaps registered ones too."""
     if transform is None:
         return []
-    inner = contents(transform)
-    return [transform] if inner is None else [s for part in inner for s in flatten(part)]
+    inner = contents(transform := equivalent_step(transform) if translated else transform)
+    if inner is None:
+        return [transform]
+    return [step for part in inner for step in flatten(part, translated=translated)]
 
 
 def contents(transform: Any) -> Sequence[Any] | None:
@@ -59,11 +63,27 @@ def contents(transform: Any) -> Sequence[Any] | None:
 
 
 def why_unknown(step: Any) -> str | None:
-    """Why a step cannot be lowered whatever its input, or None."""
+    """Why a step is not an index map or a table whatever its input, or None."""
     try:
         return None if stock_name(step) in _RULES else "there is no kernel for it"
     except Unrecognised as reason:
         return str(reason)
+
+
+def _rule(step: Any) -> Rule | None:
+    try:
+        name = stock_name(step)
+    except Unrecognised:
+        return None
+    return _RULES.get(name) or _PAINTS.get(name)
+
+
+def converts(step: Any) -> bool:
+    return _rule(step) in (_convert, _normalize)
+
+
+def paints(step: Any) -> bool:
+    return _rule(step) in _PAINTS.values()
 
 
 def lower(steps: Sequence[Any], like: Any) -> Lowered:
@@ -72,10 +92,10 @@ def lower(steps: Sequence[Any], like: Any) -> Lowered:
     example = None
     for taken, step in enumerate(steps):
         try:
-            if reason := why_unknown(step):
-                raise Unrecognised(reason)
+            if (rule := _rule(step)) is None:
+                raise Unrecognised(why_unknown(step))
             given = _noise(like) if example is None else example
-            step_ops, result = _RULES[stock_name(step)](step, given)
+            step_ops, result = rule(step, given)
             if not planes_of(result).numel():
                 raise Unrecognised("its output is empty")
         except Unrecognised as reason:
@@ -101,15 +121,15 @@ def _noise(like: Any) -> Any:
     return example
 
 
-def _is_v2(step: Any) -> bool:
+def is_v2(step: Any) -> bool:
     return type(step).__module__.startswith(V2)
 
 
-def _size(step: Any, example: Any) -> tuple[int, int]:
+def image_size(step: Any, example: Any) -> tuple[int, int]:
     """The height and width of an image that `step` moves in the usual way."""
     kind = image_kind(example)
     # v1 drops the type of a tv_tensors.Image, or keeps it, depending on what it draws.
-    usual = kind in (Kind.TENSOR, Kind.PIL_IMAGE) or (kind is Kind.TV_IMAGE and _is_v2(step))
+    usual = kind in (Kind.TENSOR, Kind.PIL_IMAGE) or (kind is Kind.TV_IMAGE and is_v2(step))
     if not usual or (isinstance(example, Tensor) and example.ndim != 3):
         raise Unrecognised("its input is not an image that we handle")
     return tuple(example.shape[1:]) if isinstance(example, Tensor) else example.size[::-1]  # type: ignore[return-value]
@@ -118,7 +138,7 @@ def _size(step: Any, example: Any) -> tuple[int, int]:
 def _functional(step: Any) -> Any:
     from torchvision import transforms
 
-    return transforms.v2.functional if _is_v2(step) else transforms.functional
+    return transforms.v2.functional if is_v2(step) else transforms.functional
 
 
 def _fixed_moves(example: Any, result: Any, ys: Integers, xs: Integers) -> list[Op]:
@@ -145,15 +165,18 @@ def _padded(length: int, before: int, after: int, mode: Any) -> Integers:
     return padded
 
 
-def _pad(step: Any, example: Any, padding: Any = None) -> tuple[list[Op], Any]:
-    height, width = _size(step, example)
-    padding = step.padding if padding is None else padding
-    if _is_v2(step) and any(
-        str(getattr(key, "__module__", "")).startswith("PIL.") for key in step._fill
-    ):
+def given_fill(step: Any, example: Any) -> Any:
+    if not is_v2(step):
+        return step.fill
+    if any(str(getattr(key, "__module__", "")).startswith("PIL.") for key in step._fill):
         raise Unrecognised("its fill depends on the class of a PIL image")
-    fill = step._fill.get(type(example), step._fill.get("others")) if _is_v2(step) else step.fill
-    result = _functional(step).pad(example, padding, fill, step.padding_mode)
+    return step._fill.get(type(example), step._fill.get("others"))
+
+
+def _pad(step: Any, example: Any, padding: Any = None) -> tuple[list[Op], Any]:
+    height, width = image_size(step, example)
+    padding = step.padding if padding is None else padding
+    result = _functional(step).pad(example, padding, given_fill(step, example), step.padding_mode)
     sides = [padding] if isinstance(padding, int) else list(padding)
     left, top, right, bottom = sides * (4 // len(sides))
     ys = _padded(height, top, bottom, step.padding_mode)
@@ -166,24 +189,24 @@ def _center_crop(step: Any, example: Any) -> tuple[list[Op], Any]:
         before = (size - length) // 2 if size > length else -round((length - size) / 2)
         return _padded(length, before, size - length - before, "constant")
 
-    ys, xs = map(centred, _size(step, example), step.size)
+    ys, xs = map(centred, image_size(step, example), step.size)
     result = step(example)
     return _fixed_moves(example, result, ys, xs), result
 
 
 def _random_crop(step: Any, example: Any) -> tuple[list[Op], Any]:
-    height, width = _size(step, example)
+    height, width = image_size(step, example)
     crop_height, crop_width = step.size
     ops: list[Op] = []
-    for padding in (_v2_paddings if _is_v2(step) else _v1_paddings)(step, height, width):
+    for padding in (_v2_paddings if is_v2(step) else _v1_paddings)(step, height, width):
         pad_ops, example = _pad(step, example, padding)
         ops += pad_ops
 
-    height, width = _size(step, example)
+    height, width = image_size(step, example)
     if not (0 < crop_height <= height and 0 < crop_width <= width):
         raise ValueError(f"a crop of {tuple(step.size)} does not fit in {(height, width)}")
     loose = (height > crop_height, width > crop_width)
-    draws = loose if _is_v2(step) else (any(loose), any(loose))
+    draws = loose if is_v2(step) else (any(loose), any(loose))
     ops.append(Move.window(ROWS, height, crop_height, draws=draws[ROWS]))
     ops.append(Move.window(COLUMNS, width, crop_width, draws=draws[COLUMNS]))
     return ops, _functional(step).crop(example, 0, 0, crop_height, crop_width)
@@ -210,7 +233,7 @@ def _v2_paddings(step: Any, height: int, width: int) -> list[Any]:
 
 def _flip(axis: int, step: Any, example: Any) -> tuple[list[Op], Any]:
     odds = min(max(0.0, float(np.float32(step.p))), 1.0)  # torch compares in float32
-    return [Move.mirror(axis, _size(step, example)[axis], odds)], example
+    return [Move.mirror(axis, image_size(step, example)[axis], odds)], example
 
 
 def _convert(step: Any, example: Any) -> tuple[list[Op], Any]:
@@ -247,7 +270,53 @@ def _normalize(step: Any, example: Any) -> tuple[list[Op], Any]:
     return _convert(step, example)
 
 
-_ONLY_RETYPE = ("PILToTensor", "ToPILImage", "ToImage", "ToPureTensor", "Identity")
+def _erase_fill(step: Any, example: Any, values: Any) -> Any:
+    """`values` as the batch holds them. Text says what is random."""
+    image_size(step, example)
+    if not isinstance(example, Tensor):
+        raise Unrecognised("its input is not a tensor")
+    if isinstance(values, str):
+        if example.dtype not in (torch.float16, torch.float32, torch.float64):
+            raise Unrecognised(f"it writes random floats into {example.dtype}")
+        return values
+    fill = torch.tensor(values, dtype=torch.float32, device="cpu").reshape(-1, 1, 1)
+    return as_array(fill.to(example.dtype).expand(len(example), 1, 1))
+
+
+def _erase(step: Any, example: Any) -> tuple[list[Op], Any]:
+    if step.inplace and not example.is_floating_point():
+        raise Unrecognised("it may write into the dataset")
+    fill = _erase_fill(
+        step, example, "pixels" if step.value is None or isinstance(step.value, str) else step.value
+    )
+    return [Paint(Erase(step.p, tuple(step.scale), tuple(step.ratio), fill))], example
+
+
+def _timm_erase(step: Any, example: Any) -> tuple[list[Op], Any]:
+    fill = _erase_fill(
+        step, example, "pixels" if step.per_pixel else "colour" if step.rand_color else 0
+    )
+    if step.device != "cpu":
+        raise Unrecognised("it draws on another device")
+    low, high = np.exp(step.log_aspect_ratio).tolist()
+    counts = step.min_count, step.max_count
+    erase = Erase(step.probability, (step.min_area, step.max_area), (low, high), fill, counts)
+    return [Paint(erase)], example
+
+
+_PAINTS: dict[str, Rule] = {
+    f"{V1}.RandomErasing": _erase,
+    f"{V2}._augment.RandomErasing": _erase,
+    "timm.data.random_erasing.RandomErasing": _timm_erase,
+}
+_ONLY_RETYPE = (
+    "MaybePILToTensor",
+    "PILToTensor",
+    "ToPILImage",
+    "ToImage",
+    "ToPureTensor",
+    "Identity",
+)
 _RULES: dict[str, Rule] = {
     **{
         f"{module}.{name}": rule
@@ -264,6 +333,7 @@ _RULES: dict[str, Rule] = {
         f"{module}.{name}": _convert
         for module, names in {
             V1: ("ToTensor", "PILToTensor", "ToPILImage", "ConvertImageDtype"),
+            "timm.data.transforms": ("MaybeToTensor", "MaybePILToTensor"),
             f"{V2}._deprecated": ("ToTensor",),
             f"{V2}._type_conversion": ("PILToTensor", "ToPILImage", "ToImage", "ToPureTensor"),
             f"{V2}._misc": ("ToDtype", "ConvertImageDtype", "Identity"),

@@ -20,7 +20,11 @@ class TransformedDataset(Dataset[Any]):
         target_transform: Applied to field 1 of a tuple.
         joint: Called first, as `joint(*sample)`, and returns the new sample. It suits steps that
             must treat an image and its mask alike.
+        deterministic: Promises that each sample, from `dataset` and through these transforms,
+            depends on its index alone. A loader's `cache=` may then keep it.
     """
+
+    deterministic = False
 
     def __init__(
         self,
@@ -29,6 +33,7 @@ class TransformedDataset(Dataset[Any]):
         target_transform: Callable[[Any], Any] | None = None,
         *,
         joint: Callable[..., Any] | None = None,
+        deterministic: bool = False,
     ) -> None:
         if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
             raise TypeError(
@@ -46,6 +51,7 @@ class TransformedDataset(Dataset[Any]):
         self.transform = transform
         self.target_transform = target_transform
         self.joint = joint
+        self.deterministic = bool(deterministic)
 
     def __len__(self) -> int:
         return len(self.dataset)  # type: ignore[arg-type]

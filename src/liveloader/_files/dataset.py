@@ -11,10 +11,11 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from .._formats import Parsing, format_of
-from .._messages import whole_number
+from .._messages import add_note, whole_number
 from .._types import Array, Integers
 from .cache import Cache, default_folder
 from .finding import find_files
+from .images import DecodeImages
 from .options import check_extensions, check_parsing, known_format, words
 from .sequences import Sequences
 from .table import Table
@@ -33,6 +34,7 @@ class FileDataset(Dataset[Any]):
             put in natural order.
         columns: The only ones to read, in this order.
         reader: For any other format: `reader(path)` returns a sequence of the file's samples.
+        images: Columns of encoded images, to be given as Pillow's RGB images.
         max_open: How many of those sequences a process keeps.
         format: That of all files, whatever their extensions.
         text_columns: Those that stay text, even if they look like numbers.
@@ -58,6 +60,7 @@ class FileDataset(Dataset[Any]):
         *,
         columns: Iterable[str] | None = None,
         reader: Callable[[str], Any] | None = None,
+        images: Iterable[str] = (),
         max_open: int = 64,
         format: str | None = None,
         text_columns: Iterable[str] = (),
@@ -93,10 +96,10 @@ class FileDataset(Dataset[Any]):
         format, max_open = known_format(format), whole_number("max_open", max_open)
         if reader is not None and not callable(reader):
             raise TypeError(f"reader should be a function of a path, but got {reader!r}")
-        if reader is not None and (format or parsing != Parsing()):
+        if reader is not None and (format or images or parsing != Parsing()):
             raise ValueError(
-                "A reader decides what the samples are, so columns=, format= and the options for "
-                "text cannot be used with it"
+                "A reader decides what the samples are, so columns=, images=, format= and the "
+                "options for text cannot be used with it"
             )
         if max_decoded_bytes is not None:
             max_decoded_bytes = whole_number("max_decoded_bytes", max_decoded_bytes)
@@ -112,6 +115,9 @@ class FileDataset(Dataset[Any]):
             if reader is None
             else Sequences(files, cache, reader, max_open)
         )
+        wanted = words("images", images)
+        fields = self._rows.fields if isinstance(self._rows, Table) else ()
+        self._images = DecodeImages.of(wanted, fields) if wanted and fields else None
         self._paths = tuple(file.path for file in files)
         self._starts = [0, *itertools.accumulate(self._rows.lengths)]
 
@@ -137,11 +143,24 @@ class FileDataset(Dataset[Any]):
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> Any:
-        return self._rows.samples(np.array([self._row(index)]))[0]
+        sample = self._stored_sample(index)
+        return sample if self._images is None else self._decoded(index, sample)
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         rows = np.array([self._row(index) for index in indices], np.int64)
-        return self._rows.samples(rows) if len(rows) else []
+        samples = self._rows.samples(rows) if len(rows) else []
+        return samples if self._images is None else list(map(self._decoded, indices, samples))
+
+    def _stored_sample(self, index: int) -> Any:
+        return self._rows.samples(np.array([self._row(index)]))[0]
+
+    def _decoded(self, index: int, sample: Any) -> Any:
+        assert self._images is not None
+        try:
+            return self._images(sample)
+        except Exception as error:
+            add_note(error, "Raised for {}, row {}.".format(*self.locate(index)))
+            raise
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {self._starts[-1]:,} rows in {len(self._paths):,} files>"

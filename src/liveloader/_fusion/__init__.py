@@ -1,6 +1,6 @@
 """Folding a list of steps into kernel calls."""
 
-from .ops import COLUMNS, ROWS, Convert, Move, Op
+from .ops import COLUMNS, ROWS, Convert, Move, Op, Paint
 from .program import Program
 from .stored import Stored, within
 from .sweep import Sweep, kernels_loaded, load_kernels, single_layout
@@ -11,6 +11,7 @@ __all__ = [
     "Convert",
     "Move",
     "Op",
+    "Paint",
     "Program",
     "Stored",
     "Sweep",

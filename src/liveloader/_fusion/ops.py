@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 from torch import Tensor
 
-from .._types import Integers
+from .._types import Array, Integers
 
 ROWS, COLUMNS = 0, 1
 
@@ -62,4 +62,11 @@ class Convert:
     function: Callable[[Tensor], Tensor]
 
 
-Op: TypeAlias = Move | Convert
+@dataclass(frozen=True)
+class Paint:
+    """The erase family: `function(batch, slots, seed, positions)` writes over parts of images."""
+
+    function: Callable[[Array, Integers, int, Integers], None]
+
+
+Op: TypeAlias = Move | Convert | Paint

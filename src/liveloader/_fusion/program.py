@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._arrays import as_array, as_tensor
 from .._types import Array, Integers
-from .ops import Convert, Move, Op
+from .ops import Convert, Move, Op, Paint
 from .stored import Stored
 from .sweep import Sweep, ramp
 
@@ -27,9 +27,12 @@ class Program:
     def __init__(
         self, ops: Sequence[Op], shape: Sequence[int], dtype: torch.dtype, *, exact: bool = False
     ) -> None:
-        self.stages: list[Sweep | Convert] = []
+        self.stages: list[Sweep | Convert | Paint] = []
         while ops or not self.stages:
-            if self.stages and dtype != torch.uint8 and isinstance(ops[0], Convert):
+            if self.stages and isinstance(ops[0], Paint):
+                self.stages.append(ops[0])
+                ops = ops[1:]
+            elif self.stages and dtype != torch.uint8 and isinstance(ops[0], Convert):
                 self.stages.append(ops[0])
                 dtype = ops[0].function(torch.zeros(*shape, dtype=dtype, device="cpu")).dtype
                 ops = ops[1:]
@@ -53,20 +56,25 @@ class Program:
         out: Array,
     ) -> None:
         """Write `stored[rows]` to `out[slots]`, drawing from `seed` and `positions[slots]`."""
-        for stage in self.stages:
+        drawn_at = positions if slots is None else positions[slots]
+        is_in_out = False
+        for number, stage in enumerate(self.stages):
             if isinstance(stage, Convert):
                 assert isinstance(stored.values, Tensor)
                 stored = Stored(stage.function(stored.values))
-            elif stage is self.stages[-1]:
+                continue
+            if isinstance(stage, Paint):
+                own = slots if is_in_out and slots is not None else np.arange(len(rows))
+                stage.function(out if is_in_out else stored.array, own, seed, drawn_at)
+            elif is_in_out := all(isinstance(later, Paint) for later in self.stages[number + 1 :]):
                 stage.write(stored, rows, slots, positions, seed, out)
-                return
             else:
                 between = np.empty((len(rows), *stage.shape), stage.array_type)
-                drawn_at = positions if slots is None else positions[slots]
                 stage.write(stored, rows, None, drawn_at, seed, between)
-                stored = Stored(as_tensor(between, stage.dtype))
-                rows, seed = np.arange(len(rows), dtype=np.int64), (seed + _SEED_STEP) % 2**63
-        out[... if slots is None else slots] = stored.array
+                stored, rows = Stored(as_tensor(between, stage.dtype)), np.arange(len(rows))
+            seed = (seed + _SEED_STEP) % 2**63
+        if not is_in_out:
+            out[... if slots is None else slots] = stored.array
 
 
 def _fold(
@@ -78,6 +86,8 @@ def _fold(
     table: Tensor | None = None
     taken = 0
     for op in ops:
+        if isinstance(op, Paint):
+            break
         if isinstance(op, Convert):
             if dtype != torch.uint8:
                 break

@@ -22,7 +22,7 @@ _I32 = ir.IntType(32)
 Operation = Callable[..., None]
 
 
-class _Emitter:
+class Emitter:
     """The arguments of one call, and the instructions that can be issued on them."""
 
     def __init__(self, context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> None:
@@ -74,12 +74,12 @@ class _Emitter:
         return self.builder.call(function, values)
 
 
-def _operation(emit: Callable[..., None]) -> Operation:
+def operation(emit: Callable[..., None]) -> Operation:
     """A function for kernels to call, which stands for the instructions that `emit` issues."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
         unpacked = cgutils.unpack_tuple(builder, values[0])
-        emitter = _Emitter(context, builder, types.void(*signature.args[0]), unpacked)
+        emitter = Emitter(context, builder, types.void(*signature.args[0]), unpacked)
         emit(emitter, *emitter.arguments)
         return context.get_dummy_value()
 
@@ -87,8 +87,8 @@ def _operation(emit: Callable[..., None]) -> Operation:
         widened = [types.intp if isinstance(kind, types.Integer) else kind for kind in kinds]
         return types.void(types.StarArgTuple.from_types(widened)), generate
 
-    operation: Operation = intrinsic(resolve)
-    return operation
+    generated: Operation = intrinsic(resolve)
+    return generated
 
 
 def _copy_strip(pixels: range, channels: int) -> Operation:
@@ -99,7 +99,7 @@ def _copy_strip(pixels: range, channels: int) -> Operation:
     """
 
     def emit(
-        code: _Emitter, source: Any, at: Any, ys: Any, y_stride: Any, out: Any, to: Any, width: Any
+        code: Emitter, source: Any, at: Any, ys: Any, y_stride: Any, out: Any, to: Any, width: Any
     ) -> None:
         add, mul = code.builder.add, code.builder.mul
         plane = mul(ys.nitems, width)
@@ -113,7 +113,7 @@ def _copy_strip(pixels: range, channels: int) -> Operation:
                     code.store(code.pick(block, lanes), out, place)
                     place = add(place, plane)
 
-    return _operation(emit)
+    return operation(emit)
 
 
 def _normalise(lanes: int, *, streaming: bool) -> Operation:
@@ -124,7 +124,7 @@ def _normalise(lanes: int, *, streaming: bool) -> Operation:
     the matching part of `source[upcoming:]` is asked for from memory.
     """
 
-    def emit(code: _Emitter, image: Any, at: Any, blocks: Any, formula: Any, *rest: Any) -> None:
+    def emit(code: Emitter, image: Any, at: Any, blocks: Any, formula: Any, *rest: Any) -> None:
         first_term, out, to, source, upcoming = rest
         builder, floats = code.builder, ir.VectorType(ir.FloatType(), lanes)
         terms = code.load(formula, first_term, 3)
@@ -137,22 +137,22 @@ def _normalise(lanes: int, *, streaming: bool) -> Operation:
             result = multiply_add(x, high, multiply_add(x, low, shift))
             code.store(result, out, builder.add(to, here), streaming=streaming)
 
-    return _operation(emit)
+    return operation(emit)
 
 
-@_operation
-def fence(code: _Emitter, array: Any) -> None:
+@operation
+def fence(code: Emitter, array: Any) -> None:
     """Make the streaming stores to `array` visible to other cores."""
     code.builder.fence("seq_cst")
 
 
-@_operation
-def prefetch_address(code: _Emitter, address: Any) -> None:
+@operation
+def prefetch_address(code: Emitter, address: Any) -> None:
     code.prefetch_at(code.builder.inttoptr(address, cgutils.voidptr_t))
 
 
-@_operation
-def copy_bytes(code: _Emitter, to: Any, source: Any, size: Any) -> None:
+@operation
+def copy_bytes(code: Emitter, to: Any, source: Any, size: Any) -> None:
     """Between two addresses, which nothing can check."""
     to, source = (code.builder.inttoptr(address, cgutils.voidptr_t) for address in (to, source))
     cgutils.raw_memcpy(code.builder, to, source, size, 1)

@@ -37,7 +37,9 @@ class Crew(NamedTuple):
 
 
 def recipe_of(loader: DataLoader[Any]) -> Recipe:
-    batched = loader._auto_collation
+    batched, keeper = loader._auto_collation, loader._runtime.keeper(loader)
+    if keeper is not None:
+        keeper.begin()
     return Recipe(
         loader.dataset,
         loader.collate_fn,
@@ -47,6 +49,7 @@ def recipe_of(loader: DataLoader[Any]) -> Recipe:
         loader._options.on_error,
         loader._runtime.settings.told,
         negative_recipe(loader),
+        shelves=keeper,
     )
 
 
@@ -66,6 +69,8 @@ def start_crew(loader: DataLoader[Any], base_seed: int) -> Crew:
     pin = choose_pinning(loader.pin_memory, loader.pin_memory_device)
     recipe = recipe_of(loader)
     prepared = recipe.prepare(loader._runtime.buffers)
+    if (keeper := loader._runtime.keeper(loader)) is not None:
+        keeper.open()
     kind, description = choose_workers(loader, prepared.route)
     # Workers inherit what is loaded here, and so need not load it on the timeout's clock.
     prepared.warm_up(bool(loader.timeout) or loader._runtime.journal.samples >= WORTH_LOADING)

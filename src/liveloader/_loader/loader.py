@@ -12,6 +12,7 @@ from .._types import OnError
 from .options import Options, checked
 
 if TYPE_CHECKING:
+    from .._cache import Cache
     from .._edits import Edits
     from .._negatives import Negatives
     from .._plan import Weights
@@ -34,6 +35,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         seed: Makes the stream a function of this number alone: the same for any worker count,
             batch size and resume point. The training loop's random states are left untouched.
         fuse: False runs the dataset and its transforms exactly as written.
+        cache: Keeps the deterministic beginning of the pipeline, such as decoding and `Resize`. A
+            size such as "8GB", True for a quarter of the memory, or a `Cache` with a folder.
         negatives: A `Negatives`, to yield `(batch, negatives)`.
         with_info: True adds an `info` to what is yielded, which is a `BatchInfo`.
         pad_last: True gives every batch the same size, by repeating its last row. `info.mask`
@@ -48,6 +51,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     seed: int | None
     fuse: bool
+    cache: Cache | None
     negatives: Negatives | None
     with_info: bool
     pad_last: bool
@@ -81,6 +85,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         in_order: bool = True,
         seed: int | None = None,
         fuse: bool = True,
+        cache: Cache | bool | int | str | None = None,
         negatives: Negatives | None = None,
         with_info: bool = False,
         pad_last: bool = False,
@@ -111,6 +116,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self._set_options(
             seed=seed,
             fuse=fuse,
+            cache=cache,
             negatives=negatives,
             with_info=with_info,
             pad_last=pad_last,

@@ -10,6 +10,7 @@ from torch.utils.data import BatchSampler, IterableDataset
 from .._types import OnError
 
 if TYPE_CHECKING:
+    from .._cache import Cache
     from .._edits import Edits
     from .._negatives import Negatives
 
@@ -19,6 +20,7 @@ class Options(NamedTuple):
 
     seed: int | None
     fuse: bool
+    cache: Cache | None
     negatives: Negatives | None
     with_info: bool
     pad_last: bool
@@ -32,6 +34,10 @@ def checked(loader: Any, name: str, value: Any) -> Any:
     """What to store for an option."""
     if name == "edits":
         return _edits(loader, value)
+    if name == "cache" and value is not None:
+        from .._cache import as_cache
+
+        return as_cache(value)
     if name == "negatives" and value is not None:
         _check_negatives(loader, value)
     if name == "seed" and isinstance(value, np.integer):

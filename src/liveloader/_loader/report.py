@@ -49,8 +49,9 @@ class Journal:
             if len(self.bad_samples) < _MAX_LISTED:
                 self.bad_samples[name_key(bad.key)] = bad
 
-    def report(self, route: Route, workers: str, edits: Edits) -> Report:
+    def report(self, route: Route, workers: str, edits: Edits, cache: object) -> Report:
         lines = [*self._lines(route, workers), *([] if edits.is_empty() else [repr(edits)])]
+        lines += [] if cache is None else [str(cache)]
         report = Report("\n".join(lines))
         report.path = route.path
         report.bad_samples = [(bad.key, bad.error) for bad in self.bad_samples.values()]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import BatchSampler, IterableDataset
 
 from .._adapters import tell_epoch
+from .._cache import Keeper
 from .._edits import Edits
 from .._engine import IndexedEngine, Progress
 from .._maker import BufferPool
@@ -39,6 +40,7 @@ class Runtime:
         self.weights = weights or Weights()
         self._grouping: LiveGrouping | None = None
         self._pool: LivePool | None = None
+        self._keeper: Keeper | None = None
         self.next_epoch = next_epoch
         self.latest: Progress | None = None
         """The epoch that was begun last, unless another has been set or restored since."""
@@ -83,6 +85,11 @@ class Runtime:
             except BaseException:
                 loader._set_options(negatives=before)
                 raise
+
+    def keeper(self, loader: DataLoader[Any]) -> Keeper | None:
+        if (options := loader._options.cache) != (self._keeper and self._keeper.options):
+            self._keeper = None if options is None else Keeper(options)
+        return self._keeper
 
     def grouping(self, loader: DataLoader[Any]) -> LiveGrouping:
         if self._grouping is None:
@@ -195,6 +202,8 @@ class Runtime:
                 "cannot be read again. Call it between epochs, or after close()."
             )
         self.editor.forget()
+        if self._keeper is not None:
+            self._keeper.renew()
         self._pool = None  # and with it the fields that were found by reading every sample
         if running or self._grouping:
             self._look_again(loader)
@@ -246,7 +255,7 @@ class Runtime:
         if route is None:
             route = recipe_of(loader).prepare(self.buffers).route
             workers = choose_workers(loader, route)[1]
-        return self.journal.report(route, workers, loader._options.edits)
+        return self.journal.report(route, workers, loader._options.edits, self.keeper(loader))
 
     def close(self, loader: DataLoader[Any]) -> None:
         for iterator in self._live():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,8 +21,8 @@ _LARGE_ROW = 8 << 10
 
 def _fill(
     source: Source, task: Task, size: int, buffers: BufferPool, wanted: Sequence[int] | None = None
-) -> tuple[Integers, Integers, list[Any]] | None:
-    """The rows and positions of a task, and for each form an array of `size` values at least.
+) -> tuple[Integers, Draws, list[Any]] | None:
+    """The rows and draws of a task, and for each form an array of `size` values at least.
 
     Forms that are not `wanted` get None.
 
@@ -37,20 +38,21 @@ def _fill(
         form = source.forms[number]
         outs[number] = buffers.empty((max(count, size), *form.shape), form.array_type)
     real = [None if out is None else out[:count] for out in outs] if size else outs
+    draws = Draws(task.seed, positions, {})
     try:
-        source.fill(rows, None, real, Draws(task.seed, positions))
+        source.fill(rows, None, real, draws)
     except IndexError:
         return None
-    return rows, positions, outs
+    return rows, draws, outs
 
 
 class FusedMaker:
     """Goes from the stored values straight to the collated batch."""
 
     def __init__(
-        self, source: Source, fields: Sequence[Any] | None, buffers: BufferPool, as_written: Maker
+        self, source: Source, fields: Sequence[Any] | None, buffers: BufferPool, by_sample: Maker
     ) -> None:
-        self._source, self._buffers, self._as_written = source, buffers, as_written
+        self._source, self._buffers, self._by_sample = source, buffers, by_sample
         self._leaves = _leaves_by_field(source.layout)
         self._layout = source.layout if fields is None else only_fields(source.layout, fields)
         self._wanted = [number for field in fields or [None] for number in self._leaves[field]]
@@ -63,13 +65,15 @@ class FusedMaker:
 
     def __call__(self, task: Task) -> Made:
         filled = _fill(self._source, task, task.pad_to, self._buffers, self._wanted)
-        if filled is None:
+        if filled is None or filled[1].failures:
             return self._fall_back(task)
-        rows, positions, outs = filled
+        rows, draws, outs = filled
         try:
             for patch in task.patches:
-                self._apply(patch, rows, Draws(task.seed, positions), outs)
-        except Unrecognised:
+                self._apply(patch, rows, draws, outs)
+        except (Unrecognised, IndexError):
+            return self._fall_back(task)
+        if draws.failures:
             return self._fall_back(task)
         if task.pad_to > len(rows):
             for number in self._wanted:
@@ -79,8 +83,8 @@ class FusedMaker:
         return Made(batch, len(rows))
 
     def _fall_back(self, task: Task) -> Made:
-        """For what only the dataset can answer, which is mostly an error."""
-        return self._as_written(task._replace(seeded=task.seeded and on_main_thread()))
+        """For bad samples, and what only the dataset can answer."""
+        return self._by_sample(task._replace(seeded=task.seeded and on_main_thread()))
 
     def _apply(self, patch: Patch, rows: Integers, draws: Draws, outs: list[Any]) -> None:
         edited, slots = patch.rows, patch.slots
@@ -135,17 +139,29 @@ def _collated(layout: Any, values: Iterator[Any]) -> Any:
     ]
 
 
-def fused_reader(source: Source, buffers: BufferPool, as_written: Reader) -> Reader:
+class FusedReader:
     """Does the fused part for the whole task, and leaves the user's steps to each sample."""
 
-    def open_task(task: Task) -> Reading:
-        filled = _fill(source, task, 0, buffers)
-        if filled is None:
-            return as_written(task)
-        rows, _, outs = filled
-        columns = [form.values(out) for form, out in zip(source.forms, outs, strict=True)]
-        values = map(iter, zip(*columns, strict=True))
-        items = list(zip(rows.tolist(), values, strict=True))
-        return Reading(items, lambda item: source.sample(*item))
+    def __init__(self, source: Source, buffers: BufferPool, as_written: Reader) -> None:
+        self._source, self._buffers, self._as_written = source, buffers, as_written
 
-    return open_task
+    def __call__(self, task: Task) -> Reading:
+        filled = _fill(self._source, task, 0, self._buffers)
+        if filled is None:
+            return self._as_written(task)
+        rows, draws, outs = filled
+        columns = [form.values(out) for form, out in zip(self._source.forms, outs, strict=True)]
+        values = map(iter, zip(*columns, strict=True))
+        items: list[Any] = list(zip(rows.tolist(), values, strict=True))
+        for slot, error in draws.failures.items():
+            items[slot] = error
+        return Reading(items, self._read, functools.partial(self._read_instead, task))
+
+    def _read(self, item: Any) -> Any:
+        if isinstance(item, Exception):
+            raise item
+        return self._source.sample(*item)
+
+    def _read_instead(self, task: Task, key: Any, position: int) -> Any:
+        reading = self(task._replace(keys=[key], positions=range(position, position + 1)))
+        return reading.read(reading.items[0])

@@ -21,13 +21,16 @@ class Reading(NamedTuple):
 
     items: Sequence[Any]
     read: Callable[[Any], Any]
+    read_instead: Callable[[Any, int], Any] | None = None
+    """Reads another key for a position, if the dataset should not."""
 
 
 Reader: TypeAlias = Callable[[Task], Reading]
 
 
-def plain_reader(dataset: Any) -> Reader:
-    read = functools.partial(operator.getitem, dataset)
+def plain_reader(dataset: Any, read: Callable[[Any], Any] | None = None) -> Reader:
+    """`read` stands in for the dataset's own `__getitem__`."""
+    read = read or functools.partial(operator.getitem, dataset)
     return lambda task: Reading(listed(task.keys), read)
 
 

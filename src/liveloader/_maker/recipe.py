@@ -11,12 +11,12 @@ from typing import Any, Literal, NamedTuple, get_args
 from torch.utils.data import IterableDataset
 from torch.utils.data._utils import collate as collation
 
-from .._adapters import Note, Recognition, StandIns, load_kernels, recognise, tell_epoch
+from .._adapters import Keeping, Note, Recognition, StandIns, recognise, tell_epoch
 from .._messages import name_callable
-from .._types import FIRST_NEGATIVE, Made, Maker, OnError, StreamTask, Task, Told, Watch
+from .._types import FIRST_NEGATIVE, Made, Maker, OnError, Shelves, StreamTask, Task, Told, Watch
 from .buffers import BufferPool
 from .folding import Folder
-from .fused import FusedMaker, fused_reader
+from .fused import FusedMaker, FusedReader
 from .negatives import NegativeRecipe, WithNegatives
 from .reading import Reader, plain_reader
 from .samples import SampleMaker
@@ -54,6 +54,7 @@ class Recipe:
     negatives: NegativeRecipe | None = None
     fields: Sequence[Any] | None = None
     """The only ones to deliver."""
+    shelves: Shelves | None = None
 
     def __call__(self, watch: Watch) -> Maker:
         """The maker of a worker process, for the dataset as `worker_init_fn` left it."""
@@ -105,11 +106,13 @@ class Recipe:
         if source is None:
             stand_ins = StandIns(self.dataset if self.fuse else None)
             notes += stand_ins.notes()
+            keeping = self._keeping()
+            notes += keeping.notes if keeping else []
             route = Route("compiled per sample" if stand_ins else "as written", notes)
             return Prepared(
-                self._as_written(watch, stand_ins),
+                self._as_written(watch, stand_ins, keeping.read if keeping else None),
                 route,
-                lambda worth_it: load_kernels() if worth_it and stand_ins else None,
+                lambda worth_it: stand_ins.load_kernels() if worth_it else None,
             )
 
         def warm_up(worth_it: bool) -> None:
@@ -118,18 +121,22 @@ class Recipe:
             for load in recognition.optional_kernels if worth_it else ():
                 load()
 
-        nothing = contextlib.nullcontext()
+        reader = FusedReader(source, buffers, plain_reader(self.dataset))
+        by_sample = self._by_sample(reader, watch, contextlib.nullcontext(), is_plain=False)
         obstacle = self._collate_obstacle()
         if not (recognition.runs_user_code or obstacle):
-            maker = FusedMaker(source, self.fields, buffers, self._as_written(watch, nothing))
+            maker = FusedMaker(source, self.fields, buffers, by_sample)
             if maker.stacks():
                 return Prepared(maker, Route("fused", notes), warm_up)
 
         how = f"given a list of samples: {obstacle}" if obstacle else "given a list of samples"
         notes.append(Note(name_callable(self.collate_fn), how))
-        reader = fused_reader(source, buffers, plain_reader(self.dataset))
-        per_sample = self._by_sample(reader, watch, nothing)
-        return Prepared(per_sample, Route("partly fused", notes), warm_up)
+        return Prepared(by_sample, Route("partly fused", notes), warm_up)
+
+    def _keeping(self) -> Keeping | None:
+        if self.shelves is None or not self.fuse or isinstance(self.dataset, IterableDataset):
+            return None
+        return Keeping(self.dataset, self.shelves)
 
     def _recognise(self) -> Recognition:
         if not self.fuse:
@@ -139,7 +146,7 @@ class Recipe:
         elif not self.batched:
             reason = "batch_size=None"
         else:
-            return recognise(self.dataset)
+            return recognise(self.dataset, self.shelves)
         note = Note(type(self.dataset).__name__, f"as written: {reason}")
         return Recognition(None, (), True, [note])
 
@@ -152,15 +159,17 @@ class Recipe:
                 return f"{name_callable(function)} was registered in default_collate_fn_map"
         return None
 
-    def _as_written(self, watch: Watch, stand_ins: Any) -> Maker:
+    def _as_written(self, watch: Watch, stand_ins: Any, read: Callable[[Any], Any] | None) -> Maker:
         if not isinstance(self.dataset, IterableDataset):
-            return self._by_sample(plain_reader(self.dataset), watch, stand_ins)
+            return self._by_sample(
+                plain_reader(self.dataset, read), watch, stand_ins, is_plain=read is None
+            )
         seeding = Seeding(self.dataset, shares_process=watch is iter)
         return StreamMaker(self, watch, stand_ins, seeding)
 
-    def _by_sample(self, reader: Reader, watch: Watch, stand_ins: Any) -> Maker:
+    def _by_sample(self, reader: Reader, watch: Watch, stand_ins: Any, *, is_plain: bool) -> Maker:
         seeding = Seeding(self.dataset, shares_process=watch is iter)
-        return SampleMaker(self, reader, watch, stand_ins, seeding)
+        return SampleMaker(self, reader, watch, stand_ins, seeding, is_plain=is_plain)
 
 
 def _meets_ours(kinds: type | tuple[type, ...]) -> bool:

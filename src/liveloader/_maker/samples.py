@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from .._adapters import reads_in_batches
+from .._adapters import file_of, reads_in_batches
 from .._fields import only_fields
 from .._messages import add_note, name_key, name_keys
 from .._randomness import mix
@@ -45,11 +45,16 @@ class SampleMaker:
         watch: Watch,
         stand_ins: AbstractContextManager[None],
         seeding: Seeding,
+        *,
+        is_plain: bool,
     ) -> None:
+        """Only where the reader `is_plain` may `__getitems__` take its place."""
         self._recipe, self._dataset, self._reader = recipe, recipe.dataset, reader
         self._watch, self._stand_ins, self._seeding = watch, stand_ins, seeding
         self._together = {
-            seeded: recipe.batched and reads_in_batches(recipe.dataset, in_any_order=seeded)
+            seeded: is_plain
+            and recipe.batched
+            and reads_in_batches(recipe.dataset, in_any_order=seeded)
             for seeded in (False, True)
         }
 
@@ -81,7 +86,7 @@ class SampleMaker:
 
     def _read_singly(self, task: Task) -> tuple[Any, list[int] | None, list[BadSample]]:
         """What to collate; its rows, unless they are just the task's keys; and the bad samples."""
-        items, read = reading = self._reader(task)
+        items, read, read_instead = reading = self._reader(task)
         edits = edits_by_row(task.patches) if task.patches else {}
 
         def read_row(row: int, place: int | None = None) -> Any:
@@ -91,7 +96,10 @@ class SampleMaker:
                 self._seeding.seed(task.seed, SAMPLE, position)
 
             def plainly() -> Any:
-                return read(items[row]) if place is None else self._dataset[_key(task, row)]
+                if place is None:
+                    return read(items[row])
+                key, position = _key(task, row), int(task.positions[place])
+                return self._dataset[key] if read_instead is None else read_instead(key, position)
 
             if row not in edits:
                 return plainly()
@@ -153,8 +161,9 @@ class SampleMaker:
                 samples.append(read(item))
             except Exception as error:
                 if self._recipe.on_error == "raise":
-                    key = name_key(_key(task, len(samples)))
-                    add_note(error, f"Raised while reading the sample at index {key}. {_WAY_OUT}")
+                    key = _key(task, len(samples))
+                    which = name_key(key) + self._whence(key, error)
+                    add_note(error, f"Raised while reading the sample at index {which}. {_WAY_OUT}")
                     raise
                 errors[len(samples)] = error.with_traceback(None)
                 samples.append(None)
@@ -163,12 +172,19 @@ class SampleMaker:
 
         rows = list(range(len(samples)))
         good = [row for row in rows if row not in errors]
-        bad = [BadSample(_key(task, row), f"{type(e).__name__}: {e}") for row, e in errors.items()]
+        failed = [(_key(task, row), error) for row, error in errors.items()]
+        bad = [
+            BadSample(key, f"{type(e).__name__}: {e}{self._whence(key, e)}") for key, e in failed
+        ]
         if self._recipe.on_error == "skip":
             return [samples[row] for row in good], good, bad
         for row, failure in errors.items():
             rows[row], samples[row] = _substitute(task, row, good, read_instead, failure)
         return samples, rows, bad
+
+    def _whence(self, key: Any, error: Exception) -> str:
+        path = file_of(self._dataset, key)
+        return "" if path is None or path in str(error) else f", from {path}"
 
 
 def _key(task: Task, row: int) -> Any:

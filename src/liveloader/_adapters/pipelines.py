@@ -1,0 +1,109 @@
+"""A fused pipeline that begins with steps on 8-bit images, and ends with a `Program`."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+
+from .._fusion import Program, Stored, within
+from .._pictures import Dice, Images, Picture, Space, Step, Steps, load_kernel
+from .._types import Array, Integers
+from .photos import Photos
+
+_CHUNK_BYTES = 4 << 20
+"""Images go through all steps a few at a time, so that they stay in the processor's cache."""
+_SHAPE = struct.Struct("<3I4x")
+_space = Space()
+
+
+class Pipeline:
+    def __init__(self, steps: Sequence[Step], shape: Sequence[int], ending: Program) -> None:
+        """`shape` is `[C, H, W]`, between the steps and the ending."""
+        fixed = next((n for n, step in enumerate(steps) if step.is_random()), len(steps))
+        self.beginning, self._rest = Steps(tuple(steps[:fixed])), Steps(tuple(steps[fixed:]))
+        self._shape, self._ending = shape, ending
+
+    def prepare(self) -> None:
+        for name in sorted({"arrange", *self.beginning.kernels(), *self._rest.kernels()}):
+            load_kernel(name)
+        self._ending.prepare()
+
+    def write(
+        self,
+        stored: Stored | Photos,
+        rows: Integers,
+        slots: Integers | None,
+        positions: Integers,
+        seed: int,
+        out: Array,
+    ) -> dict[int, Exception]:
+        """As `Program.write`. Gives the error of each slot whose image could not be read."""
+        rows, failures = within(rows, len(stored)), {}
+        slots = np.arange(len(rows)) if slots is None else slots
+        dice = Dice.of(seed, positions[slots])
+        while len(rows):
+            _space.reset()
+            if isinstance(stored, Stored):
+                images = self._from_memory(stored, rows)
+            else:
+                images = self._from_photos(stored, rows)
+            count = len(images.rows)
+            self._rest.apply(images, images.rows, Dice(dice.streams[:count]))
+            batch = Stored(images.batch(self._shape))
+            self._ending.write(batch, images.rows, slots[:count], positions, seed, out)
+            for row, error in images.failures.items():
+                named = (
+                    error if isinstance(stored, Stored) else stored.explained(int(rows[row]), error)
+                )
+                failures[int(slots[row])] = named
+            rows, slots, dice = rows[count:], slots[count:], Dice(dice.streams[count:])
+        return failures
+
+    def _begin(self, images: Images, rows: Integers) -> None:
+        if len(rows):
+            self.beginning.apply(images, rows, Dice(images.rows))
+
+    def _from_memory(self, stored: Stored, rows: Integers) -> Images:
+        """The first few rows, after the deterministic steps."""
+        count = -(-_CHUNK_BYTES // max(stored.array[0].size, int(np.prod(self._shape))))
+        images = Images.of_planes(stored.array, rows[:count], _space)
+        self._begin(images, images.rows)
+        return images
+
+    def _from_photos(self, photos: Photos, rows: Integers) -> Images:
+        """Likewise."""
+        pictures: list[Picture] = []
+        fresh: dict[int, tuple[str, str]] = {}
+        shelf, size, least = photos.shelf, 0, int(np.prod(self._shape))
+        for place, row in enumerate(rows.tolist()):
+            try:
+                identity = ("", "") if shelf is None else photos.identity(row)
+                kept = None if shelf is None else shelf.get(*identity, _space.take)
+                if kept is None:
+                    fresh[place] = identity
+                pictures.append(photos.open(row) if kept is None else _unpacked(kept))
+            except Exception as error:
+                pictures.append(error)
+            if (size := size + max(least, getattr(pictures[-1], "size", 0))) >= _CHUNK_BYTES:
+                break
+        images, places = Images.of_pictures(pictures, _space), np.array(list(fresh), np.int64)
+        self._begin(images, places)
+        if shelf is not None and fresh and not shelf.is_full:
+            for (place, identity), array in zip(fresh.items(), images.arrays(places), strict=True):
+                if place not in images.failures:
+                    shelf.put(*identity, _packed(array))
+        return images
+
+
+def _packed(array: Array) -> Array:
+    """The pixels, and then their shape."""
+    data = _space.take(array.size + _SHAPE.size)
+    data[: array.size] = array.reshape(-1)
+    _SHAPE.pack_into(data.data, array.size, *array.shape)
+    return data
+
+
+def _unpacked(data: Array) -> Array:
+    return data[: -_SHAPE.size].reshape(_SHAPE.unpack(data[-_SHAPE.size :].tobytes()))

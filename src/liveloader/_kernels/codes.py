@@ -1,0 +1,31 @@
+"""The numbers by which the picture kernels are told what to do. This imports no Numba.
+
+Each such kernel is `run(sources, targets, parameters, scratch)`. `sources` and `targets` have a row
+for each image, `parameters` has one of floats, and `scratch` is an address. Targets are contiguous.
+"""
+
+ADDRESS, HEIGHT, WIDTH, CHANNELS, Y_STEP, X_STEP, CHANNEL_STEP = range(7)
+"""The columns of an image's row. Steps are in bytes."""
+SLACK = 64
+"""The bytes after an image that a kernel may read, unless it is `arrange`."""
+
+CONSTANT, EDGE, REFLECT, SYMMETRIC = range(4)
+NEAREST, BILINEAR, BICUBIC, NEAREST_EXACT = range(4)
+PILLOW, TORCH = range(2)
+"""Whose arithmetic to follow. They round differently."""
+
+(
+    IDENTITY,
+    BRIGHTNESS,
+    CONTRAST,
+    INVERT,
+    POSTERIZE,
+    SOLARIZE,
+    SOLARIZE_ADD,
+    AUTOCONTRAST,
+    EQUALIZE,
+    SATURATION,
+    HUE,
+    SHARPNESS,
+) = range(12)
+"""Those up to EQUALIZE are tables of a channel's values."""

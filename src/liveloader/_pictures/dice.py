@@ -1,0 +1,52 @@
+"""Random numbers as a function of a seed, a sample's position and a step's place."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._randomness import GOLDEN, mix, scramble
+from .._types import Array, Integers
+
+
+class Dice(NamedTuple):
+    streams: Array
+    """One for each image."""
+    place: int = 0
+
+    @classmethod
+    def of(cls, seed: int, positions: Integers) -> Dice:
+        return cls(
+            scramble(positions.astype(np.uint64) * np.uint64(GOLDEN) + np.uint64(mix(seed, 7)))
+        )
+
+    def part(self, number: int) -> Dice:
+        """Independent dice, for one of the steps within a step."""
+        return Dice(self.streams, mix(self.place, number))
+
+    def roll(self, rows: Integers, count: int) -> Array:
+        """`[count, rows]` numbers from 0 up to 1. Another call gives the same ones."""
+        offsets = np.arange(count, dtype=np.uint64) * np.uint64(GOLDEN) + np.uint64(self.place)
+        numbers: Array = (scramble(self.streams[rows] + offsets[:, None]) >> 11) * 2.0**-53
+        return numbers
+
+
+def between(rolled: Array, bounds: tuple[float, float]) -> Array:
+    return bounds[0] + rolled * (bounds[1] - bounds[0])
+
+
+def below(rolled: Array, limit: int | Integers) -> Integers:
+    return (rolled * limit).astype(np.int64)
+
+
+def weighted(rolled: Array, weights: Array) -> Integers:
+    ends = np.cumsum(weights)
+    chosen: Integers = ends.searchsorted(rolled * ends[-1], "right")
+    return chosen
+
+
+def normal(first: Array, second: Array) -> Array:
+    """Box and Muller's."""
+    values: Array = np.sqrt(-2 * np.log1p(-first)) * np.cos(2 * np.pi * second)
+    return values

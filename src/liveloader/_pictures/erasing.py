@@ -1,0 +1,50 @@
+"""The erase family. It paints the finished batch, whatever its type, so it needs no kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from .._types import Array, Integers
+from .dice import Dice, below
+from .geometry import ATTEMPTS, tried_boxes
+
+
+@dataclass(frozen=True)
+class Erase:
+    odds: float
+    scale: tuple[float, float]
+    ratio: tuple[float, float]
+    fill: Array | Literal["pixels", "colour"]
+    """`[C, 1, 1]` values, or what gets a normal random number."""
+    counts: tuple[int, int] = (1, 1)
+    """The fewest and the most rectangles, which share the area."""
+
+    def __call__(self, batch: Array, slots: Integers, seed: int, positions: Integers) -> None:
+        """`positions` go with `slots`."""
+        dice = Dice.of(seed, positions)
+        for row, top, left, high, wide in self.boxes(batch.shape[2], batch.shape[3], dice):
+            patch = batch[slots[row], :, top : top + high, left : left + wide]
+            if isinstance(self.fill, str):
+                generator = np.random.default_rng([int(dice.streams[row]), top, left])
+                shape = patch.shape if self.fill == "pixels" else (len(patch), 1, 1)
+                patch[...] = generator.standard_normal(shape, np.float32)
+            else:
+                patch[...] = self.fill
+
+    def boxes(self, height: int, width: int, dice: Dice) -> Iterator[list[int]]:
+        rows, (fewest, most) = np.arange(len(dice.streams)), self.counts
+        gate, rolled = dice.roll(rows, 2)
+        counts = np.where(gate < self.odds, fewest + below(rolled, most - fewest + 1), 0)
+        for number in range(most):
+            rows = np.flatnonzero(counts > number)
+            rolled = dice.part(number).roll(rows, 2 * ATTEMPTS + 2)
+            high, wide = tried_boxes(rolled, height * width / counts[rows], self.scale, self.ratio)
+            fits = (high < height) & (wide < width)
+            first = fits.argmax(axis=0), np.arange(len(rows))
+            high, wide = high[first], wide[first]
+            top, left = below(rolled[-1], height - high + 1), below(rolled[-2], width - wide + 1)
+            yield from np.stack([rows, top, left, high, wide], axis=1)[fits[first]].tolist()

@@ -1,0 +1,91 @@
+"""Opening an encoded image as RGB, with Pillow's pixels, and by libjpeg-turbo where it can."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import io
+import struct
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._kernels.codes import SLACK
+from .._types import Array
+
+_FRAMES = (0xC0, 0xC1, 0xC2)
+"""Baseline, extended and progressive, with Huffman codes."""
+_SEGMENT, _FRAME = struct.Struct(">BBH"), struct.Struct(">BHHB")
+_START_OF_SCAN = 0xDA
+_CONTEXT_ROWS = 4
+"""Smooth upsampling of chroma looks at the next row of it."""
+
+
+@functools.cache
+def _decoder() -> Any:
+    try:
+        return importlib.import_module("simplejpeg").decode_jpeg
+    except ImportError:
+        return None
+
+
+class Jpeg(NamedTuple):
+    data: bytes
+    shape: tuple[int, int, int]
+    height_at: int
+
+    @property
+    def size(self) -> int:
+        return self.shape[0] * self.shape[1] * 3
+
+    def decode(self, out: Array, rows: int) -> None:
+        """Fill at least the first `rows` of `out`. libjpeg is told that the image ends there."""
+        data: Any = self.data
+        if rows + _CONTEXT_ROWS < self.shape[0]:
+            data = bytearray(data)
+            struct.pack_into(">H", data, self.height_at, rows + _CONTEXT_ROWS)
+        try:
+            _decoder()(data, "RGB", fastdct=False, fastupsample=False, buffer=out, strict=False)
+        except ValueError:
+            out[...] = _by_pillow(self.data)
+
+
+def open_picture(data: bytes) -> Array | Jpeg:
+    """Raises what Pillow would, unless the fault shows only in decoding."""
+    from PIL import Image
+
+    jpeg = _header(data) if _decoder() else None
+    limit = Image.MAX_IMAGE_PIXELS
+    return jpeg if jpeg and (limit is None or jpeg.size <= 3 * limit) else _by_pillow(data)
+
+
+def _header(data: bytes) -> Jpeg | None:
+    """None for all but a plain grey or colour JPEG that has its end, and so is not truncated."""
+    if not (data.startswith(b"\xff\xd8\xff") and data.endswith(b"\xff\xd9")):
+        return None
+    at, jpeg = 2, None
+    while at + _SEGMENT.size + _FRAME.size < len(data):
+        lead, marker, length = _SEGMENT.unpack_from(data, at)
+        if lead != 0xFF or marker == 0xFF:
+            break
+        if marker == _START_OF_SCAN:
+            return jpeg
+        if marker in _FRAMES:
+            bits, height, width, components = _FRAME.unpack_from(data, at + _SEGMENT.size)
+            if bits != 8 or components not in (1, 3) or not (height and width) or jpeg:
+                break
+            jpeg = Jpeg(data, (height, width, 3), at + _SEGMENT.size + 1)
+        at += 2 + length
+    return None
+
+
+def _by_pillow(data: bytes) -> Array:
+    from PIL import Image
+
+    with Image.open(io.BytesIO(data)) as opened:
+        image = opened.convert("RGB")
+    return with_slack(image.tobytes(), (image.height, image.width, 3))
+
+
+def with_slack(pixels: bytes, shape: tuple[int, ...]) -> Array:
+    return np.frombuffer(pixels + bytes(SLACK), np.uint8, len(pixels)).reshape(shape)
