@@ -230,6 +230,27 @@ def test_index_steps_on_images_of_any_size(tmp_path, t, mode):
         assert_same(fused(dataset), next(iter(TorchLoader(dataset, 99)))[0])
 
 
+@few
+@given(sides, sides, sides, sides, st.sampled_from([1, 3]))
+def test_kernels_stay_within_their_memory(height, width, new_height, new_width, channels):
+    """They work by address, where Numba's bounds checks see nothing."""
+    blocks, slack = [], _pictures.codes.SLACK
+
+    def fenced(space, size):
+        blocks.append(np.full(256 + size + slack + 4096, 0xA5, np.uint8))
+        return blocks[-1][256:][:size]
+
+    resize = v2.Resize((new_height, new_width), Mode.BICUBIC)
+    steps = v2.Pad(6, padding_mode="edge"), v2.GaussianBlur(13, 9), v2.RandAugment(6), resize
+    images = planes(height, width, channels).expand(8, -1, -1, -1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_pictures.Space, "take", fenced)
+        for own in (steps, [resize]):
+            fused(dataset_of(images, v2, "pil", *own))
+    assert all((block[:256] == 0xA5).all() and (block[-4096:] == 0xA5).all() for block in blocks)
+    assert blocks
+
+
 def test_a_samples_augmentation_depends_on_its_position_alone():
     steps = [
         *(make(v2) for make in RANDOM.values() if make is not RANDOM["crop first"]),

@@ -12,7 +12,7 @@ from .._pictures import Dice, Images, Picture, Space, Step, Steps, load_kernel
 from .._types import Array, Integers
 from .photos import Photos
 
-_CHUNK_BYTES = 4 << 20
+_CHUNK_BYTES = 10 << 20
 """Images go through all steps a few at a time, so that they stay in the processor's cache."""
 _SHAPE = struct.Struct("<3I4x")
 _space = Space()
@@ -86,7 +86,8 @@ class Pipeline:
                 pictures.append(photos.open(row) if kept is None else _unpacked(kept))
             except Exception as error:
                 pictures.append(error)
-            if (size := size + max(least, getattr(pictures[-1], "size", 0))) >= _CHUNK_BYTES:
+            size += least + getattr(pictures[-1], "size", 0)
+            if size >= _CHUNK_BYTES:
                 break
         images, places = Images.of_pictures(pictures, _space), np.array(list(fresh), np.int64)
         self._begin(images, places)

@@ -289,7 +289,8 @@ def _erase(step: Any, example: Any) -> tuple[list[Op], Any]:
     fill = _erase_fill(
         step, example, "pixels" if step.value is None or isinstance(step.value, str) else step.value
     )
-    return [Paint(Erase(step.p, tuple(step.scale), tuple(step.ratio), fill))], example
+    erase = Erase(step.p, tuple(step.scale), tuple(step.ratio), fill)
+    return [Paint(erase, erase.prepare)], example
 
 
 def _timm_erase(step: Any, example: Any) -> tuple[list[Op], Any]:
@@ -301,7 +302,7 @@ def _timm_erase(step: Any, example: Any) -> tuple[list[Op], Any]:
     low, high = np.exp(step.log_aspect_ratio).tolist()
     counts = step.min_count, step.max_count
     erase = Erase(step.probability, (step.min_area, step.max_area), (low, high), fill, counts)
-    return [Paint(erase)], example
+    return [Paint(erase, erase.prepare)], example
 
 
 _PAINTS: dict[str, Rule] = {

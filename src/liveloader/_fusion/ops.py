@@ -67,6 +67,7 @@ class Paint:
     """The erase family: `function(batch, slots, seed, positions)` writes over parts of images."""
 
     function: Callable[[Array, Integers, int, Integers], None]
+    prepare: Callable[[], None]
 
 
 Op: TypeAlias = Move | Convert | Paint

@@ -43,7 +43,7 @@ class Program:
 
     def prepare(self) -> None:
         for stage in self.stages:
-            if isinstance(stage, Sweep):
+            if not isinstance(stage, Convert):
                 stage.prepare()
 
     def write(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -13,7 +13,8 @@ from numba.extending import intrinsic
 
 from .simd import Emitter, operation
 
-ROWS_AT_ONCE, BYTES_AT_ONCE = 4, 32
+WIDE, NARROW = 32, 16
+"""The bytes that are weighted at once, and the other side of a block that is transposed."""
 _I8, _I32 = ir.IntType(8), ir.IntType(32)
 
 
@@ -47,24 +48,6 @@ def _splat(code: Emitter, value: Any, lanes: int) -> Any:
     return code.pick(one, [0] * lanes)
 
 
-def _weighted(
-    code: Emitter, lanes: int, read: Callable[[Any], Any], weights: Any, taps: Any, bits: Any
-) -> Any:
-    """The sum over taps of the bytes `read(tap)` by fixed-point weights, rounded and clamped."""
-    builder, wide = code.builder, ir.VectorType(_I32, lanes)
-    shift = builder.trunc(bits, _I32)
-    half = builder.lshr(builder.shl(_I32(1), shift), _I32(1))
-    total = cgutils.alloca_once_value(builder, _splat(code, half, lanes))
-    with _rolled(code, taps) as tap:
-        weight = _load(code, _I32, builder.add(weights, builder.mul(tap, tap.type(4))))
-        product = builder.mul(builder.zext(read(tap), wide), _splat(code, weight, lanes))
-        builder.store(builder.add(builder.load(total), product), total)
-    value = builder.ashr(builder.load(total), _splat(code, shift, lanes))
-    for bound, limit in (("smax", 0), ("smin", 255)):
-        value = code.call(f"llvm.{bound}.v{lanes}i32", wide, value, ir.Constant(wide, limit))
-    return builder.trunc(value, ir.VectorType(_I8, lanes))
-
-
 @contextlib.contextmanager
 def _rolled(code: Emitter, count: Any) -> Iterator[Any]:
     """A loop of one turn or more. It is short, so unrolling it would only add branches."""
@@ -86,34 +69,73 @@ def _rolled(code: Emitter, count: Any) -> Iterator[Any]:
 
 
 @operation
-def across_rgb(code: Emitter, source: Any, step: Any, out: Any, out_step: Any, *taps: Any) -> None:
-    """One output pixel of `ROWS_AT_ONCE` rows. It reads and writes a fourth byte, which is junk.
+def weigh_rows(
+    code: Emitter, source: Any, step: Any, out: Any, weights: Any, taps: Any, bits: Any
+) -> None:
+    """`WIDE` sums over `taps` rows, by fixed-point weights, rounded and clamped to bytes."""
+    builder, wide = code.builder, ir.VectorType(_I32, WIDE)
+    shift = builder.trunc(bits, _I32)
+    half = builder.lshr(builder.shl(_I32(1), shift), _I32(1))
+    total = cgutils.alloca_once_value(builder, _splat(code, half, WIDE))
+    with _rolled(code, taps) as tap:
+        weight = _load(code, _I32, builder.add(weights, builder.mul(tap, tap.type(4))))
+        row = _load(code, ir.VectorType(_I8, WIDE), builder.add(source, builder.mul(tap, step)))
+        product = builder.mul(builder.zext(row, wide), _splat(code, weight, WIDE))
+        builder.store(builder.add(builder.load(total), product), total)
+    value = builder.ashr(builder.load(total), _splat(code, shift, WIDE))
+    for bound, limit in (("smax", 0), ("smin", 255)):
+        value = code.call(f"llvm.{bound}.v{WIDE}i32", wide, value, ir.Constant(wide, limit))
+    _store(code, builder.trunc(value, ir.VectorType(_I8, WIDE)), out)
 
-    `taps` are the address of their weights, their number and their bits.
-    """
-    builder, pixels = code.builder, ir.VectorType(_I32, ROWS_AT_ONCE)
 
-    def in_row(address: Any, row_step: Any, row: int) -> Any:
-        return builder.add(address, builder.mul(row_step, row_step.type(row)))
+def _row(code: Emitter, first: Any, step: Any, number: int) -> Any:
+    return code.builder.add(first, code.builder.mul(first.type(number), step))
 
-    def read(tap: Any) -> Any:
-        column, at = ir.Constant(pixels, None), builder.add(source, builder.mul(tap, tap.type(3)))
-        for row in range(ROWS_AT_ONCE):
-            pixel = _load(code, _I32, in_row(at, step, row))
-            column = builder.insert_element(column, pixel, _I32(row))
-        return builder.bitcast(column, ir.VectorType(_I8, 4 * ROWS_AT_ONCE))
 
-    result = builder.bitcast(_weighted(code, 4 * ROWS_AT_ONCE, read, *taps), pixels)
-    for row in range(ROWS_AT_ONCE):
-        _store(code, builder.extract_element(result, _I32(row)), in_row(out, out_step, row))
+def _shuffle(code: Emitter, first: Any, second: Any, lanes: Sequence[int]) -> Any:
+    mask = ir.Constant(ir.VectorType(_I32, len(lanes)), list(lanes))
+    return code.builder.shuffle_vector(first, second, mask)
+
+
+def _transposed(code: Emitter, rows: list[Any]) -> list[Any]:
+    """Two square blocks side by side, each turned by itself. Four perfect shuffles do that."""
+    half = NARROW // 2
+    masks = [
+        [
+            block + start + n + side
+            for block in (0, NARROW)
+            for n in range(half)
+            for side in (0, WIDE)
+        ]
+        for start in (0, half)
+    ]
+    for _ in range(4):
+        rows = [
+            _shuffle(code, rows[n], rows[n + half], mask) for n in range(half) for mask in masks
+        ]
+    return rows
 
 
 @operation
-def down(code: Emitter, source: Any, step: Any, out: Any, *taps: Any) -> None:
-    """`BYTES_AT_ONCE` bytes of one output row."""
+def rows_to_strip(code: Emitter, source: Any, step: Any, strip: Any) -> None:
+    """`WIDE` rows of `NARROW` bytes become `NARROW` rows of `WIDE`, end to end."""
+    rows = [
+        _load(code, ir.VectorType(_I8, NARROW), _row(code, source, step, n)) for n in range(WIDE)
+    ]
+    pairs = [_shuffle(code, rows[n], rows[n + NARROW], range(WIDE)) for n in range(NARROW)]
+    for number, column in enumerate(_transposed(code, pairs)):
+        _store(code, column, _row(code, strip, strip.type(WIDE), number))
 
-    def read(tap: Any) -> Any:
-        at = code.builder.add(source, code.builder.mul(tap, step))
-        return _load(code, ir.VectorType(_I8, BYTES_AT_ONCE), at)
 
-    _store(code, _weighted(code, BYTES_AT_ONCE, read, *taps), out)
+@operation
+def strip_to_rows(code: Emitter, strip: Any, out: Any, step: Any) -> None:
+    """The inverse."""
+    places = [_row(code, strip, strip.type(WIDE), number) for number in range(NARROW)]
+    columns = [_load(code, ir.VectorType(_I8, WIDE), place) for place in places]
+    for number, pair in enumerate(_transposed(code, columns)):
+        for start in (0, NARROW):
+            _store(
+                code,
+                code.pick(pair, range(start, start + NARROW)),
+                _row(code, out, step, number + start),
+            )

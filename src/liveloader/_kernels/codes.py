@@ -7,7 +7,7 @@ for each image, `parameters` has one of floats, and `scratch` is an address. Tar
 ADDRESS, HEIGHT, WIDTH, CHANNELS, Y_STEP, X_STEP, CHANNEL_STEP = range(7)
 """The columns of an image's row. Steps are in bytes."""
 SLACK = 64
-"""The bytes after an image that a kernel may read, unless it is `arrange`."""
+"""The bytes after a source that a kernel may read, and after the last target that it may write."""
 
 CONSTANT, EDGE, REFLECT, SYMMETRIC = range(4)
 NEAREST, BILINEAR, BICUBIC, NEAREST_EXACT = range(4)

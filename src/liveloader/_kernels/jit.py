@@ -12,8 +12,17 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def kernel(function: F) -> F:
     """Compile `function` on first call, to run without the GIL, and keep the result on disk."""
+    return _compiled(function, nogil=True)
+
+
+def brief(function: F) -> F:
+    """Likewise, for work that is over sooner than another thread would give the GIL back."""
+    return _compiled(function, nogil=False)
+
+
+def _compiled(function: F, *, nogil: bool) -> F:
     # No parallel=True: its thread pool does not survive a fork.
-    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+    options = {"nogil": nogil, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
     try:
         return cast(F, numba.njit(cache=True, **options)(function))
     except RuntimeError:  # Numba found no folder that it may write to

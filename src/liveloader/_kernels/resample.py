@@ -1,14 +1,27 @@
-"""The resample family: antialiased resizing, across and then down, in fixed point."""
+"""The resample family: antialiased resizing, across and then down, in fixed point.
+
+Only sums down the columns vectorise, so the pass across works on transposed strips of rows.
+"""
 
 from __future__ import annotations
+
+import math
 
 import numpy as np
 
 from .._types import Array
-from .addresses import BYTES_AT_ONCE, ROWS_AT_ONCE, across_rgb, bytes_at, doubles_at, down, ints_at
+from .addresses import (
+    NARROW,
+    WIDE,
+    doubles_at,
+    ints_at,
+    rows_to_strip,
+    strip_to_rows,
+    weigh_rows,
+)
 from .codes import ADDRESS, BICUBIC, BILINEAR, CHANNELS, HEIGHT, NEAREST, PILLOW, WIDTH, Y_STEP
 from .jit import helper, kernel
-from .simd import copy_bytes
+from .simd import copy_bytes, prefetch_address
 
 _BITS = 22
 """Pillow's precision. torch takes the most at which its weights fit 16 bits."""
@@ -51,13 +64,13 @@ def _taps(length: int, size: int, kind: int, library: int, starts_at: int) -> tu
         return 1, _BITS
     step = length / size
     reach, inverse = max(step, 1.0) * (2.0 if kind == BICUBIC else 1.0), 1.0 / max(step, 1.0)
-    count = min(length, int(2 * reach) + 1)
+    count = min(length, math.ceil(2 * reach))
     starts, weights = ints_at(starts_at), ints_at(weights_at)
     exact, largest = doubles_at((weights_at + 4 * size * count + 7) & -8), 0.0
     for out in range(size):
         centre, total = (out + 0.5) * step, 0.0
         first, stop = max(0, int(centre - reach + 0.5)), int(centre + reach + 0.5)
-        start = min(first, length - count)
+        start = min(max(first, stop - count), length - count)
         starts[out] = start
         for pixel in range(start, start + count):
             weight = (
@@ -77,34 +90,45 @@ def _taps(length: int, size: int, kind: int, library: int, starts_at: int) -> tu
 
 
 @helper
-def _one(source_at: int, step: int, weights_at: int, count: int, bits: int) -> int:
-    source, weights, total = bytes_at(source_at), ints_at(weights_at), 1 << (bits - 1)
-    for tap in range(count):
-        total += source[tap * step] * weights[tap]
-    return min(max(total >> bits, 0), 255)
+def _rounded_up(size: int) -> int:
+    return (size + 63) & -64
 
 
 @helper
 def _across(
-    source: Array, out: int, out_step: int, size: int, kind: int, library: int, starts_at: int
+    source: Array, out: int, out_step: int, size: int, kind: int, library: int, free: int
 ) -> None:
-    height, step, channels = source[HEIGHT], source[Y_STEP], source[CHANNELS]
+    """`out` has room for `WIDE` rows at least, and `free` is the rest of the scratch."""
+    at, step, height, channels = source[ADDRESS], source[Y_STEP], source[HEIGHT], source[CHANNELS]
+    line = source[WIDTH] * channels
+    strip, result = free, free + WIDE * _rounded_up(line)
+    starts_at = result + WIDE * out_step
+    if height < WIDE:
+        for y in range(height):
+            copy_bytes(starts_at + y * line, at + y * step, line)
+        at, step, height, starts_at = starts_at, line, WIDE, starts_at + WIDE * _rounded_up(line)
     count, bits = _taps(source[WIDTH], size, kind, library, starts_at)
     starts, weights = ints_at(starts_at), starts_at + 4 * size
-    if channels == 3 and height >= ROWS_AT_ONCE:
-        for rows in range(0, height, ROWS_AT_ONCE):
-            y = min(rows, height - ROWS_AT_ONCE)  # the last ones overlap those before them
-            at, to = source[ADDRESS] + y * step, out + y * out_step
-            for x in range(size):
-                own = weights + 4 * count * x
-                across_rgb(at + 3 * starts[x], step, to + 3 * x, out_step, own, count, bits)
-        return
-    for y in range(height):
-        line = bytes_at(out + y * out_step)
+    for rows in range(0, height, WIDE):
+        y = min(rows, height - WIDE)  # the last ones overlap those before them
+        for i in range(0, line, NARROW):
+            rows_to_strip(at + y * step + i, step, strip + i * WIDE)
+        # Meanwhile the next rows are asked for from memory, a line of the cache at a time.
+        ahead, offset, lines = at + (y + WIDE) * step, 0, WIDE * (line // 64 + 2) // size + 1
         for x in range(size):
-            at, own = source[ADDRESS] + y * step + starts[x] * channels, weights + 4 * count * x
+            for _ in range(lines if y + WIDE < height else 0):
+                prefetch_address(ahead + offset)
+                offset += 64
+                if offset >= line + 64:
+                    ahead, offset = ahead + step, 0
             for channel in range(channels):
-                line[x * channels + channel] = _one(at + channel, channels, own, count, bits)
+                first, to = (
+                    strip + (starts[x] * channels + channel) * WIDE,
+                    result + (x * channels + channel) * WIDE,
+                )
+                weigh_rows(first, channels * WIDE, to, weights + 4 * count * x, count, bits)
+        for i in range(0, size * channels, NARROW):
+            strip_to_rows(result + i * WIDE, out + y * out_step + i, out_step)
 
 
 @helper
@@ -119,14 +143,8 @@ def _down(
     count, bits = _taps(height, size, kind, library, starts_at)
     for y in range(size):
         at, to = source + starts[y] * step, target[ADDRESS] + y * line
-        own = starts_at + 4 * (size + count * y)
-        if line >= BYTES_AT_ONCE:
-            for block in range(0, line, BYTES_AT_ONCE):
-                i = min(block, line - BYTES_AT_ONCE)
-                down(at + i, step, to + i, own, count, bits)
-        else:
-            for i in range(line):
-                bytes_at(to)[i] = _one(at + i, step, own, count, bits)
+        for i in range(0, line, WIDE):  # what spills over is written again later, or is slack
+            weigh_rows(at + i, step, to + i, starts_at + 4 * (size + count * y), count, bits)
 
 
 @kernel
@@ -135,10 +153,10 @@ def run(sources: Array, targets: Array, parameters: Array, scratch: int) -> None
     for n in range(len(sources)):
         source, target = sources[n], targets[n]
         kind, library = int(parameters[n, 0]), int(parameters[n, 1])
-        at, step = scratch, target[Y_STEP] + 4
-        taps_at = (scratch + source[HEIGHT] * step + 7) & -8
+        at, step = _rounded_up(scratch), _rounded_up(target[Y_STEP])
+        free = at + max(source[HEIGHT], WIDE) * step
         if source[WIDTH] == target[WIDTH]:
             at, step = source[ADDRESS], source[Y_STEP]
         else:
-            _across(source, at, step, target[WIDTH], kind, library, taps_at)
-        _down(at, step, source[HEIGHT], target, kind, library, taps_at)
+            _across(source, at, step, target[WIDTH], kind, library, free)
+        _down(at, step, source[HEIGHT], target, kind, library, free)

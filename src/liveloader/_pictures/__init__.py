@@ -8,8 +8,9 @@ from .colour import Adjust, Blur, Grey, Jitter
 from .dice import Dice, below, normal
 from .erasing import Erase
 from .geometry import Crop, Flip, Pad, Resize, ResizedCrop
-from .images import Images, Picture, Space, load_kernel
+from .images import Images, Picture, Space
 from .jpeg import Jpeg, open_picture, with_slack
+from .kernels import load_kernel
 from .policies import Action, Policy
 from .steps import Choice, Size, Step, Steps, maybe
 from .warps import Affine, Perspective, Sampling

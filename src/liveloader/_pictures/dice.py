@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from .._randomness import GOLDEN, mix, scramble
 from .._types import Array, Integers
+from .kernels import tables
+
+_place_within = functools.cache(mix)
 
 
 class Dice(NamedTuple):
@@ -23,12 +27,12 @@ class Dice(NamedTuple):
 
     def part(self, number: int) -> Dice:
         """Independent dice, for one of the steps within a step."""
-        return Dice(self.streams, mix(self.place, number))
+        return Dice(self.streams, _place_within(self.place, number))
 
     def roll(self, rows: Integers, count: int) -> Array:
         """`[count, rows]` numbers from 0 up to 1. Another call gives the same ones."""
-        offsets = np.arange(count, dtype=np.uint64) * np.uint64(GOLDEN) + np.uint64(self.place)
-        numbers: Array = (scramble(self.streams[rows] + offsets[:, None]) >> 11) * 2.0**-53
+        numbers = np.empty((count, len(rows)))
+        tables().roll(self.streams, rows, self.place, numbers)
         return numbers
 
 

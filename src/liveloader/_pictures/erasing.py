@@ -1,4 +1,4 @@
-"""The erase family. It paints the finished batch, whatever its type, so it needs no kernel."""
+"""The erase family. It paints the finished batch, whatever its type."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import numpy as np
 from .._types import Array, Integers
 from .dice import Dice, below
 from .geometry import ATTEMPTS, tried_boxes
+from .kernels import box_filler, tables
 
 
 @dataclass(frozen=True)
@@ -25,17 +26,26 @@ class Erase:
 
     def __call__(self, batch: Array, slots: Integers, seed: int, positions: Integers) -> None:
         """`positions` go with `slots`."""
-        dice = Dice.of(seed, positions)
-        for row, top, left, high, wide in self.boxes(batch.shape[2], batch.shape[3], dice):
-            patch = batch[slots[row], :, top : top + high, left : left + wide]
-            if isinstance(self.fill, str):
+        dice, bits = Dice.of(seed, positions), f"u{batch.itemsize}"
+        for boxes in self.boxes(batch.shape[2], batch.shape[3], dice):
+            if not isinstance(self.fill, str):
+                box_filler(batch.itemsize)(
+                    batch.view(bits), slots, boxes, self.fill.flatten().view(bits)
+                )
+                continue
+            for row, top, left, high, wide in boxes.tolist():
+                patch = batch[slots[row], :, top : top + high, left : left + wide]
                 generator = np.random.default_rng([int(dice.streams[row]), top, left])
                 shape = patch.shape if self.fill == "pixels" else (len(patch), 1, 1)
                 patch[...] = generator.standard_normal(shape, np.float32)
-            else:
-                patch[...] = self.fill
 
-    def boxes(self, height: int, width: int, dice: Dice) -> Iterator[list[int]]:
+    def prepare(self) -> None:
+        tables()
+        if not isinstance(self.fill, str):
+            box_filler(self.fill.itemsize)
+
+    def boxes(self, height: int, width: int, dice: Dice) -> Iterator[Integers]:
+        """Each image's first rectangle, then its second: row, top, left, height and width."""
         rows, (fewest, most) = np.arange(len(dice.streams)), self.counts
         gate, rolled = dice.roll(rows, 2)
         counts = np.where(gate < self.odds, fewest + below(rolled, most - fewest + 1), 0)
@@ -47,4 +57,4 @@ class Erase:
             first = fits.argmax(axis=0), np.arange(len(rows))
             high, wide = high[first], wide[first]
             top, left = below(rolled[-1], height - high + 1), below(rolled[-2], width - wide + 1)
-            yield from np.stack([rows, top, left, high, wide], axis=1)[fits[first]].tolist()
+            yield np.stack([rows, top, left, high, wide], axis=1)[fits[first]]

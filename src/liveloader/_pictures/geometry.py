@@ -120,9 +120,9 @@ def _resample(images: Images, rows: Integers, sizes: Any, filters: Any, library:
 
 def _passes(images: Images, rows: Integers, sizes: Any, parameters: Array) -> None:
     heights, widths = images.sizes(rows)
-    between_passes = heights * (3 * sizes[1] + 4)
-    # Taps: at most 4 for each pixel of the larger of input and output, and 1 more; 12 bytes each.
-    taps = 64 * (heights + widths + sizes[0] + sizes[1])
+    between_passes = (heights + 64) * (3 * sizes[1] + 64)
+    # Two strips of 32 rows; and at most 5 taps of 12 bytes for each pixel of the longer side.
+    taps = 256 * (heights + widths + sizes[0] + sizes[1] + 32)
     images.run("resample", rows, parameters, sizes, int((between_passes + taps).max()))
 
 

@@ -2,31 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._kernels import load
 from .._kernels.codes import ADDRESS, CHANNEL_STEP, CHANNELS, HEIGHT, SLACK, WIDTH, X_STEP, Y_STEP
 from .._types import Array, Integers
 from .jpeg import Jpeg
+from .kernels import load_kernel, tables
 
 Picture: TypeAlias = "Array | Jpeg | Exception"
 """An array is `[H, W, C]`, with `SLACK` readable bytes after it."""
 _BLOCK, _KEPT_BLOCKS = 16 << 20, 4
-_NO_PADDING = np.zeros(6)
 _BLANK = np.zeros(3 + SLACK, np.uint8)[:3].reshape(1, 1, 3)
-
-
-@functools.cache
-def load_kernel(name: str) -> Callable[[Array, Array, Array, int], None]:
-    nothing = np.empty((0, 7), np.int64)
-    module = load(name, lambda module: module.run(nothing, nothing, np.empty((0, 1)), 0))
-    run: Callable[[Array, Array, Array, int], None] = module.run
-    return run
 
 
 class Space(threading.local):
@@ -65,6 +55,8 @@ class Images:
         self.failures: dict[int, Exception] = {}
         """A failed image goes through the steps like any other, with pixels of no meaning."""
         self._encoded: list[tuple[int, Jpeg, Array]] = []
+        self._is_borrowed = False
+        """Whether some lie in the user's memory, which has no slack."""
         self._last: Array = _BLANK
         """What the last kernel wrote."""
         self._whole: Array | None = None
@@ -81,7 +73,7 @@ class Images:
         table[:] = 0, height, width, channels, y_step, x_step, channel_step
         table[:, ADDRESS] = planes.ctypes.data + rows * step
         images = cls(table, space, planes)
-        images.pack(images.rows)  # the user's memory has no slack
+        images._is_borrowed = True
         return images
 
     @classmethod
@@ -123,7 +115,7 @@ class Images:
         self.table[rows, CHANNELS], self.table[rows, CHANNEL_STEP], self._whole = channels, 0, None
 
     def pack(self, rows: Integers) -> None:
-        self.run("arrange", rows, np.tile(_NO_PADDING, (len(rows), 1)))
+        self.run("arrange", rows, np.zeros((len(rows), 6)))
 
     def run(
         self, kernel: str, rows: Integers, parameters: Array, sizes: Any = None, scratch: int = 0
@@ -132,23 +124,21 @@ class Images:
         if not len(rows):
             return
         self._decode()
-        sources = self.table[rows]
-        if kernel != "arrange" and (apart := _are_scattered(sources)).any():
-            self.pack(rows[apart])
-            sources = self.table[rows]
+        sources = self.table.take(rows, axis=0)
         targets = sources.copy()
         if sizes is not None:
             targets[:, HEIGHT], targets[:, WIDTH] = sizes
-        targets[:, X_STEP], targets[:, CHANNEL_STEP] = sources[:, CHANNELS], 1
-        targets[:, Y_STEP] = targets[:, WIDTH] * sources[:, CHANNELS]
-        lengths = targets[:, Y_STEP] * targets[:, HEIGHT]
-        ends = lengths.cumsum()
-        memory = self._space.take(int(ends[-1]))
-        targets[:, ADDRESS] = ends - lengths + memory.ctypes.data
+        size, is_scattered = tables().lay_out(sources, targets)
+        if kernel != "arrange" and (is_scattered or self._is_borrowed):
+            self.pack(self.rows if self._is_borrowed else rows)
+            sources = self.table.take(rows, axis=0)
+        memory = self._space.take(size)
+        targets[:, ADDRESS] += memory.ctypes.data
         working = self._space.take(scratch).ctypes.data if scratch else 0
         load_kernel(kernel)(sources, targets, np.ascontiguousarray(parameters, float), working)
         self.table[rows], self._last = targets, memory
         self._whole = memory if len(rows) == len(self.rows) else None
+        self._is_borrowed &= self._whole is None
 
     def _decode(self) -> None:
         for row, jpeg, array in self._encoded:
@@ -184,9 +174,3 @@ class Images:
             self.pack(self.rows)
         assert self._whole is not None
         return self._whole.reshape(-1, height, width, channels).transpose(0, 3, 1, 2)
-
-
-def _are_scattered(table: Integers) -> Array:
-    """Whether a row's bytes are anything but one run."""
-    scattered: Array = (table[:, X_STEP] != table[:, CHANNELS]) | (table[:, CHANNEL_STEP] != 1)
-    return scattered
