@@ -10,14 +10,17 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import psutil
+from torchvision.datasets import ImageFolder
 
 from liveloader import DataLoader
 
 from .data import cifar10, recipe
 from .harness import WORKERS, Options, TorchLoader
+from .pictures import photo_recipe, photo_root
 from .processes import ready_made
 
 _IMPORT = """
@@ -94,3 +97,18 @@ def memory(options: Options) -> None:
     ):
         first, later = _apart(_peaks, kind, workload)
         print(f"  {title:<46}{first:8.0f} MB{later:8.0f} MB", flush=True)
+    with photo_root(options) as root:
+        for title, cache in (("uncached", None), ("with a budget of 200 MB", "200MB")):
+            first, later = _apart(_photo_peaks, root, cache)
+            print(
+                f"  {f'Photos, liveloader, {title}':<46}{first:8.0f} MB{later:8.0f} MB", flush=True
+            )
+
+
+def _photo_peaks(root: Path, cache: str | None) -> tuple[float, float]:
+    loader = DataLoader(
+        ImageFolder(root, photo_recipe()), 64, True, num_workers=WORKERS, cache=cache
+    )
+    before = _megabytes()
+    peaks = [max(_megabytes() for _ in loader) for _ in range(10)]
+    return peaks[0] - before, max(peaks[1:]) - before

@@ -7,7 +7,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torchvision.datasets import ImageFolder
@@ -29,6 +28,8 @@ def photo_loaders(
     loaders: dict[str, Iterable[Any]] = {}
     if find_spec("ffcv"):
         # FFCV sets both thread counts on import, which would change the other contenders.
+        import numba
+
         threads = torch.get_num_threads(), numba.get_num_threads()
         for name, mode in (("FFCV, JPEG", "jpg"), ("FFCV, raw", "raw")):
             loaders[name] = _ffcv(_beton(dataset, scratch, mode, workers), *recipe)

@@ -172,10 +172,23 @@ class Shelf(Protocol):
     def put(self, sample: str, version: str, data: Array) -> None: ...
 
 
+class Work(NamedTuple):
+    """What is deterministic in making a sample: `finish(read(index))`."""
+
+    read: Callable[[Any], Any]
+    finish: Callable[[Any], Any]
+    identify: Callable[[Any], tuple[str, str]] | None
+    """Which sample an index is, and which version. None if it is cheap to read and see."""
+    depends_on: Any
+    """The objects whose attributes and code decide the result."""
+
+
 class Shelves(Protocol):
     run: str
 
     def shelf(self, description: str) -> Shelf: ...
+
+    def kept(self, work: Work) -> Callable[[Any], Any]: ...
 
 
 Maker: TypeAlias = Callable[[Any], Made]

@@ -10,9 +10,8 @@ import numpy as np
 
 from .._pictures import Action, Dice, Policy, Step, below, codes
 from .._types import Array, Integers
-from .parameters import sampling_of
-from .stock import Unrecognised
-from .transforms import V2, is_v2
+from .parameters import is_v2, sampling_of
+from .stock import V2, Unrecognised
 
 _ENHANCEMENTS = {
     "Brightness": codes.BRIGHTNESS,

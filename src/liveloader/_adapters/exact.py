@@ -14,10 +14,9 @@ import numpy as np
 
 from .._pictures import Adjust, Dice, Images, Resize, Space, Step, codes, with_slack
 from .forms import Kind, image_kind
-from .parameters import filter_of
+from .parameters import filter_of, is_v2
 from .pixel_rules import JITTERS
-from .stock import Unrecognised, stock_name
-from .transforms import V1, V2, is_v2
+from .stock import V1, V2, Unrecognised, stock_name
 
 Apply = Callable[[Any], Any]
 _WORTH_RESIZING = 128 * 128

@@ -5,10 +5,11 @@ from __future__ import annotations
 import numbers
 from typing import Any
 
+from torch import Tensor
+
 from .._pictures import Sampling, codes
 from .forms import Kind, image_kind
-from .stock import Unrecognised
-from .transforms import given_fill
+from .stock import V2, Unrecognised
 
 _FILTERS = {
     **dict.fromkeys(["nearest", 0], codes.NEAREST),
@@ -17,6 +18,28 @@ _FILTERS = {
     "nearest-exact": codes.NEAREST_EXACT,
 }
 """By torchvision's names and Pillow's numbers."""
+
+
+def is_v2(step: Any) -> bool:
+    return type(step).__module__.startswith(V2)
+
+
+def image_size(step: Any, example: Any) -> tuple[int, int]:
+    """The height and width of an image that `step` moves in the usual way."""
+    kind = image_kind(example)
+    # v1 drops the type of a tv_tensors.Image, or keeps it, depending on what it draws.
+    usual = kind in (Kind.TENSOR, Kind.PIL_IMAGE) or (kind is Kind.TV_IMAGE and is_v2(step))
+    if not usual or (isinstance(example, Tensor) and example.ndim != 3):
+        raise Unrecognised("its input is not an image that we handle")
+    return tuple(example.shape[1:]) if isinstance(example, Tensor) else example.size[::-1]  # type: ignore[return-value]
+
+
+def given_fill(step: Any, example: Any) -> Any:
+    if not is_v2(step):
+        return step.fill
+    if any(str(getattr(key, "__module__", "")).startswith("PIL.") for key in step._fill):
+        raise Unrecognised("its fill depends on the class of a PIL image")
+    return step._fill.get(type(example), step._fill.get("others"))
 
 
 def pair(values: Any) -> tuple[float, float]:

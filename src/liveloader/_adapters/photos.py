@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import io
@@ -11,6 +12,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
+import torch
 
 from .._pictures import Picture, Size, open_picture, with_slack
 from .._types import Array, Shelf
@@ -160,9 +162,12 @@ def file_identity(path: Any) -> tuple[str, str]:
 
 def decoding_settings() -> str:
     """All that decides the pixels beside a file and the steps' parameters."""
-    from PIL import Image, ImageFile
+    settings: list[Any] = [_versions(), torch.get_default_dtype()]
+    with contextlib.suppress(ImportError):
+        from PIL import Image, ImageFile
 
-    return f"{_versions()} {Image.MAX_IMAGE_PIXELS} {ImageFile.LOAD_TRUNCATED_IMAGES}"
+        settings += Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
+    return str(settings)
 
 
 @functools.cache

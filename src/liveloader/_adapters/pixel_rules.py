@@ -15,10 +15,11 @@ import torch
 from .. import _pictures as pictures
 from .._pictures import Step, Steps, codes, maybe
 from . import auto_augment, timm_steps
+from .containers import flatten
 from .forms import image_kind, planes_of
-from .parameters import fill_of, filter_of, library_of, pair, sampling_of
-from .stock import Unrecognised, stock_name
-from .transforms import V1, V2, converts, flatten, image_size, is_v2, paints, why_unknown
+from .parameters import fill_of, filter_of, image_size, is_v2, library_of, pair, sampling_of
+from .stock import V1, V2, Unrecognised, stock_name
+from .transforms import converts, paints, why_unknown
 
 Rule = Callable[[Any, Any], Step]
 """`rule(step, example)`"""

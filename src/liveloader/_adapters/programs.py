@@ -13,11 +13,12 @@ import torch
 from .._fusion import Program
 from .._pictures import Size, Step
 from .._randomness import undisturbed
+from .containers import flatten
 from .forms import Form, Kind
 from .pipelines import Pipeline
 from .pixel_rules import lower_pixels
 from .stock import Unrecognised
-from .transforms import flatten, lower, paints, why_unknown
+from .transforms import lower, paints, why_unknown
 
 _REMEMBERED = 64
 _ANY_SIZE = (520, 600)

@@ -13,11 +13,12 @@ from typing import Any
 
 from .._messages import name_callable
 from .chain import Chain
+from .containers import COMPOSES, contents, flatten
 from .exact import exact_step
 from .pixel_rules import why_unfused
 from .search import objects_in
 from .stock import Note
-from .transforms import COMPOSES, contents, flatten, why_unknown
+from .transforms import why_unknown
 
 _MAX_REBUILDS = 4
 

@@ -9,6 +9,7 @@ from torch.nn.modules import module as modules
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _LIBRARIES = ("torch.", "torchvision.", "timm.data.", "liveloader.")
+V1, V2 = "torchvision.transforms.transforms", "torchvision.transforms.v2"
 TORCH_DATASETS = "torch.utils.data.dataset"
 TRANSFORMED = "liveloader._datasets.transformed.TransformedDataset"
 FILES = "liveloader._files.dataset.FileDataset"

@@ -1,4 +1,4 @@
-"""Lowering torchvision's steps to ops.
+"""Lowering torchvision's index and table steps to ops.
 
 A rule works on an example image, and has torchvision itself transform it wherever that takes no
 random number. So fills, types and rejections are torchvision's own, and a map that does not
@@ -16,16 +16,12 @@ import torch
 from torch import Tensor
 
 from .._arrays import as_array
-from .._fusion import COLUMNS, ROWS, Convert, Move, Op, Paint
-from .._pictures import Erase
+from .._fusion import COLUMNS, ROWS, Convert, Move, Op
 from .._types import Integers
+from .erasing import PAINTS
 from .forms import Form, Kind, image_kind, planes_of
-from .registry import equivalent_step
-from .stock import Unrecognised, stock_name
-
-V1, V2 = "torchvision.transforms.transforms", "torchvision.transforms.v2"
-COMPOSES = (f"{V1}.Compose", f"{V2}._container.Compose")
-_SEQUENTIAL = "torch.nn.modules.container.Sequential"
+from .parameters import given_fill, image_size, is_v2
+from .stock import V1, V2, Unrecognised, stock_name
 
 Rule = Callable[[Any, Any], tuple[list[Op], Any]]
 """`rule(step, example)` gives the step's ops and an example of its output."""
@@ -38,28 +34,6 @@ class Lowered(NamedTuple):
     example: Any
     obstacle: str | None
     """Why the next step was not taken."""
-
-
-def flatten(transform: Any, *, translated: bool = False) -> list[Any]:
-    """The steps of a transform, with stock containers opened, and perhaps registered ones too."""
-    if transform is None:
-        return []
-    inner = contents(transform := equivalent_step(transform) if translated else transform)
-    if inner is None:
-        return [transform]
-    return [step for part in inner for step in flatten(part, translated=translated)]
-
-
-def contents(transform: Any) -> Sequence[Any] | None:
-    """What a stock container holds, or None for anything else."""
-    try:
-        name = stock_name(transform)
-    except Unrecognised:
-        return None
-    if name == _SEQUENTIAL:
-        return list(transform)
-    steps = transform.transforms if name in COMPOSES else None
-    return steps if isinstance(steps, list | tuple) and all(map(callable, steps)) else None
 
 
 def why_unknown(step: Any) -> str | None:
@@ -75,7 +49,7 @@ def _rule(step: Any) -> Rule | None:
         name = stock_name(step)
     except Unrecognised:
         return None
-    return _RULES.get(name) or _PAINTS.get(name)
+    return _RULES.get(name) or PAINTS.get(name)
 
 
 def converts(step: Any) -> bool:
@@ -83,7 +57,7 @@ def converts(step: Any) -> bool:
 
 
 def paints(step: Any) -> bool:
-    return _rule(step) in _PAINTS.values()
+    return _rule(step) in PAINTS.values()
 
 
 def lower(steps: Sequence[Any], like: Any) -> Lowered:
@@ -121,20 +95,6 @@ def _noise(like: Any) -> Any:
     return example
 
 
-def is_v2(step: Any) -> bool:
-    return type(step).__module__.startswith(V2)
-
-
-def image_size(step: Any, example: Any) -> tuple[int, int]:
-    """The height and width of an image that `step` moves in the usual way."""
-    kind = image_kind(example)
-    # v1 drops the type of a tv_tensors.Image, or keeps it, depending on what it draws.
-    usual = kind in (Kind.TENSOR, Kind.PIL_IMAGE) or (kind is Kind.TV_IMAGE and is_v2(step))
-    if not usual or (isinstance(example, Tensor) and example.ndim != 3):
-        raise Unrecognised("its input is not an image that we handle")
-    return tuple(example.shape[1:]) if isinstance(example, Tensor) else example.size[::-1]  # type: ignore[return-value]
-
-
 def _functional(step: Any) -> Any:
     from torchvision import transforms
 
@@ -163,14 +123,6 @@ def _padded(length: int, before: int, after: int, mode: Any) -> Integers:
         return np.concatenate([np.full(widths[0], -1), kept, np.full(widths[1], -1)])
     padded: Integers = np.pad(kept, widths, mode)
     return padded
-
-
-def given_fill(step: Any, example: Any) -> Any:
-    if not is_v2(step):
-        return step.fill
-    if any(str(getattr(key, "__module__", "")).startswith("PIL.") for key in step._fill):
-        raise Unrecognised("its fill depends on the class of a PIL image")
-    return step._fill.get(type(example), step._fill.get("others"))
 
 
 def _pad(step: Any, example: Any, padding: Any = None) -> tuple[list[Op], Any]:
@@ -270,46 +222,6 @@ def _normalize(step: Any, example: Any) -> tuple[list[Op], Any]:
     return _convert(step, example)
 
 
-def _erase_fill(step: Any, example: Any, values: Any) -> Any:
-    """`values` as the batch holds them. Text says what is random."""
-    image_size(step, example)
-    if not isinstance(example, Tensor):
-        raise Unrecognised("its input is not a tensor")
-    if isinstance(values, str):
-        if example.dtype not in (torch.float16, torch.float32, torch.float64):
-            raise Unrecognised(f"it writes random floats into {example.dtype}")
-        return values
-    fill = torch.tensor(values, dtype=torch.float32, device="cpu").reshape(-1, 1, 1)
-    return as_array(fill.to(example.dtype).expand(len(example), 1, 1))
-
-
-def _erase(step: Any, example: Any) -> tuple[list[Op], Any]:
-    if step.inplace and not example.is_floating_point():
-        raise Unrecognised("it may write into the dataset")
-    fill = _erase_fill(
-        step, example, "pixels" if step.value is None or isinstance(step.value, str) else step.value
-    )
-    erase = Erase(step.p, tuple(step.scale), tuple(step.ratio), fill)
-    return [Paint(erase, erase.prepare)], example
-
-
-def _timm_erase(step: Any, example: Any) -> tuple[list[Op], Any]:
-    fill = _erase_fill(
-        step, example, "pixels" if step.per_pixel else "colour" if step.rand_color else 0
-    )
-    if step.device != "cpu":
-        raise Unrecognised("it draws on another device")
-    low, high = np.exp(step.log_aspect_ratio).tolist()
-    counts = step.min_count, step.max_count
-    erase = Erase(step.probability, (step.min_area, step.max_area), (low, high), fill, counts)
-    return [Paint(erase, erase.prepare)], example
-
-
-_PAINTS: dict[str, Rule] = {
-    f"{V1}.RandomErasing": _erase,
-    f"{V2}._augment.RandomErasing": _erase,
-    "timm.data.random_erasing.RandomErasing": _timm_erase,
-}
 _ONLY_RETYPE = (
     "MaybePILToTensor",
     "PILToTensor",

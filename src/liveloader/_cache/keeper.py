@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from .._types import Array
+from .._types import Array, Work
 from .arena import Arena, Header, room_for
 from .homes import Folder, home_for
 from .options import Cache
+from .samples import KeptSamples
 
 
 def _digest(text: str) -> bytes:
@@ -54,6 +55,9 @@ class Keeper:
         """For the work that `description` spells out in full."""
         self._wanted.add(description)
         return Shelf(self, _digest(description).hex())
+
+    def kept(self, work: Work) -> KeptSamples:
+        return KeptSamples(work, self)
 
     def open(self) -> None:
         name = _digest("\n".join(sorted(self._wanted))).hex() if self._wanted else None

@@ -78,6 +78,7 @@ class Runtime:
         before = getattr(loader._options, name)
         loader._set_options(**{name: value})
         self.settings.edits = loader._options.edits
+        self.keeper(loader)  # a cache that is replaced gives its memory back
         if name == "negatives" and value is not before:
             try:
                 negative_recipe(loader)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import struct
 import sys
@@ -132,8 +133,7 @@ def unpack(data: Array) -> Any:
 def _tensor(name: str, tensor: Tensor) -> Tensor:
     if name not in _TV_TENSORS:
         return tensor
-    from torchvision import tv_tensors
-
+    tv_tensors = importlib.import_module("torchvision.tv_tensors")
     typed: Tensor = tensor.as_subclass(getattr(tv_tensors, name))
     return typed
 

@@ -20,7 +20,6 @@ import numpy as np
 from torch import Tensor
 
 from .._arrays import as_array, is_viewable
-from .photos import file_identity
 
 Parts: TypeAlias = dict[str, str]
 """A text for each value, by the path that leads to it."""
@@ -54,7 +53,8 @@ def _describe(value: Any) -> tuple[str, list[tuple[Any, Any]]]:
     """Its own text, and the values inside it."""
     kind = type(value)
     if isinstance(value, np.memmap) and value.filename:
-        return f"{file_identity(value.filename)} {value.offset} {value.shape} {value.strides}", []
+        place = value.filename, os.stat(value.filename).st_ctime_ns, value.offset
+        return f"{place} {value.shape} {value.strides}", []
     if isinstance(value, Tensor) and is_viewable(plain := value.detach().cpu()):
         return str(value.dtype), [("values", as_array(plain))]
     if isinstance(value, np.ndarray | np.generic):

@@ -1,0 +1,55 @@
+"""Keeping whole samples, for pipelines that run sample by sample."""
+
+from __future__ import annotations
+
+import hashlib
+import warnings
+from typing import Any
+
+from .._randomness import global_draws
+from .._types import Shelves, Work
+from .fingerprints import Fingerprint
+from .packing import Unpackable, pack, unpack
+
+
+class KeptSamples:
+    """Gives `work.finish(work.read(index))`, from the cache where it can."""
+
+    def __init__(self, work: Work, shelves: Shelves) -> None:
+        self._work, self._fingerprint = work, Fingerprint(work.depends_on)
+        self._shelf = shelves.shelf(f"samples {self._fingerprint.digest}")
+        self._is_usable = True
+
+    def __call__(self, index: Any) -> Any:
+        read, finish, identify, _ = self._work
+        if not self._is_usable:
+            return finish(read(index))
+        source = read(index) if identify is None else None
+        try:
+            identity = _by_content(index, source) if identify is None else identify(index)
+        except Unpackable as kind:
+            self._give_up(f"a sample holds {kind}")
+            return finish(source)
+        if (data := self._shelf.get(*identity)) is not None:
+            return unpack(data)
+        if self._shelf.is_full:
+            return finish(source if identify is None else read(index))
+        before = global_draws()
+        with self._fingerprint.watching():
+            sample = finish(source if identify is None else read(index))
+        try:
+            if global_draws() == before:
+                self._shelf.put(*identity, pack(sample))
+            else:
+                self._give_up("what was declared deterministic draws random numbers")
+        except Unpackable as kind:
+            self._give_up(f"a sample holds {kind}")
+        return sample
+
+    def _give_up(self, reason: str) -> None:
+        self._is_usable = False
+        warnings.warn(f"These samples are not cached, because {reason}.", stacklevel=2)
+
+
+def _by_content(index: Any, sample: Any) -> tuple[str, str]:
+    return repr(index), hashlib.sha256(pack(sample).data).hexdigest()
