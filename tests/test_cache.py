@@ -7,6 +7,7 @@ import signal
 import time
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from files import write_tar
@@ -208,6 +209,66 @@ def test_a_functions_code_closure_and_globals_are_parameters(cache):
     assert [first(step) for scope["offset"] in (1, 7)] == [2, 8]
 
 
+class Sized:
+    """It tidies its own parameters, once."""
+
+    def __init__(self, size):
+        self.size, self.options = size, {"fill": 0}
+
+    @torch.no_grad()
+    def __call__(self, value):
+        self.size = (self.size,) if isinstance(self.size, int) else self.size
+        self.options.setdefault("dtype", None)
+        return torch.full(self.size, self.options["fill"] + Sized.offset)
+
+    offset = 0
+
+
+register_transform(Sized, deterministic=True)
+
+
+def test_parameters_that_a_step_itself_has_changed_still_count(cache, monkeypatch):
+    def rows(step):
+        return next(
+            iter(DataLoader(TransformedDataset(torch.ones(4), step), 4, cache=cache))
+        ).tolist()
+
+    step = Sized(2)
+    assert [rows(Sized(1)), rows(step)] == [[[0]] * 4, [[0, 0]] * 4]
+    step.options["fill"] = 5
+    assert rows(step) == [[5, 5]] * 4
+    monkeypatch.setattr(Sized, "offset", 1)
+    assert rows(step) == [[6, 6]] * 4
+
+
+def test_tables_and_maps_are_parameters(cache, tmp_path):
+    def first(table):
+        dataset = TransformedDataset(
+            torch.ones(1), lambda x: float(np.array(table).sum()), deterministic=True
+        )
+        return next(iter(DataLoader(dataset, cache=cache))).item()
+
+    np.save(tmp_path / "a.npy", [[1], [2]])
+    assert list(map(first, np.load(tmp_path / "a.npy", mmap_mode="r"))) == [1, 2]
+    assert [first(pa.array([0] * 99 + [n] + [0] * 99)) for n in (3, 4)] == [3, 4]
+
+
+def test_a_change_in_mid_epoch_is_not_kept_under_the_old_parameters(cache):
+    step = Sized(1)
+    loader = DataLoader(TransformedDataset(torch.ones(6), step), cache=cache)
+    for _ in loader:
+        step.options["fill"] = 9
+    step.options["fill"] = 0
+    assert not torch.cat(list(loader)).any()
+
+
+def test_a_larger_budget_is_not_held_to_a_smaller_one(root, cache):
+    dataset = ImageFolder(root, v1.Compose(PIPELINES["fused"]))
+    small, large = (DataLoader(dataset, cache=Cache(size, cache.dir)) for size in ("20kB", "1MB"))
+    list(small), list(large)
+    assert kept(large) == COUNT
+
+
 def test_what_is_seldom_random_is_not_cached():
     private = random.Random(0)
     dataset = TransformedDataset(torch.zeros(200), lambda value: value + (private.random() < 0.01))
@@ -216,9 +277,10 @@ def test_what_is_seldom_random_is_not_cached():
     assert "no step is both" in loader.report()
 
 
-def test_a_false_declaration_is_vetoed():
+@pytest.mark.parametrize("source", [random, random.Random(0), np.random.default_rng(0)])
+def test_a_false_declaration_is_vetoed(source):
     dataset = TransformedDataset(
-        torch.zeros(200), lambda value: value + (random.random() < 0.01), deterministic=True
+        torch.zeros(200), lambda value: value + (source.random() < 0.01), deterministic=True
     )
     loader = DataLoader(dataset, 200, cache=True)
     with pytest.warns(UserWarning, match="draws random numbers"):

@@ -151,6 +151,30 @@ def test_truncated_images_load_if_pillow_is_told_to(tmp_path, monkeypatch):
     assert_like_torch(ImageFolder(tmp_path, EVALUATION))
 
 
+@pytest.mark.parametrize("lenient", [False, True])
+@pytest.mark.parametrize("height", [20, 67])
+def test_damaged_jpegs_give_what_pillow_makes_of_them(tmp_path, monkeypatch, lenient, height):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", lenient)
+    (tmp_path / "all").mkdir()
+    rng, image = np.random.default_rng(0), Image.fromarray(scene(67, 83))
+    kinds = [{}, {"progressive": True}, {"restart_marker_rows": 1}, {"subsampling": 0}]
+    for number in range(600):
+        data = bytearray(encoded(image, **kinds[number % 4]))
+        at = rng.integers(data.index(b"\xff\xda") + 14, len(data) - 4)
+        if number % 3 == 0:
+            del data[at:-2]
+        else:
+            data[at : at + 2] = 0xFF if number % 3 == 1 else rng.integers(256), rng.integers(256)
+        (tmp_path / "all" / f"{number}.jpg").write_bytes(data)
+    dataset = ImageFolder(tmp_path, v1.Compose([v1.CenterCrop((height, 83)), v1.PILToTensor()]))
+    ours, plain = (
+        DataLoader(dataset, 50, fuse=fuse, on_error="skip", max_errors=600)
+        for fuse in (True, False)
+    )
+    assert_same(list(ours), list(plain))
+    assert lenient or len(ours.report().bad_samples) > 20
+
+
 def test_a_crop_that_does_not_fit_names_the_file(tmp_path):
     dataset = ImageFolder(
         photo_folder(tmp_path, SIZES), v1.Compose([v1.RandomCrop(44), v1.ToTensor()])

@@ -49,7 +49,7 @@ def register_transform(
         )
     if not isinstance(deterministic, bool):
         raise TypeError(f"deterministic should be True or False, but got {deterministic!r}")
-    _transforms[cls] = _Transform(fn, deterministic)
+    _transforms[getattr(cls, "__func__", cls)] = _Transform(fn, deterministic)
 
 
 def equivalent_dataset(dataset: Any) -> Any:
@@ -84,4 +84,6 @@ def equivalent_step(step: Any) -> Any:
 
 
 def is_declared_deterministic(step: Any) -> bool:
-    return _registered(step).deterministic
+    """Itself, as a method, or as the function of torchvision's `Lambda`."""
+    inner = getattr(step, "lambd" if type(step).__name__ == "Lambda" else "__func__", None)
+    return _registered(step).deterministic or bool(inner and is_declared_deterministic(inner))

@@ -135,7 +135,7 @@ class Arena:
 
 
 def _checksum(key: bytes, data: Array) -> int:
-    """A CRC of each block's sum, which is ten times as quick as one of the bytes."""
+    """A CRC of the sums of its words by row and by column: far quicker than one of the bytes."""
     whole = len(data) - len(data) % _SUMMED
-    sums = data[:whole].view(np.uint64).reshape(-1, _SUMMED // 8).sum(axis=1)
-    return zlib.crc32(key + sums.tobytes() + data[whole:].tobytes())
+    words = data[:whole].view(np.uint64).reshape(-1, _SUMMED // 8)
+    return zlib.crc32(b"".join([key, *(words.sum(axis=n).data for n in (0, 1)), data[whole:].data]))

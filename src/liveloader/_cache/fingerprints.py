@@ -10,23 +10,31 @@ import functools
 import hashlib
 import marshal
 import os
+import pickle
+import random
 import sys
 import sysconfig
+import time
 import types
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 from torch import Tensor
 
 from .._arrays import as_array, is_viewable
+from .._randomness import GENERATORS, state_of
 
 Parts: TypeAlias = dict[str, str]
 """A text for each value, by the path that leads to it."""
 _SMALL = 32
 _OPAQUE = ("logging", "threading", "multiprocessing", "_thread", "tqdm", "_io")
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_REMEMBERED = 64
+_REMEMBERED, _WATCHED_RUNS = 64, 2
+_QUICK_SECONDS = 0.003
+"""Objects that take no longer to look through are checked again before each sample is kept."""
+_GENERATOR = "a generator at "
 
 
 def parts_of(root: Any) -> Parts:
@@ -53,8 +61,14 @@ def _describe(value: Any) -> tuple[str, list[tuple[Any, Any]]]:
     """Its own text, and the values inside it."""
     kind = type(value)
     if isinstance(value, np.memmap) and value.filename:
-        place = value.filename, os.stat(value.filename).st_ctime_ns, value.offset
+        whole: Any = value
+        while isinstance(whole.base, np.ndarray):
+            whole = whole.base
+        start = value.offset + value.ctypes.data - whole.ctypes.data
+        place = value.filename, os.stat(value.filename).st_ctime_ns, start, value.dtype
         return f"{place} {value.shape} {value.strides}", []
+    if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
+        return _GENERATOR + _hash(repr(sorted(parts_of(state_of(value)).items())).encode()), []
     if isinstance(value, Tensor) and is_viewable(plain := value.detach().cpu()):
         return str(value.dtype), [("values", as_array(plain))]
     if isinstance(value, np.ndarray | np.generic):
@@ -71,7 +85,10 @@ def _describe(value: Any) -> tuple[str, list[tuple[Any, Any]]]:
             if isinstance(value, dict)
             else list(enumerate(items))
         )
-        return f"{kind.__name__} of {len(value)}", inside
+        return f"{kind.__name__} of {len(value)}", [
+            *inside,
+            *getattr(value, "__dict__", {}).items(),
+        ]
     if isinstance(value, types.CodeType):
         return f"{value.co_code.hex()} {value.co_names}", [("constants", value.co_consts)]
     if isinstance(value, types.ModuleType | type | types.FunctionType | types.BuiltinFunctionType):
@@ -86,8 +103,12 @@ def _describe(value: Any) -> tuple[str, list[tuple[Any, Any]]]:
     inside = [("class", kind), *getattr(value, "__dict__", {}).items(), *_slots(value)]
     if kind.__module__.startswith("PIL.") and hasattr(value, "tobytes"):
         return _hash(value.tobytes()), inside
-    text = repr(value) if len(inside) == 1 else ""
-    return "" if " at 0x" in text else text, inside
+    if len(inside) > 1:
+        return "", inside
+    try:  # all of it lies in compiled code. The pickle is only ever compared
+        return _hash(pickle.dumps(value)), inside
+    except Exception:
+        return "" if " at 0x" in repr(value) else repr(value), inside
 
 
 def _slots(value: Any) -> Iterator[tuple[str, Any]]:
@@ -114,11 +135,10 @@ def _describe_code(value: Any) -> tuple[str, list[tuple[Any, Any]]]:
             ("keywords", value.__kwdefaults__),
         ]
     if not is_main and (file is None or file.startswith((*_INSTALLED, "<frozen"))):
+        is_wrapper = "<locals>" in title or hasattr(value, "__wrapped__")
         package = sys.modules.get(getattr(module, "__name__", "").partition(".")[0])
         changed = os.path.getmtime(file) if file and os.path.exists(file) else ""
-        return f"{title} {getattr(package, '__version__', '')} {changed}", inside * (
-            "<locals>" in title
-        )
+        return f"{title} {getattr(package, '__version__', '')} {changed}", inside * is_wrapper
     if is_module:  # the user's own, whose functions may be called and whose settings may be read
         return title, [(name, each) for name, each in vars(value).items() if name[:2] != "__"]
     if isinstance(value, type):
@@ -139,29 +159,63 @@ def _names(code: types.CodeType) -> Iterator[str]:
             yield from _names(constant)
 
 
-class Fingerprint:
-    """A digest that ignores what the code itself changes, such as a count of its calls."""
+class _History:
+    """What is known of the objects that had one digest."""
 
-    _own_changes: dict[str, set[str]] = {}  # noqa: RUF012
-    _known: list[tuple[Parts, str]] = []  # noqa: RUF012
+    def __init__(self, parts: Parts) -> None:
+        self.digest = _hash(repr(sorted(parts.items())).encode("utf-8", "backslashreplace"))
+        self.states = [parts]
+        """As they were, and as their first runs left them."""
+        self.restless: set[str] = set()
+        """The paths that both of those runs changed."""
+        self.draws = False
+
+    def fits(self, parts: Parts) -> bool:
+        return any(
+            all(_is_within(path, self.restless) for path in _differences(state, parts))
+            for state in self.states
+        )
+
+    def add(self, before: Parts, after: Parts) -> None:
+        changed = set(_differences(before, after))
+        self.draws |= any(
+            after.get(path, "").startswith(_GENERATOR) for path in changed & before.keys()
+        )
+        if len(self.states) == _WATCHED_RUNS:
+            self.restless = changed & set(_differences(*self.states))
+        self.states.append(after)
+
+
+_histories: deque[_History] = deque(maxlen=_REMEMBERED)
+
+
+class Fingerprint:
+    """A digest that ignores what the code changes at every run, such as a count of its calls."""
 
     def __init__(self, root: Any) -> None:
+        started = time.thread_time()
         self._root, parts = root, parts_of(root)
-        for earlier, digest in self._known:
-            own = self._own_changes.get(digest, set())
-            if all(_is_within(path, own) for path in _differences(earlier, parts)):
-                self.digest = digest
-                return
-        self.digest = _hash(repr(sorted(parts.items())).encode("utf-8", "backslashreplace"))
-        self._known[:] = [(parts, self.digest), *self._known[:_REMEMBERED]]
+        self._is_quick = time.thread_time() - started < _QUICK_SECONDS
+        if (history := next((each for each in _histories if each.fits(parts)), None)) is None:
+            _histories.appendleft(history := _History(parts))
+        self._history, self.digest = history, history.digest
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        """Surrounds a run of the code. The first shows what it changes."""
-        before = None if self.digest in self._own_changes else parts_of(self._root)
-        yield
-        if before is not None:
-            self._own_changes[self.digest] = set(_differences(before, parts_of(self._root)))
+    @property
+    def draws(self) -> bool:
+        """Whether the code was seen to draw from a generator that it holds."""
+        return self._history.draws
+
+    def run(self, code: Callable[[], Any]) -> tuple[Any, bool]:
+        """Its result, and whether the digest still held when it began."""
+        history = self._history
+        is_watched = len(history.states) <= _WATCHED_RUNS
+        if not (is_watched or self._is_quick):
+            return code(), True
+        holds = history.fits(before := parts_of(self._root))
+        result = code()
+        if is_watched and holds:
+            history.add(before, parts_of(self._root))
+        return result, holds
 
 
 def _differences(first: Mapping[str, str], second: Mapping[str, str]) -> Iterator[str]:

@@ -60,7 +60,8 @@ class Folder:
     def _is_worth_keeping(self, arena: Arena) -> bool:
         """Starting again is the only way to win back the room of stale entries."""
         header = arena.header()
-        return header is not None and 4 * header.retired <= self.budget
+        is_too_large = header is not None and header.entries and header.end > self.budget
+        return header is not None and 4 * header.retired <= self.budget and not is_too_large
 
     def make_room(self, arena: Arena, end: int, size: int) -> bool:
         """By deleting the arenas that nobody uses, oldest first. This needs the lock."""
@@ -90,7 +91,8 @@ class Memory(Folder):
     """
 
     def open(self, name: str, held: Arena | None) -> Arena:
-        link, title = os.path.join(self.path, name), f"liveloader-{name}"
+        title = f"liveloader-{name}-{self.budget}-"
+        link = os.path.join(self.path, title)
         published = None
         with contextlib.suppress(OSError):
             if os.readlink(os.readlink(link)).startswith(f"/memfd:{title}"):

@@ -17,6 +17,7 @@ from .._types import Array
 
 _LENGTH = struct.Struct("<Q")
 _SEQUENCES = {"tuple": tuple, "list": list}
+_OF_FILES = ("filename", "format")
 _TV_TENSORS = ("Image", "Mask", "Video")
 
 
@@ -72,6 +73,7 @@ def pack(sample: Any) -> Array:
                 palette,
                 blob(value.tobytes()),
                 metadata(value.info),
+                metadata({name: getattr(value, name, None) for name in _OF_FILES}),
             ]
         raise Unpackable(f"a {kind.__name__}")
 
@@ -119,11 +121,12 @@ def unpack(data: Array) -> Any:
         if kind == "image":
             from PIL import Image
 
-            mode, size, palette, length, info = rest
+            mode, size, palette, length, info, origin = rest
             image = Image.frombytes(mode, tuple(size), blob(length).data)
             if palette:
                 image.putpalette(palette[1], palette[0])
             image.info = value(info)
+            vars(image).update(value(origin))
             return image
         return array(*rest) if kind == "array" else array(*rest)[()]
 

@@ -35,13 +35,14 @@ class KeptSamples:
         if self._shelf.is_full:
             return finish(source if identify is None else read(index))
         before = global_draws()
-        with self._fingerprint.watching():
-            sample = finish(source if identify is None else read(index))
+        sample, holds = self._fingerprint.run(
+            lambda: finish(source if identify is None else read(index))
+        )
         try:
-            if global_draws() == before:
-                self._shelf.put(*identity, pack(sample))
-            else:
+            if global_draws() != before or self._fingerprint.draws:
                 self._give_up("what was declared deterministic draws random numbers")
+            elif holds:
+                self._shelf.put(*identity, pack(sample))
         except Unpackable as kind:
             self._give_up(f"a sample holds {kind}")
         return sample

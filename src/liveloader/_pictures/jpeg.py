@@ -13,8 +13,9 @@ import numpy as np
 from .._kernels.codes import SLACK
 from .._types import Array
 
-_FRAMES = (0xC0, 0xC1, 0xC2)
-"""Baseline, extended and progressive, with Huffman codes."""
+_PROGRESSIVE, _RESTARTS = 0xC2, 0xDD
+_FRAMES = (0xC0, 0xC1, _PROGRESSIVE)
+_ROWS_LEFT_OVER = "extraneous bytes before marker 0xd9"
 _SEGMENT, _FRAME = struct.Struct(">BBH"), struct.Struct(">BHHB")
 _START_OF_SCAN = 0xDA
 _CONTEXT_ROWS = 4
@@ -32,7 +33,8 @@ def _decoder() -> Any:
 class Jpeg(NamedTuple):
     data: bytes
     shape: tuple[int, int, int]
-    height_at: int
+    height_at: int | None
+    """Where the header has it, if the rows come in one run, so that decoding can stop early."""
 
     @property
     def size(self) -> int:
@@ -41,13 +43,15 @@ class Jpeg(NamedTuple):
     def decode(self, out: Array, rows: int) -> None:
         """Fill at least the first `rows` of `out`. libjpeg is told that the image ends there."""
         data: Any = self.data
-        if rows + _CONTEXT_ROWS < self.shape[0]:
+        if self.height_at is not None and rows + _CONTEXT_ROWS < self.shape[0]:
             data = bytearray(data)
             struct.pack_into(">H", data, self.height_at, rows + _CONTEXT_ROWS)
         try:
-            _decoder()(data, "RGB", fastdct=False, fastupsample=False, buffer=out, strict=False)
-        except ValueError:
-            out[...] = _by_pillow(self.data)
+            _decoder()(data, "RGB", fastdct=False, fastupsample=False, buffer=out, strict=True)
+        except ValueError as error:
+            # Any other complaint is of damage, and what becomes of that is for Pillow to say.
+            if data is self.data or not str(error).endswith(_ROWS_LEFT_OVER):
+                out[...] = _by_pillow(self.data)
 
 
 def open_picture(data: bytes) -> Array | Jpeg:
@@ -63,13 +67,15 @@ def _header(data: bytes) -> Jpeg | None:
     """None for all but a plain grey or colour JPEG that has its end, and so is not truncated."""
     if not (data.startswith(b"\xff\xd8\xff") and data.endswith(b"\xff\xd9")):
         return None
-    at, jpeg = 2, None
+    at, jpeg, components, is_one_run = 2, None, 0, True
     while at + _SEGMENT.size + _FRAME.size < len(data):
         lead, marker, length = _SEGMENT.unpack_from(data, at)
         if lead != 0xFF or marker == 0xFF:
             break
+        is_one_run &= marker not in (_PROGRESSIVE, _RESTARTS)
         if marker == _START_OF_SCAN:
-            return jpeg
+            is_one_run &= data[at + _SEGMENT.size] == components
+            return jpeg if is_one_run or jpeg is None else jpeg._replace(height_at=None)
         if marker in _FRAMES:
             bits, height, width, components = _FRAME.unpack_from(data, at + _SEGMENT.size)
             if bits != 8 or components not in (1, 3) or not (height and width) or jpeg:
