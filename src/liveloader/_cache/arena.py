@@ -29,7 +29,8 @@ _ALIGNMENT = 64
 """At least as many spare bytes follow each record's data."""
 _RETIRED = bytes(16)
 _BYTES_PER_BUCKET, _MAX_BUCKETS = 2048, 1 << 22
-_SUMMED = 4096
+_SUMS = 1021
+"""A prime, so that words or pages that have changed places fall into other sums."""
 
 
 class Header(NamedTuple):
@@ -135,7 +136,7 @@ class Arena:
 
 
 def _checksum(key: bytes, data: Array) -> int:
-    """A CRC of the sums of its words by row and by column: far quicker than one of the bytes."""
-    whole = len(data) - len(data) % _SUMMED
-    words = data[:whole].view(np.uint64).reshape(-1, _SUMMED // 8)
-    return zlib.crc32(b"".join([key, *(words.sum(axis=n).data for n in (0, 1)), data[whole:].data]))
+    """A CRC of the sums of every so-many-th word, which is far quicker than one of the bytes."""
+    whole = len(data) - len(data) % (8 * _SUMS)
+    sums = data[:whole].view(np.uint64).reshape(-1, _SUMS).sum(axis=0)
+    return zlib.crc32(key + sums.tobytes() + data[whole:].tobytes())
