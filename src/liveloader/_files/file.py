@@ -7,13 +7,17 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from .._randomness import on_main_thread
 from .._types import Integers
 
 _ALWAYS_CHECKED = 8
 _PAUSE = 30
 """After checking many files, go on for this many times as long before checking again."""
-_QUICK_CHECK, _HICCUP = 5e-3, 1e-4
-"""In seconds. A read that comes this much later than usual left time to rewrite a file."""
+_QUICK_CHECK, _HICCUP, _THREAD_HICCUP = 5e-3, 1e-4, 2e-3
+"""In seconds. A read that comes a hiccup later than usual left time to rewrite a file.
+
+Worker threads take turns at the GIL, so their reads come far less evenly.
+"""
 
 
 class File(NamedTuple):
@@ -69,7 +73,8 @@ class Watch:
     def check(self, rows: Integers, files_of: Callable[[Integers], Integers]) -> None:
         few, now = min(len(rows), len(self._files)) <= _ALWAYS_CHECKED, time.perf_counter()
         interval, self._last = now - self._last, now
-        is_late = interval > self._usual + _HICCUP and self._cost < _QUICK_CHECK
+        hiccup = _HICCUP if on_main_thread() else _THREAD_HICCUP
+        is_late = interval > self._usual + hiccup and self._cost < _QUICK_CHECK
         self._usual = min(interval, 1.05 * self._usual + 1e-6)
         if few or is_late or now >= self._due:
             for number in set(files_of(rows).tolist()):

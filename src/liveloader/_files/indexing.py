@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import time
@@ -13,6 +14,7 @@ from .cache import Busy, Cache
 from .decoding import Types
 from .entries import Entry
 from .file import File
+from .memory import trim_heap
 
 _MAX_THREADS = 8
 _QUIET_SECONDS = 2.0
@@ -66,11 +68,15 @@ def entries_of(
     missing = [number for number, entry in found.items() if entry is None]
 
     def make(number: int, progress: Progress, blocking: bool) -> Entry:
-        return cache.make(files[number], targets[number], progress.advance, wait=blocking)
+        entry = cache.make(files[number], targets[number], progress.advance, wait=blocking)
+        if pyarrow := sys.modules.get("pyarrow"):  # its allocator keeps memory for each thread
+            with contextlib.suppress(AttributeError):  # another thread is still importing it
+                pyarrow.default_memory_pool().release_unused()
+        return entry
 
     made = dict(in_threads(make, missing, far=any(file.is_remote for file in files)))
-    if made and (pyarrow := sys.modules.get("pyarrow")):
-        pyarrow.default_memory_pool().release_unused()
+    if made:
+        trim_heap()
     return {number: entry or made[number] for number, entry in found.items()}
 
 

@@ -49,6 +49,12 @@ def _libc() -> Any:
     return libc
 
 
+def trim_heap() -> None:
+    """Give freed memory back to the system, which glibc does not do by itself."""
+    if sys.platform == "linux" and hasattr(_libc(), "malloc_trim"):
+        _libc().malloc_trim(0)
+
+
 def _window(address: int, length: int, item: str) -> Any:
     """What NumPy takes for an array with an item that starts at every byte."""
     interface = {"data": (address, True), "shape": (length,), "strides": (1,), "typestr": item}
