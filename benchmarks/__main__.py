@@ -5,7 +5,7 @@ from pathlib import Path
 
 from liveloader import DataLoader
 
-from . import accuracy, files, footprint, fused, live, pictures, processes, sampling
+from . import accuracy, files, footprint, fused, live, pictures, processes, ranks, sampling
 from .data import cifar10, recipe
 from .harness import Options, hardware
 
@@ -26,6 +26,7 @@ USUAL = [
     sampling.negatives,
     files.files,
     files.opening,
+    ranks.ranks,
     footprint.startup,
     footprint.memory,
 ]

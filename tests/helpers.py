@@ -121,7 +121,11 @@ def printed(error):
 def start_script(folder, text, **options):
     script = folder / "script.py"
     script.write_text(textwrap.dedent(text))
-    env = {**os.environ, "PYTHONPATH": str(TESTS), **options.pop("env", {})}
+    env = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(map(str, (TESTS, TESTS.parent / "src"))),
+        **options.pop("env", {}),
+    }
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     command = [*options.pop("prefix", []), sys.executable, str(script)]
     return subprocess.Popen(command, env=env, cwd=folder, **pipes, **options)

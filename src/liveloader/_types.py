@@ -103,6 +103,15 @@ class Task(NamedTuple):
     negatives: Candidates | None = None
     group_size: int = 0
     """Where the keys come in groups of one identity, within which a substitute should stay."""
+    rank: int = 0
+    """Whose share of the positions it holds."""
+    is_filler: bool = False
+    """Whether its keys only repeat another rank's, so that all take a step."""
+
+    @property
+    def batch_number(self) -> int:
+        """Tells it from every other batch of the epoch, on any rank."""
+        return self.stop + (self.rank << 44)
 
 
 class Lane(NamedTuple):
@@ -266,8 +275,8 @@ class Settings:
     def drop_last(self) -> bool:
         return self.batch_sampler is not None and self.batch_sampler.drop_last
 
-    def batches_of(self, samples: int) -> int:
-        whole, rest = divmod(max(0, samples), self.batch_size)
+    def batches_of(self, samples: int, world_size: int = 1) -> int:
+        whole, rest = divmod(max(0, samples), self.batch_size * world_size)
         return whole + (rest > 0 and not self.drop_last)
 
 

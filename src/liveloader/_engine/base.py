@@ -8,8 +8,8 @@ from .._plan import Plan
 from .._types import Cursor, Keys, Made, Settings
 from .._workers import Workers
 
-Delivery: TypeAlias = tuple[Made, Keys, int]
-"""What was made, the keys of its real rows, and the size that it was padded to."""
+Delivery: TypeAlias = tuple[Made, Keys, int, bool]
+"""What was made, its keys, the size that it was padded to, and whether all of it is padding."""
 
 
 @dataclass(slots=True, eq=False)
@@ -26,6 +26,8 @@ class Progress:
     cursor: Cursor = Cursor()  # noqa: RUF009 (it is immutable)
     base_seed: int | None = None
     pipe_seed: int | None = None
+    shared_seed: int | None = None
+    """What the ranks had agreed on when the epoch began, in place of `seed`."""
     errors: int = 0
     """The samples skipped or substituted."""
     end: Cursor | None = None

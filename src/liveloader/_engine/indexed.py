@@ -57,7 +57,7 @@ class IndexedEngine(Engine):
         self._plan.order.forget(progress.cursor.position)
         self.prefetch()
         made = job.result()
-        return made, task.keys if made.keys is None else made.keys, task.pad_to
+        return made, task.keys if made.keys is None else made.keys, task.pad_to, task.is_filler
 
     def _circumstances(self) -> tuple[object, ...]:
         settings = self._settings
@@ -91,7 +91,9 @@ class IndexedEngine(Engine):
             if changes is None
             else [self._reads(job).intersection(changes) for job in self._window]
         )
-        if changes is None or any(changes[index] for indices in touched for index in indices):
+        # A step's other shares are part of its cut too.
+        concerned = [changes or ()] if self._plan.rank.world_size > 1 else touched
+        if changes is None or any(changes[index] for indices in concerned for index in indices):
             self._replan()  # an exclusion moves every later cut
             self.prefetch()
             return

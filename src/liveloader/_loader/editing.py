@@ -6,14 +6,14 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import torch
 from torch.utils.data import _DatasetKind
 
 from .._adapters import open_sample, part_finder
-from .._arrays import numbers_of
+from .._arrays import check_weights, numbers_of
 from .._edits import Layer, check_count
 from .._fields import TARGET, with_field
 from .._keys import as_indices
@@ -37,13 +37,17 @@ _LAYERS: dict[str | None, tuple[Layer, ...]] = {
 }
 
 
+Commit: TypeAlias = Callable[[], None]
 _MAX_ALONE = 256
 _FETCH = -1
 """In the place of an epoch, for the seeds of `fetch`."""
 
 
 class Editor:
-    """Checks values against a sample of the dataset, or of each part of a `ConcatDataset`."""
+    """Checks values against a sample of the dataset, or of each part of a `ConcatDataset`.
+
+    The methods that edit only check, and give a function that stores the edit.
+    """
 
     def __init__(self) -> None:
         self._fetches = itertools.count()
@@ -57,16 +61,16 @@ class Editor:
 
     def replace(
         self, loader: DataLoader[Any], given: Any, values: Any, field: Any, before: bool | None
-    ) -> None:
+    ) -> Commit:
         indices, length, single = _checked(loader, given, "replace")
         how = (aim_values, loader._options.label_field, field, before)
-        self._put(loader, how, indices, [values] if single else values, length)
+        return self._put(loader, how, indices, [values] if single else values, length)
 
-    def relabel(self, loader: DataLoader[Any], given: Any, labels: Any) -> None:
+    def relabel(self, loader: DataLoader[Any], given: Any, labels: Any) -> Commit:
         indices, length, single = _checked(loader, given, "relabel")
         if single or getattr(labels, "ndim", None) == 0 or isinstance(labels, (int, float, str)):
             labels = [labels] * len(indices)
-        self._put(loader, (aim_labels, loader._options.label_field), indices, labels, length)
+        return self._put(loader, (aim_labels, loader._options.label_field), indices, labels, length)
 
     def _put(
         self,
@@ -75,11 +79,11 @@ class Editor:
         indices: Integers,
         values: Any,
         length: int,
-    ) -> None:
+    ) -> Commit:
         """`how` is a function that gives an aim, and its arguments after the templates."""
         check_count(values, len(indices))
         if not len(indices):
-            return
+            return _nothing
         dataset, writes = loader.dataset, []
         for part, its_indices, its_values in self._by_part(dataset, indices, values):
             if (part, how) not in self._aims:
@@ -93,9 +97,13 @@ class Editor:
                 if len(its_indices) > _MAX_ALONE:
                     raise
                 writes += _one_by_one(dataset, how, its_indices, its_values)
-        with loader._options.edits.lock:
-            for aim, its_indices, arrays in writes:
-                loader._options.edits.put(aim.place, its_indices, arrays, length, aim.hidden)
+
+        def commit() -> None:
+            with loader._options.edits.lock:
+                for aim, its_indices, arrays in writes:
+                    loader._options.edits.put(aim.place, its_indices, arrays, length, aim.hidden)
+
+        return commit
 
     def _by_part(
         self, dataset: Any, indices: Integers, values: Any
@@ -108,18 +116,21 @@ class Editor:
         groups = np.split(order, np.flatnonzero(np.diff(parts[order])) + 1)
         return [(int(parts[rows[0]]), indices[rows], _picked(values, rows)) for rows in groups]
 
-    def exclude(self, loader: DataLoader[Any], given: Any) -> None:
+    def exclude(self, loader: DataLoader[Any], given: Any) -> Commit:
         indices, length, _ = _checked(loader, given, "exclude")
-        if len(indices):
-            loader._options.edits.exclude(indices, length)
+        return (
+            functools.partial(loader._options.edits.exclude, indices, length)
+            if len(indices)
+            else _nothing
+        )
 
-    def revert(self, loader: DataLoader[Any], given: Any, what: str | None) -> None:
+    def revert(self, loader: DataLoader[Any], given: Any, what: str | None) -> Commit:
         if what not in _LAYERS:
             raise ValueError(f"what should be one of {list(_LAYERS)}, but got {what!r}")
         indices = _checked(loader, given, "revert", or_below=loader._options.edits.length)[0]
-        loader._options.edits.revert(indices, _LAYERS[what])
+        return functools.partial(loader._options.edits.revert, indices, _LAYERS[what])
 
-    def reweight(self, loader: DataLoader[Any], given: Any, weights: Any) -> None:
+    def reweight(self, loader: DataLoader[Any], given: Any, weights: Any) -> Commit:
         sampler = sampler_of(loader)
         if not is_weighted(sampler):
             raise TypeError(
@@ -133,11 +144,13 @@ class Editor:
         if numbers.ndim and numbers.shape not in ((len(indices),), (len(indices), 1)):
             raise ValueError(f"got {len(indices)} indices but weights of shape {numbers.shape}")
         if not len(indices):
-            return
+            return _nothing
         if (last := indices.max()) >= len(sampler.weights):
             raise IndexError(f"index {last} is beyond the sampler's {len(sampler.weights)} weights")
         numbers = np.broadcast_to(numbers.reshape(-1).astype(np.float64), indices.shape)
-        loader._runtime.weights.put(sampler, indices, numbers, loader._options.edits.excluded())
+        check_weights(numbers, "weights", indices, all_of_them=False)
+        excluded = loader._options.edits.excluded()
+        return functools.partial(loader._runtime.weights.put, sampler, indices, numbers, excluded)
 
     def fetch(self, loader: DataLoader[Any], given: Any, before: bool, edited: bool) -> list[Any]:
         indices = _checked(loader, given, "fetch")[0]
@@ -164,8 +177,12 @@ class Editor:
             else:
                 read = functools.partial(dataset.__getitem__, index)
                 sample = edited_sample(dataset, index, own, read)
-            samples.append(_detached(sample))
+            samples.append(detached(sample))
         return samples
+
+
+def _nothing() -> None:
+    pass
 
 
 def _checked(
@@ -213,17 +230,17 @@ def _picked(values: Any, rows: Integers) -> Any:
     return values[rows] if hasattr(values, "ndim") else [values[row] for row in rows]
 
 
-def _detached(value: Any) -> Any:
+def detached(value: Any, *, to_cpu: bool = False) -> Any:
     """A copy that shares no tensor, array or image with the dataset."""
     if isinstance(value, torch.Tensor):
-        return value.clone()
+        return value.detach().to("cpu", copy=True) if to_cpu else value.clone()
     if isinstance(value, dict | list):
         value = copy.copy(value)
         for key in list(value) if isinstance(value, dict) else range(len(value)):
-            value[key] = _detached(value[key])
+            value[key] = detached(value[key], to_cpu=to_cpu)
         return value
     if isinstance(value, tuple):
-        values = tuple(map(_detached, value))
+        values = tuple(detached(each, to_cpu=to_cpu) for each in value)
         return type(value)(*values) if hasattr(value, "_fields") else values
     copies = isinstance(value, np.ndarray) or str(type(value).__module__).startswith("PIL.")
     return value.copy() if copies else value

@@ -16,6 +16,7 @@ from .._workers import Processes
 from . import datapipes
 from .crew import Crew, start_crew
 from .iterator import Epoch
+from .ranks import rank_in
 
 if TYPE_CHECKING:
     from .loader import DataLoader
@@ -42,7 +43,11 @@ def sampler_of(loader: DataLoader[Any]) -> Any:
 
 
 def new_progress(
-    loader: DataLoader[Any], epoch: int, seed: int | None, length: int | None = None
+    loader: DataLoader[Any],
+    epoch: int,
+    seed: int | None,
+    shared_seed: int | None,
+    length: int | None = None,
 ) -> Progress:
     """An epoch that has not begun. This draws nothing."""
     plan, settings = None, loader._runtime.settings
@@ -53,15 +58,18 @@ def new_progress(
     elif isinstance(loader.dataset, IterableDataset) and loader.batch_size is not None:
         settings.batch_sampler = BatchSampler([], loader.batch_size, loader.drop_last)
     if not isinstance(loader.dataset, IterableDataset):
-        order_seed = None if seed is None else mix(seed, epoch, _ORDER)
-        sampler, runtime = sampler_of(loader), loader._runtime
+        sampler, runtime, rank = sampler_of(loader), loader._runtime, rank_in(loader)
+        common_seed = shared_seed if seed is None else seed
+        order_seed = None if common_seed is None else mix(common_seed, epoch, _ORDER)
         order: Order
         if stock is not None and (arranger := arranger_of(sampler)):
-            order = Arranged(runtime.grouping(loader), arranger, order_seed, settings)
+            order = Arranged(
+                runtime.grouping(loader), arranger, order_seed, settings, rank.world_size
+            )
         else:
             order = order_of(sampler, order_seed, length, runtime.weights, grouped=grouped)
-        plan = Plan(order, settings, loader.dataset)
-    return Progress(epoch, seed, settings, plan, loader.num_workers)
+        plan = Plan(order, settings, loader.dataset, rank)
+    return Progress(epoch, seed, settings, plan, loader.num_workers, shared_seed=shared_seed)
 
 
 def begin_epoch(loader: DataLoader[Any], progress: Progress, kept: Crew | None) -> Epoch:
@@ -71,11 +79,14 @@ def begin_epoch(loader: DataLoader[Any], progress: Progress, kept: Crew | None) 
             f"timeout={loader.timeout} needs workers to wait for: "
             "pass num_workers > 0, or timeout == 0"
         )
+    team, is_dealt = loader._runtime.team, bool(loader._options.distributed)
     if progress.seed is not None:
-        rank = 0 if progress.plan is None else rank_of(sampler_of(loader))
+        rank = 0 if progress.plan is None or is_dealt else rank_of(sampler_of(loader))
         progress.base_seed = mix(progress.seed, progress.epoch, _SAMPLES, rank)
         if datapipes.is_shuffled_by_seed(loader.dataset):
             progress.pipe_seed = mix(progress.seed, progress.epoch, _PIPE)
+    elif progress.base_seed is None and progress.shared_seed is not None:
+        progress.base_seed = mix(progress.shared_seed, progress.epoch, _SAMPLES)
     elif progress.base_seed is None:
         _draw_as_torch(loader, progress)
     assert progress.base_seed is not None
@@ -84,7 +95,11 @@ def begin_epoch(loader: DataLoader[Any], progress: Progress, kept: Crew | None) 
         plan.seed, plan.seeded = progress.base_seed, progress.seed is not None
         plan.pad_last, plan.on_error = loader._options.pad_last, loader._options.on_error
         plan.follow(progress.cursor)  # it may raise, and is best done before any fork
-    crew = _crew_for(loader, progress, progress.base_seed, kept)
+    if loader._options.distributed is True and not team.has_met:
+        team.compare_orders(progress)
+    # Or the workers of all ranks would draw the same numbers.
+    seed = mix(progress.base_seed, plan.rank.number) if plan and is_dealt else progress.base_seed
+    crew = _crew_for(loader, progress, seed, kept)
 
     engine: Engine
     if plan is None:
@@ -93,7 +108,7 @@ def begin_epoch(loader: DataLoader[Any], progress: Progress, kept: Crew | None) 
         if isinstance(crew.inline_maker, StreamMaker):
             crew.inline_maker.begin(engine.task(0))
     else:
-        engine = IndexedEngine(progress, crew.workers, in_order=loader.in_order)
+        engine = IndexedEngine(progress, crew.workers, in_order=loader.in_order or is_dealt)
     engine.prefetch()
     return Epoch(
         progress,
@@ -103,6 +118,7 @@ def begin_epoch(loader: DataLoader[Any], progress: Progress, kept: Crew | None) 
         loader._options.max_errors,
         functools.partial(_stream_length, loader.dataset, settings),
         loader._IterableDataset_len_called,
+        functools.partial(team.warn_if_waiting, "by the end of the epoch"),
     )
 
 

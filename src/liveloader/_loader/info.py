@@ -24,14 +24,30 @@ class BatchInfo:
     """
 
     # Neither a tuple nor a dataclass, since trainers would move those to their device.
-    __slots__ = ("_indices", "_keys", "_mask", "_negatives", "_place", "_size", "epoch", "position")
+    __slots__ = (
+        "_indices",
+        "_keys",
+        "_mask",
+        "_negatives",
+        "_place",
+        "_real",
+        "_size",
+        "epoch",
+        "position",
+    )
 
     def __init__(
-        self, keys: Keys, pad_to: int, progress: Progress, negatives: Integers | None = None
+        self,
+        keys: Keys,
+        pad_to: int,
+        progress: Progress,
+        negatives: Integers | None = None,
+        is_filler: bool = False,
     ) -> None:
         self.epoch, self.position = progress.epoch, progress.cursor.position
         self._place = progress, progress.cursor
         self._keys, self._size = keys, max(pad_to, len(keys))
+        self._real = 0 if is_filler else len(keys)
         self._indices: Any = None
         self._mask: torch.Tensor | None = None
         self._negatives: list[torch.Tensor | None] = _NO_NEGATIVES
@@ -64,7 +80,7 @@ class BatchInfo:
     def mask(self) -> torch.Tensor:
         """True for each real row, and false for padding. On the CPU."""
         if self._mask is None:
-            self._mask = torch.from_numpy(np.arange(self._size) < len(self._keys))
+            self._mask = torch.from_numpy(np.arange(self._size) < self._real)
         return self._mask
 
     @property
@@ -90,7 +106,7 @@ class BatchInfo:
         return None, {name: getattr(self, name) for name in self.__slots__ if name != "_place"}
 
     def __repr__(self) -> str:
-        padding = self._size - len(self._keys)
+        padding = self._size - self._real
         return (
             f"BatchInfo(epoch={self.epoch}, position={self.position}, "
             f"indices={name_keys(self._keys)}{f', padding={padding}' if padding else ''})"

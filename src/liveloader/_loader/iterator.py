@@ -30,6 +30,7 @@ class Epoch(NamedTuple):
     """torch's answer to `len`, for when the engine has none."""
     promised_samples: int | None
     """The length that an iterable dataset gave to `len(loader)`."""
+    at_end: Callable[[], None]
 
 
 class LoaderIterator(_BaseDataLoaderIter):
@@ -55,7 +56,7 @@ class LoaderIterator(_BaseDataLoaderIter):
             if delivery is None:
                 self._finish()
                 raise StopIteration
-            made, keys, pad_to = delivery
+            made, keys, pad_to, is_filler = delivery
             if made.bad_samples:
                 self._count_errors(made)
             if made.size or not made.bad_samples:
@@ -64,7 +65,7 @@ class LoaderIterator(_BaseDataLoaderIter):
         self._num_yielded += 1
         self.overtaken = False
         journal.batches += 1
-        journal.samples += made.size
+        journal.samples += 0 if is_filler else made.size
         journal.waited += time.perf_counter() - started
         if epoch.promised_samples is not None and self._num_yielded > epoch.promised_samples:
             warnings.warn(
@@ -75,9 +76,8 @@ class LoaderIterator(_BaseDataLoaderIter):
             )
         if not epoch.with_info:
             return made.batch if made.negatives is None else tuple(made.batch)
-        if made.negatives is None:
-            return made.batch, BatchInfo(keys, pad_to, epoch.progress)
-        return *made.batch, BatchInfo(keys, pad_to, epoch.progress, made.negatives)
+        info = BatchInfo(keys, pad_to, epoch.progress, made.negatives, is_filler)
+        return (made.batch, info) if made.negatives is None else (*made.batch, info)
 
     def __len__(self) -> int:
         progress = self.epoch.progress
@@ -107,7 +107,7 @@ class LoaderIterator(_BaseDataLoaderIter):
 
     def _finish(self) -> None:
         progress, crew = self.epoch.progress, self.epoch.crew
-        if not (self.finished or crew.workers.closed):
+        if has_ended := not (self.finished or crew.workers.closed):
             progress.end = progress.cursor
             for reference in self._elders:
                 if (elder := reference()) is not None:
@@ -115,6 +115,8 @@ class LoaderIterator(_BaseDataLoaderIter):
         self.finished = True
         if not crew.persistent:
             crew.workers.close()
+        if has_ended:
+            self.epoch.at_end()
 
     # The names by which code written for torch reaches the workers.
 

@@ -41,6 +41,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         with_info: True adds an `info` to what is yielded, which is a `BatchInfo`.
         pad_last: True gives every batch the same size, by repeating its last row. `info.mask`
             marks the real ones.
+        distributed: True deals one plan over the ranks of `torch.distributed`, and
+            `(rank, world_size)` does so without it. `batch_size` is then per rank.
         on_error: What becomes of a sample that raises: "raise", "skip", which shortens its batch,
             or "substitute", which puts another sample of the epoch in its place.
         max_errors: How many samples an epoch may skip or substitute before it raises.
@@ -55,6 +57,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     negatives: Negatives | None
     with_info: bool
     pad_last: bool
+    distributed: bool | tuple[int, int]
     on_error: OnError
     max_errors: int
     label_field: int | str | None
@@ -89,6 +92,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         negatives: Negatives | None = None,
         with_info: bool = False,
         pad_last: bool = False,
+        distributed: bool | tuple[int, int] = False,
         on_error: OnError = "raise",
         max_errors: int = 100,
         label_field: int | str | None = None,
@@ -120,6 +124,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             negatives=negatives,
             with_info=with_info,
             pad_last=pad_last,
+            distributed=distributed,
             on_error=on_error,
             max_errors=max_errors,
             label_field=label_field,
@@ -140,9 +145,11 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def _start_afresh(self, next_epoch: int, weights: Weights | None = None) -> None:
         # Most of the library, which a mere import need not pay for.
         from .identities import check_fit
+        from .ranks import check_dealable
         from .runtime import Runtime
 
         check_fit(self)
+        check_dealable(self)
         runtime = Runtime(self._options.edits, next_epoch, weights)
         vars(self).update(_runtime=runtime, _iterator=None)
 
@@ -179,28 +186,36 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
                 augmenting it. False delivers the values as given. It must be stated if the
                 dataset is seen to be augmented at random.
         """
-        self._runtime.editor.replace(self, indices, values, field, before_transform)
+        self._runtime.team.edit(self, "replace", indices, values, field, before_transform)
 
     def relabel(self, indices: Any, labels: Any) -> None:
         """Deliver these labels, as given, from the next batch on. One label may serve for all."""
-        self._runtime.editor.relabel(self, indices, labels)
+        self._runtime.team.edit(self, "relabel", indices, labels)
 
     def exclude(self, indices: Any) -> None:
         """Leave these samples out from the next batch on. Batches close up over them."""
-        self._runtime.editor.exclude(self, indices)
+        self._runtime.team.edit(self, "exclude", indices)
 
     def revert(
         self, indices: Any, what: Literal["values", "labels", "exclusion"] | None = None
     ) -> None:
         """Undo the edits of these samples: all of them, or those of one kind."""
-        self._runtime.editor.revert(self, indices, what)
+        self._runtime.team.edit(self, "revert", indices, what)
 
     def reweight(self, indices: Any, weights: Any) -> None:
         """Draw these samples with these weights from the next batch on. One may serve for all.
 
         It needs torch's `WeightedRandomSampler`, whose own `weights` are left as they are.
         """
-        self._runtime.editor.reweight(self, indices, weights)
+        self._runtime.team.edit(self, "reweight", indices, weights)
+
+    def sync(self) -> None:
+        """Under `distributed=True`, apply all ranks' edits everywhere, and check that they agree.
+
+        Every rank must call it at the same step. Where two edit one sample, the higher rank wins.
+        Otherwise edits apply at once, and this does nothing.
+        """
+        self._runtime.team.sync(self)
 
     def fetch(self, indices: Any, before_transform: bool = False, edited: bool = True) -> list[Any]:
         """Read these samples in this process, outside the epoch. They are the caller's."""

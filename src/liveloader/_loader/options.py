@@ -24,6 +24,7 @@ class Options(NamedTuple):
     negatives: Negatives | None
     with_info: bool
     pad_last: bool
+    distributed: bool | tuple[int, int]
     on_error: OnError
     max_errors: int
     label_field: int | str | None
@@ -34,6 +35,8 @@ def checked(loader: Any, name: str, value: Any) -> Any:
     """What to store for an option."""
     if name == "edits":
         return _edits(loader, value)
+    if name == "distributed" and not isinstance(value, bool):
+        return _rank(value)
     if name == "cache" and value is not None:
         from .._cache import as_cache
 
@@ -65,6 +68,16 @@ def checked(loader: Any, name: str, value: Any) -> Any:
     ):
         raise ValueError(f"label_field should be a position or a key, but got {value!r}")
     return value
+
+
+def _rank(given: Any) -> tuple[int, int]:
+    is_pair = isinstance(given, tuple | list) and len(given) == 2
+    if is_pair and all(isinstance(n, int | np.integer) for n in given) and 0 <= given[0] < given[1]:
+        return int(given[0]), int(given[1])
+    raise ValueError(
+        "distributed should be True, False or (rank, world_size), with the rank below the world "
+        f"size, but got {given!r}"
+    )
 
 
 def _check_negatives(loader: Any, negatives: Any) -> None:

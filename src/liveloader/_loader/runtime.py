@@ -23,7 +23,9 @@ from .epochs import begin_epoch, groups_of, new_progress, sampler_of, stock_batc
 from .identities import LiveGrouping, check_fit
 from .iterator import LoaderIterator
 from .negatives import LivePool, negative_recipe
+from .ranks import check_dealable, rank_in
 from .report import Journal, Report
+from .team import Team
 
 if TYPE_CHECKING:
     from .loader import DataLoader
@@ -36,7 +38,7 @@ class Runtime:
         self.settings = Settings(None, edits)
         self.journal = Journal()
         self.buffers = BufferPool()
-        self.editor = Editor()
+        self.editor, self.team = Editor(), Team()
         self.weights = weights or Weights()
         self._grouping: LiveGrouping | None = None
         self._pool: LivePool | None = None
@@ -117,6 +119,8 @@ class Runtime:
     ) -> LoaderIterator:
         """Begin an epoch, with a new iterator unless one is to be `rewound`."""
         check_fit(loader)
+        check_dealable(loader)
+        self._meet(loader)
         self._look_again(loader)
         kept: Crew | None = loader._iterator
         live = self._live()
@@ -129,7 +133,9 @@ class Runtime:
             kept.workers.discard_all()
 
         restored = self.restored
-        progress = restored or new_progress(loader, self.next_epoch, loader._options.seed)
+        progress = restored or new_progress(
+            loader, self.next_epoch, loader._options.seed, self.team.seed
+        )
         epoch = begin_epoch(loader, progress, kept)
         self.latest, self.next_epoch = progress, progress.epoch + 1
         self.restored = self.restored_after = self.restored_seed = None
@@ -152,6 +158,14 @@ class Runtime:
         self._iterators = [weakref.ref(each) for each in (*live, iterator)]
         return iterator
 
+    def _meet(self, loader: DataLoader[Any]) -> None:
+        if loader._options.distributed is True and not self.team.has_met:
+            rank_in(loader)
+            had_seed = self.team.seed is not None
+            self.team.meet(loader, self.next_epoch)
+            if self.restored is not None and not (had_seed or self.restored.cursor.delivered):
+                self.restored = None  # its order is yet to be drawn, and now has a seed
+
     def kept_seed(self, loader: DataLoader[Any]) -> int | None:
         """Persistent workers draw no new base seed, and must not on resuming either."""
         if loader._iterator is not None:
@@ -170,8 +184,9 @@ class Runtime:
         running = [iterator for iterator in self.running() if not iterator.overtaken]
         progress = running[-1].epoch.progress if running else self.restored
         shortened = self.settings.edits.excludes_any() or self.weights.tree is not None
-        if progress is None and (shortened or arranger_of(sampler_of(loader))):
-            progress = new_progress(loader, self.next_epoch, loader._options.seed)
+        is_dealt = bool(loader._options.distributed)
+        if progress is None and (shortened or is_dealt or arranger_of(sampler_of(loader))):
+            progress = new_progress(loader, self.next_epoch, loader._options.seed, self.team.seed)
         if progress is None or progress.plan is None:
             return None
         return progress.plan.batches(progress.cursor)

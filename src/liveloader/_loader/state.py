@@ -29,14 +29,17 @@ _ADDED = {1: (), 2: ("weights",)}
 
 def save(loader: DataLoader[Any], after: BatchInfo | None, with_edits: bool) -> dict[str, Any]:
     runtime = loader._runtime
+    runtime.team.warn_if_waiting("in this state")
     place = runtime.place() if after is None else _place_of(after, loader)
     epoch, seed, progress = runtime.next_epoch, loader._options.seed, None
+    shared_seed = runtime.team.seed
     finished = runtime.restored_after is not None
     if place is not None:
         finished = place[0].is_over(place[1])
         epoch = place[0].epoch + finished
         if not finished:
-            seed, progress = place[0].seed, _save_progress(*place)
+            seed, shared_seed = place[0].seed, place[0].shared_seed
+            progress = _save_progress(*place)
     state = {
         "length": _length(loader),
         "seed": seed,
@@ -45,7 +48,7 @@ def save(loader: DataLoader[Any], after: BatchInfo | None, with_edits: bool) -> 
         "position": 0 if place is None or finished else place[1].position,
         "progress": progress,
         "generators": _save_generators(
-            loader, between_epochs=progress is None or progress["order"] is None
+            loader, shared_seed, between_epochs=progress is None or progress["order"] is None
         ),
         "weights": runtime.weights.save(),
     }
@@ -73,9 +76,14 @@ def _length(loader: DataLoader[Any]) -> int | None:
 
 def _save_progress(progress: Progress, cursor: Cursor) -> dict[str, Any]:
     order = None if progress.plan is None else progress.plan.order
+    saved = None if order is None else order.save(cursor.position)
+    # What differs from rank to rank is left out, so that any rank's state serves all.
+    is_dealt = progress.plan is not None and progress.plan.rank.world_size > 1
+    if is_dealt and isinstance(saved, dict) and "rank" in saved:
+        saved = {**saved, "rank": 0}
     return {
         "batches": cursor.batches,
-        "errors": progress.errors,
+        "errors": 0 if is_dealt else progress.errors,
         "ahead": cursor.ahead,
         "lanes": cursor.lanes,
         "num_workers": progress.num_workers if order is None else None,
@@ -83,17 +91,21 @@ def _save_progress(progress: Progress, cursor: Cursor) -> dict[str, Any]:
         "pipe_seed": progress.pipe_seed,
         "order_kind": None if order is None else order.kind,
         "order_length": order.length() if isinstance(order, Known) else None,
-        "order": None if order is None else order.save(cursor.position),
+        "order": saved,
     }
 
 
-def _save_generators(loader: DataLoader[Any], *, between_epochs: bool) -> dict[str, Any]:
+def _save_generators(
+    loader: DataLoader[Any], shared: int | None, *, between_epochs: bool
+) -> dict[str, Any]:
     """What later epochs depend on. Within an epoch, its order knows about the sampler."""
     generator, sampler = loader.generator, sampler_of(loader)
     own = generator is not None and generator is not torch.default_generator
+    is_used = own and loader._options.seed is None and shared is None
     return {
-        "loader": generator.get_state() if own and loader._options.seed is None else None,
-        "workers": loader._runtime.kept_seed(loader) if between_epochs else None,
+        "shared": shared,
+        "loader": generator.get_state() if is_used else None,
+        "workers": loader._runtime.kept_seed(loader) if between_epochs and shared is None else None,
         "sampler": save_sampler(sampler) if between_epochs else None,
         "sampler_state": sampler.state_dict() if between_epochs and is_stateful(sampler) else None,
     }
@@ -151,7 +163,8 @@ def _prepare(loader: DataLoader[Any], state: dict[str, Any]) -> Callable[[], Non
             f"it was saved over a dataset of length {state['length']}, and this one has {length}. "
             "Load it into a loader over the same data"
         )
-    progress = None if state["progress"] is None else _load_progress(loader, state)
+    shared_seed = state["generators"].get("shared")
+    progress = None if state["progress"] is None else _load_progress(loader, state, shared_seed)
 
     def dataset_schema(index: int, before: bool, field: Any) -> Schema:
         return Templates(loader.dataset, index).template(before, field).schema
@@ -173,6 +186,7 @@ def _prepare(loader: DataLoader[Any], state: dict[str, Any]) -> Callable[[], Non
             loader.generator.set_state(generators["loader"])
         runtime.close(loader)
         load_weights()
+        runtime.team.begin_again(shared_seed)
         loader._set_options(seed=state["seed"])
         runtime.restored_seed = generators["workers"]
         runtime.next_epoch, runtime.restored, runtime.latest = state["epoch"], progress, None
@@ -183,9 +197,13 @@ def _prepare(loader: DataLoader[Any], state: dict[str, Any]) -> Callable[[], Non
     return apply
 
 
-def _load_progress(loader: DataLoader[Any], state: dict[str, Any]) -> Progress:
+def _load_progress(
+    loader: DataLoader[Any], state: dict[str, Any], shared_seed: int | None
+) -> Progress:
     saved, position = state["progress"], state["position"]
-    progress = new_progress(loader, state["epoch"], state["seed"], saved["order_length"])
+    progress = new_progress(
+        loader, state["epoch"], state["seed"], shared_seed, saved["order_length"]
+    )
     order = None if progress.plan is None else progress.plan.order
     if saved["order_kind"] != (kind := None if order is None else order.kind):
         raise ValueError(

@@ -88,7 +88,9 @@ class WithNegatives:
         patches = [patch.picked(chosen) for patch in task.negatives.patches]
         flat = Task(task.start, task.stop, streams, indices, mix(task.seed, _READING), task.seeded)
         try:
-            return self._negatives(flat._replace(patches=[p for p in patches if len(p.rows)]))
+            return self._negatives(
+                flat._replace(rank=task.rank, patches=[p for p in patches if len(p.rows)])
+            )
         except Exception as error:
             add_note(error, "This was among a batch's negatives.")
             raise

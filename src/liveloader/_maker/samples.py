@@ -72,7 +72,7 @@ class SampleMaker:
         if bad and not keys:
             return Made(None, 0, [], bad)
         if task.seeded:
-            self._seeding.seed(task.seed, BATCH, task.stop)
+            self._seeding.seed(task.seed, BATCH, task.batch_number)
         if (fields := self._recipe.fields) is not None:
             samples = [only_fields(sample, fields) for sample in samples]
         try:
@@ -116,7 +116,7 @@ class SampleMaker:
 
         def read_rows(rows: list[int]) -> Any:
             if task.seeded:
-                self._seeding.seed(task.seed, SAMPLE, task.stop)
+                self._seeding.seed(task.seed, SAMPLE, task.batch_number)
             keys = [_key(task, row) for row in rows]
             if edits.keys().isdisjoint(rows):
                 return self._dataset.__getitems__(keys)

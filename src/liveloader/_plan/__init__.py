@@ -3,6 +3,7 @@
 from .arranged import Arranged, Arranger, Grouping, arranger_of
 from .blocks import Blocked, Blocks, BlockShuffler
 from .choice import order_of
+from .dealing import Rank
 from .orders import Known, Order, draw_seed
 from .plan import Plan
 from .samplers import (
@@ -28,6 +29,7 @@ __all__ = [
     "Known",
     "Order",
     "Plan",
+    "Rank",
     "Weights",
     "arranger_of",
     "draw_seed",

@@ -72,10 +72,11 @@ class Arranged(Live):
         sampler: Arranger,
         seed: int | None,
         settings: Settings,
+        world_size: int,
     ) -> None:
         self._grouping, self._generator, self._settings = grouping, sampler.generator, settings
         self.group_size = sampler.num_instances
-        self._seed = seed
+        self._seed, self._world_size = seed, world_size
         self._ledger = Ledger()
         self._first: Grouping | None = None
         """What to begin with. Like torch's samplers, it draws its seed at the first key."""
@@ -107,12 +108,12 @@ class Arranged(Live):
 
     def _arrange(self, grouping: Grouping, size: int, cursor: Cursor) -> None:
         delivered = self._ledger.delivered(cursor)
-        if grouping.batches(size, delivered, cursor.batches):
+        if grouping.batches(size, delivered, cursor.batches * self._world_size):
             grouping.check(size)
         if self._seed is None:
             self._seed = draw_seed(self._generator)
         seed = mix(self._seed, len(delivered)) if len(delivered) else self._seed
-        keys = grouping.arrange(size, delivered, cursor.batches, seed)
+        keys = grouping.arrange(size, delivered, cursor.batches * self._world_size, seed)
         self._ledger.rewind(cursor)
         self._ledger.extend(keys)
         self._planned, self._since = (size, grouping.fingerprint), len(delivered)
@@ -127,7 +128,9 @@ class Arranged(Live):
         grouping, size = self._grouping(), self._settings.batch_size
         if self._is_current(grouping, size, cursor) and not cursor.ahead:
             return max(0, self._ledger.end - cursor.position)
-        return size * grouping.batches(size, self._ledger.delivered(cursor), cursor.batches)
+        return size * grouping.batches(
+            size, self._ledger.delivered(cursor), cursor.batches * self._world_size
+        )
 
     def length(self) -> int:
         return self.left(Cursor())

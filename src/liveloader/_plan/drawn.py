@@ -50,7 +50,8 @@ class Drawn(Order):
         if self._resume is not None:
             return
         with self._lock, self._randomness():
-            self._beginning = {"sampler": save_sampler(self._sampler), "globals": global_states()}
+            states = global_states() if uses_globals(self._sampler) else None
+            self._beginning = {"sampler": save_sampler(self._sampler), "globals": states}
             self._iterator = iter(self._sampler)
 
     def keys(self, start: int, stop: int) -> list[Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -21,10 +21,15 @@ from .._types import (
     Task,
 )
 from .arranged import Arranged
+from .dealing import Holes, Rank, Share
 from .drawn import EMPTY_GROUP, Grouped
 from .live import Live
 from .orders import Known, Order
 
+Cut: TypeAlias = tuple[range | Integers, Keys, int]
+"""Positions, their keys, and the position after them."""
+_LOOKED_UP = 4096
+"""From a step of this many samples on, it is quicker to look up one rank's keys alone."""
 _SPARE_NEGATIVES = 8
 _MAX_HOLES = 10_000_000
 """The excluded keys in a row after which a foreign sampler is taken to give no other."""
@@ -33,8 +38,8 @@ _MAX_HOLES = 10_000_000
 class Plan:
     """The tasks of one epoch, under the settings and edits of the moment."""
 
-    def __init__(self, order: Order, settings: Settings, dataset: Any) -> None:
-        self.order, self.settings, self._dataset = order, settings, dataset
+    def __init__(self, order: Order, settings: Settings, dataset: Any, rank: Rank) -> None:
+        self.order, self.settings, self._dataset, self.rank = order, settings, dataset, rank
         self.seed = 0
         self.seeded = self.pad_last = False
         self.on_error: OnError = "raise"
@@ -42,8 +47,7 @@ class Plan:
         """Of negatives, as of the last `follow`."""
         self._live = order if isinstance(order, Live) else None
         self._edits_reach_negatives = False
-        self._holes: tuple[Integers, Integers] | None = None
-        """The excluded indices when they were last looked at, and their sorted positions."""
+        self._holes: Holes | None = None
 
     def basis(self) -> object:
         """Equal to an earlier result, unless every task that was cut since may be out of date."""
@@ -64,31 +68,77 @@ class Plan:
         settings = self.settings
         # Another thread may have changed the size since the batches were arranged.
         size = self.order.batch_size if type(self.order) is Arranged else settings.batch_size
-        positions: range | Integers
+        pad_to, is_filler = size if self.pad_last else 0, False
         if isinstance(self.order, Grouped):
-            if (group := self._group(self.order, start, cursor)) is None:
-                return None
-            positions, keys, stop = group
+            cut = self._group(self.order, start, cursor)
+        elif self.rank.world_size == 1:
+            cut = self._step(start, size, cursor)
+        elif dealt := self._dealt(start, size, cursor):
+            cut, share = dealt
+            pad_to = max(pad_to, share.pad_to * (share.pad_to > len(share.places)))
+            is_filler = share.is_filler
         else:
-            if cursor.ahead or self._has_holes():
-                positions, keys = self._close_up(start, size, cursor)
-            else:
-                keys = self.order.keys(start, start + size)
-                positions = range(start, start + len(keys))
-            if len(keys) < (size if settings.drop_last else 1):
-                return None
-            stop = int(positions[-1]) + 1
+            cut = None
+        if cut is None:
+            return None
+        positions, keys, stop = cut
         if len(spares) and settings.edits.excludes_any():
             spares = _picked(spares, np.flatnonzero(self._are_wanted(spares)))
-        pad_to = size if self.pad_last else 0
         task = Task(
-            start, stop, positions, keys, self.seed, self.seeded, pad_to, spares, settings.told
+            start,
+            stop,
+            positions,
+            keys,
+            self.seed,
+            self.seeded,
+            pad_to,
+            spares,
+            settings.told,
+            rank=self.rank.number,
+            is_filler=is_filler,
         )
         if len(spares) and type(self.order) is Arranged:
             task = task._replace(group_size=self.order.group_size)
         if self.pool is not None:
             task = task._replace(negatives=self._negatives(task, self.pool))
         return task if settings.edits.is_empty() else self.patched(task)
+
+    def _step(self, start: int, size: int, cursor: Cursor) -> Cut | None:
+        positions: range | Integers
+        if cursor.ahead or self._has_holes():
+            positions, keys = self._close_up(start, size, cursor)
+        else:
+            keys = self.order.keys(start, start + size)
+            positions = range(start, start + len(keys))
+        if len(keys) < (size if self.settings.drop_last else 1):
+            return None
+        return positions, keys, int(positions[-1]) + 1
+
+    def _dealt(self, start: int, size: int, cursor: Cursor) -> tuple[Cut, Share] | None:
+        """This rank's share of a step of all ranks."""
+        order, whole = self.order, size * self.rank.world_size
+        if not isinstance(order, Known) or cursor.ahead or whole < _LOOKED_UP:
+            if (step := self._step(start, whole, cursor)) is None:
+                return None
+            share = self.rank.share(len(step[1]), size if type(order) is Arranged else 1)
+            own = slice(share.places.start, share.places.stop)
+            return (step[0][own], step[1][own], step[2]), share
+        # The other ranks' keys are never computed.
+        holes = self._holes_in(order)
+        first = holes.filled_before(start)
+        count = min(whole, holes.filled_before(order.length()) - first)
+        if count < (whole if self.settings.drop_last else 1):
+            return None
+        share = self.rank.share(count, 1)
+        found = holes.positions_of(first + np.array([*share.places, count - 1]))
+        return (found[:-1], order.at(found[:-1]), int(found[-1]) + 1), share
+
+    def _holes_in(self, order: Known) -> Holes:
+        excluded = self.settings.edits.excluded()
+        if self._holes is None or self._holes.excluded is not excluded:
+            inside = excluded[excluded < order.length()]
+            self._holes = Holes(excluded, order.positions_of(inside) if len(inside) else inside)
+        return self._holes
 
     def _negatives(self, task: Task, pool: NegativePool) -> Candidates:
         positions = as_indices(task.positions)
@@ -123,7 +173,8 @@ class Plan:
         if isinstance(self.order, Grouped):
             return self.order.length()
         if self._live is not None:
-            return cursor.batches + self.settings.batches_of(self._live.left(cursor))
+            left = self._live.left(cursor)
+            return cursor.batches + self.settings.batches_of(left, self.rank.world_size)
         length = self.order.length()
         spans = [(0, cursor.position), *cursor.ahead]
         left = length - cursor.delivered
@@ -131,11 +182,9 @@ class Plan:
             excluded = self.settings.edits.excluded()
             left -= int((excluded < length).sum())
             if cursor.position or cursor.ahead:  # before that, the order may not be drawn yet
-                if self._holes is None or self._holes[0] is not excluded:
-                    holes = self.order.positions_of(excluded[excluded < length])
-                    self._holes = excluded, np.sort(holes)
-                left += int(np.diff(self._holes[1].searchsorted(spans)).sum())
-        return cursor.batches + self.settings.batches_of(left)
+                holes = self._holes_in(self.order).positions
+                left += int(np.diff(holes.searchsorted(spans)).sum())
+        return cursor.batches + self.settings.batches_of(left, self.rank.world_size)
 
     def is_over(self, cursor: Cursor) -> bool:
         """Whether nothing is left. False if only pulling a foreign sampler early could tell."""
@@ -145,9 +194,7 @@ class Plan:
             return False
         return may_be_over and (bool(self._live) or self.cut(cursor.position, cursor) is None)
 
-    def _group(
-        self, order: Grouped, start: int, cursor: Cursor
-    ) -> tuple[range | Integers, Keys, int] | None:
+    def _group(self, order: Grouped, start: int, cursor: Cursor) -> Cut | None:
         first, delivered = start, dict(cursor.ahead)
         while True:
             first = delivered.get(first, first)

@@ -1,0 +1,105 @@
+"""Under `distributed=`: which rank this is, and keeping the ranks on one plan."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+from torch.utils.data import BatchSampler, IterableDataset
+
+from .._adapters import file_of
+from .._messages import name_key
+from .._plan import NOT_RANDOM, Rank, nested_samplers
+
+if TYPE_CHECKING:
+    from .loader import DataLoader
+
+_COMPARED_FILES = 256
+
+
+def rank_in(loader: DataLoader[Any]) -> Rank:
+    given = loader._options.distributed
+    if given is not True:
+        return Rank(*given) if given else Rank()
+    if not (dist.is_available() and dist.is_initialized()):
+        raise RuntimeError(
+            "distributed=True needs a process group. Call torch.distributed.init_process_group "
+            "first, or pass distributed=(rank, world_size)."
+        )
+    return Rank(dist.get_rank(), dist.get_world_size())
+
+
+def check_dealable(loader: DataLoader[Any]) -> None:
+    """Raise unless the loader's epochs can be dealt over ranks in equal steps."""
+    options, groups = loader._options, loader.batch_sampler
+    if not options.distributed:
+        return
+    if isinstance(loader.dataset, IterableDataset):
+        raise ValueError(
+            "distributed= deals out indices, which an iterable dataset has not. Leave it out, and "
+            "have the dataset's __iter__ take its rank's share."
+        )
+    if options.on_error == "skip":
+        raise ValueError(
+            'on_error="skip" would give the ranks unequal batches. With distributed=, pass '
+            'on_error="substitute".'
+        )
+    if groups is not None and type(groups) is not BatchSampler:
+        raise ValueError(
+            f"distributed= cannot deal the batches of a {type(groups).__name__}. Pass sampler= and "
+            "batch_size=, or leave distributed= out and have it take its rank's share."
+        )
+    sampler = loader.sampler if groups is None else groups.sampler
+    for inner in nested_samplers(sampler):
+        if getattr(inner, "num_replicas", 1) != 1:
+            raise ValueError(
+                f"The {type(inner).__name__} takes a rank's share already, so distributed= would "
+                "shard twice. Leave one of them out. If Lightning added it, pass "
+                "use_distributed_sampler=False to the Trainer."
+            )
+    if options.distributed is not True and options.seed is None and type(sampler) not in NOT_RANDOM:
+        raise ValueError(
+            f"With distributed={options.distributed}, the ranks cannot share their order, "
+            "and their shares would overlap. Pass the same seed= on every rank."
+        )
+
+
+def facts_of(loader: DataLoader[Any], epoch: int) -> dict[str, Any]:
+    """What must be the same on all ranks, by its name in an error."""
+    dataset: Any = loader.dataset
+    length, settings = len(dataset) if hasattr(dataset, "__len__") else 0, loader._runtime.settings
+    groups = loader.batch_sampler
+    paths = (file_of(dataset, index) for index in range(0, length, length // _COMPARED_FILES + 1))
+    names = repr([path and os.path.basename(path) for path in paths])
+    return {
+        "the dataset's length": length,
+        "the dataset's files (a checksum)": zlib.crc32(names.encode()),
+        "batch_size": getattr(groups, "batch_size", None),
+        "drop_last": getattr(groups, "drop_last", None),
+        "seed": loader._options.seed,
+        "the epoch": epoch,
+        "the excluded samples (a checksum)": zlib.crc32(settings.edits.excluded().tobytes()),
+    }
+
+
+def exchange(facts: Mapping[str, Any], payload: Any = None) -> list[Any]:
+    """Each rank's payload. It is a collective, and raises on all ranks if their facts differ."""
+    gathered: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(gathered, (dict(facts), payload))
+    first = gathered[0][0]
+    for rank, (own, _) in enumerate(gathered):
+        if own.keys() != first.keys():
+            raise RuntimeError(
+                f"Ranks 0 and {rank} are out of step. All must call sync(), and a loader's first "
+                "iter(), at the same point."
+            )
+        for name in (name for name in first if own[name] != first[name]):
+            raise RuntimeError(
+                f"The ranks differ in {name}: rank 0 has {name_key(first[name])} and rank {rank} "
+                f"has {name_key(own[name])}, so their shares would overlap or their steps differ. "
+                "Make and change the loader in the same way on every rank."
+            )
+    return [own for _, own in gathered]

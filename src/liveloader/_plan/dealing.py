@@ -1,0 +1,48 @@
+"""One rank's share of a step. All ranks cut the same steps, so their cursors are the same."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._types import Integers
+
+
+class Share(NamedTuple):
+    """Places among the samples of a step."""
+
+    places: range
+    pad_to: int
+    is_filler: bool
+    """Whether the step had nothing left for this rank, which then repeats another's samples."""
+
+
+class Rank(NamedTuple):
+    number: int = 0
+    world_size: int = 1
+
+    def share(self, samples: int, unit: int) -> Share:
+        """Samples are dealt in runs of `unit`, and ranks get as equal shares as those allow."""
+        each, extra = divmod(samples // unit, self.world_size)
+        first = self.number * each + min(self.number, extra)
+        count, size = each + (self.number < extra), (each + (extra > 0)) * unit
+        if not count:
+            first = self.number % extra
+        return Share(range(first * unit, (first + max(1, count)) * unit), size, not count)
+
+
+class Holes:
+    """The positions of an order's excluded indices."""
+
+    def __init__(self, excluded: Integers, positions: Integers) -> None:
+        self.excluded, self.positions = excluded, np.sort(positions)
+        self._filled_before = self.positions - np.arange(len(positions))
+
+    def filled_before(self, position: int) -> int:
+        return position - int(self.positions.searchsorted(position))
+
+    def positions_of(self, numbers: Integers) -> Integers:
+        """Those of the filled positions with these numbers."""
+        positions: Integers = numbers + self._filled_before.searchsorted(numbers, "right")
+        return positions
