@@ -139,6 +139,24 @@ def test_identity_batches_on_every_rank():
     assert sorted(row[0] for row in real(taken)) == list(range(120))
 
 
+@pytest.mark.parametrize(("before", "after"), [(1, 4), (2, 4), (4, 1)])
+def test_a_fixed_number_of_identity_batches_holds_across_world_sizes(before, after):
+    dataset = TensorDataset(torch.arange(60), torch.arange(60) % 10)
+    sampler = RandomIdentitySampler(dataset, 8, 2, num_batches=24)
+    first, second = (ranks(count, dataset, 8, sampler)[0] for count in (before, after))
+    list(itertools.islice(first, 4))
+    second.load_state_dict(first.state_dict())
+    second.relabel([0], [1])
+    assert 4 * before + len(list(second)) * after == 24
+
+
+def test_a_pair_refuses_a_state_with_no_seed():
+    (loader,) = ranks(1, numbers(9), 2)
+    with pytest.raises(ValueError, match="saved without seed="):
+        loader.load_state_dict(DataLoader(numbers(9), 2, True).state_dict())
+    assert loader.seed == 0
+
+
 def test_ranks_draw_their_own_random_numbers():
     mixing = ranks(2, Numbers(4), 2, collate_fn=lambda samples: torch.rand(1), with_info=False)
     assert len({next(iter(loader)).item() for loader in mixing}) == 2
@@ -219,7 +237,10 @@ def test_two_processes_over_gloo(tmp_path):
         alone.load_state_dict(states[0])
         again = make(1, shuffle=True)
         again.load_state_dict(states[0])
+        pair = DataLoader(dataset, 2, True, seed=1, distributed=(rank, 2), with_info=True)
+        pair.load_state_dict(states[0])
         rest = sorted(everyones(iterator))
+        assert rest == sorted(everyones(pair))
         assert rest == sorted(everyones(again))
         assert rest == sorted([n, 0] for x, _ in alone for n in x.tolist())
         assert len(seen + rest) == 11
@@ -227,7 +248,7 @@ def test_two_processes_over_gloo(tmp_path):
         loader = make()
         next(iterator := iter(loader))
         labels = torch.tensor([7])
-        loader.exclude([4]) if rank else loader.relabel([3, 5], 9)
+        loader.exclude({4: 1}.keys()) if rank else loader.relabel([3, 5], 9)
         loader.relabel(iter([6]), labels + rank)
         with pytest.raises(IndexError):
             loader.exclude([99])
@@ -254,9 +275,14 @@ def test_two_processes_over_gloo(tmp_path):
             ({"seed": rank}, "seed"),
             ({"dataset": TensorDataset(torch.arange(9 + rank))}, "length"),
             ({"sampler": shuffled()}, "order"),
+            ({"sampler": range(4 + 4 * rank)}, "steps"),
+            ({"sampler": WeightedRandomSampler([1, 1 + rank], 4)}, "weights"),
         ):
             with pytest.raises(RuntimeError, match=f"differ in .*{fact}"):
                 iter(make(**options))
+        loader.set_epoch(rank)
+        with pytest.raises(RuntimeError, match="differ in the epoch"):
+            iter(loader)
         loader.batch_size = 3 + rank
         with pytest.raises(RuntimeError, match="differ in batch_size"):
             loader.sync()

@@ -95,7 +95,7 @@ def begin_epoch(loader: DataLoader[Any], progress: Progress, kept: Crew | None) 
         plan.seed, plan.seeded = progress.base_seed, progress.seed is not None
         plan.pad_last, plan.on_error = loader._options.pad_last, loader._options.on_error
         plan.follow(progress.cursor)  # it may raise, and is best done before any fork
-    if loader._options.distributed is True and not team.has_met:
+    if loader._options.distributed is True:
         team.compare_orders(progress)
     # Or the workers of all ranks would draw the same numbers.
     seed = mix(progress.base_seed, plan.rank.number) if plan and is_dealt else progress.base_seed

@@ -11,8 +11,9 @@ import torch.distributed as dist
 from torch.utils.data import BatchSampler, IterableDataset
 
 from .._adapters import file_of
+from .._arrays import numbers_of
 from .._messages import name_key
-from .._plan import NOT_RANDOM, Rank, nested_samplers
+from .._plan import NOT_RANDOM, Rank, is_weighted, nested_samplers
 
 if TYPE_CHECKING:
     from .loader import DataLoader
@@ -32,7 +33,17 @@ def rank_in(loader: DataLoader[Any]) -> Rank:
     return Rank(dist.get_rank(), dist.get_world_size())
 
 
-def check_dealable(loader: DataLoader[Any]) -> None:
+def _sampler(loader: DataLoader[Any]) -> Any:
+    return getattr(loader.batch_sampler, "sampler", loader.sampler)
+
+
+def lacks_common_order(loader: DataLoader[Any]) -> bool:
+    """Whether it has a random order, and no way to hear of rank 0's seed."""
+    is_pair = isinstance(loader._options.distributed, tuple)
+    return is_pair and type(_sampler(loader)) not in NOT_RANDOM
+
+
+def check_dealable(loader: DataLoader[Any], shared_seed: int | None = None) -> None:
     """Raise unless the loader's epochs can be dealt over ranks in equal steps."""
     options, groups = loader._options, loader.batch_sampler
     if not options.distributed:
@@ -52,15 +63,14 @@ def check_dealable(loader: DataLoader[Any]) -> None:
             f"distributed= cannot deal the batches of a {type(groups).__name__}. Pass sampler= and "
             "batch_size=, or leave distributed= out and have it take its rank's share."
         )
-    sampler = loader.sampler if groups is None else groups.sampler
-    for inner in nested_samplers(sampler):
+    for inner in nested_samplers(_sampler(loader)):
         if getattr(inner, "num_replicas", 1) != 1:
             raise ValueError(
                 f"The {type(inner).__name__} takes a rank's share already, so distributed= would "
                 "shard twice. Leave one of them out. If Lightning added it, pass "
                 "use_distributed_sampler=False to the Trainer."
             )
-    if options.distributed is not True and options.seed is None and type(sampler) not in NOT_RANDOM:
+    if options.seed is None and shared_seed is None and lacks_common_order(loader):
         raise ValueError(
             f"With distributed={options.distributed}, the ranks cannot share their order, "
             "and their shares would overlap. Pass the same seed= on every rank."
@@ -71,12 +81,14 @@ def facts_of(loader: DataLoader[Any], epoch: int) -> dict[str, Any]:
     """What must be the same on all ranks, by its name in an error."""
     dataset: Any = loader.dataset
     length, settings = len(dataset) if hasattr(dataset, "__len__") else 0, loader._runtime.settings
-    groups = loader.batch_sampler
+    groups, sampler = loader.batch_sampler, _sampler(loader)
+    weights = numbers_of(sampler.weights).tobytes() if is_weighted(sampler) else b""
     paths = (file_of(dataset, index) for index in range(0, length, length // _COMPARED_FILES + 1))
     names = repr([path and os.path.basename(path) for path in paths])
     return {
         "the dataset's length": length,
         "the dataset's files (a checksum)": zlib.crc32(names.encode()),
+        "the sampler's weights (a checksum)": zlib.crc32(weights),
         "batch_size": getattr(groups, "batch_size", None),
         "drop_last": getattr(groups, "drop_last", None),
         "seed": loader._options.seed,
@@ -93,8 +105,8 @@ def exchange(facts: Mapping[str, Any], payload: Any = None) -> list[Any]:
     for rank, (own, _) in enumerate(gathered):
         if own.keys() != first.keys():
             raise RuntimeError(
-                f"Ranks 0 and {rank} are out of step. All must call sync(), and a loader's first "
-                "iter(), at the same point."
+                f"Ranks 0 and {rank} are out of step. All must call sync() and iter() at the same "
+                "points."
             )
         for name in (name for name in first if own[name] != first[name]):
             raise RuntimeError(

@@ -119,7 +119,7 @@ class Runtime:
     ) -> LoaderIterator:
         """Begin an epoch, with a new iterator unless one is to be `rewound`."""
         check_fit(loader)
-        check_dealable(loader)
+        check_dealable(loader, self.team.seed)
         self._meet(loader)
         self._look_again(loader)
         kept: Crew | None = loader._iterator
@@ -159,11 +159,12 @@ class Runtime:
         return iterator
 
     def _meet(self, loader: DataLoader[Any]) -> None:
-        if loader._options.distributed is True and not self.team.has_met:
+        if loader._options.distributed is True:
             rank_in(loader)
             had_seed = self.team.seed is not None
             self.team.meet(loader, self.next_epoch)
-            if self.restored is not None and not (had_seed or self.restored.cursor.delivered):
+            is_new = self.team.seed is not None and not had_seed
+            if is_new and self.restored is not None and not self.restored.cursor.delivered:
                 self.restored = None  # its order is yet to be drawn, and now has a seed
 
     def kept_seed(self, loader: DataLoader[Any]) -> int | None:

@@ -11,11 +11,12 @@ from torch.utils.data import IterableDataset
 
 from .._edits import Edits, Schema, load_edits, save_edits
 from .._engine import Progress
-from .._plan import Known, restore_sampler, save_sampler
+from .._plan import Arranged, Known, restore_sampler, save_sampler
 from .._types import Cursor, Lane, is_stateful
 from .epochs import new_progress, sampler_of
 from .info import BatchInfo
 from .plain import checksum, from_plain, to_plain
+from .ranks import lacks_common_order
 from .templates import Templates
 
 if TYPE_CHECKING:
@@ -83,6 +84,7 @@ def _save_progress(progress: Progress, cursor: Cursor) -> dict[str, Any]:
         saved = {**saved, "rank": 0}
     return {
         "batches": cursor.batches,
+        "all_batches": order.batches_done(cursor) if isinstance(order, Arranged) else None,
         "errors": 0 if is_dealt else progress.errors,
         "ahead": cursor.ahead,
         "lanes": cursor.lanes,
@@ -164,6 +166,11 @@ def _prepare(loader: DataLoader[Any], state: dict[str, Any]) -> Callable[[], Non
             "Load it into a loader over the same data"
         )
     shared_seed = state["generators"].get("shared")
+    if state["seed"] is None and shared_seed is None and lacks_common_order(loader):
+        raise ValueError(
+            "it was saved without seed=, so its ranks could not agree on later epochs. Resume it "
+            "with distributed=True"
+        )
     progress = None if state["progress"] is None else _load_progress(loader, state, shared_seed)
 
     def dataset_schema(index: int, before: bool, field: Any) -> Schema:
@@ -186,13 +193,14 @@ def _prepare(loader: DataLoader[Any], state: dict[str, Any]) -> Callable[[], Non
             loader.generator.set_state(generators["loader"])
         runtime.close(loader)
         load_weights()
-        runtime.team.begin_again(shared_seed)
+        runtime.team.seed = shared_seed
         loader._set_options(seed=state["seed"])
         runtime.restored_seed = generators["workers"]
         runtime.next_epoch, runtime.restored, runtime.latest = state["epoch"], progress, None
         runtime.restored_after = state["epoch"] - 1 if state["finished"] else None
         if edits is not None:
             loader._options.edits.reset(edits, length or 0)
+            runtime.team.waiting = []
 
     return apply
 
@@ -217,6 +225,8 @@ def _load_progress(
         order.restore(saved["order"], position)
     ahead = tuple((start, stop) for start, stop in saved["ahead"])
     progress.cursor = Cursor(position, saved["batches"], ahead, lanes)
+    if isinstance(order, Arranged):
+        order.carry(progress.cursor, saved.get("all_batches") or saved["batches"])
     progress.base_seed, progress.pipe_seed = saved["base_seed"], saved["pipe_seed"]
     progress.errors = saved["errors"]
     return progress

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import pickle
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from .._engine import Progress
-from .._plan import draw_seed
+from .._plan import Arranged, draw_seed
 from .._types import listed
 from .editing import detached
 from .ranks import exchange, facts_of, rank_in
@@ -22,13 +24,8 @@ class Team:
     def __init__(self) -> None:
         self.seed: int | None = None
         """Rank 0's, which takes the place of `seed=` for the order and the fused steps."""
-        self.has_met = False
-        self.waiting: list[tuple[str, tuple[Any, ...]]] = []
+        self.waiting: list[bytes] = []
         """This rank's edits since the last `sync`: a method of the editor, and its arguments."""
-
-    def begin_again(self, seed: int | None) -> None:
-        """From a loaded state, which the ranks have yet to compare."""
-        self.seed, self.has_met, self.waiting = seed, False, []
 
     def meet(self, loader: DataLoader[Any], epoch: int) -> None:
         generator = getattr(loader.sampler, "generator", None) or loader.generator
@@ -39,21 +36,25 @@ class Team:
     def compare_orders(self, progress: Progress) -> None:
         """A sampler may have a generator of its own, which no seed of ours reaches."""
         assert progress.plan is not None
-        position = progress.cursor.position
-        keys = progress.plan.order.keys(position, position + _COMPARED_KEYS)
-        exchange({"the position": position, "the sampler's order": repr(list(listed(keys)))})
-        self.has_met = True
+        order, position = progress.plan.order, progress.cursor.position
+        facts: dict[str, Any] = {"the position": position, "the number of steps": None}
+        with contextlib.suppress(TypeError):  # it has no length
+            facts["the number of steps"] = progress.plan.batches(progress.cursor)
+        if isinstance(order, Arranged):
+            facts["the labels (a checksum)"] = order.basis().fingerprint
+        keys = order.keys(position, position + _COMPARED_KEYS)
+        exchange({**facts, "the sampler's order": repr(list(listed(keys)))})
 
-    def edit(self, loader: DataLoader[Any], method: str, *arguments: Any) -> None:
-        """It is checked at once, wherever it waits."""
-        waits = loader._options.distributed is True
-        if waits:
-            arguments = tuple(list(a) if isinstance(a, Iterator) else a for a in arguments)
-        commit = getattr(loader._runtime.editor, method)(loader, *arguments)
-        if waits:
-            self.waiting.append((method, detached(arguments, to_cpu=True)))
-        else:
-            commit()
+    def edit(self, loader: DataLoader[Any], method: str, given: Any, *rest: Any) -> None:
+        """It is checked at once, even if it has to wait."""
+        check = getattr(loader._runtime.editor, method)
+        if loader._options.distributed is not True:
+            check(loader, given, *rest)()
+            return
+        given = list(given) if isinstance(given, Iterable) and not hasattr(given, "ndim") else given
+        check(loader, given, *rest)
+        # Now, so that what cannot be sent fails here, and not while the others wait for it.
+        self.waiting.append(pickle.dumps((method, detached((given, *rest), to_cpu=True))))
 
     def sync(self, loader: DataLoader[Any]) -> None:
         if loader._options.distributed is not True:
@@ -61,10 +62,11 @@ class Team:
         runtime = loader._runtime
         rank_in(loader)
         facts = facts_of(loader, runtime.next_epoch)
-        everyones, self.waiting = exchange({**facts, "sync": True}, self.waiting), []
+        place = runtime.latest and runtime.latest.cursor.position
+        everyones, self.waiting = exchange({**facts, "the position": place}, self.waiting), []
         refusal = None
         with loader._options.edits.lock:
-            for method, arguments in (edit for own in everyones for edit in own):
+            for method, arguments in (pickle.loads(edit) for own in everyones for edit in own):
                 try:
                     getattr(runtime.editor, method)(loader, *arguments)()
                 except ValueError as error:  # it is so on all ranks, and the rest still apply

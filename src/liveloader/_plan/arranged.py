@@ -77,6 +77,8 @@ class Arranged(Live):
         self._grouping, self._generator, self._settings = grouping, sampler.generator, settings
         self.group_size = sampler.num_instances
         self._seed, self._world_size = seed, world_size
+        self._carried = 0
+        """Corrects the count of batches for the steps that were taken on another world size."""
         self._ledger = Ledger()
         self._first: Grouping | None = None
         """What to begin with. Like torch's samplers, it draws its seed at the first key."""
@@ -87,8 +89,15 @@ class Arranged(Live):
         self._generator_state: Any = None
         self.batch_size = settings.batch_size
 
-    def basis(self) -> object:
+    def basis(self) -> Grouping:
         return self._grouping()
+
+    def batches_done(self, cursor: Cursor) -> int:
+        """By all ranks."""
+        return cursor.batches * self._world_size + self._carried
+
+    def carry(self, cursor: Cursor, batches_done: int) -> None:
+        self._carried += batches_done - self.batches_done(cursor)
 
     def follow(self, cursor: Cursor, seed: int) -> None:
         if self._generator_state is not None and self._generator is not None:
@@ -108,12 +117,12 @@ class Arranged(Live):
 
     def _arrange(self, grouping: Grouping, size: int, cursor: Cursor) -> None:
         delivered = self._ledger.delivered(cursor)
-        if grouping.batches(size, delivered, cursor.batches * self._world_size):
+        if grouping.batches(size, delivered, self.batches_done(cursor)):
             grouping.check(size)
         if self._seed is None:
             self._seed = draw_seed(self._generator)
         seed = mix(self._seed, len(delivered)) if len(delivered) else self._seed
-        keys = grouping.arrange(size, delivered, cursor.batches * self._world_size, seed)
+        keys = grouping.arrange(size, delivered, self.batches_done(cursor), seed)
         self._ledger.rewind(cursor)
         self._ledger.extend(keys)
         self._planned, self._since = (size, grouping.fingerprint), len(delivered)
@@ -129,7 +138,7 @@ class Arranged(Live):
         if self._is_current(grouping, size, cursor) and not cursor.ahead:
             return max(0, self._ledger.end - cursor.position)
         return size * grouping.batches(
-            size, self._ledger.delivered(cursor), cursor.batches * self._world_size
+            size, self._ledger.delivered(cursor), self.batches_done(cursor)
         )
 
     def length(self) -> int:
