@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -42,6 +43,13 @@ def map_jointly(sample: Any, function: Callable[..., Any]) -> Any:
         return function(sample)
     result = function(*sample)
     return tuple(result) if isinstance(result, list) else result
+
+
+def on_field(field: int | None, function: Callable[..., Any]) -> Callable[[Any], Any]:
+    """A function of a sample, which applies `function` to one field, or with None jointly."""
+    if field is None:
+        return functools.partial(map_jointly, function=function)
+    return functools.partial(map_field, field=field, function=function)
 
 
 def only_fields(sample: Any, fields: Sequence[Any]) -> Any:

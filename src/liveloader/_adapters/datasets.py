@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from .._fields import INPUT, TARGET, map_field, map_jointly
+from .._fields import INPUT, TARGET, on_field
 from .._fusion import Program
 from .._keys import as_indices
 from .._messages import name_callable
@@ -126,7 +125,7 @@ class _Translator:
         return self._finish(Stacked(parts, names), rest)
 
     def _table(self, columns: list[Column], layout: Any, pending: list[Pending]) -> Source:
-        if len({len(column.stored) for column in columns}) > 1:
+        if len({len(column.stored) for column in columns}) != 1:
             raise Unrecognised("its fields have different lengths")
         rest = self._fuser.fuse(columns, layout, pending)
         return self._finish(Table(columns, layout), rest)
@@ -134,10 +133,7 @@ class _Translator:
     def _finish(self, source: Source, rest: list[Pending]) -> Source:
         functions: list[Callable[[Any], Any]] = []
         for field, steps, obstacle in rest:
-            if field is None:
-                functions.append(functools.partial(map_jointly, function=steps[0]))
-            else:
-                functions.append(functools.partial(map_field, field=field, function=Chain(steps)))
+            functions.append(on_field(field, steps[0] if field is None else Chain(steps)))
             for step in steps:
                 reason = why_unfused(step) or obstacle or "it follows a step that runs per sample"
                 self.notes.append(Note(name_callable(step), f"per sample: {reason}"))

@@ -80,8 +80,8 @@ def _run(step: Step, image: Any) -> Any:
     return result
 
 
-def _resized(image: Any, step: Any, size: Any) -> Any:
-    sides = (size,) if isinstance(size, int) else tuple(size)
+def _resized(image: Any, step: Any) -> Any:
+    sides = (step.size,) if isinstance(step.size, int) else tuple(step.size)
     return _run(Resize(sides, None, filter_of(step.interpolation), codes.PILLOW), image)
 
 
@@ -91,7 +91,7 @@ def _is_usual(image: Any) -> bool:
 
 def _resize(step: Any, image: Any) -> Any:
     is_ours = step.max_size is None and step.antialias is not False and _is_usual(image)
-    return _resized(image, step, step.size) if is_ours else step(image)
+    return _resized(image, step) if is_ours else step(image)
 
 
 def _resized_crop(step: Any, image: Any) -> Any:
@@ -104,7 +104,7 @@ def _resized_crop(step: Any, image: Any) -> Any:
         top, left, height, width = step.get_params(image, step.scale, step.ratio)
     crop = image.crop((left, top, left + width, top + height))
     if _is_usual(crop):
-        return _resized(crop, step, step.size)
+        return _resized(crop, step)
     return crop.resize(tuple(step.size[::-1]), 2 + (filter_of(step.interpolation) == codes.BICUBIC))
 
 

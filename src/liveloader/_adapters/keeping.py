@@ -6,19 +6,19 @@ up to the first that is not, run once.
 
 from __future__ import annotations
 
-import bisect
 import copy
 import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from .._fields import INPUT, TARGET, map_field, map_jointly
+from .._fields import INPUT, TARGET, on_field
 from .._messages import name_callable
 from .._types import Shelves, Work
 from .chain import Chain
 from .columns import ARRAYS, VISION_DATASETS
 from .containers import flatten
+from .parts import part_and_index
 from .photos import FOLDER, decoding_settings, file_identity, has_stock_loader
 from .registry import equivalent_dataset, is_declared_deterministic
 from .search import random_step_in
@@ -74,7 +74,7 @@ class Keeping:
             return lambda index: inner(dataset.indices[index])
         if owner == f"{TORCH_DATASETS}.ConcatDataset":
             parts = [self._reader(part, steps, vouched) for part in dataset.datasets]
-            return functools.partial(_from_parts, parts, [0, *dataset.cumulative_sizes])
+            return functools.partial(_from_parts, parts, dataset)
         if owner == TRANSFORMED:
             vouched = vouched or dataset.deterministic
             joint = [] if dataset.joint is None else [_Step.of(None, dataset.joint, vouched)]
@@ -145,10 +145,7 @@ def _functions(steps: Sequence[_Step]) -> list[Callable[[Any], Any]]:
     functions: list[Callable[[Any], Any]] = []
     for field, run in itertools.groupby(steps, key=lambda step: step.field):
         own = [step.function for step in run]
-        if field is None:
-            functions += [functools.partial(map_jointly, function=function) for function in own]
-        else:
-            functions.append(functools.partial(map_field, field=field, function=Chain(own)))
+        functions += [on_field(field, each) for each in (own if field is None else [Chain(own)])]
     return functions
 
 
@@ -159,7 +156,6 @@ def _through(read: Read, functions: Sequence[Callable[[Any], Any]], index: Any) 
     return sample
 
 
-def _from_parts(parts: Sequence[Read], starts: Sequence[int], index: int) -> Any:
-    index = range(starts[-1])[index]
-    part = bisect.bisect_right(starts, index) - 1
-    return parts[part](index - starts[part])
+def _from_parts(parts: Sequence[Read], dataset: Any, index: int) -> Any:
+    part, index = part_and_index(dataset, range(len(dataset))[index])
+    return parts[part](index)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 import copy
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._fields import INPUT, TARGET, map_field, map_jointly
+from .._fields import INPUT, TARGET, on_field
 from .columns import VISION_DATASETS
+from .parts import part_and_index
 from .photos import FOLDER
 from .registry import equivalent_dataset
 from .stock import FILES, TORCH_DATASETS, TRANSFORMED, getitem_owner
@@ -38,9 +37,7 @@ def _descend(dataset: Any, index: Any) -> tuple[Any, Any, list[Any]]:
         if owner == f"{TORCH_DATASETS}.Subset":
             dataset, index = dataset.dataset, dataset.indices[index]
         elif owner == f"{TORCH_DATASETS}.ConcatDataset":
-            index = index + len(dataset) if index < 0 else index
-            part = bisect.bisect_right(dataset.cumulative_sizes, index)
-            index = index - (dataset.cumulative_sizes[part - 1] if part else 0)
+            part, index = part_and_index(dataset, index)
             dataset = dataset.datasets[part]
         elif owner == TRANSFORMED:
             holders.append(dataset)
@@ -78,10 +75,7 @@ def open_sample(dataset: Any, index: int) -> Opened:
     keeps_target = True
     for holder in reversed(holders):
         joint = holder.joint if getitem_owner(holder) == TRANSFORMED else None
-        if joint is not None:
-            steps.append(functools.partial(map_jointly, function=joint))
-        for field, function in ((INPUT, holder.transform), (TARGET, holder.target_transform)):
-            if function is not None:
-                steps.append(functools.partial(map_field, field=field, function=function))
+        own = {None: joint, INPUT: holder.transform, TARGET: holder.target_transform}
+        steps += [on_field(field, step) for field, step in own.items() if step is not None]
         keeps_target &= joint is None and holder.target_transform is None
     return Opened(lambda: dataset[index], steps, keeps_target)

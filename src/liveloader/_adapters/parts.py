@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -13,6 +14,13 @@ from .stock import TORCH_DATASETS, TRANSFORMED, getitem_owner
 
 PartOf: TypeAlias = Callable[[Integers], Integers]
 """Gives each index a number, which is the same for those of one innermost part."""
+
+
+def part_and_index(dataset: Any, index: int) -> tuple[int, int]:
+    """The number of the part that holds one sample, and its index there."""
+    index = index + len(dataset) if index < 0 else index
+    part = bisect.bisect_right(dataset.cumulative_sizes, index)
+    return part, index - (dataset.cumulative_sizes[part - 1] if part else 0)
 
 
 def part_finder(dataset: Any) -> PartOf | None:

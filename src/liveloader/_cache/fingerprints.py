@@ -57,6 +57,10 @@ def _hash(data: Any) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
+def _digest(parts: Parts) -> str:
+    return _hash(repr(sorted(parts.items())).encode("utf-8", "backslashreplace"))
+
+
 def _describe(value: Any) -> tuple[str, list[tuple[Any, Any]]]:
     """Its own text, and the values inside it."""
     kind = type(value)
@@ -68,7 +72,7 @@ def _describe(value: Any) -> tuple[str, list[tuple[Any, Any]]]:
         place = value.filename, os.stat(value.filename).st_ctime_ns, start, value.dtype
         return f"{place} {value.shape} {value.strides}", []
     if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
-        return _GENERATOR + _hash(repr(sorted(parts_of(state_of(value)).items())).encode()), []
+        return _GENERATOR + _digest(parts_of(state_of(value))), []
     if isinstance(value, Tensor) and is_viewable(plain := value.detach().cpu()):
         return str(value.dtype), [("values", as_array(plain))]
     if isinstance(value, np.ndarray | np.generic):
@@ -163,7 +167,7 @@ class _History:
     """What is known of the objects that had one digest."""
 
     def __init__(self, parts: Parts) -> None:
-        self.digest = _hash(repr(sorted(parts.items())).encode("utf-8", "backslashreplace"))
+        self.digest = _digest(parts)
         self.states = [parts]
         """As they were, and as their first runs left them."""
         self.restless: set[str] = set()

@@ -25,19 +25,21 @@ class KeptSamples:
         if not self._is_usable:
             return finish(read(index))
         source = read(index) if identify is None else None
+
+        def make() -> Any:
+            return finish(source if identify is None else read(index))
+
         try:
             identity = _by_content(index, source) if identify is None else identify(index)
         except Unpackable as kind:
             self._give_up(f"a sample holds {kind}")
-            return finish(source)
+            return make()
         if (data := self._shelf.get(*identity)) is not None:
             return unpack(data)
         if self._shelf.is_full:
-            return finish(source if identify is None else read(index))
+            return make()
         before = global_draws()
-        sample, holds = self._fingerprint.run(
-            lambda: finish(source if identify is None else read(index))
-        )
+        sample, holds = self._fingerprint.run(make)
         try:
             if global_draws() != before or self._fingerprint.draws:
                 self._give_up("what was declared deterministic draws random numbers")

@@ -1,6 +1,6 @@
 """One field's value for every sample, found without reading any, and arrays of such values."""
 
-from .finding import CAMERA, LABEL, LABEL_KEYS, Relabelling, stored_values
+from .finding import CAMERA, LABEL, LABEL_KEYS, Relabelling, key_of, stored_values
 from .values import as_values, equal_values, factorize, is_same, joined, ranks, sorted_by, spans
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "factorize",
     "is_same",
     "joined",
+    "key_of",
     "ranks",
     "sorted_by",
     "spans",

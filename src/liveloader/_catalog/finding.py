@@ -84,7 +84,7 @@ def _own_values(dataset: Any, field: Any, relabelling: Relabelling) -> Array | N
         return joined(parts) if len(parts) == len(dataset.datasets) else None
     if isinstance(dataset, TensorDataset | StackDataset):
         columns = dataset.tensors if isinstance(dataset, TensorDataset) else dataset.datasets
-        key = _key(columns, field)
+        key = key_of(columns, field)
         held = key is not None and isinstance(columns[key], Tensor | np.ndarray | list | tuple)
         return as_values(columns[key]) if held else None
     if isinstance(dataset, list | tuple):
@@ -106,11 +106,11 @@ def _targets(dataset: Any) -> Any:
 
 
 def _of_samples(samples: Sequence[Any], field: Any) -> Array | None:
-    key = _key(samples[0], field) if samples else None
+    key = key_of(samples[0], field) if samples else None
     return None if key is None else as_values(map(operator.itemgetter(key), samples))
 
 
-def _key(sample: Any, field: Any) -> Any:
+def key_of(sample: Any, field: Any) -> Any:
     """The position or key at which samples like this one hold `field`, or None."""
     if isinstance(sample, Mapping):
         found = [key for key in (LABEL_KEYS if field is LABEL else [field]) if key in sample]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._catalog import LABEL, LABEL_KEYS, as_values, joined
+from .._catalog import as_values, joined, key_of
 from .._formats import Parsing, matching
 from .._types import Array, Integers
 from .cache import Cache
@@ -88,11 +88,7 @@ class Table:
 
     def stored_values(self, name: Any, find: Callable[[Any], Array | None]) -> Array | None:
         keys = {field.name[0]: n for n, field in enumerate(self.fields) if len(field.name) == 1}
-        if name is LABEL:
-            labels = [key for key in LABEL_KEYS if key in keys]
-            key = labels[0] if len(labels) == 1 else None
-        else:
-            key = matching(name, keys) if isinstance(name, str) else None
+        key = matching(name, keys) if isinstance(name, str) else key_of(keys, name)
         if key is None:
             return None
         field, parts = self.fields[keys[key]], []

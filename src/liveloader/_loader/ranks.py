@@ -25,6 +25,10 @@ def rank_in(loader: DataLoader[Any]) -> Rank:
     given = loader._options.distributed
     if given is not True:
         return Rank(*given) if given else Rank()
+    return _rank_in_group()
+
+
+def _rank_in_group() -> Rank:
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError(
             "distributed=True needs a process group. Call torch.distributed.init_process_group "
@@ -99,7 +103,7 @@ def facts_of(loader: DataLoader[Any], epoch: int) -> dict[str, Any]:
 
 def exchange(facts: Mapping[str, Any], payload: Any = None) -> list[Any]:
     """Each rank's payload. It is a collective, and raises on all ranks if their facts differ."""
-    gathered: list[Any] = [None] * dist.get_world_size()
+    gathered: list[Any] = [None] * _rank_in_group().world_size
     dist.all_gather_object(gathered, (dict(facts), payload))
     first = gathered[0][0]
     for rank, (own, _) in enumerate(gathered):

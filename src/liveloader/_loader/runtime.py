@@ -23,7 +23,7 @@ from .epochs import begin_epoch, groups_of, new_progress, sampler_of, stock_batc
 from .identities import LiveGrouping, check_fit
 from .iterator import LoaderIterator
 from .negatives import LivePool, negative_recipe
-from .ranks import check_dealable, rank_in
+from .ranks import check_dealable
 from .report import Journal, Report
 from .team import Team
 
@@ -160,7 +160,6 @@ class Runtime:
 
     def _meet(self, loader: DataLoader[Any]) -> None:
         if loader._options.distributed is True:
-            rank_in(loader)
             had_seed = self.team.seed is not None
             self.team.meet(loader, self.next_epoch)
             is_new = self.team.seed is not None and not had_seed

@@ -12,7 +12,7 @@ from .._engine import Progress
 from .._plan import Arranged, draw_seed
 from .._types import listed
 from .editing import detached
-from .ranks import exchange, facts_of, rank_in
+from .ranks import exchange, facts_of
 
 if TYPE_CHECKING:
     from .loader import DataLoader
@@ -60,7 +60,6 @@ class Team:
         if loader._options.distributed is not True:
             return
         runtime = loader._runtime
-        rank_in(loader)
         facts = facts_of(loader, runtime.next_epoch)
         place = runtime.latest and runtime.latest.cursor.position
         everyones, self.waiting = exchange({**facts, "the position": place}, self.waiting), []

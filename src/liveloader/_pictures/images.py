@@ -59,8 +59,8 @@ class Images:
         """Whether some lie in the user's memory, which has no slack."""
         self._last: Array = _BLANK
         """What the last kernel wrote."""
-        self._whole: Array | None = None
-        """The memory of all images, while they lie there end to end."""
+        self._is_whole = False
+        """Whether that is all the images, as they are now."""
 
     @classmethod
     def of_planes(cls, planes: Array, rows: Integers, space: Space) -> Images:
@@ -103,16 +103,17 @@ class Images:
         part = self.table[rows]
         part[:, ADDRESS] += top * part[:, Y_STEP] + left * part[:, X_STEP]
         part[:, HEIGHT], part[:, WIDTH] = heights, widths
-        self.table[rows], self._whole = part, None
+        self.table[rows], self._is_whole = part, False
 
     def flip(self, rows: Integers, *, vertically: bool) -> None:
         length, step = (HEIGHT, Y_STEP) if vertically else (WIDTH, X_STEP)
         self.table[rows, ADDRESS] += (self.table[rows, length] - 1) * self.table[rows, step]
         self.table[rows, step] *= -1
-        self._whole = None
+        self._is_whole = False
 
     def repeat_first_channel(self, rows: Integers, channels: int) -> None:
-        self.table[rows, CHANNELS], self.table[rows, CHANNEL_STEP], self._whole = channels, 0, None
+        self.table[rows, CHANNELS], self.table[rows, CHANNEL_STEP] = channels, 0
+        self._is_whole = False
 
     def pack(self, rows: Integers) -> None:
         self.run("arrange", rows, np.zeros((len(rows), 6)))
@@ -137,8 +138,8 @@ class Images:
         working = self._space.take(scratch).ctypes.data if scratch else 0
         load_kernel(kernel)(sources, targets, np.ascontiguousarray(parameters, float), working)
         self.table[rows], self._last = targets, memory
-        self._whole = memory if len(rows) == len(self.rows) else None
-        self._is_borrowed &= self._whole is None
+        self._is_whole = len(rows) == len(self.rows)
+        self._is_borrowed &= not self._is_whole
 
     def _decode(self) -> None:
         for row, jpeg, array in self._encoded:
@@ -161,16 +162,11 @@ class Images:
         """`[N, C, H, W]`. Raises `IndexError` unless that is the shape of all that did not fail."""
         channels, height, width = shape
         self._decode()
-        for row in np.flatnonzero(
-            (self.table[:, HEIGHT : CHANNELS + 1] != (height, width, channels)).any(axis=1)
-        ).tolist():
+        differ = (self.table[:, HEIGHT : CHANNELS + 1] != (height, width, channels)).any(axis=1)
+        for row in np.flatnonzero(differ).tolist():
             if row not in self.failures:
                 raise IndexError("an image has another size than the others")
-            self.table[row], self._whole = (
-                (_BLANK.ctypes.data, height, width, channels, 0, 0, 0),
-                None,
-            )
-        if self._whole is None:
+            self.table[row] = _BLANK.ctypes.data, height, width, channels, 0, 0, 0
+        if differ.any() or not self._is_whole:
             self.pack(self.rows)
-        assert self._whole is not None
-        return self._whole.reshape(-1, height, width, channels).transpose(0, 3, 1, 2)
+        return self._last.reshape(-1, height, width, channels).transpose(0, 3, 1, 2)

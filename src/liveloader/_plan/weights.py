@@ -62,8 +62,7 @@ class Weights:
             return self.tree
 
     def put(self, sampler: Any, indices: Integers, weights: Array, excluded: Integers) -> None:
-        """For a repeated index the last weight wins."""
-        check_weights(weights, "weights", indices, all_of_them=False)
+        """The caller has checked `weights`. For a repeated index the last wins."""
         indices, last = np.unique(indices[::-1], return_index=True)
         weights = weights[::-1][last]
         with self.lock:
@@ -111,6 +110,7 @@ class Weights:
                 raise ValueError(
                     "it holds weights, which need a WeightedRandomSampler over the same samples"
                 )
+            check_weights(saved["weights"], "weights", saved["indices"], all_of_them=False)
             loaded.put(sampler, saved["indices"], saved["weights"], np.empty(0, np.int64))
         elif is_weighted(sampler) and len(sampler.weights) > TORCH_LIMIT:
             loaded.rebase(sampler)
