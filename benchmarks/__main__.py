@@ -5,7 +5,18 @@ from pathlib import Path
 
 from liveloader import DataLoader
 
-from . import accuracy, files, footprint, fused, live, pictures, processes, ranks, sampling
+from . import (
+    accuracy,
+    files,
+    footprint,
+    fused,
+    live,
+    pictures,
+    processes,
+    ranks,
+    sampling,
+    trainers,
+)
 from .data import cifar10, recipe
 from .harness import Options, hardware
 
@@ -30,7 +41,9 @@ USUAL = [
     footprint.startup,
     footprint.memory,
 ]
-WORKLOADS = {workload.__name__: workload for workload in [*USUAL, accuracy.accuracy]}
+WORKLOADS = {
+    workload.__name__: workload for workload in [*USUAL, accuracy.accuracy, trainers.trainers]
+}
 
 
 def main() -> None:

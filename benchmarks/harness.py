@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 TorchLoader = torch.utils.data.DataLoader
+Run = Callable[[], object]
 WORKERS = 2
 _MIN_SECONDS = 1.0
 
@@ -50,9 +51,7 @@ def epoch_of(loader: Iterable[Any]) -> Callable[[], None]:
     return run
 
 
-def race(
-    contenders: Mapping[str, Callable[[], object]], rounds: int, pause: float = 0
-) -> dict[str, float]:
+def race(contenders: Mapping[str, Run], rounds: int, pause: float = 0) -> dict[str, float]:
     """The median seconds of each contender. A round repeats a quick one for a second."""
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
@@ -73,6 +72,21 @@ def show(title: str, seconds: Mapping[str, float], baseline: str, samples: int =
             f"{samples / time_taken:,.0f} samples/s" if samples else f"{time_taken * 1e3:.2f} ms"
         )
         print(f"  {name:<46}{amount:>22}{seconds[baseline] / time_taken:9.2f}×", flush=True)
+
+
+def behind_wrapper(
+    title: str, samples: int, rounds: int, *, alone: Run, ready: Run, wrapped: Run
+) -> None:
+    """Our loader behind a framework's wrapper, beside the slower of the two on its own."""
+    contenders = {
+        "liveloader alone": alone,
+        "the wrapper over ready-made batches": ready,
+        "the wrapper over liveloader": wrapped,
+    }
+    for warm_up in contenders.values():
+        warm_up()
+    *apart, _ = seconds = race(contenders, rounds)
+    show(title, seconds, max(apart, key=seconds.__getitem__), samples)
 
 
 def against_torch(title: str, dataset: Any, options: Options, **arguments: Any) -> None:

@@ -13,14 +13,9 @@ import numpy as np
 from liveloader import DataLoader, FileDataset, Negatives
 
 from .data import cifar10, recipe
-from .harness import WORKERS, Options, epoch_of, hardware, race, show
+from .harness import WORKERS, Options, behind_wrapper, epoch_of, hardware
 
 _FILES, _ROWS_EACH, _WIDTH = 100, 2_000, 32
-_ALONE, _READY, _WRAPPED = (
-    "liveloader alone",
-    "MpDeviceLoader over ready-made batches",
-    "MpDeviceLoader over liveloader",
-)
 
 
 def _compare(title: str, dataset: Any, options: Options, **arguments: Any) -> None:
@@ -32,17 +27,14 @@ def _compare(title: str, dataset: Any, options: Options, **arguments: Any) -> No
         loader = DataLoader(
             dataset, shuffle=True, num_workers=workers, seed=0, pad_last=True, **arguments
         )
-        contenders = {
-            _ALONE: epoch_of(loader),
-            _READY: epoch_of(MpDeviceLoader(list(loader), device)),
-            _WRAPPED: epoch_of(MpDeviceLoader(loader, device)),
-        }
-        for warm_up in contenders.values():
-            warm_up()
-        seconds = race(contenders, options.rounds)
-        slower = max(_ALONE, _READY, key=seconds.__getitem__)
-        show(f"{title}, {workers} workers", seconds, slower, len(dataset))
-        print(f"  Kept of the slower of the first two: {seconds[slower] / seconds[_WRAPPED]:.0%}")
+        behind_wrapper(
+            f"{title}, {workers} workers",
+            len(dataset),
+            options.rounds,
+            alone=epoch_of(loader),
+            ready=epoch_of(MpDeviceLoader(list(loader), device)),
+            wrapped=epoch_of(MpDeviceLoader(loader, device)),
+        )
 
 
 def cifar(options: Options) -> None:

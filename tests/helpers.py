@@ -4,6 +4,7 @@ import importlib.util
 import io
 import os
 import random
+import socket
 import subprocess
 import sys
 import textwrap
@@ -174,3 +175,23 @@ def rows(batches):
         return torch.cat([columns(part) for part in batch], dim=1)
 
     return [row for batch in batches for row in columns(batch).tolist()]
+
+
+def run_ranks(folder, text, world_size=2):
+    """Run a script in several processes, with what torchrun would put in their environments."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    shared = {**meeting, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    shared |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(world_size))
+    processes = []
+    for rank in range(world_size):
+        (folder / str(rank)).mkdir(exist_ok=True)
+        env = {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank), "SHARED": str(folder)}
+        processes.append(start_script(folder / str(rank), text, env=env))
+    try:
+        errors = [process.communicate(timeout=170)[1] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [0] * world_size, "\n".join(errors)

@@ -409,3 +409,21 @@ def test_rare_values_from_a_worker():
     (((empty, array),),) = DataLoader(samples, num_workers=1, collate_fn=identity)
     array += 1
     assert (empty.shape, empty.dtype, array.sum()) == ((0,), torch.uint16, 16)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("role", ["sampler", "batch_sampler"])
+def test_a_sampler_that_is_its_own_iterator_is_not_begun_again(role, workers):
+    class Rewinding:
+        def __iter__(self):
+            self.left = [[0, 1], [2, 3], [4]]
+            return self
+
+        def __next__(self):
+            if not self.left:
+                raise StopIteration
+            return self.left.pop(0)
+
+    options = {role: Rewinding(), "batch_size": None if role == "sampler" else 1}
+    batches = itertools.islice(DataLoader(numbers(5), num_workers=workers, **options), 9)
+    assert items(batches) == [[0, 1], [2, 3], [4]]

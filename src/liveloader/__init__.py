@@ -13,6 +13,7 @@ _LAZY = {
     **dict.fromkeys(["register_dataset", "register_transform"], "._adapters"),
     "Cache": "._cache",
     "FileDataset": "._files",
+    "TransformersMixin": "._integrations",
 }
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from ._cache import Cache
     from ._cloning import CannotClone, clone, register_loader, upgrade
     from ._files import FileDataset
+    from ._integrations import TransformersMixin
     from ._negatives import Negatives
     from ._samplers import BlockShuffleSampler, RandomIdentitySampler
 else:
@@ -41,6 +43,7 @@ __all__ = [
     "Negatives",
     "RandomIdentitySampler",
     "TransformedDataset",
+    "TransformersMixin",
     "clone",
     "register_dataset",
     "register_loader",

@@ -107,6 +107,8 @@ class Task(NamedTuple):
     """Whose share of the positions it holds."""
     is_filler: bool = False
     """Whether its keys only repeat another rank's, so that all take a step."""
+    step_size: int = 0
+    """Where it is a share: the samples of all ranks."""
 
     @property
     def batch_number(self) -> int:
@@ -167,6 +169,8 @@ class Made(NamedTuple):
     """The places of `keys` among the task's keys and spares."""
     negatives: Integers | None = None
     """Their indices. With them, `batch` is a pair of the batch and its negatives."""
+    copied: Any = None
+    """The event that follows its copy to a device, if that has begun."""
 
 
 class Shelf(Protocol):

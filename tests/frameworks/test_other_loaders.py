@@ -140,8 +140,6 @@ def test_accelerate_in_one_process():
     twin = clone(prepared, batch_size=4)
     assert type(twin) is type(prepared)
     assert (sizes(twin), sizes(prepared), twin.total_batch_size) == ([4, 4, 2], [2] * 5, 4)
-    with pytest.raises(CannotClone):
-        upgrade(prepared)
 
 
 @pytest.mark.parametrize("split_batches", [False, True])

@@ -34,6 +34,7 @@ _NEED_WORKERS = {
 _RUNNING_STATE: dict[str, dict[str, Any]] = {
     full_name(TorchLoader): {"_iterator": None, "_IterableDataset_len_called": None},
     full_name(DataLoader): {},
+    "liveloader._cloning.prepared.PreparedLoader": {},
     "torch_geometric.loader.node_loader.NodeLoader": {},
     "torch_geometric.loader.link_loader.LinkLoader": {},
     "monai.data.thread_buffer.ThreadDataLoader": {},
@@ -133,6 +134,19 @@ def _patched_copy(loader: Any, changes: dict[str, Any], copier: Copier) -> Any:
         _start_ours(twin, loader, changes)
     _check_own_length(loader, twin)
     return twin
+
+
+def torch_arguments(loader: Any) -> dict[str, Any]:
+    """What would make a plain loader again, with the same samplers and generator."""
+    arguments = {name: getattr(loader, name) for name in ("dataset", *WORKING)}
+    if loader.batch_size is None and loader.batch_sampler is not None:
+        return {**arguments, "batch_sampler": loader.batch_sampler}
+    # A stock batch sampler has the last word, since its attributes can be assigned.
+    holder = loader if loader.batch_sampler is None else loader.batch_sampler
+    arguments.update(batch_size=holder.batch_size, drop_last=holder.drop_last)
+    if not isinstance(loader.dataset, IterableDataset):
+        arguments["sampler"] = holder.sampler
+    return arguments
 
 
 def working_options(loader: Any, changes: dict[str, Any]) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from .._plan import Plan
 from .._types import Cursor, Keys, Made, Settings
 from .._workers import Workers
 
-Delivery: TypeAlias = tuple[Made, Keys, int, bool]
-"""What was made, its keys, the size that it was padded to, and whether all of it is padding."""
+Delivery: TypeAlias = tuple[Made, Keys, int, bool, int]
+"""What was made, its keys, and its task's `pad_to`, `is_filler` and `step_size`."""
 
 
 @dataclass(slots=True, eq=False)

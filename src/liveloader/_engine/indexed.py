@@ -57,7 +57,8 @@ class IndexedEngine(Engine):
         self._plan.order.forget(progress.cursor.position)
         self.prefetch()
         made = job.result()
-        return made, task.keys if made.keys is None else made.keys, task.pad_to, task.is_filler
+        keys = task.keys if made.keys is None else made.keys
+        return made, keys, task.pad_to, task.is_filler, task.step_size
 
     def _circumstances(self) -> tuple[object, ...]:
         settings = self._settings

@@ -76,7 +76,7 @@ class StreamedEngine(Engine):
         self._progress.cursor = Cursor(cursor.position + size, cursor.batches + 1, lanes=lanes)
         self._fill(worker, self._workers.prefetch_factor)
         numbers = np.arange(cursor.position, cursor.position + size, dtype=np.int64)
-        return job.result(), numbers, job.task.pad_to, False
+        return job.result(), numbers, job.task.pad_to, False, 0
 
     def _head(self) -> Job[StreamTask] | None:
         """The finished job to deliver next, once the workers that have run out are passed."""

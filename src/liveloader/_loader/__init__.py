@@ -2,5 +2,6 @@
 
 from .info import BatchInfo
 from .loader import DataLoader
+from .rebuilders import Traced
 
-__all__ = ["BatchInfo", "DataLoader"]
+__all__ = ["BatchInfo", "DataLoader", "Traced"]

@@ -8,12 +8,29 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from .._adapters import WORTH_LOADING
 from .._maker import Recipe, Route
 from .._types import Made, Maker
-from .._workers import Inline, Launch, Processes, Threads, Workers, choose_pinning
+from .._workers import (
+    Courier,
+    Inline,
+    Launch,
+    Processes,
+    Threads,
+    Workers,
+    choose_pinning,
+    courier_to,
+)
 from . import datapipes
 from .negatives import negative_recipe
 
 if TYPE_CHECKING:
     from .loader import DataLoader
+
+
+_SEEDERS = {
+    "lightning.fabric.utilities.seed.pl_worker_init_function",
+    "lightning_fabric.utilities.seed.pl_worker_init_function",
+    "transformers.trainer_utils.seed_worker",
+}
+"""Init functions that only seed the global generators, which fused steps do not use."""
 
 
 class Crew(NamedTuple):
@@ -25,6 +42,7 @@ class Crew(NamedTuple):
     persistent: bool
     base_seed: int
     inline_maker: Maker | None
+    courier: Courier | None
 
     # The names by which code written for torch reaches the workers.
 
@@ -53,12 +71,20 @@ def recipe_of(loader: DataLoader[Any]) -> Recipe:
     )
 
 
+def seeded_rank(init: Any) -> int | None:
+    """The rank for which `init` seeds a worker, if that is all that it does."""
+    function = getattr(init, "func", init)
+    name = f"{getattr(function, '__module__', '')}.{getattr(function, '__name__', '')}"
+    return getattr(init, "keywords", {}).get("rank") or 0 if name in _SEEDERS else None
+
+
 def choose_workers(loader: DataLoader[Any], route: Route) -> tuple[type[Workers], str]:
     """The user's code runs where torch would run it. Without any, threads do, and copy nothing."""
     count, plural = loader.num_workers, loader.num_workers != 1
     if not count:
         return Inline, "in the calling thread"
-    if route.path == "fused" and loader.worker_init_fn is None:
+    init = loader.worker_init_fn
+    if route.path == "fused" and (init is None or seeded_rank(init) is not None):
         return Threads, f"on {count} thread{'s' * plural}"
     reason = ", since there is a worker_init_fn to run" if route.path == "fused" else ""
     return Processes, f"in {count} worker process{'es' * plural}{reason}"
@@ -66,7 +92,10 @@ def choose_workers(loader: DataLoader[Any], route: Route) -> tuple[type[Workers]
 
 def start_crew(loader: DataLoader[Any], base_seed: int) -> Crew:
     """Workers for the dataset as it is now."""
+    courier = courier_to(loader._options.device)
     pin = choose_pinning(loader.pin_memory, loader.pin_memory_device)
+    if courier is not None and courier.sends_ahead:
+        pin = courier.send
     recipe = recipe_of(loader)
     prepared = recipe.prepare(loader._runtime.buffers)
     if (keeper := loader._runtime.keeper(loader)) is not None:
@@ -91,7 +120,7 @@ def start_crew(loader: DataLoader[Any], base_seed: int) -> Crew:
             workers = Processes(launch, prefetch_factor, loader.timeout, context, pin)
     persistent = loader.persistent_workers and kind is not Inline
     inline_maker = prepared.maker if kind is Inline else None
-    return Crew(workers, prepared.route, description, persistent, base_seed, inline_maker)
+    return Crew(workers, prepared.route, description, persistent, base_seed, inline_maker, courier)
 
 
 def _pinning(maker: Maker, pin: Callable[[Made], Made] | None) -> Maker:

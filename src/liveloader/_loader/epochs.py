@@ -14,7 +14,7 @@ from .._randomness import mix
 from .._types import Settings
 from .._workers import Processes
 from . import datapipes
-from .crew import Crew, start_crew
+from .crew import Crew, seeded_rank, start_crew
 from .iterator import Epoch
 from .ranks import rank_in
 
@@ -93,6 +93,8 @@ def begin_epoch(loader: DataLoader[Any], progress: Progress, kept: Crew | None) 
     settings, plan = loader._runtime.settings, progress.plan
     if plan is not None:
         plan.seed, plan.seeded = progress.base_seed, progress.seed is not None
+        if not (plan.seeded or is_dealt) and (rank := seeded_rank(loader.worker_init_fn) or 0):
+            plan.seed = mix(plan.seed, rank)  # the ranks differ in fused steps, as in its workers
         plan.pad_last, plan.on_error = loader._options.pad_last, loader._options.on_error
         plan.follow(progress.cursor)  # it may raise, and is best done before any fork
     if loader._options.distributed is True:

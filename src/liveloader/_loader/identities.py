@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._edits import Edits
-from .._plan import Arranger, Grouping, arranger_of
+from .._plan import Arranger, Grouping, arranger_of, nested_samplers
 from .._types import Array, Settings
 from .fields import EditedField, agrees
 from .templates import Templates
@@ -22,6 +22,13 @@ def check_fit(loader: Any) -> None:
             f"Pass it as sampler=, with batch_size={groups.batch_size}."
         )
     sampler = arranger_of(loader.sampler if groups is None else getattr(groups, "sampler", None))
+    outer, *inner = nested_samplers(getattr(groups, "sampler", None))
+    is_wrapped = type(outer).__name__ == "DistributedSamplerWrapper"
+    if is_wrapped and outer.num_replicas > 1 and any(map(arranger_of, inner)):
+        raise ValueError(
+            "A DistributedSamplerWrapper deals out single indices, which would tear the identity "
+            "batches apart. Make the loader with distributed=True in its place."
+        )
     size = getattr(groups, "batch_size", None)
     if sampler is not None and size is not None and size != sampler.batch_size:
         raise ValueError(

@@ -13,6 +13,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from .._engine import Engine, Progress
 from .._messages import name_key
 from .._types import Made
+from . import xla
 from .crew import Crew
 from .info import BatchInfo
 from .report import Journal
@@ -44,24 +45,39 @@ class LoaderIterator(_BaseDataLoaderIter):
     def begin(self, epoch: Epoch) -> None:
         self.epoch = epoch
         self.finished = False
+        self.before_last = epoch.progress.cursor
+        """The cursor without the last batch, for wrappers that have read one ahead."""
+        self.step_size = 0
+        """The real rows of the last batch, with those of the other ranks."""
         self._num_yielded = 0
         self._bad_negatives: set[int] = set()
         self.overtaken = False
         """Whether a later epoch has ended since this one was last used, as after a peek."""
 
     def __next__(self) -> Any:
+        try:
+            return self._deliver()
+        except Exception as error:
+            xla.pass_on(error)
+            raise
+
+    def _deliver(self) -> Any:
         epoch, journal, started = self.epoch, self._journal, time.perf_counter()
+        cursor = epoch.progress.cursor
         while True:
             delivery = None if self.finished or epoch.crew.workers.closed else epoch.engine.next()
             if delivery is None:
                 self._finish()
                 raise StopIteration
-            made, keys, pad_to, is_filler = delivery
+            made, keys, pad_to, is_filler, step_size = delivery
             if made.bad_samples:
                 self._count_errors(made)
             if made.size or not made.bad_samples:
                 break
 
+        if epoch.crew.courier is not None:
+            made = epoch.crew.courier.receive(made)
+        self.before_last, self.step_size = cursor, step_size or made.size
         self._num_yielded += 1
         self.overtaken = False
         journal.batches += 1
@@ -72,7 +88,7 @@ class LoaderIterator(_BaseDataLoaderIter):
                 f"Length of IterableDataset was reported to be {epoch.promised_samples} (when "
                 f"accessing len(dataloader)), but {self._num_yielded} batches have been fetched. "
                 "If every worker yields the whole dataset, split it by get_worker_info().",
-                stacklevel=2,
+                stacklevel=3,
             )
         if not epoch.with_info:
             return made.batch if made.negatives is None else tuple(made.batch)

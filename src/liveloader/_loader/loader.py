@@ -9,7 +9,9 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 from .._types import OnError
+from . import xla
 from .options import Options, checked
+from .rebuilders import on_reading_context, on_reading_timeout
 
 if TYPE_CHECKING:
     from .._cache import Cache
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from .runtime import Runtime
 
 T_co = TypeVar("T_co", covariant=True)
+_STOCK_CONTEXT: property = vars(torch.utils.data.DataLoader)["multiprocessing_context"]
 
 
 class DataLoader(torch.utils.data.DataLoader[T_co]):
@@ -48,6 +51,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         max_errors: How many samples an epoch may skip or substitute before it raises.
         label_field: The position or key of a sample's label, where it is not the second of a pair
             or the key "label", "labels" or "target".
+        device: Delivers batches on this device. Workers' batches are copied ahead of time.
         edits: Another loader's `edits`, to share them.
     """
 
@@ -61,7 +65,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     on_error: OnError
     max_errors: int
     label_field: int | str | None
+    device: torch.device | None
     edits: Edits
+    _owns_options = True  # not inherited: a subclass may use their names for its own ends
+    _pads_at_end = False
     _options: Options
     _runtime: Runtime
     _iterator: Crew | None  # type: ignore[assignment]
@@ -96,6 +103,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         on_error: OnError = "raise",
         max_errors: int = 100,
         label_field: int | str | None = None,
+        device: torch.device | str | int | None = None,
         edits: Edits | None = None,
     ) -> None:
         super().__init__(
@@ -128,6 +136,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             on_error=on_error,
             max_errors=max_errors,
             label_field=label_field,
+            device=device,
             edits=edits,
         )
         self._start_afresh(next_epoch=0)
@@ -156,17 +165,39 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def __setattr__(self, name: str, value: Any) -> None:
         started = "_runtime" in vars(self)
         if started and name == "batch_size" and vars(self)["_DataLoader__initialized"]:
+            self._runtime.warn_if_superseded("batch_size")
             self._runtime.resize(self, value)
-        elif started and name in Options._fields and type(self) is DataLoader:
+        elif started and name in Options._fields and vars(type(self)).get("_owns_options"):
             self._runtime.set_option(self, name, value)
         else:
             super().__setattr__(name, value)
+
+    @property
+    def timeout(self) -> float:
+        return on_reading_timeout(self, vars(self)["timeout"])
+
+    @timeout.setter
+    def timeout(self, seconds: float) -> None:
+        vars(self)["timeout"] = seconds
+
+    @property
+    def multiprocessing_context(self) -> Any:
+        on_reading_context(self)
+        return _STOCK_CONTEXT.__get__(self)
+
+    @multiprocessing_context.setter
+    def multiprocessing_context(self, context: Any) -> None:
+        _STOCK_CONTEXT.__set__(self, context)
 
     def __iter__(self) -> LoaderIterator:
         return self._get_iterator()
 
     def _get_iterator(self) -> LoaderIterator:
-        return self._runtime.iterate(self)
+        try:
+            return self._runtime.iterate(self)
+        except Exception as error:
+            xla.pass_on(error)
+            raise
 
     def __len__(self) -> int:
         """The batches delivered this epoch and those to come. Between epochs, the next one's."""
@@ -207,6 +238,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
         It needs torch's `WeightedRandomSampler`, whose own `weights` are left as they are.
         """
+        self._runtime.warn_if_superseded("reweight")
         self._runtime.team.edit(self, "reweight", indices, weights)
 
     def sync(self) -> None:
@@ -239,9 +271,16 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
                 or several iterators are unfinished.
             edits: False leaves the edits out. Loading such a state leaves them as they are.
         """
+        from .state import place_of, save
+
+        self._runtime.warn_if_superseded("state_dict")
+        return save(self, self._runtime.place() if after is None else place_of(after, self), edits)
+
+    def _state_before_last_batch(self) -> dict[str, Any]:
         from .state import save
 
-        return save(self, after, edits)
+        iterator = self._runtime.running()[-1]
+        return save(self, (iterator.epoch.progress, iterator.before_last), True)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next `iter()` go on where `state` was saved. Running epochs end.
@@ -251,6 +290,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         """
         from .state import load
 
+        self._runtime.warn_if_superseded("load_state_dict")
         load(self, state)
 
     def report(self) -> Report:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
 import numpy as np
+import torch
 from torch.utils.data import BatchSampler, IterableDataset
 
 from .._types import OnError
@@ -29,6 +30,7 @@ class Options(NamedTuple):
     max_errors: int
     label_field: int | str | None
     edits: Edits
+    device: torch.device | None = None
 
 
 def checked(loader: Any, name: str, value: Any) -> Any:
@@ -37,6 +39,8 @@ def checked(loader: Any, name: str, value: Any) -> Any:
         return _edits(loader, value)
     if name == "distributed" and not isinstance(value, bool):
         return _rank(value)
+    if name == "device" and value is not None:
+        return _device(value)
     if name == "cache" and value is not None:
         from .._cache import as_cache
 
@@ -78,6 +82,17 @@ def _rank(given: Any) -> tuple[int, int]:
         "distributed should be True, False or (rank, world_size), with the rank below the world "
         f"size, but got {given!r}"
     )
+
+
+def _device(given: Any) -> torch.device:
+    try:
+        device = torch.device(given)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f'device should be such as "cuda:0", but got {given!r}') from error
+    backend: Any = getattr(torch, device.type, None)
+    if hasattr(backend, "is_available") and not backend.is_available():
+        raise ValueError(f"device={given!r} is not available here. Leave it out to use the CPU.")
+    return device
 
 
 def _check_negatives(loader: Any, negatives: Any) -> None:

@@ -23,9 +23,8 @@ _COMPARED_FILES = 256
 
 def rank_in(loader: DataLoader[Any]) -> Rank:
     given = loader._options.distributed
-    if given is not True:
-        return Rank(*given) if given else Rank()
-    return _rank_in_group()
+    rank = _rank_in_group() if given is True else Rank(*given or ())
+    return rank._replace(pads_at_end=loader._pads_at_end)
 
 
 def _rank_in_group() -> Rank:
@@ -72,7 +71,7 @@ def check_dealable(loader: DataLoader[Any], shared_seed: int | None = None) -> N
             raise ValueError(
                 f"The {type(inner).__name__} takes a rank's share already, so distributed= would "
                 "shard twice. Leave one of them out. If Lightning added it, pass "
-                "use_distributed_sampler=False to the Trainer."
+                "use_distributed_sampler=False."
             )
     if options.seed is None and shared_seed is None and lacks_common_order(loader):
         raise ValueError(

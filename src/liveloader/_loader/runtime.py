@@ -26,6 +26,7 @@ from .negatives import LivePool, negative_recipe
 from .ranks import check_dealable
 from .report import Journal, Report
 from .team import Team
+from .xla import XlaReader
 
 if TYPE_CHECKING:
     from .loader import DataLoader
@@ -38,7 +39,7 @@ class Runtime:
         self.settings = Settings(None, edits)
         self.journal = Journal()
         self.buffers = BufferPool()
-        self.editor, self.team = Editor(), Team()
+        self.editor, self.team, self._xla = Editor(), Team(), XlaReader()
         self.weights = weights or Weights()
         self._grouping: LiveGrouping | None = None
         self._pool: LivePool | None = None
@@ -52,7 +53,31 @@ class Runtime:
         """The epoch at whose end a loaded state was saved."""
         self.restored_seed: int | None = None
         """The base seed of the persistent workers that a loaded state was saved with."""
+        self.is_superseded = False
+        """Whether a trainer has made a copy to train on, and this one has not run since."""
         self._iterators: list[weakref.ref[LoaderIterator]] = []
+
+    @property
+    def is_restored(self) -> bool:
+        return self.restored is not None or self.restored_after is not None
+
+    def give_up_restored(self) -> None:
+        """Go on with the next epoch, and not with the rest of the loaded one."""
+        if self.restored is not None and self.restored.cursor.batches:
+            self.restored, self.next_epoch = None, self.next_epoch + 1
+
+    def unused_epoch(self) -> int | None:
+        """The epoch that was begun last, if nothing of it was delivered."""
+        return self.latest.epoch if self.latest and not self.latest.cursor.batches else None
+
+    def warn_if_superseded(self, action: str) -> None:
+        if self.is_superseded:
+            warnings.warn(
+                f"Training runs on a copy of this loader, which its {action} does not concern. Use "
+                "the one that upgrade() or the trainer has made. With distributed=True, "
+                "Lightning makes none.",
+                stacklevel=3,
+            )
 
     def resize(self, loader: DataLoader[Any], size: Any) -> None:
         BatchSampler([], size, False)  # rejects what torch rejects, in torch's words
@@ -118,6 +143,8 @@ class Runtime:
         self, loader: DataLoader[Any], rewound: LoaderIterator | None = None
     ) -> LoaderIterator:
         """Begin an epoch, with a new iterator unless one is to be `rewound`."""
+        self.is_superseded = False
+        self._xla.begin_epoch(loader.persistent_workers)
         check_fit(loader)
         check_dealable(loader, self.team.seed)
         self._meet(loader)
@@ -243,6 +270,8 @@ class Runtime:
 
     def place(self) -> tuple[Progress, Cursor] | None:
         """Where a state saved now would stand. None before an epoch that has not begun."""
+        if self.latest is not None:
+            self._xla.warn_if_ahead()
         running = self.running()
         if len(running) > 1 or self.latest is None:
             progresses = [iterator.epoch.progress for iterator in running]
@@ -259,7 +288,7 @@ class Runtime:
             warnings.warn(
                 "Saving the place of an unfinished iterator, though a later epoch has ended. "
                 "If it was only a peek, delete it first.",
-                stacklevel=4,
+                stacklevel=3,
             )
         if running:
             return running[0].epoch.progress, running[0].epoch.progress.cursor

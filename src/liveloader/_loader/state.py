@@ -28,10 +28,11 @@ _ADDED = {1: (), 2: ("weights",)}
 """The keys that each version has beyond those."""
 
 
-def save(loader: DataLoader[Any], after: BatchInfo | None, with_edits: bool) -> dict[str, Any]:
+def save(
+    loader: DataLoader[Any], place: tuple[Progress, Cursor] | None, with_edits: bool
+) -> dict[str, Any]:
     runtime = loader._runtime
     runtime.team.warn_if_waiting("in this state")
-    place = runtime.place() if after is None else _place_of(after, loader)
     epoch, seed, progress = runtime.next_epoch, loader._options.seed, None
     shared_seed = runtime.team.seed
     finished = runtime.restored_after is not None
@@ -59,7 +60,7 @@ def save(loader: DataLoader[Any], after: BatchInfo | None, with_edits: bool) -> 
     return {"format": FORMAT, "version": VERSION, **state, "edits": edits, "checksum": total}
 
 
-def _place_of(info: BatchInfo, loader: DataLoader[Any]) -> tuple[Progress, Cursor]:
+def place_of(info: BatchInfo, loader: DataLoader[Any]) -> tuple[Progress, Cursor]:
     place = getattr(info, "_place", None)
     if place is None or place[0].settings is not loader._runtime.settings:
         raise ValueError(
@@ -187,8 +188,7 @@ def _prepare(loader: DataLoader[Any], state: dict[str, Any]) -> Callable[[], Non
     def apply() -> None:
         if generators["sampler_state"] is not None and is_stateful(sampler):
             sampler.load_state_dict(generators["sampler_state"])
-        if len(generators["sampler"] or ()) == len(save_sampler(sampler)):
-            restore_sampler(sampler, generators["sampler"] or [])
+        restore_sampler(sampler, generators["sampler"] or [])
         if generators["loader"] is not None and loader.generator is not None:
             loader.generator.set_state(generators["loader"])
         runtime.close(loader)

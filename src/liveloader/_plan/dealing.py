@@ -16,20 +16,29 @@ class Share(NamedTuple):
     pad_to: int
     is_filler: bool
     """Whether the step had nothing left for this rank, which then repeats another's samples."""
+    step_size: int
 
 
 class Rank(NamedTuple):
     number: int = 0
     world_size: int = 1
+    pads_at_end: bool = False
+    """Whether a short step fills rank after rank, so that all padding follows all real rows."""
 
-    def share(self, samples: int, unit: int) -> Share:
+    def share(self, samples: int, unit: int, pad_to: int) -> Share:
         """Samples are dealt in runs of `unit`, and ranks get as equal shares as those allow."""
-        each, extra = divmod(samples // unit, self.world_size)
+        runs = samples // unit
+        each, extra = divmod(runs, self.world_size)
+        most = max(each + (extra > 0), pad_to // unit)
         first = self.number * each + min(self.number, extra)
-        count, size = each + (self.number < extra), (each + (extra > 0)) * unit
+        count = each + (self.number < extra)
+        if self.pads_at_end:
+            first = self.number * most
+            count = max(0, min(most, runs - first))
         if not count:
-            first = self.number % extra
-        return Share(range(first * unit, (first + max(1, count)) * unit), size, not count)
+            first = self.number % runs
+        places = range(first * unit, (first + max(1, count)) * unit)
+        return Share(places, most * unit, not count, samples)
 
 
 class Holes:

@@ -20,7 +20,7 @@ from .._randomness import (
 )
 from .._types import Keys, is_stateful
 from .orders import SPARES, Order
-from .samplers import rank_of, restore_sampler, save_sampler, uses_globals
+from .samplers import fits_sampler, rank_of, restore_sampler, save_sampler, uses_globals
 
 _HISTORY = 1 << 18
 """The delivered keys that are kept, for a state as of an earlier batch."""
@@ -73,7 +73,7 @@ class Drawn(Order):
     def _draw(self, iterator: Iterator[Any], wanted: int) -> bool:
         """Draw up to `wanted` more keys. False if the sampler has ended."""
         before = len(self._drawn)
-        self._drawn.extend(itertools.islice(iterator, wanted))
+        self._drawn.extend(_taken(iterator, wanted))
         return len(self._drawn) - before == wanted
 
     def _randomness(self) -> contextlib.AbstractContextManager[None]:
@@ -169,9 +169,7 @@ class Drawn(Order):
             return
         if "sampler" in saved.get("states", ()) and not is_stateful(self._sampler):
             raise ValueError("it was saved with a sampler that has a state_dict, and this has none")
-        replayable = "sampler" in saved and len(saved["sampler"]) == len(
-            save_sampler(self._sampler)
-        )
+        replayable = "sampler" in saved and fits_sampler(self._sampler, saved["sampler"])
         if "states" not in saved and not replayable:
             raise ValueError("it was saved with another kind of sampler")
         self._resume = saved, position
@@ -236,7 +234,7 @@ class Grouped(Drawn):
         return self._stops.get(start) or next(s for s in self._stops.values() if s > start)
 
     def _draw(self, iterator: Iterator[Any], wanted: int) -> bool:
-        for group in itertools.islice(iterator, 1):
+        for group in _taken(iterator, 1):
             start = self._first + len(self._drawn)
             self._drawn.extend(list(group) or [EMPTY_GROUP])
             self._stops[start] = self._first + len(self._drawn)
@@ -257,3 +255,8 @@ class Grouped(Drawn):
             groups.append([key for key in keys if key is not EMPTY_GROUP])
             position = stop
         return groups
+
+
+def _taken(iterator: Iterator[Any], count: int) -> Iterator[Any]:
+    """Unlike `islice`, it never calls `__iter__`, with which some samplers begin again."""
+    return map(next, itertools.repeat(iterator, count))

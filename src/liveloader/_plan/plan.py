@@ -68,15 +68,15 @@ class Plan:
         settings = self.settings
         # Another thread may have changed the size since the batches were arranged.
         size = self.order.batch_size if type(self.order) is Arranged else settings.batch_size
-        pad_to, is_filler = size if self.pad_last else 0, False
+        pad_to, is_filler, step_size = size if self.pad_last else 0, False, 0
         if isinstance(self.order, Grouped):
             cut = self._group(self.order, start, cursor)
         elif self.rank.world_size == 1:
             cut = self._step(start, size, cursor)
-        elif dealt := self._dealt(start, size, cursor):
+        elif dealt := self._dealt(start, size, pad_to, cursor):
             cut, share = dealt
             pad_to = max(pad_to, share.pad_to * (share.pad_to > len(share.places)))
-            is_filler = share.is_filler
+            is_filler, step_size = share.is_filler, share.step_size
         else:
             cut = None
         if cut is None:
@@ -96,6 +96,7 @@ class Plan:
             settings.told,
             rank=self.rank.number,
             is_filler=is_filler,
+            step_size=step_size,
         )
         if len(spares) and type(self.order) is Arranged:
             task = task._replace(group_size=self.order.group_size)
@@ -114,13 +115,15 @@ class Plan:
             return None
         return positions, keys, int(positions[-1]) + 1
 
-    def _dealt(self, start: int, size: int, cursor: Cursor) -> tuple[Cut, Share] | None:
+    def _dealt(
+        self, start: int, size: int, pad_to: int, cursor: Cursor
+    ) -> tuple[Cut, Share] | None:
         """This rank's share of a step of all ranks."""
         order, whole = self.order, size * self.rank.world_size
         if not isinstance(order, Known) or cursor.ahead or whole < _LOOKED_UP:
             if (step := self._step(start, whole, cursor)) is None:
                 return None
-            share = self.rank.share(len(step[1]), size if type(order) is Arranged else 1)
+            share = self.rank.share(len(step[1]), size if type(order) is Arranged else 1, pad_to)
             own = slice(share.places.start, share.places.stop)
             return (step[0][own], step[1][own], step[2]), share
         # The other ranks' keys are never computed.
@@ -129,7 +132,7 @@ class Plan:
         count = min(whole, holes.filled_before(order.length()) - first)
         if count < (whole if self.settings.drop_last else 1):
             return None
-        share = self.rank.share(count, 1)
+        share = self.rank.share(count, 1, pad_to)
         found = holes.positions_of(first + np.array([*share.places, count - 1]))
         return (found[:-1], order.at(found[:-1]), int(found[-1]) + 1), share
 

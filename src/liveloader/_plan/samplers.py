@@ -90,12 +90,13 @@ def rank_of(sampler: Any) -> int:
     return dist.get_rank() if not ours and dist.is_available() and dist.is_initialized() else 0
 
 
-def _settings(sampler: Any) -> Iterator[tuple[Any, str]]:
+def _settings(sampler: Any, unmade: bool = False) -> Iterator[tuple[Any, str]]:
     """The attributes that decide what a sampler's next epoch is: its generators and its epoch."""
     for inner in nested_samplers(sampler):
         for name, value in sorted(_attributes(inner).items()):
             unsaved = value is torch.default_generator or isinstance(value, random.SystemRandom)
             own_generator = isinstance(value, GENERATORS) and not unsaved
+            own_generator |= unmade and name == "generator" and value is None
             if own_generator or (name == "epoch" and isinstance(value, int)):
                 yield inner, name
 
@@ -105,9 +106,24 @@ def save_sampler(sampler: Any) -> list[Any]:
     return [value if isinstance(value, int) else state_of(value) for value in values]
 
 
+def _settings_for(sampler: Any, saved: list[Any]) -> list[tuple[Any, str]] | None:
+    """Some samplers make their generator at their first epoch, so a new one may lack it."""
+    for unmade in (False, type(sampler) not in RANDOM_SAMPLERS):
+        if len(settings := list(_settings(sampler, unmade))) == len(saved):
+            return settings
+    return None
+
+
+def fits_sampler(sampler: Any, saved: list[Any]) -> bool:
+    return _settings_for(sampler, saved) is not None
+
+
 def restore_sampler(sampler: Any, saved: list[Any]) -> None:
-    for (holder, name), state in zip(_settings(sampler), saved, strict=False):
+    """It does nothing if `saved` does not fit."""
+    for (holder, name), state in zip(_settings_for(sampler, saved) or (), saved, strict=False):
         if isinstance(state, int):
             setattr(holder, name, state)
-        else:
-            set_state(getattr(holder, name), state)
+            continue
+        if getattr(holder, name) is None:
+            setattr(holder, name, torch.Generator())
+        set_state(getattr(holder, name), state)

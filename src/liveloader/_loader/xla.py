@@ -1,0 +1,53 @@
+"""PyTorch/XLA's `ParallelLoader`, which iterates a loader on a thread of its own."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+
+def _current_reader() -> Any:
+    """The `ParallelLoader` whose thread this is, or None."""
+    owner = getattr(getattr(threading.current_thread(), "_target", None), "__self__", None)
+    is_xla = any(kind.__module__.startswith("torch_xla.") for kind in type(owner).__mro__)
+    return owner if is_xla and hasattr(owner, "_exception_queue") else None
+
+
+def pass_on(error: Exception) -> None:
+    """Have the training loop raise it. XLA would end the epoch, or hang if `iter()` raised."""
+    if not isinstance(error, StopIteration) and (reader := _current_reader()) is not None:
+        reader._exception_queue.put(error)
+        for queues in reader._queues.values():
+            queues.cpu_loader_queue.close_write()
+
+
+def _nobody() -> None:
+    return None
+
+
+class XlaReader:
+    """The `ParallelLoader` that began a loader's latest epoch, if one did."""
+
+    def __init__(self) -> None:
+        self._latest: Callable[[], Any] = _nobody
+
+    def begin_epoch(self, is_rewound: bool) -> None:
+        reader, earlier = _current_reader(), self._latest()
+        if is_rewound and earlier is not None and earlier is not reader:
+            earlier.close()  # or its thread would go on reading the same iterator
+        self._latest = _nobody if reader is None else weakref.ref(reader)
+
+    def warn_if_ahead(self) -> None:
+        reader = self._latest()
+        if reader is not None and (
+            any(thread.is_alive() for thread in reader._threads)
+            or any(queues.queue._items for queues in reader._queues.values())
+        ):
+            warnings.warn(
+                "XLA's MpDeviceLoader has read ahead, so this state skips batches that were never "
+                "used. Make the loader with with_info=True and call state_dict(after=info).",
+                stacklevel=4,
+            )
