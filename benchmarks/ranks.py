@@ -10,37 +10,25 @@ import tracemalloc
 from typing import Any
 
 import torch
+from torchvision.transforms import Compose, TrivialAugmentWide
 
 from liveloader import DataLoader
 
 from .data import cifar10, recipe
-from .harness import Options, epoch_of, race, show
-
-_EPOCHS = 10
+from .harness import Options, epoch_of, show
 
 
 def ranks(options: Options) -> None:
-    dataset = cifar10(options.data, recipe())
-
-    def run(rank: int, world_size: int) -> None:
-        loader = DataLoader(dataset, 128, True, seed=0, distributed=(rank, world_size))
-        for _ in range(_EPOCHS):
-            epoch_of(loader)()
-
-    def together(world_size: int) -> Any:
-        def start_and_join() -> None:
-            fork = multiprocessing.get_context("fork")
-            processes = [fork.Process(target=run, args=(r, world_size)) for r in range(world_size)]
-            for process in processes:
-                process.start()
-            for process in processes:
-                process.join()
-
-        return start_and_join
-
-    next(iter(DataLoader(dataset)))
-    seconds = race({"1 rank": together(1), "2 ranks": together(2)}, options.rounds)
-    show("The CIFAR-10 recipe, one thread a rank", seconds, "1 rank", _EPOCHS * len(dataset))
+    steps = recipe().transforms
+    strong = Compose([*steps[:2], TrivialAugmentWide(), *steps[2:]])
+    for name, transform, epochs in (("recipe", recipe(), 5), ("recipe, TrivialAugment", strong, 1)):
+        dataset = cifar10(options.data, transform)
+        next(iter(DataLoader(dataset, 512)))
+        rounds = range(3 * options.rounds)
+        timed = [[_epoch_on(dataset, size, epochs) for size in (1, 2)] for _ in rounds]
+        one, two = map(statistics.median, zip(*timed, strict=True))
+        seconds = {"1 rank": one, "2 ranks": two}
+        show(f"The CIFAR-10 {name}, one thread a rank", seconds, "1 rank", len(dataset))
 
     print("\nA rank's batches of 256, from a seeded shuffle")
     for length, world_size in ((10**6, 1), (10**9, 1), (10**9, 1024), (10**9, 65536)):
@@ -55,6 +43,28 @@ def ranks(options: Options) -> None:
         print(
             f"  {length:>13,} items, {world_size:>6,} ranks {each:.2f} ms each, {peak / 1e6:.2f} MB"
         )
+
+
+def _epoch_on(dataset: Any, world_size: int, epochs: int) -> float:
+    """The seconds of the slowest rank's epoch, once all processes have started and run one."""
+    fork = multiprocessing.get_context("fork")
+    all_ready, results = fork.Barrier(world_size), fork.SimpleQueue()
+
+    def work(rank: int) -> None:
+        run = epoch_of(DataLoader(dataset, 128, True, seed=0, distributed=(rank, world_size)))
+        run()
+        all_ready.wait()
+        started = time.perf_counter()
+        for _ in range(epochs):
+            run()
+        results.put((time.perf_counter() - started) / epochs)
+
+    processes = [fork.Process(target=work, args=(rank,)) for rank in range(world_size)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    return max(results.get() for _ in processes)
 
 
 def _first_batches(loader: Any, count: int = 50) -> float:

@@ -16,6 +16,8 @@ from torchvision.transforms import v2
 from vision import MEAN, STD, cifar, mnist, pixels, qmnist, recipe, stl10, svhn
 
 from liveloader import DataLoader, TransformedDataset
+from liveloader._maker.fused import FusedMaker
+from liveloader._workers import threads
 
 
 def assert_like_torch(dataset, path="fused", **options):
@@ -347,3 +349,31 @@ def test_real_cifar10():
     steps = v1.Compose([v1.ToTensor(), v1.Normalize(MEAN, STD)])
     dataset = Subset(realdata().cifar10(train=False, transform=steps), range(0, 10000, 10))
     assert_like_torch(dataset, shuffle=True, num_workers=2)
+
+
+@pytest.mark.parametrize("options", [{}, {"distributed": (1, 3)}, {"pad_last": True}])
+def test_bundled_batches_equal_single_ones_and_follow_changes(monkeypatch, options):
+    bundles, together = [], FusedMaker.together
+    monkeypatch.setattr(threads, "_BUNDLE_SECONDS", 1e3)
+    monkeypatch.setattr(
+        FusedMaker, "together", lambda *given: bundles.append(len(given[1])) or together(*given)
+    )
+    images = torch.randint(256, (2999, 1, 6, 6), dtype=torch.uint8)
+    crop = v1.RandomCrop(4)
+    dataset = TransformedDataset(TensorDataset(images, torch.arange(2999)), crop)
+
+    def run(workers):
+        loader, batches = DataLoader(dataset, 3, True, num_workers=workers, seed=0, **options), []
+        loader.exclude([5, 6])
+        for step, batch in enumerate(loader):
+            batches.append(batch)
+            if step == 50:
+                loader.relabel(range(0, 2999, 97), -1)
+            if step == 120:
+                loader.batch_size = 4
+            if step == 190:
+                loader.revert([5, 6])
+        return batches
+
+    assert_same(run(2), run(0))
+    assert max(bundles) == 8

@@ -11,10 +11,19 @@ from torch import Tensor
 
 from ._types import Integers
 
+GIL_KEPT_UP_TO = 500
+"""Items for which NumPy's arithmetic and indexing keep the GIL, as `arange` and `take` never do.
+
+While the training loop runs, getting it back costs a hundred times what such a call does.
+"""
+_COUNTING = np.arange(GIL_KEPT_UP_TO, dtype=np.int64)
+
 
 def as_indices(keys: Any) -> Integers | None:
     """`keys` as an array, if each of them acts as an integer does. It may share their memory."""
     if type(keys) is range:
+        if keys.step == 1 and len(keys) <= GIL_KEPT_UP_TO:
+            return _COUNTING[: len(keys)] + keys.start
         return np.arange(keys.start, keys.stop, keys.step, dtype=np.int64)
     if type(keys) is Tensor:
         keys = None if keys.is_floating_point() else keys.numpy(force=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -205,6 +205,14 @@ class Shelves(Protocol):
 
 
 Maker: TypeAlias = Callable[[Any], Made]
+
+
+@runtime_checkable
+class Bundler(Protocol):
+    """A maker that can do several tasks at the cost in Python of one."""
+
+    def together(self, tasks: Sequence[Task]) -> list[Made] | None:
+        """What it would make of each, or None if they have to be done one by one."""
 
 
 class Watch(Protocol):

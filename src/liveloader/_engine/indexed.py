@@ -10,6 +10,8 @@ from .._types import Task
 from .._workers import Job, Workers
 from .base import Delivery, Engine, Progress
 
+_STEPS_TO_DOUBLE = 8
+
 
 class IndexedEngine(Engine):
     """Delivers a prefetched result only if its task is still the plan and its samples unedited.
@@ -30,7 +32,12 @@ class IndexedEngine(Engine):
         self._replan()
 
     def prefetch(self) -> None:
-        self._fill(self._workers.count * self._workers.prefetch_factor)
+        workers, bundle = self._workers, 1
+        if workers.bundle_size > 1 and self._plan.order.is_pure:
+            # Bundles grow only while nothing changes, since a change would waste the work on them.
+            undisturbed = self._progress.cursor.batches - self._last_change
+            bundle = min(workers.bundle_size, 1 << min(undisturbed // _STEPS_TO_DOUBLE, 8))
+        self._fill(workers.count * workers.prefetch_factor * bundle, bundle)
 
     def has_more(self) -> bool:
         self._fill(1)
@@ -80,12 +87,13 @@ class IndexedEngine(Engine):
         if self._workers is not (successors := self.successors):
             self._workers.close()
             self._workers = successors
-        self._window = []
+        self._window, self._last_change = [], self._progress.cursor.batches
         self._frontier: int | None = self._progress.cursor.position
         """Where the next task begins. None once the plan has run out."""
 
     def _follow_edits(self) -> None:
         """Redo only the jobs that read an edited sample, so that the pipeline stays full."""
+        self._last_change = self._progress.cursor.batches
         self._revision, changes = self._edits.changes_since(self._revision)
         touched = (
             []
@@ -108,15 +116,20 @@ class IndexedEngine(Engine):
             job.reads = set(self._plan.indices_read(job.task).tolist())
         return job.reads
 
-    def _fill(self, depth: int) -> None:
-        while len(self._window) < depth and self._frontier is not None:
-            try:
-                task = self._plan.cut(self._frontier, self._progress.cursor)
-            except Exception as error:  # raised at its turn, after the batches before it
-                self._sampler_error, task = error, None
-            self._frontier = None if task is None else task.stop
-            if task is not None:
-                self._window.append(self._workers.submit(task, self._next_worker()))
+    def _fill(self, depth: int, bundle: int = 1) -> None:
+        while len(self._window) + bundle <= depth and self._frontier is not None:
+            if tasks := [task for _ in range(bundle) if (task := self._cut()) is not None]:
+                self._window += self._workers.submit_bundle(tasks, self._next_worker())
+
+    def _cut(self) -> Task | None:
+        if self._frontier is None:
+            return None
+        try:
+            task = self._plan.cut(self._frontier, self._progress.cursor)
+        except Exception as error:  # raised at its turn, after the batches before it
+            self._sampler_error, task = error, None
+        self._frontier = None if task is None else task.stop
+        return task
 
     def _next_worker(self) -> int:
         count = self._workers.count

@@ -7,6 +7,7 @@ from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 
 from .._arrays import as_array
+from .._keys import GIL_KEPT_UP_TO
 from .._types import Array, Integers
 
 
@@ -49,6 +50,10 @@ class Stored:
         array = self.array
         if slots is not None:
             out[slots] = array[rows]
+        elif array.ndim == 1 and len(rows) <= 4 * GIL_KEPT_UP_TO:  # labels, mostly
+            for start in range(0, len(rows), GIL_KEPT_UP_TO):
+                part = slice(start, start + GIL_KEPT_UP_TO)
+                out[part] = array[rows[part]]
         elif array.dtype == out.dtype and array.flags.c_contiguous and array.flags.aligned:
             # `take` copies any other array whole, and its output too unless it may clip.
             array.take(within(rows, len(array)), axis=0, out=out, mode="clip")

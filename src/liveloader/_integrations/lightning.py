@@ -31,6 +31,7 @@ def _callback(package: str) -> Any:
 class _Hooks:
     _package: str
     _states: list[Any] | None = None
+    _counted_for: list[object] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _callback, (self._package,)
@@ -41,6 +42,7 @@ class _Hooks:
         connector._prepare_dataloader = functools.partial(_prepare, stock)
 
     def teardown(self, trainer: Any, module: Any, stage: str) -> None:
+        self._counted_for = None
         vars(trainer._data_connector).pop("_prepare_dataloader", None)
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
@@ -91,8 +93,10 @@ class _Hooks:
 
     def on_train_batch_start(self, trainer: Any, *unused: Any) -> None:
         loop = trainer.fit_loop
-        if not _ours(loop) or loop.max_batches == math.inf:
+        circumstances = [_circumstances(loader) for loader in _ours(loop)]
+        if not circumstances or circumstances == self._counted_for or loop.max_batches == math.inf:
             return
+        self._counted_for = circumstances
         limits = _limits(trainer, loop, trainer.limit_train_batches)
         if limits == loop._combined_loader.limits:
             return
@@ -158,6 +162,14 @@ def _ours_among_stateful(loop: Any) -> list[tuple[DataLoader[Any], int]]:
 def _states_in(checkpoint: dict[str, Any]) -> Any:
     fit_loop = checkpoint.get("loops", {}).get("fit_loop", {})
     return fit_loop.get("state_dict", {}).get("combined_loader")
+
+
+def _circumstances(loader: DataLoader[Any]) -> object:
+    """Equal to an earlier result if the epoch's length is too."""
+    runtime, options = loader._runtime, loader._options
+    if options.edits.excludes_any() or options.on_error == "skip":
+        return object()
+    return runtime.latest, loader.batch_size, options.edits.revision, runtime.weights.revision
 
 
 def _limits(trainer: Any, loop: Any, limit: float) -> list[int]:

@@ -112,7 +112,7 @@ def start_crew(loader: DataLoader[Any], base_seed: int) -> Crew:
             raise AssertionError(f"prefetch_factor must be greater than 0, not {prefetch_factor}")
         loader.check_worker_number_rationality()
         if kind is Threads:
-            workers = Threads(_pinning(prepared.maker, pin), count, prefetch_factor, loader.timeout)
+            workers = Threads(prepared.maker, count, prefetch_factor, loader.timeout, pin)
         else:
             init = datapipes.sharding_init(loader.dataset, loader.worker_init_fn)
             launch = Launch(recipe, count, base_seed, init)

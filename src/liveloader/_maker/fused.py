@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -78,9 +79,25 @@ class FusedMaker:
         if task.pad_to > len(rows):
             for number in self._wanted:
                 outs[number][len(rows) :] = outs[number][len(rows) - 1]
-        values = [self._source.forms[number].batch(outs[number]) for number in self._wanted]
-        batch = values if self._flat else _collated(self._layout, iter(values))
-        return Made(batch, len(rows))
+        return self._made(outs, slice(None), len(rows))
+
+    def together(self, tasks: Sequence[Task]) -> list[Made] | None:
+        """A sample depends on its position alone, so the tasks can be done as one, and cut up."""
+        if any(task.patches or task.pad_to > len(task.keys) for task in tasks):
+            return None
+        keys = np.concatenate([task.keys for task in tasks])
+        positions = np.concatenate([as_indices(task.positions) for task in tasks])
+        whole = tasks[0]._replace(keys=keys, positions=positions)
+        filled = _fill(self._source, whole, 0, self._buffers, self._wanted)
+        if filled is None or filled[1].failures:
+            return None
+        ends = itertools.accumulate((len(task.keys) for task in tasks), initial=0)
+        return [self._made(filled[2], slice(a, b), b - a) for a, b in itertools.pairwise(ends)]
+
+    def _made(self, outs: list[Any], rows: slice, size: int) -> Made:
+        forms = self._source.forms
+        values = [forms[number].batch(outs[number][rows]) for number in self._wanted]
+        return Made(values if self._flat else _collated(self._layout, iter(values)), size)
 
     def _fall_back(self, task: Task) -> Made:
         """For bad samples, and what only the dataset can answer."""

@@ -26,6 +26,8 @@ class Order(ABC):
 
     kind: ClassVar[str]
     """Its name in a saved state."""
+    is_pure = False
+    """Whether nobody can tell how far ahead it has been read."""
 
     def open(self) -> None:  # noqa: B027
         """Call `iter()` on the user's sampler now, and not when the first key is needed."""
@@ -55,6 +57,8 @@ class Order(ABC):
 
 class Known(Order):
     """A permutation of a dataset's indices, any part of which can be looked up at little cost."""
+
+    is_pure = True
 
     def __init__(self, length: int) -> None:
         self._length = length
@@ -98,6 +102,7 @@ class Shuffled(Known):
         self._keys: Integers | None = None
         self._inverse: Integers | None = None
         self._owes_draw = generator is not None
+        self.is_pure = not self._owes_draw
 
     def keys(self, start: int, stop: int) -> Integers:
         keys = self._all()
@@ -188,13 +193,17 @@ class Permuted(Computed):
         return hashes
 
     def _walk(self, values: Integers, direction: int) -> Integers:
-        halves = list(np.divmod(values, self._sides[1]))
+        halves = list(np.divmod(values.view(np.uint64), np.uint64(self._sides[1])))
         for number in range(self._ROUNDS)[::direction]:
-            changed, side = number % 2, self._sides[number % 2]
-            hashes = self._hash(halves[1 - changed].view(np.uint64), number)
-            shifts = ((hashes >> 32) * side >> 32).view(np.int64)
-            halves[changed] = (halves[changed] + direction * shifts) % side
-        result: Integers = halves[0] * self._sides[1] + halves[1]
+            changed, side = number % 2, np.uint64(self._sides[number % 2])
+            other, choices = halves[1 - changed], self._sides[1 - changed]
+            is_few = choices < len(values)  # then each is hashed once, and looked up
+            hashes = self._hash(np.arange(choices, dtype=np.uint64) if is_few else other, number)
+            shifts = (hashes >> 32) * side >> 32
+            shifts = shifts if direction > 0 else side - shifts
+            moved = halves[changed] + (shifts.take(other.view(np.int64)) if is_few else shifts)
+            halves[changed] = np.minimum(moved, moved - side)  # modulo, without a division
+        result: Integers = (halves[0] * np.uint64(self._sides[1]) + halves[1]).view(np.int64)
         if (outside := result >= self._length).any():
             result[outside] = self._walk(result[outside], direction)
         return result

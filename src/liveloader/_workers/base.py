@@ -48,6 +48,8 @@ class Workers(ABC):
         self.count = count
         self.prefetch_factor = prefetch_factor
         """The jobs that each worker is given ahead of time."""
+        self.bundle_size = 1
+        """How many tasks are best handed over at once."""
         self.closed = False
         self._pid = os.getpid()
 
@@ -62,6 +64,9 @@ class Workers(ABC):
 
     @abstractmethod
     def submit(self, task: TaskT, worker: int) -> Job[TaskT]: ...
+
+    def submit_bundle(self, tasks: Sequence[TaskT], worker: int) -> list[Job[TaskT]]:
+        return [self.submit(task, worker) for task in tasks]
 
     @abstractmethod
     def wait(self, jobs: Sequence[Job[TaskT]]) -> Job[TaskT] | None:

@@ -1,14 +1,20 @@
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from multiprocessing.util import Finalize
 from queue import SimpleQueue
 from typing import Any
 
 from .._messages import name_keys
-from .._types import Maker
+from .._types import Bundler, Made, Maker
 from .base import Job, TaskT, Workers, timeout_error
+
+_BUNDLE_SECONDS = 0.002
+"""Handing the GIL over takes as long as a small batch does, so quick ones are made in bundles."""
+_MAX_BUNDLE = 8
 
 
 class Threads(Workers):
@@ -17,26 +23,35 @@ class Threads(Workers):
     The threads share one queue, since which of them makes a batch has no bearing on it.
     """
 
-    def __init__(self, maker: Maker, count: int, prefetch_factor: int, timeout: float) -> None:
+    def __init__(
+        self,
+        maker: Maker,
+        count: int,
+        prefetch_factor: int,
+        timeout: float,
+        pin: Callable[[Made], Made] | None,
+    ) -> None:
         super().__init__(count, prefetch_factor)
         self._timeout = timeout
-        self._queue: SimpleQueue[Job[Any] | None] = SimpleQueue()
+        self._shop = shop = _Shop(maker, pin)
         threads: list[threading.Thread] = []
         # Unlike weakref.finalize, this does nothing in a forked child, yet runs at a worker's exit.
-        self._stop = Finalize(self, _stop, (self._queue, threads), exitpriority=0)
+        self._stop = Finalize(self, _stop, (shop, threads), exitpriority=0)
         for _ in range(count):
-            thread = threading.Thread(
-                target=_serve, args=(self._queue, maker), name="liveloader", daemon=True
-            )
+            thread = threading.Thread(target=shop.serve, name="liveloader", daemon=True)
             thread.start()
             threads.append(thread)
 
     def submit(self, task: TaskT, worker: int) -> Job[TaskT]:
+        return self.submit_bundle([task], worker)[0]
+
+    def submit_bundle(self, tasks: Sequence[TaskT], worker: int) -> list[Job[TaskT]]:
         unfinished = threading.Lock()
         unfinished.acquire()
-        job = Job(task, worker, unfinished)
-        self._queue.put(job)
-        return job
+        jobs = [Job(task, worker, unfinished) for task in tasks]
+        self._shop.queue.put(jobs)
+        self.bundle_size = self._shop.bundle_size
+        return jobs
 
     def wait(self, jobs: Sequence[Job[Any]]) -> Job[Any] | None:
         job = jobs[0]
@@ -57,20 +72,41 @@ class Threads(Workers):
         self._stop()
 
 
-def _serve(queue: SimpleQueue[Job[Any] | None], maker: Maker) -> None:
-    while (job := queue.get()) is not None:
-        if not job.done:
+class _Shop:
+    """What the threads hold. It is apart from `Threads`, so that dropping that stops them."""
+
+    def __init__(self, maker: Maker, pin: Callable[[Made], Made] | None) -> None:
+        self.queue: SimpleQueue[list[Job[Any]] | None] = SimpleQueue()
+        self.bundle_size = 1
+        self._maker, self._pin = maker, pin
+        self._bundler = maker if isinstance(maker, Bundler) else None
+
+    def serve(self) -> None:
+        while (jobs := self.queue.get()) is not None:
+            self._do([job for job in jobs if not job.done])
+            jobs[0].ticket.release()
+            del jobs  # or their batches would stay on loan while this thread is idle
+
+    def _do(self, jobs: list[Job[Any]]) -> None:
+        started, bundled = time.thread_time(), None
+        if len(jobs) > 1 and self._bundler is not None:
+            with contextlib.suppress(Exception):  # it comes again, for the task at fault alone
+                bundled = self._bundler.together([job.task for job in jobs])
+        for number, job in enumerate(jobs):
             try:
-                job.finish(maker(job.task))
+                made = self._maker(job.task) if bundled is None else bundled[number]
+                job.finish(made if self._pin is None else self._pin(made))
             except BaseException as error:
                 job.finish(error)
-        job.ticket.release()
-        del job  # or its batch would stay on loan while this thread is idle
+        if jobs and self._bundler is not None:
+            affordable = _BUNDLE_SECONDS * len(jobs) / max(time.thread_time() - started, 1e-6)
+            # Powers of two, so that buffers come in few sizes.
+            self.bundle_size = min(_MAX_BUNDLE, 1 << max(0, int(affordable).bit_length() - 1))
 
 
-def _stop(queue: SimpleQueue[Job[Any] | None], threads: list[threading.Thread]) -> None:
+def _stop(shop: _Shop, threads: list[threading.Thread]) -> None:
     for _ in threads:
-        queue.put(None)
+        shop.queue.put(None)
     if threading.current_thread() not in threads:  # garbage is collected on any thread
         for thread in threads:
             thread.join()
