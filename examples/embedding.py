@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 from torchvision.transforms import v2
 
+from examples.common import small_net
+from examples.options import positive
 from liveloader import DataLoader, RandomIdentitySampler, TransformedDataset
 
 SIDE = 28
@@ -66,11 +68,7 @@ def run(images: Tensor, labels: Tensor, epochs: int) -> tuple[float, float]:
     sampler = RandomIdentitySampler(dataset, batch_size=64, num_instances=4)
     loader = DataLoader(dataset, batch_size=64, sampler=sampler, seed=0)
 
-    layers: list[nn.Module] = []
-    for given, width in ((1, 16), (16, 32), (32, 64)):
-        layers += [nn.Conv2d(given, width, 3, padding=1), nn.MaxPool2d(2)]
-        layers += [nn.BatchNorm2d(width), nn.ReLU()]
-    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 3 * 3, 64))
+    model = small_net((1, SIDE, SIDE), outputs=64)
     optimiser = torch.optim.Adam(model.parameters(), 2e-3)
     for _ in range(epochs):
         for drawings, characters in loader:
@@ -86,7 +84,7 @@ def run(images: Tensor, labels: Tensor, epochs: int) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--omniglot", type=Path, help="a folder such as images_background")
-    parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--epochs", type=positive, default=10)
     arguments = parser.parse_args()
     data = omniglot(arguments.omniglot) if arguments.omniglot else scribbles()
     pixels, learnt = run(*data, arguments.epochs)

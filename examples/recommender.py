@@ -13,17 +13,22 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import StackDataset
 
+from examples.options import positive
 from liveloader import DataLoader, Negatives
 
 
 def read_ratings(path: Path) -> tuple[Tensor, Tensor]:
     """Users and items from MovieLens (GroupLens), oldest first and numbered from 0."""
+    if not path.is_file():
+        raise SystemExit(f"{path} is not a file. Name u.data, ratings.dat or ratings.csv.")
     rows = []
-    for number, line in enumerate(path.read_text("utf-8-sig").splitlines(), start=1):
+    for number, line in enumerate(path.read_text("utf-8-sig", "replace").splitlines(), start=1):
         if match := re.fullmatch(r"(\d+)(\t|,|::)(\d+)\2[\d.]+\2(\d+)", line.strip()):
             rows.append([int(match[group]) for group in (1, 3, 4)])
         elif number > 1 and line.strip():
             raise SystemExit(f"{path}, line {number}: expected user, item, rating and time")
+    if not rows:
+        raise SystemExit(f"{path} holds no ratings")
     users, items, times = torch.tensor(rows).T
     order = times.argsort(stable=True)
     return users[order].unique(return_inverse=True)[1], items[order].unique(return_inverse=True)[1]
@@ -72,7 +77,7 @@ def run(users: Tensor, items: Tensor, epochs: int) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--movielens", type=Path, help="u.data, ratings.dat or ratings.csv")
-    parser.add_argument("--epochs", type=int, default=12)
+    parser.add_argument("--epochs", type=positive, default=12)
     arguments = parser.parse_args()
     ratings = read_ratings(arguments.movielens) if arguments.movielens else made_up_ratings()
     popular, learnt = run(*ratings, arguments.epochs)
