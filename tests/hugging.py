@@ -35,13 +35,12 @@ def train(folder, actions=(), resume=None, count=40, mixed_in=True, loader_optio
     arguments = TrainingArguments(
         str(folder),
         use_cpu=True,
-        per_device_train_batch_size=4,
         num_train_epochs=2,
         save_strategy="no" if resume else "steps",
         save_steps=1,
         disable_tqdm=True,
         report_to="none",
-        **options,
+        **{"per_device_train_batch_size": 4, **options},
     )
     model, (x, labels) = Model(), labelled(count).tensors
     parts = {"train_dataset": StackDataset(x=x, labels=labels), "callbacks": [Acting()]}

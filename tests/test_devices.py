@@ -1,6 +1,7 @@
 """`device=`. The meta device is on every machine, and the side stream needs a GPU."""
 
 from collections import UserDict, namedtuple
+from dataclasses import make_dataclass
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.utils.data import TensorDataset
 from liveloader import DataLoader, Negatives, clone
 
 Pair = namedtuple("Pair", "rows names")
+Box = make_dataclass("Box", ["rows"], frozen=True)
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 DEVICES = ["meta", pytest.param("cuda", marks=needs_gpu)]
 
@@ -29,10 +31,13 @@ def test_batches_arrive_on_the_device_and_info_stays(dataset, workers, device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_containers_are_kept_and_the_dataset_is_left_alone(device):
     rows = torch.ones(2)
-    sample = UserDict(pair=Pair(rows, ["a"]), packed=pack_sequence([rows]), count=3)
+    sample = UserDict(
+        pair=Pair(rows, ["a"]), packed=pack_sequence([rows]), count=3, boxed=Box(rows)
+    )
     (batch,) = DataLoader([sample], None, collate_fn=lambda each: each, device=device)
     assert (type(batch), batch["count"], batch["pair"].names) == (UserDict, 3, ["a"])
     assert batch["pair"].rows.device.type == batch["packed"].data.device.type == device
+    assert batch["boxed"].rows.device.type == device
     assert batch["packed"].batch_sizes.is_cpu and sample["pair"].rows is rows
 
 

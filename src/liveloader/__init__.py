@@ -11,6 +11,7 @@ _LAZY = {
     "Negatives": "._negatives",
     **dict.fromkeys(["BlockShuffleSampler", "RandomIdentitySampler"], "._samplers"),
     **dict.fromkeys(["register_dataset", "register_transform"], "._adapters"),
+    **dict.fromkeys(["Diagnosis", "Finding", "contact_sheet", "diagnose"], "._diagnostics"),
     "Cache": "._cache",
     "FileDataset": "._files",
     "TransformersMixin": "._integrations",
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from ._adapters import register_dataset, register_transform
     from ._cache import Cache
     from ._cloning import CannotClone, clone, register_loader, upgrade
+    from ._diagnostics import Diagnosis, Finding, contact_sheet, diagnose
     from ._files import FileDataset
     from ._integrations import TransformersMixin
     from ._negatives import Negatives
@@ -39,12 +41,16 @@ __all__ = [
     "Cache",
     "CannotClone",
     "DataLoader",
+    "Diagnosis",
     "FileDataset",
+    "Finding",
     "Negatives",
     "RandomIdentitySampler",
     "TransformedDataset",
     "TransformersMixin",
     "clone",
+    "contact_sheet",
+    "diagnose",
     "register_dataset",
     "register_loader",
     "register_transform",

@@ -1,11 +1,13 @@
-"""Pieces of error messages."""
+"""Pieces of error messages and reports."""
 
 from __future__ import annotations
 
+import html
 import inspect
 import numbers
 import reprlib
 import sys
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ._types import Keys, listed
@@ -28,6 +30,20 @@ def name_keys(keys: Keys) -> str:
 def name_callable(function: object) -> str:
     named = inspect.isroutine(function) or inspect.isclass(function)
     return str(getattr(function if named else type(function), "__name__", "?"))
+
+
+def html_table(title: str, rows: Iterable[Sequence[str]], numeric: Sequence[int] = ()) -> str:
+    """Every cell stays text. The columns in `numeric` are set to the right."""
+    lines = [
+        "".join(
+            f'<td style="text-align:{"right" if column in numeric else "left"};padding:1px 8px">'
+            f"{html.escape(cell)}</td>"
+            for column, cell in enumerate(row)
+        )
+        for row in rows
+    ]
+    body = "".join(f"<tr>{line}</tr>" for line in lines)
+    return f"<p><b>{html.escape(title)}</b></p><table>{body}</table>"
 
 
 def whole_number(name: str, value: Any) -> int:

@@ -182,3 +182,11 @@ def test_the_trainer_resumes_a_checkpoint_from_before_the_switch(tmp_path):
         assert train(tmp_path, resume=3).rows() == whole.rows()[12:]
     with pytest.raises(TypeError, match="order of the bases"):
         TransformersMixin()
+
+
+@pytest.mark.filterwarnings("error:The loader now has")
+@pytest.mark.parametrize("size", [2, 10])
+def test_the_trainer_resumes_with_another_batch_size(tmp_path, size):
+    whole = train(tmp_path)
+    resumed = train(tmp_path, resume=6, per_device_train_batch_size=size)
+    assert resumed.rows()[:16] == whole.rows()[24:40]

@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import shutil
 
 import lightning
 import pytest
@@ -13,7 +14,7 @@ from lightning.pytorch.tuner import Tuner
 from torch.utils.data import SubsetRandomSampler
 from trainers import QUIET, Recording, labelled
 
-from liveloader import DataLoader
+from liveloader import DataLoader, TransformedDataset
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(many workers|LeafSpec|already|not empty)")
 
@@ -88,9 +89,60 @@ def test_exclusions_end_an_epoch_with_its_validation(kept, sampler):
 
 def test_a_smaller_validation_batch_still_covers_everything():
     validation = DataLoader(labelled(12), 6)
-    model = Model({12: lambda: setattr(validation, "batch_size", 2)})
+    model = Model()
+    sizes = iter([6, 2])
+    model.on_validation_epoch_start = lambda: setattr(validation, "batch_size", next(sizes))
     fit(model, shuffled(), validation, max_epochs=2)
     assert model.validated == [(10, 6)] * 2 + [(20, 2)] * 6
+
+
+def stream(count, size, sized=False):
+    kind = type("Sized", (Stream,), {"__len__": lambda self: self.count}) if sized else Stream
+    return DataLoader(kind(count), size, collate_fn=lambda rows: [torch.tensor(rows)[:, 0]] * 2)
+
+
+def test_streams_with_limits_and_with_a_length():
+    limits = {"limit_train_batches": 2, "limit_val_batches": 2, "max_epochs": 1}
+    fit(model := Model(), stream(50, 5), stream(50, 5), **limits)
+    assert (model.steps(), len(model.validated)) == ([2], 2)
+    loader = stream(12, 3, sized=True)
+    fit(model := Model({0: lambda: setattr(loader, "batch_size", 6)}), loader, max_epochs=1)
+    assert model.epochs() == [list(range(12))]
+
+
+def test_a_last_batch_that_is_all_bad_leaves_validation_and_the_scheduler():
+    dataset = TransformedDataset(labelled(10), lambda x: x + 0 // (9 - int(x)))
+    loader = DataLoader(dataset, 3, on_error="skip")
+    fit(model := Model(), loader, DataLoader(labelled(4), 4), max_epochs=2)
+    assert (model.validated, model.lr_schedulers().last_epoch) == ([(3, 4), (6, 4)], 2)
+
+
+def test_a_resume_with_a_larger_batch_than_the_steps_so_far(tmp_path):
+    saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=7)
+    fit(Model(), shuffled(), callbacks=[saver], max_epochs=1)
+    path, validation = tmp_path / "step=7.ckpt", DataLoader(labelled(4), 4)
+    fit(model := Model(), shuffled(20), validation, resume=path, max_epochs=1)
+    assert (model.epochs(), model.validated) == ([orders(1)[0][70:]], [(9, 4)])
+
+
+def test_checkpoints_reach_only_the_fit_that_resumes_them(tmp_path):
+    saver = ModelCheckpoint(tmp_path, "{step}")
+    trainer = fit(model := Model(), shuffled(), callbacks=[saver], max_epochs=1)
+    path = shutil.copy(saver.best_model_path, tmp_path / "first.ckpt")
+    trainer.validate(model, DataLoader(labelled(4), 4), path, verbose=False)
+    (loader := shuffled()).exclude(range(90))
+    trainer.fit_loop.max_epochs, model.batches = 2, []
+    trainer.fit(model, loader)
+    assert sorted(model.epochs()[0]) == list(range(90, 100))
+    fit(other := Model(), DataLoader(labelled(6), 3), resume=path, max_epochs=2)
+    assert other.epochs()[-1] == list(range(6))
+
+
+def test_an_interval_longer_than_the_epoch_warns():
+    loader = shuffled()
+    model = Model({0: lambda: setattr(loader, "batch_size", 50)})
+    with pytest.warns(UserWarning, match="has no validation"):
+        fit(model, loader, DataLoader(labelled(4), 4), max_epochs=1, val_check_interval=8)
 
 
 def test_limits_hold_after_a_resize():
@@ -144,13 +196,20 @@ def test_an_epoch_that_was_cut_short_is_not_taken_up_again(tmp_path, bound):
 
 @pytest.mark.filterwarnings("ignore:.*gave no state_dict")
 def test_the_batch_that_lightning_reads_ahead_of_a_stream_is_not_lost(tmp_path):
-    def make():
-        return DataLoader(Stream(50), 10, collate_fn=lambda rows: [torch.tensor(rows)[:, 0]] * 2)
+    def resumed(path):
+        fit(model := Model(), stream(50, 10), resume=path, max_epochs=1)
+        return model.epochs()
 
     saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=2)
-    fit(Model(), make(), callbacks=[saver], max_epochs=1)
-    fit(resumed := Model(), make(), resume=tmp_path / "step=2.ckpt", max_epochs=1)
-    assert resumed.epochs() == [list(range(20, 50))]
+    fit(Model(), stream(50, 10), callbacks=[saver], max_epochs=1)
+    fit(Model(), stream(50, 10), max_steps=2).save_checkpoint(tmp_path / "after.ckpt")
+    saver = lightning.pytorch.callbacks.OnExceptionCheckpoint(tmp_path)
+    with pytest.raises(ZeroDivisionError):
+        fit(Model({2: lambda: 1 / 0}), stream(50, 10), callbacks=[saver])
+    for path in (tmp_path / "step=2.ckpt", saver.ckpt_path):
+        assert resumed(path) == [list(range(20, 50))]
+    after = torch.load(tmp_path / "after.ckpt")["loops"]["fit_loop"]["state_dict"]
+    assert after["combined_loader"][0]["position"] == 20
 
 
 def test_a_step_that_failed_is_done_again(tmp_path):
@@ -205,7 +264,7 @@ def test_torchs_loader_is_left_alone():
 
 def test_two_processes(tmp_path):
     script = """
-        import os, lightning, pytest, torch
+        import os, pickle, lightning, pytest, torch
         from lightning.pytorch.callbacks import ModelCheckpoint
         from torchvision import transforms
         from liveloader import DataLoader, RandomIdentitySampler, TransformedDataset
@@ -226,10 +285,12 @@ def test_two_processes(tmp_path):
             loader.sync()
 
         folder, everything = os.environ["SHARED"], list(range(100))
-        loader = DataLoader(labelled(100), 5, True, distributed=True)
+        (loader := DataLoader(labelled(100), 5, True, distributed=True)).relabel([9], 1)
+        loader = pickle.loads(pickle.dumps(loader))  # as ddp_spawn does
         saver = ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=3)
         assert fit(whole := Model({1: change}), loader, callbacks=[saver]) == [everything] * 2
         assert whole.steps() == [6, 5] and {(0, 1), (1, 1)} <= set(everyones(whole.rows()))
+        assert (9, 0) not in everyones(whole.rows())
         loader = DataLoader(labelled(100), 10, True, distributed=True)
         fit(resumed := Model(), loader, f"{folder}/step=3.ckpt")
         assert resumed.batches == whole.batches[3:]
@@ -267,6 +328,9 @@ def test_two_processes(tmp_path):
         fabric.setup_dataloaders(loader := DataLoader(labelled(100), 5))
         with pytest.warns(UserWarning, match="runs on a copy"):
             loader.state_dict()
+        (loader := DataLoader(labelled(100), 5)).exclude([0])
+        with pytest.warns(UserWarning, match="unequal numbers of steps"):
+            list(fabric.setup_dataloaders(loader))
 
         loader, seen = DataLoader(labelled(100), 5, True, distributed=True), []
         net = torch.nn.Linear(1, 1)

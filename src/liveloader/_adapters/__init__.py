@@ -1,12 +1,13 @@
 """Recognising datasets and transforms. Only this package imports torchvision, and on demand."""
 
 from .chain import WORTH_LOADING
+from .containers import contents
 from .datasets import Recognition, recognise
 from .keeping import Keeping
 from .opening import Opened, file_of, open_sample
 from .parts import part_finder
 from .registry import register_dataset, register_transform
-from .search import random_step_in, reseeders_in, tell_epoch
+from .search import objects_in, random_step_in, reseeders_in, tell_epoch
 from .sources import Draws, Input, Source
 from .stand_ins import StandIns
 from .stock import Note, Unrecognised, reads_in_batches
@@ -22,7 +23,9 @@ __all__ = [
     "Source",
     "StandIns",
     "Unrecognised",
+    "contents",
     "file_of",
+    "objects_in",
     "open_sample",
     "part_finder",
     "random_step_in",

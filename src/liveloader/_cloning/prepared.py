@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -109,7 +108,7 @@ def upgrade_prepared(wrapper: Any, options: dict[str, Any]) -> DataLoader[Any]:
         (vars(source).get("rng_types") or [], generator),
     )
     if origin is not None:
-        loader._start_afresh(origin._runtime.next_epoch, copy.copy(origin._runtime.weights))
+        loader._start_afresh(*origin._runtime.inheritance())
         if origin._runtime.is_restored:
             loader.load_state_dict(origin.state_dict(edits=False))
         origin._runtime.is_superseded = True

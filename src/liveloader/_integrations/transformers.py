@@ -54,11 +54,16 @@ class TransformersMixin(Trainer):  # type: ignore[misc]
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         self._running_loader, self._planned_batches = dataloader, _length(dataloader)
+        self._resumed: tuple[Any, int] = None, 0
+        """A loaded epoch, and the steps that it lacks for having begun with other batches."""
         return super().set_initial_training_values(args, dataloader)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         """The Trainer counts the steps of an epoch once, before it trains."""
         planned, now = self._planned_batches, _length(self._running_loader)
+        runtime, (resumed, lacking) = self._running_loader._runtime, self._resumed
+        if resumed is not None and resumed is (runtime.restored or runtime.latest):
+            now = resumed.plan.batches(resumed.cursor) + lacking
         if planned is not None and now is not None and now > planned:
             raise RuntimeError(
                 f"The loader now has {now} batches, but the Trainer stops each epoch at the "
@@ -77,7 +82,8 @@ class TransformersMixin(Trainer):  # type: ignore[misc]
         """Every process calls this for every checkpoint that can be resumed."""
         super()._save_rng_state(output_dir)
         loader = self._running_loader
-        if self.args.should_save or not _is_shared(loader):
+        # A stream's own state may leave out its shuffle buffer, so the Trainer's replay is safer.
+        if not _is_stream(loader) and (self.args.should_save or not _is_shared(loader)):
             torch.save(loader.state_dict(), self._state_path(output_dir))
 
     def _state_path(self, folder: str) -> Path:
@@ -100,16 +106,25 @@ class TransformersMixin(Trainer):  # type: ignore[misc]
         )
         if self.args.ignore_data_skip:
             runtime.restored = None
-        return runtime.next_epoch, runtime.restored.cursor.batches if runtime.restored else 0
+        if runtime.restored is None or self._planned_batches is None:
+            return runtime.next_epoch, 0
+        self._resumed = runtime.restored, self._planned_batches - len(self._running_loader)
+        done = max(0, runtime.restored.cursor.batches + self._resumed[1])
+        return runtime.next_epoch, done - done % self.args.gradient_accumulation_steps
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if dataloader._runtime.is_restored:
             return dataloader
-        warnings.warn(
-            f"The checkpoint has no {_STATE_FILE}, so torch's loader finishes this epoch.",
-            stacklevel=1,
-        )
+        if not _is_stream(dataloader):
+            warnings.warn(
+                f"The checkpoint has no {_STATE_FILE}, so torch's loader finishes this epoch.",
+                stacklevel=1,
+            )
         return super().get_resumed_dataloader(super().get_train_dataloader(), num_batches)
+
+
+def _is_stream(loader: Any) -> bool:
+    return isinstance(loader.dataset, torch.utils.data.IterableDataset)
 
 
 def _length(loader: Any) -> int | None:

@@ -12,7 +12,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from .._engine import Engine, Progress
 from .._messages import name_key
-from .._types import Made
+from .._types import Cursor, Made
 from . import xla
 from .crew import Crew
 from .info import BatchInfo
@@ -45,11 +45,10 @@ class LoaderIterator(_BaseDataLoaderIter):
     def begin(self, epoch: Epoch) -> None:
         self.epoch = epoch
         self.finished = False
-        self.before_last = epoch.progress.cursor
-        """The cursor without the last batch, for wrappers that have read one ahead."""
+        self._earlier = epoch.progress.cursor, epoch.progress.cursor
         self.step_size = 0
         """The real rows of the last batch, with those of the other ranks."""
-        self._num_yielded = 0
+        self._num_yielded, self._last_delivery = 0, time.perf_counter()
         self._bad_negatives: set[int] = set()
         self.overtaken = False
         """Whether a later epoch has ended since this one was last used, as after a peek."""
@@ -77,12 +76,15 @@ class LoaderIterator(_BaseDataLoaderIter):
 
         if epoch.crew.courier is not None:
             made = epoch.crew.courier.receive(made)
-        self.before_last, self.step_size = cursor, step_size or made.size
+        self._earlier, self.step_size = (cursor, self._earlier[0]), step_size or made.size
         self._num_yielded += 1
         self.overtaken = False
         journal.batches += 1
         journal.samples += 0 if is_filler else made.size
-        journal.waited += time.perf_counter() - started
+        now = time.perf_counter()
+        journal.waited += now - started
+        journal.elapsed += now - self._last_delivery
+        self._last_delivery = now
         if epoch.promised_samples is not None and self._num_yielded > epoch.promised_samples:
             warnings.warn(
                 f"Length of IterableDataset was reported to be {epoch.promised_samples} (when "
@@ -94,6 +96,10 @@ class LoaderIterator(_BaseDataLoaderIter):
             return made.batch if made.negatives is None else tuple(made.batch)
         info = BatchInfo(keys, pad_to, epoch.progress, made.negatives, is_filler)
         return (made.batch, info) if made.negatives is None else (*made.batch, info)
+
+    def place_before(self, batches: int) -> tuple[Progress, Cursor]:
+        """Without the last one or two batches, for a trainer that has not used them."""
+        return self.epoch.progress, self._earlier[batches - 1]
 
     def __len__(self) -> int:
         progress = self.epoch.progress

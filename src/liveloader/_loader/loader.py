@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import copy
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -151,7 +150,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             if shown and not hasattr(type(self), name):
                 vars(self)[name] = value
 
-    def _start_afresh(self, next_epoch: int, weights: Weights | None = None) -> None:
+    def _start_afresh(
+        self, next_epoch: int, weights: Weights | None = None, unsynced: Iterable[bytes] = ()
+    ) -> None:
         # Most of the library, which a mere import need not pay for.
         from .identities import check_fit
         from .ranks import check_dealable
@@ -160,6 +161,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         check_fit(self)
         check_dealable(self)
         runtime = Runtime(self._options.edits, next_epoch, weights)
+        runtime.team.waiting += unsynced
         vars(self).update(_runtime=runtime, _iterator=None)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -226,6 +228,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def exclude(self, indices: Any) -> None:
         """Leave these samples out from the next batch on. Batches close up over them."""
         self._runtime.team.edit(self, "exclude", indices)
+        self._runtime.warn_if_uneven(self)
 
     def revert(
         self, indices: Any, what: Literal["values", "labels", "exclusion"] | None = None
@@ -271,16 +274,17 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
                 or several iterators are unfinished.
             edits: False leaves the edits out. Loading such a state leaves them as they are.
         """
-        from .state import place_of, save
+        from .state import place_of
 
         self._runtime.warn_if_superseded("state_dict")
-        return save(self, self._runtime.place() if after is None else place_of(after, self), edits)
+        self._runtime.team.warn_if_waiting("in this state")
+        place = self._runtime.place() if after is None else place_of(after, self)
+        return self._state_at(place, edits)
 
-    def _state_before_last_batch(self) -> dict[str, Any]:
+    def _state_at(self, place: Any, edits: bool = True) -> dict[str, Any]:
         from .state import save
 
-        iterator = self._runtime.running()[-1]
-        return save(self, (iterator.epoch.progress, iterator.before_last), True)
+        return save(self, place, edits)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next `iter()` go on where `state` was saved. Running epochs end.
@@ -308,8 +312,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         """A copy has the options of this loader, and none of its workers or running epochs."""
         if "_runtime" not in vars(self):  # a subclass that never called our constructor
             return vars(self)
-        kept = self._runtime.next_epoch, copy.copy(self._runtime.weights)
-        return {**vars(self), "_runtime": kept, "_iterator": None}
+        return {**vars(self), "_runtime": self._runtime.inheritance(), "_iterator": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -40,6 +40,15 @@ def _sampler(loader: DataLoader[Any]) -> Any:
     return getattr(loader.batch_sampler, "sampler", loader.sampler)
 
 
+def is_sharded_by_sampler(loader: DataLoader[Any]) -> bool:
+    """As by torch's `DistributedSampler` or Accelerate's shard, within a process group."""
+    samplers = nested_samplers(loader.sampler, loader.batch_sampler)
+    shares = (
+        getattr(each, name, 1) for each in samplers for name in ("num_replicas", "num_processes")
+    )
+    return dist.is_available() and dist.is_initialized() and any(count != 1 for count in shares)
+
+
 def lacks_common_order(loader: DataLoader[Any]) -> bool:
     """Whether it has a random order, and no way to hear of rank 0's seed."""
     is_pair = isinstance(loader._options.distributed, tuple)

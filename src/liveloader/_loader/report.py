@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from html import escape
 
 from .._edits import Edits
 from .._maker import Route
-from .._messages import name_key
+from .._messages import html_table, name_key
 from .._types import BadSample
 
 _MAX_LISTED = 1000
@@ -20,13 +21,23 @@ class Report(str):
     Attributes:
         path: "fused", "partly fused", "compiled per sample" or "as written".
         bad_samples: The error of each index that was skipped or substituted, as (index, text).
+        waited: The seconds that training has spent in `iter()` and `next()`.
+        waiting_share: That, as a share of the time from each epoch's start to its last batch.
     """
 
     path: str
     bad_samples: list[tuple[object, str]]
+    waited: float
+    waiting_share: float
+    _parts: tuple[str, list[list[str]], list[str]]
 
     def __repr__(self) -> str:
         return str(self)
+
+    def _repr_html_(self) -> str:
+        title, steps, lines = self._parts
+        rest = "".join(f'<div style="white-space:pre-wrap">{escape(line)}</div>' for line in lines)
+        return f"<div>{html_table(title, steps)}{rest}</div>"
 
 
 @dataclass
@@ -39,6 +50,7 @@ class Journal:
     batches: int = 0
     samples: int = 0
     waited: float = 0.0
+    elapsed: float = 0.0
     bad_count: int = 0
     bad_samples: dict[str, BadSample] = field(default_factory=dict)
     shortfall: str = ""
@@ -50,23 +62,28 @@ class Journal:
                 self.bad_samples[name_key(bad.key)] = bad
 
     def report(self, route: Route, workers: str, edits: Edits, cache: object) -> Report:
-        lines = [*self._lines(route, workers), *([] if edits.is_empty() else [repr(edits)])]
+        title, width = f"Path: {route.path}, {workers}", max(len(n.step) for n in route.notes)
+        steps = [f"  {step:<{width}}  {how}" for step, how in route.notes]
+        lines = [*self._lines(), *([] if edits.is_empty() else [repr(edits)])]
         lines += [] if cache is None else [str(cache)]
-        report = Report("\n".join(lines))
-        report.path = route.path
+        report = Report("\n".join([title, *steps, *lines]))
+        report.path, report._parts = route.path, (title, list(map(list, route.notes)), lines)
         report.bad_samples = [(bad.key, bad.error) for bad in self.bad_samples.values()]
+        report.waited, report.waiting_share = self.waited, self._waiting_share()
         return report
 
-    def _lines(self, route: Route, workers: str) -> Iterator[str]:
-        yield f"Path: {route.path}, {workers}"
-        width = max(len(note.step) for note in route.notes)
-        for step, how in route.notes:
-            yield f"  {step:<{width}}  {how}"
+    def _waiting_share(self) -> float:
+        return self.waited / self.elapsed if self.elapsed else 0.0
+
+    def _lines(self) -> Iterator[str]:
         if self.epochs:
             yield (
                 f"Delivered: {self.samples:,} samples in {self.batches:,} batches, over "
-                f"{self.epochs:,} epoch{'s' * (self.epochs != 1)}; "
-                f"{self.waited:.3f} s spent waiting for them"
+                f"{self.epochs:,} epoch{'s' * (self.epochs != 1)}"
+            )
+            yield (
+                f"Waiting for data: {self.waited:.3f} s, or {self._waiting_share():.0%} of the "
+                f"{self.elapsed:.3f} s that the epochs took"
             )
         if self.shortfall:
             yield self.shortfall

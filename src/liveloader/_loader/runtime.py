@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import time
 import warnings
 import weakref
 from typing import TYPE_CHECKING, Any
@@ -23,7 +25,7 @@ from .epochs import begin_epoch, groups_of, new_progress, sampler_of, stock_batc
 from .identities import LiveGrouping, check_fit
 from .iterator import LoaderIterator
 from .negatives import LivePool, negative_recipe
-from .ranks import check_dealable
+from .ranks import check_dealable, is_sharded_by_sampler
 from .report import Journal, Report
 from .team import Team
 from .xla import XlaReader
@@ -60,6 +62,18 @@ class Runtime:
     @property
     def is_restored(self) -> bool:
         return self.restored is not None or self.restored_after is not None
+
+    def inheritance(self) -> tuple[int, Weights, list[bytes]]:
+        """What a loader that takes this one's place begins with."""
+        return self.next_epoch, copy.copy(self.weights), list(self.team.waiting)
+
+    def warn_if_uneven(self, loader: DataLoader[Any]) -> None:
+        if self.settings.edits.excludes_any() and is_sharded_by_sampler(loader):
+            warnings.warn(
+                "Under a sampler that shards, exclusions give the ranks unequal numbers of steps, "
+                "which hangs training. Make the loader with distributed=True in its place.",
+                stacklevel=3,
+            )
 
     def give_up_restored(self) -> None:
         """Go on with the next epoch, and not with the rest of the loaded one."""
@@ -143,10 +157,11 @@ class Runtime:
         self, loader: DataLoader[Any], rewound: LoaderIterator | None = None
     ) -> LoaderIterator:
         """Begin an epoch, with a new iterator unless one is to be `rewound`."""
-        self.is_superseded = False
+        self.is_superseded, started = False, time.perf_counter()
         self._xla.begin_epoch(loader.persistent_workers)
         check_fit(loader)
         check_dealable(loader, self.team.seed)
+        self.warn_if_uneven(loader)
         self._meet(loader)
         self._look_again(loader)
         kept: Crew | None = loader._iterator
@@ -177,6 +192,8 @@ class Runtime:
             return self.iterate(loader, rewound)
 
         self.journal.epochs += 1
+        self.journal.waited += (setting_up := time.perf_counter() - started)
+        self.journal.elapsed += setting_up
         self.journal.route, self.journal.workers = epoch.crew.route, epoch.crew.description
         if rewound is not None:
             rewound.begin(epoch)
@@ -301,6 +318,10 @@ class Runtime:
             route = recipe_of(loader).prepare(self.buffers).route
             workers = choose_workers(loader, route)[1]
         return self.journal.report(route, workers, loader._options.edits, self.keeper(loader))
+
+    def load_kernels(self, loader: DataLoader[Any]) -> None:
+        """Also those that would otherwise be loaded only once a run proves long."""
+        recipe_of(loader).prepare(self.buffers).warm_up(True)
 
     def close(self, loader: DataLoader[Any]) -> None:
         for iterator in self._live():

@@ -32,7 +32,6 @@ def save(
     loader: DataLoader[Any], place: tuple[Progress, Cursor] | None, with_edits: bool
 ) -> dict[str, Any]:
     runtime = loader._runtime
-    runtime.team.warn_if_waiting("in this state")
     epoch, seed, progress = runtime.next_epoch, loader._options.seed, None
     shared_seed = runtime.team.seed
     finished = runtime.restored_after is not None

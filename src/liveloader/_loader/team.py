@@ -78,5 +78,5 @@ class Team:
             warnings.warn(
                 f"{len(self.waiting)} edits of this rank have not taken effect {moment}. Under "
                 "distributed=True they wait for loader.sync(), which all ranks must call.",
-                stacklevel=4,
+                stacklevel=3,
             )

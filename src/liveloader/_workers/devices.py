@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
@@ -71,6 +72,11 @@ def _mapped(value: Any, move: Callable[[Any], Any]) -> Any:
         for key, item in value.items():
             moved[key] = _mapped(item, move)
         return moved
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        twin = copy.copy(value)
+        for field in dataclasses.fields(value):  # it may be frozen
+            object.__setattr__(twin, field.name, _mapped(getattr(value, field.name), move))
+        return twin
     if isinstance(value, list | tuple):
         items = [_mapped(item, move) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)

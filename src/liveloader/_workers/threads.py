@@ -90,7 +90,7 @@ class _Shop:
     def _do(self, jobs: list[Job[Any]]) -> None:
         started, bundled = time.thread_time(), None
         if len(jobs) > 1 and self._bundler is not None:
-            with contextlib.suppress(Exception):  # it comes again, for the task at fault alone
+            with contextlib.suppress(BaseException):  # it comes again, for the task at fault alone
                 bundled = self._bundler.together([job.task for job in jobs])
         for number, job in enumerate(jobs):
             try:

@@ -1,0 +1,86 @@
+"""`python -m liveloader diagnose file.py:name`"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import importlib
+import importlib.util
+import json
+import sys
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from . import contact_sheet, diagnose
+
+_FOUND, _FAILED = 1, 2
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m liveloader")
+    command = parser.add_subparsers(required=True, dest="command").add_parser(
+        "diagnose",
+        help="find what is slow or wrong in a loader",
+        epilog="It exits with 1 on a finding, and with 2 if it could not do all of its checks.",
+    )
+    command.add_argument(
+        "target",
+        help="file.py:name or module:name, of a loader or of a function that returns one. The "
+        "file is imported, so its training should be under if __name__ == '__main__'",
+    )
+    command.add_argument("--training", action="store_true", help="also check that batches mix")
+    command.add_argument("--json", action="store_true", help="print JSON")
+    command.add_argument("--sheet", type=Path, metavar="FILE.png", help="save a contact sheet")
+    arguments = parser.parse_args()
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # the user's prints would spoil the JSON
+            loader = _find(arguments.target, command)
+            diagnosis = diagnose(loader, arguments.training)
+        print(
+            json.dumps(diagnosis.to_dict(), indent=2) if arguments.json else _printable(diagnosis)
+        )
+        if arguments.sheet is not None:
+            with contextlib.redirect_stdout(sys.stderr):
+                contact_sheet(loader).save(arguments.sheet)
+    except Exception:
+        traceback.print_exc()
+        return _FAILED
+    return _FOUND if diagnosis.findings else _FAILED if diagnosis.unfinished else 0
+
+
+def _printable(value: object) -> str:
+    encoding = sys.stdout.encoding or "ascii"
+    return str(value).encode(encoding, "replace").decode(encoding)
+
+
+def _find(target: str, parser: argparse.ArgumentParser) -> Any:
+    source, _, name = target.rpartition(":")
+    if not (source and name):
+        parser.error(f"expected file.py:name, but got {target!r}")
+    if source.endswith(".py") and not Path(source).is_file():
+        parser.error(f"there is no file {source}")
+    sys.argv = [source]  # the file may parse arguments of its own
+    module = _run_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+    try:
+        found = functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        parser.error(f"{source} has no {name} once it is imported. Name a function that makes it")
+    return found() if callable(found) and not isinstance(found, Iterable) else found
+
+
+def _run_file(path: Path) -> Any:
+    """As a module that workers can import too, unless its name is taken."""
+    sys.path.insert(0, str(path.resolve().parent))
+    name = path.stem if path.stem not in sys.modules else f"diagnosed_{path.stem}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,96 @@
+"""Batches that cannot be put together, or that do not mix the data."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._adapters import file_of, part_finder
+from .._catalog import LABEL, key_of
+from .apart import describe
+from .results import Finding
+from .subject import Subject, within
+from .values import as_numbers
+
+_SECONDS = 0.7
+_MAX_BATCHES = 200
+_MAX_KEYS = 1000
+_SHUFFLE = "Pass shuffle=True, or a sampler that mixes them."
+
+
+def look_at_batches(subject: Subject) -> Iterator[Finding]:
+    labels: list[list[Any]] = []
+    try:
+        for batch in within(itertools.islice(subject.twin(), _MAX_BATCHES), _SECONDS, at_least=3):
+            labels.append(_labels_in(batch, subject))
+    except Exception as error:
+        yield Finding(
+            "unreadable-sample",
+            f"Making batch {len(labels)} raised {describe(error)}.",
+            "If its samples differ in shape or type, bring them to one, or pass a collate_fn.",
+        )
+    if not subject.training:
+        return
+    everywhere = [label for batch in labels for label in batch]
+    if subject.is_indexed and everywhere:
+        everywhere = _sampled(subject, lambda key: _labels_in(subject.dataset[key], subject)[0])
+    if _are_unmixed(labels, everywhere):
+        remedy = (
+            _SHUFFLE if subject.is_indexed else "Interleave the sources, and shuffle in a buffer."
+        )
+        message = "Most batches hold a single class, so each step pulls the model towards that one."
+        yield Finding("sorted-labels", message, remedy)
+    elif subject.is_indexed:
+        yield from _by_file(subject)
+
+
+def _by_file(subject: Subject) -> Iterator[Finding]:
+    part_of = part_finder(subject.dataset)
+
+    def source(key: Any) -> Any:
+        part = None if part_of is None else int(part_of(np.array([key]))[0])
+        return file_of(subject.dataset, key) or part
+
+    groups = within(itertools.islice(subject.groups(), _MAX_BATCHES), _SECONDS / 2, at_least=3)
+    if _are_unmixed([list(map(source, keys)) for keys in groups], _sampled(subject, source)):
+        message = "Most batches come from a single file, or part of a ConcatDataset."
+        remedy = f"{_SHUFFLE} liveloader's BlockShuffleSampler does so with few files open."
+        yield Finding("sorted-labels", message, remedy)
+
+
+def _sampled(subject: Subject, value_of: Callable[[Any], Any]) -> list[Any]:
+    values = []
+    for key in within(subject.some_keys(_MAX_KEYS), _SECONDS / 2, at_least=16):
+        with contextlib.suppress(Exception):  # the scan tells of those
+            values.append(value_of(key))
+    return values
+
+
+def _labels_in(value: Any, subject: Subject) -> list[Any]:
+    """Of a batch or of one sample. None at all if it has no field that holds classes."""
+    field = subject.loader._options.label_field if subject.is_ours else None
+    key = key_of(value, LABEL if field is None else field)
+    if key is None:
+        return []
+    if isinstance(held := value[key], str):
+        return [held]
+    if isinstance(held, list | tuple) and all(isinstance(each, str) for each in held):
+        return list(held)
+    numbers = as_numbers(held)
+    if numbers is None or numbers.size != max(numbers.shape[:1], default=1):
+        return []
+    return list(numbers.ravel().tolist())
+
+
+def _are_unmixed(batches: Sequence[list[Any]], everywhere: Sequence[Any]) -> bool:
+    """Whether half of them hold one value each, which shuffling would rarely bring about."""
+    if not batches or not everywhere or not (size := len(batches[0])):
+        return False
+    chance = sum((count / len(everywhere)) ** size for count in Counter(everywhere).values())
+    unmixed = sum(len(set(batch)) == 1 for batch in batches if len(batch) == size)
+    return size > 1 and unmixed >= max(2, len(batches) / 2) and (4 * chance) ** unmixed < 1e-3

@@ -1,0 +1,74 @@
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from .apart import Probe, Unfinished, run_apart
+from .batches import look_at_batches
+from .repetition import find_repetition
+from .results import Diagnosis, Finding, Rate, Scanned, StepTime
+from .samples import scan
+from .sheet import draw, pictures
+from .speed import measure
+from .steps import time_steps
+from .subject import Subject
+
+_PATIENCE = 45
+"""Seconds for one probe, which leaves room for compiling kernels or spawning workers."""
+_PROBES: dict[str, Probe] = {
+    "Reading samples": scan,
+    "Timing the steps": time_steps,
+    "Looking at batches": look_at_batches,
+    "Looking for repetition": find_repetition,
+    "Measuring the speed": measure,
+    "Drawing samples": pictures,
+}
+
+
+def diagnose(loader: Any, training: bool = False) -> Diagnosis:
+    """Find what is slow or wrong in any loader, in seconds. Print the result, or see `findings`.
+
+    The loader, its dataset and the random state are left as they were.
+
+    Args:
+        loader: Ours, torch's, another library's, or any iterable of batches.
+        training: True also checks that batches mix the classes and the files.
+    """
+    subject, diagnosis = Subject(loader, training), Diagnosis()
+    for name, probe in _PROBES.items():
+        if probe is pictures and not subject.is_torchs:
+            continue
+        try:
+            for result in run_apart(probe, subject, _PATIENCE):
+                _enter(result, diagnosis)
+        except Unfinished as reason:
+            diagnosis.unfinished.append(f"{name} did not finish: {reason}.")
+            if probe is scan:  # the others would hang or crash on the same sample
+                diagnosis.findings.append(_never_read(reason))
+                break
+    return diagnosis
+
+
+def _enter(result: Any, diagnosis: Diagnosis) -> None:
+    if isinstance(result, Finding):
+        kinds = [finding.kind for finding in diagnosis.findings]
+        if result.kind != "unreadable-sample" or result.kind not in kinds:
+            diagnosis.findings.append(result)
+    elif isinstance(result, StepTime):
+        diagnosis.steps.append(result)
+    elif isinstance(result, Rate):
+        diagnosis.rates.append(result)
+    elif isinstance(result, Scanned):
+        diagnosis._scanned = result
+    else:
+        with contextlib.suppress(ImportError):  # Pillow is optional
+            diagnosis._sheet = draw(result)
+
+
+def _never_read(reason: Unfinished) -> Finding:
+    return Finding(
+        "unreadable-sample",
+        f"The samples could not be read: {reason}.",
+        "To see the sample and the stack, iterate a liveloader DataLoader over the dataset with "
+        "num_workers=1 and a timeout.",
+    )

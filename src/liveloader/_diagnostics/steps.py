@@ -1,0 +1,115 @@
+"""What each step of making a sample costs, as the user wrote it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from .._adapters import contents
+from .._messages import name_callable
+from .results import Finding, StepTime
+from .subject import Subject, within
+from .values import as_numbers
+
+_SECONDS = 0.4
+_MAX_SAMPLES = 2000
+TRANSFORM_NAMES = ("transform", "transforms", "target_transform", "joint")
+
+
+class _Clock:
+    """Gives each step its own time, without that of the steps within it."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[tuple[int, str], float] = {}
+        self.misfed: dict[str, str] = {}
+        self._inner = 0.0
+
+    def run(self, step: object, name: str, call: Callable[[], Any]) -> Any:
+        key, outer, self._inner = (id(step), name), self._inner, 0.0
+        self.seconds.setdefault(key, 0.0)
+        started = time.perf_counter()
+        try:
+            return call()
+        finally:
+            taken = time.perf_counter() - started
+            self.seconds[key] += taken - self._inner
+            self._inner = outer + taken
+
+    def look_at_input(self, step: Any, given: Any) -> None:
+        """A Normalize with these statistics expects values from 0 to 1."""
+        started, numbers = time.perf_counter(), as_numbers(given)
+        statistics = np.append(np.ravel(step.mean), np.ravel(step.std))
+        if numbers is not None and ((statistics > 0) & (statistics < 1)).all():
+            span = f"Normalize is given values from {numbers.min():.3g} to {numbers.max():.3g}"
+            if numbers.min() < -0.4:
+                self.misfed.setdefault("They are normalised already. Keep one Normalize.", span)
+            elif numbers.max() > 32:
+                self.misfed.setdefault("Divide them by 255 first, as ToTensor does bytes.", span)
+        self._inner += time.perf_counter() - started
+
+
+class _Timed:
+    def __init__(self, step: Any, clock: _Clock) -> None:
+        self._step, self._clock, self._name = step, clock, name_callable(step)
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        if self._name == "Normalize":
+            with contextlib.suppress(Exception):  # it may be any library's
+                self._clock.look_at_input(self._step, arguments[0])
+        return self._clock.run(self._step, self._name, lambda: self._step(*arguments, **named))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._step, name)
+
+
+def time_steps(subject: Subject) -> Iterator[StepTime | Finding]:
+    if not subject.is_torchs:
+        return
+    clock, dataset = _Clock(), subject.dataset
+    _put_on_the_clock(subject, clock)
+    samples, count = deque[Any](maxlen=subject.loader.batch_size or 32), 0
+    for read in within(_reads(subject), _SECONDS, at_least=2):
+        with contextlib.suppress(Exception):  # the scan tells of those
+            samples.append(clock.run(dataset, f"reading from {type(dataset).__name__}", read))
+            count += 1
+    if not count:
+        return
+    for (_, step), seconds in clock.seconds.items():
+        yield StepTime(step, seconds / count)
+    with contextlib.suppress(Exception):  # it may need the sampler's own groups
+        collate, started = subject.loader.collate_fn, time.perf_counter()
+        is_batched = subject.loader.batch_sampler is not None
+        for batch in [list(samples)] if is_batched else samples:
+            collate(batch)
+        yield StepTime(name_callable(collate), (time.perf_counter() - started) / len(samples))
+    for remedy, span in clock.misfed.items():
+        yield Finding("bad-values", f"{span}, but its mean and std are for 0 to 1.", remedy)
+
+
+def _reads(subject: Subject) -> Iterable[Callable[[], Any]]:
+    if subject.is_stream:
+        return itertools.repeat(iter(subject.dataset).__next__, _MAX_SAMPLES)
+    read = subject.dataset.__getitem__
+    return (functools.partial(read, key) for key in subject.some_keys(_MAX_SAMPLES))
+
+
+def _put_on_the_clock(subject: Subject, clock: _Clock) -> None:
+    def is_compose(value: Any) -> bool:
+        return contents(value) is not None and "transforms" in vars(value)
+
+    def timed(step: Any) -> Any:
+        return step if is_compose(step) or not callable(step) else _Timed(step, clock)
+
+    for holder in list(subject.objects()):
+        held = getattr(holder, "__dict__", {})
+        if is_compose(holder):
+            held["transforms"] = list(map(timed, held["transforms"]))
+        elif hasattr(type(holder), "__getitem__") or holder is subject.dataset:
+            held.update({name: timed(held[name]) for name in TRANSFORM_NAMES if name in held})

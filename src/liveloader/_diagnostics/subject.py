@@ -1,0 +1,122 @@
+"""The loader under examination. Probes, which each have a process, may do to it what they like."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, RandomSampler, SequentialSampler
+
+from .._adapters import objects_in
+from .._cloning import CannotClone, clone
+from .._loader import DataLoader
+
+T = TypeVar("T")
+TorchLoader = torch.utils.data.DataLoader
+_INNER_NAMES = ("base_dataloader", "_dataloader", "dataloader", "loader", "_loader")
+_PLAIN = {"with_info": False, "negatives": None, "distributed": False, "device": None}
+_MAX_DRAWN = 1_000_000
+
+
+class Subject:
+    """A loader, or the one inside a wrapper. Any other iterable is known by its batches alone."""
+
+    def __init__(self, given: Any, training: bool) -> None:
+        self.loader: Any = _innermost(given)
+        self.training = training
+        self.is_torchs = isinstance(self.loader, TorchLoader)
+        self.is_ours = isinstance(self.loader, DataLoader)
+        self.dataset: Any = self.loader.dataset if self.is_torchs else None
+        self.is_stream = isinstance(self.dataset, IterableDataset)
+        self.is_indexed = self.is_torchs and not self.is_stream
+
+    def is_on_a_device(self) -> bool:
+        return any(isinstance(each, torch.Tensor) and not each.is_cpu for each in self.objects())
+
+    def objects(self) -> Iterator[Any]:
+        return objects_in(self.dataset, lambda value: None)
+
+    def twin(self, **changes: Any) -> Any:
+        """One that neither meets other ranks nor disturbs the original's workers."""
+        if not self.is_torchs:
+            return self.loader
+        try:
+            ours = {**_PLAIN, "pad_last": False} if self.is_ours else {}
+            return clone(self.loader, pin_memory=False, **ours, **changes)
+        except CannotClone:
+            if changes:
+                raise
+        twin = copy.copy(self.loader)
+        vars(twin).update(_iterator=None, pin_memory=False)
+        return twin
+
+    def reader(
+        self, keys: Sequence[Any] | None, look: Callable[[Any], Any] | None, **changes: Any
+    ) -> Any:
+        """A loader with the subject's workers. It has `look` collate each of `keys` alone."""
+        names = "worker_init_fn", "multiprocessing_context", "persistent_workers"
+        options = {name: getattr(self.loader, name) for name in names}
+        options.update(num_workers=min(2, self.loader.num_workers), collate_fn=look, sampler=keys)
+        options.update(batch_size=None if self.loader.batch_sampler is None else 1)
+        if self.is_ours:
+            names = "seed", "fuse", "edits"
+            options.update({name: getattr(self.loader._options, name) for name in names})
+        return (DataLoader if self.is_ours else TorchLoader)(self.dataset, **options | changes)
+
+    def groups(self) -> Iterator[list[Any]]:
+        """The keys of each batch."""
+        if self.loader.batch_sampler is None:
+            return ([key] for key in self.loader.sampler)
+        return map(list, self.loader.batch_sampler)
+
+    def some_keys(self, most: int) -> list[Any]:
+        """Of those that an epoch may read, in no order."""
+        sampler: Any = getattr(self.loader.batch_sampler, "sampler", None)
+        keys: Sequence[Any]
+        if type(sampler) in (SequentialSampler, RandomSampler):
+            keys = range(len(sampler.data_source))
+        else:
+            drawn = within(itertools.chain.from_iterable(self.groups()), 0.3)
+            keys = list(itertools.islice(drawn, _MAX_DRAWN))
+        count = len(keys)
+        order = np.random.default_rng(0).choice(count, min(count, most), replace=False).tolist()
+        # The ends come first, since a wrong length shows there.
+        places = list(dict.fromkeys([0, count - 1, *order]))[: len(order)]
+        excluded = set(self.loader._options.edits.excluded().tolist()) if self.is_ours else ()
+        return [keys[place] for place in places if not (excluded and keys[place] in excluded)]
+
+    def is_for_training(self) -> bool:
+        """As stated, or as its shuffling suggests."""
+        if self.training or not self.is_indexed:
+            return self.training
+        first, second = (repr(list(itertools.islice(self.groups(), 16))) for _ in range(2))
+        sampler = getattr(self.loader.batch_sampler, "sampler", None)
+        return first != second or getattr(sampler, "shuffle", False) is True
+
+
+def within(items: Iterable[T], seconds: float, at_least: int = 1) -> Iterator[T]:
+    """As many as come in this time, counted from the first."""
+    deadline = None
+    for count, item in enumerate(items, start=1):
+        deadline = deadline or time.monotonic() + seconds
+        yield item
+        if count >= at_least and time.monotonic() > deadline:
+            return
+
+
+def _innermost(given: Any) -> Any:
+    if isinstance(given, torch.utils.data.Dataset | str | bytes) or not isinstance(given, Iterable):
+        raise TypeError(
+            f"Expected a loader, but got a {type(given).__name__}. Put a dataset into the "
+            "DataLoader that you train with, and pass that."
+        )
+    for name in _INNER_NAMES:
+        inner = getattr(given, "__dict__", {}).get(name)
+        if isinstance(inner, TorchLoader):
+            return _innermost(inner)
+    return given
