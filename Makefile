@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-frameworks test-xla lint bench
+.PHONY: demo test test-frameworks test-xla lint bench bench-peers
 
 demo: $(READY)
 	$(BIN)/python -m examples.demo $(ARGS)
@@ -26,6 +26,11 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# The other libraries bring much with them, so they have an environment of their own.
+bench-peers: $(VENV)-peers/.ready
+	@$(MAKE) --no-print-directory --silent $(VENV)-peers/.ffcv || echo "Going on without FFCV."
+	$(VENV)-peers/bin/python -m benchmarks.peers $(ARGS)
+
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -e ".[vision,files]"
@@ -39,4 +44,20 @@ $(VENV)/.frameworks: $(READY) requirements-frameworks.txt
 $(VENV)-xla/.ready: pyproject.toml requirements-xla.txt
 	$(PYTHON) -m venv $(VENV)-xla
 	$(VENV)-xla/bin/python -m pip install --quiet --no-compile -r requirements-xla.txt -e ".[files]"
+	touch $@
+
+$(VENV)-peers/.ready: pyproject.toml requirements-peers.txt
+	$(PYTHON) -m venv $(VENV)-peers
+	$(VENV)-peers/bin/python -m pip install --quiet -r requirements-peers.txt -e ".[vision]"
+	touch $@
+
+# FFCV asks for a second build of OpenCV's module, so its dependencies are listed by hand.
+$(VENV)-peers/.ffcv: $(VENV)-peers/.ready
+	for library in opencv4:libopencv-dev libturbojpeg:libturbojpeg0-dev; do \
+		pkg-config --exists $${library%:*} 2>/dev/null || missing="$$missing $${library#*:}"; \
+	done; \
+	command -v pkg-config >/dev/null || missing="$$missing pkg-config"; \
+	test -z "$$missing" || { echo "FFCV needs these, by Debian's names:$$missing"; exit 1; }
+	$(VENV)-peers/bin/python -m pip install --quiet --no-deps ffcv==1.0.2 \
+		assertpy fastargs pytorch_pfn_extras terminaltables
 	touch $@

@@ -17,12 +17,10 @@ from torchvision.datasets import ImageFolder
 
 from liveloader import Cache, DataLoader
 
-from .data import MEAN, STD, cifar10, plain
+from .data import cifar10, plain
 from .harness import WORKERS, Options, TorchLoader, against_torch, epoch_of, race, show
-from .peers import photo_loaders
 
 _BATCH = 64
-_SETTLING_SECONDS = 0.3
 
 
 @contextlib.contextmanager
@@ -59,7 +57,6 @@ def photos(options: Options) -> None:
             "liveloader": loader(),
             "liveloader, cached in memory": loader(cache="8GB"),
             "liveloader, cached in a folder": loader(cache=Cache("8GB", scratch)),
-            **photo_loaders(root, Path(scratch), _BATCH, WORKERS, MEAN, STD),
         }
         print("\nThe first epoch, which compiles and fills caches")
         for name, each in loaders.items():
@@ -67,8 +64,7 @@ def photos(options: Options) -> None:
             epoch_of(each)()
             print(f"  {name:<46}{time.perf_counter() - started:6.2f} s")
         contenders = {name: epoch_of(each) for name, each in loaders.items()}
-        # DALI reads on after its epoch, which must not count against the next contender.
-        seconds = race(contenders, options.rounds, pause=_SETTLING_SECONDS)
+        seconds = race(contenders, options.rounds)
     show("Photos with RandomResizedCrop(224), batch 64", seconds, "torch", len(dataset))
 
 

@@ -1,0 +1,1 @@
+"""liveloader beside other libraries, and beside the cost of moving the bytes."""
