@@ -155,9 +155,9 @@ def has_stock_loader(dataset: Any) -> bool:
 def file_identity(path: Any) -> tuple[str, str]:
     """ctime also shows a change whose time of modification was set back."""
     status = os.stat(path)
-    return os.fsdecode(
-        os.path.abspath(path)
-    ), f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    is_tidy = type(path) is str and path[0] == "/" and "/." not in path and "//" not in path
+    whole = path if is_tidy else os.fsdecode(os.path.abspath(path))  # which takes as long again
+    return whole, f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def decoding_settings() -> str:

@@ -86,7 +86,7 @@ class Pipeline:
                 pictures.append(photos.open(row) if kept is None else _unpacked(kept))
             except Exception as error:
                 pictures.append(error)
-            size += least + getattr(pictures[-1], "size", 0)
+            size += least + _space_taken(pictures[-1], is_fresh=place in fresh)
             if size >= _CHUNK_BYTES:
                 break
         images, places = Images.of_pictures(pictures, _space), np.array(list(fresh), np.int64)
@@ -96,6 +96,12 @@ class Pipeline:
                 if place not in images.failures:
                     shelf.put(*identity, _packed(array))
         return images
+
+
+def _space_taken(picture: Picture, *, is_fresh: bool) -> int:
+    """What comes from a cache in memory is read where it lies."""
+    is_in_place = not is_fresh and isinstance(picture, np.ndarray) and not picture.flags.writeable
+    return 0 if is_in_place or isinstance(picture, Exception) else picture.size
 
 
 def _packed(array: Array) -> Array:

@@ -68,15 +68,17 @@ class Arena:
         self.descriptor = descriptor
         weakref.finalize(self, os.close, descriptor).atexit = False
         self._memory: Array | None = None
+        self._map: mmap.mmap | None = None
         if in_memory:
-            self._memory = np.frombuffer(mmap.mmap(descriptor, 0, prot=mmap.PROT_READ), np.uint8)
+            self._map = mmap.mmap(descriptor, 0, prot=mmap.PROT_READ)
+            self._memory = np.frombuffer(self._map, np.uint8)
         header = self.header()
         self._buckets = header.buckets if header else 0
 
     def _read(self, offset: int, size: int) -> bytes:
         """Zeros past the end."""
-        if self._memory is not None:
-            return self._memory[offset : offset + size].tobytes()
+        if self._map is not None:
+            return self._map[offset : offset + size]
         return os.pread(self.descriptor, size, offset & (2**62 - 1)).ljust(size, b"\0")
 
     def _write(self, offset: int, data: bytes | Array) -> None:
@@ -98,7 +100,7 @@ class Arena:
     def find(self, key: bytes) -> tuple[int, _Record] | None:
         (offset,) = _LINK.unpack(self._read(self._bucket(key), _LINK.size))
         while offset:
-            record = _Record(*_RECORD.unpack(self._read(offset, _RECORD.size)))
+            record = _Record._make(_RECORD.unpack(self._read(offset, _RECORD.size)))
             if record.key == key:
                 return None if record.stamp == _RETIRED else (offset, record)
             offset = record.older if record.older < offset else 0

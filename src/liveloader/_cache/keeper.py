@@ -82,21 +82,26 @@ class Keeper:
         try:
             yield
         except OSError as error:
-            self.is_full = True
-            where = self.options.dir or "memory"
-            warnings.warn(f"The cache in {where} takes no more this epoch: {error}", stacklevel=2)
+            self._give_up(error)
+
+    def _give_up(self, error: OSError) -> None:
+        self.is_full = True
+        where = self.options.dir or "memory"
+        warnings.warn(f"The cache in {where} takes no more this epoch: {error}", stacklevel=3)
 
     def get(self, key: bytes, stamp: bytes, empty: Callable[[int], Array]) -> Array | None:
         if self._opened is None:
             return None
         (home, arena), data = self._opened, None
-        with self._forgiving():
+        try:  # for every sample, so without the cost of a context manager
             if (found := arena.find(key)) is not None:
                 data = arena.data(*found, empty) if found[1].stamp == stamp else None
                 if data is None:
                     with home.locked():
                         if (header := arena.header()) and arena.find(key) == found:
                             arena.retire(header, *found)
+        except OSError as error:
+            self._give_up(error)
         return data
 
     def put(self, key: bytes, stamp: bytes, data: Array) -> None:
