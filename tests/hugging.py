@@ -27,7 +27,9 @@ def train(folder, actions=(), resume=None, count=40, mixed_in=True, loader_optio
 
     class Acting(TrainerCallback):
         def on_epoch_begin(self, args, state, control, train_dataloader, **unused):
-            model.epoch = train_dataloader._runtime.next_epoch if mixed_in else int(state.epoch)
+            model.epoch = (
+                train_dataloader._runtime.timeline.next_epoch if mixed_in else int(state.epoch)
+            )
 
         def on_step_end(self, args, state, control, train_dataloader, **unused):
             dict(actions).get(state.global_step, lambda _: None)(train_dataloader)

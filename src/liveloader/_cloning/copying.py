@@ -168,7 +168,7 @@ def _start_ours(twin: Any, loader: Any, changes: dict[str, Any]) -> None:
     twin._set_options(**{**options, **{n: changes[n] for n in OUR_OPTIONS if n in changes}})
     same_sampler = same_samples and not {"sampler", "batch_sampler", "shuffle"} & set(changes)
     weights = copy.copy(loader._runtime.weights) if same_sampler else None
-    twin._start_afresh(loader._runtime.next_epoch, weights)
+    twin._start_afresh(loader._runtime.timeline.next_epoch, weights)
 
 
 def _is_bound(value: Any, loader: Any) -> bool:

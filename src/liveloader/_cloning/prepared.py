@@ -33,7 +33,7 @@ class PreparedLoader(DataLoader[Any]):
         from accelerate.utils import synchronize_rng_states
 
         synchronize_rng_states(*self._synchronized)
-        self.set_epoch(self._runtime.next_epoch)
+        self.set_epoch(self._runtime.timeline.next_epoch)
         iterator, state, signals = self._get_iterator(), GradientState(), _Signals()
         state._add_dataloader(signals)
         try:
@@ -109,7 +109,7 @@ def upgrade_prepared(wrapper: Any, options: dict[str, Any]) -> DataLoader[Any]:
     )
     if origin is not None:
         loader._start_afresh(*origin._runtime.inheritance())
-        if origin._runtime.is_restored:
+        if origin._runtime.timeline.is_restored:
             loader.load_state_dict(origin.state_dict(edits=False))
         origin._runtime.is_superseded = True
     # Accelerator.save_state asks the wrapper, if it was told to use stateful loaders.

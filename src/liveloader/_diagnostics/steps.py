@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import time
+import timeit
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -84,11 +85,10 @@ def time_steps(subject: Subject) -> Iterator[StepTime | Finding]:
     for (_, step), seconds in clock.seconds.items():
         yield StepTime(step, seconds / count)
     with contextlib.suppress(Exception):  # it may need the sampler's own groups
-        collate, started = subject.loader.collate_fn, time.perf_counter()
-        is_batched = subject.loader.batch_sampler is not None
-        for batch in [list(samples)] if is_batched else samples:
-            collate(batch)
-        yield StepTime(name_callable(collate), (time.perf_counter() - started) / len(samples))
+        collate, is_batched = subject.loader.collate_fn, subject.loader.batch_sampler is not None
+        batches = [list(samples)] if is_batched else samples
+        least = min(timeit.repeat(lambda: list(map(collate, batches)), number=1, repeat=3))
+        yield StepTime(name_callable(collate), least / len(samples))
     for remedy, span in clock.misfed.items():
         yield Finding("bad-values", f"{span}, but its mean and std are for 0 to 1.", remedy)
 

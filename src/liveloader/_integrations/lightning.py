@@ -79,7 +79,7 @@ class _Hooks:
             except ValueError:
                 if states[place].get("edits"):  # without any, it is fine to go on with other data
                     raise
-            loader._runtime.give_up_restored()  # limit_train_batches may have cut its epoch short
+            loader._runtime.timeline.give_up_restored()  # limit_train_batches may have cut its epoch short
         # At an epoch's end, Lightning takes a stray step unless it finds the iterator closed.
         if not loop.restarted_on_epoch_end:
             self._begin_again(trainer)
@@ -91,11 +91,11 @@ class _Hooks:
         loop, is_behind = trainer.fit_loop, False
         will_iter = trainer.current_epoch > 0 and not (loop.is_resuming or loop.restarting)
         for loader in _ours(loop):
-            runtime = loader._runtime
-            if (unused := runtime.unused_epoch()) is not None:
+            timeline = loader._runtime.timeline
+            if (unused := timeline.unused_epoch()) is not None:
                 is_behind |= unused < trainer.current_epoch
                 if will_iter or unused < trainer.current_epoch:
-                    runtime.next_epoch = max(unused, trainer.current_epoch)
+                    timeline.next_epoch = max(unused, trainer.current_epoch)
         if is_behind and not will_iter:
             self._begin_again(trainer)
 
@@ -177,7 +177,7 @@ def _prepare(stock: Any, loader: Any, shuffle: bool, mode: Any) -> Any:
     rebuilt = stock(loader, shuffle, mode)
     if rebuilt is not loader:
         rebuilt._set_options(**options._asdict())
-        rebuilt._start_afresh(loader._runtime.next_epoch)
+        rebuilt._start_afresh(loader._runtime.timeline.next_epoch)
         loader._runtime.is_superseded |= mode != "predict"
     return rebuilt
 
@@ -210,7 +210,12 @@ def _circumstances(loader: DataLoader[Any]) -> object:
     runtime, options = loader._runtime, loader._options
     if options.edits.excludes_any() or options.on_error == "skip":
         return object()  # such a length may fall at any step
-    return runtime.latest, loader.batch_size, options.edits.revision, runtime.weights.revision
+    return (
+        runtime.timeline.latest,
+        loader.batch_size,
+        options.edits.revision,
+        runtime.weights.revision,
+    )
 
 
 def _limits(trainer: Any, loop: Any, limit: float) -> list[float]:

@@ -61,8 +61,8 @@ class TransformersMixin(Trainer):  # type: ignore[misc]
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         """The Trainer counts the steps of an epoch once, before it trains."""
         planned, now = self._planned_batches, _length(self._running_loader)
-        runtime, (resumed, lacking) = self._running_loader._runtime, self._resumed
-        if resumed is not None and resumed is (runtime.restored or runtime.latest):
+        timeline, (resumed, lacking) = self._running_loader._runtime.timeline, self._resumed
+        if resumed is not None and resumed is timeline.current:
             now = resumed.plan.batches(resumed.cursor) + lacking
         if planned is not None and now is not None and now > planned:
             raise RuntimeError(
@@ -100,20 +100,19 @@ class TransformersMixin(Trainer):  # type: ignore[misc]
         )
         if checkpoint is None or not self._state_path(checkpoint).exists():
             return counted
-        runtime = self._running_loader._runtime
-        self._running_loader.load_state_dict(
-            torch.load(self._state_path(checkpoint), weights_only=True)
-        )
+        state = torch.load(self._state_path(checkpoint), weights_only=True)
+        self._running_loader.load_state_dict(state)
+        timeline = self._running_loader._runtime.timeline
         if self.args.ignore_data_skip:
-            runtime.restored = None
-        if runtime.restored is None or self._planned_batches is None:
-            return runtime.next_epoch, 0
-        self._resumed = runtime.restored, self._planned_batches - len(self._running_loader)
-        done = max(0, runtime.restored.cursor.batches + self._resumed[1])
-        return runtime.next_epoch, done - done % self.args.gradient_accumulation_steps
+            timeline.restored = None
+        if timeline.restored is None or self._planned_batches is None:
+            return timeline.next_epoch, 0
+        self._resumed = timeline.restored, self._planned_batches - len(self._running_loader)
+        done = max(0, timeline.restored.cursor.batches + self._resumed[1])
+        return timeline.next_epoch, done - done % self.args.gradient_accumulation_steps
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if dataloader._runtime.is_restored:
+        if dataloader._runtime.timeline.is_restored:
             return dataloader
         if not _is_stream(dataloader):
             warnings.warn(

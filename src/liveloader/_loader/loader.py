@@ -10,7 +10,7 @@ from torch.utils.data import Dataset, Sampler
 from .._types import OnError
 from . import xla
 from .options import Options, checked
-from .rebuilders import on_reading_context, on_reading_timeout
+from .rebuilders import on_reading_context, on_reading_timeout, warn_if_superseded
 
 if TYPE_CHECKING:
     from .._cache import Cache
@@ -167,7 +167,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def __setattr__(self, name: str, value: Any) -> None:
         started = "_runtime" in vars(self)
         if started and name == "batch_size" and vars(self)["_DataLoader__initialized"]:
-            self._runtime.warn_if_superseded("batch_size")
+            warn_if_superseded(self, "batch_size")
             self._runtime.resize(self, value)
         elif started and name in Options._fields and vars(type(self)).get("_owns_options"):
             self._runtime.set_option(self, name, value)
@@ -227,8 +227,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def exclude(self, indices: Any) -> None:
         """Leave these samples out from the next batch on. Batches close up over them."""
+        from .ranks import warn_if_uneven
+
         self._runtime.team.edit(self, "exclude", indices)
-        self._runtime.warn_if_uneven(self)
+        warn_if_uneven(self)
 
     def revert(
         self, indices: Any, what: Literal["values", "labels", "exclusion"] | None = None
@@ -241,7 +243,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
         It needs torch's `WeightedRandomSampler`, whose own `weights` are left as they are.
         """
-        self._runtime.warn_if_superseded("reweight")
+        warn_if_superseded(self, "reweight")
         self._runtime.team.edit(self, "reweight", indices, weights)
 
     def sync(self) -> None:
@@ -276,7 +278,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         """
         from .state import place_of
 
-        self._runtime.warn_if_superseded("state_dict")
+        warn_if_superseded(self, "state_dict")
         self._runtime.team.warn_if_waiting("in this state")
         place = self._runtime.place() if after is None else place_of(after, self)
         return self._state_at(place, edits)
@@ -294,7 +296,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         """
         from .state import load
 
-        self._runtime.warn_if_superseded("load_state_dict")
+        warn_if_superseded(self, "load_state_dict")
         load(self, state)
 
     def report(self) -> Report:

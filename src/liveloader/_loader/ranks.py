@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 import zlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -40,13 +41,18 @@ def _sampler(loader: DataLoader[Any]) -> Any:
     return getattr(loader.batch_sampler, "sampler", loader.sampler)
 
 
-def is_sharded_by_sampler(loader: DataLoader[Any]) -> bool:
-    """As by torch's `DistributedSampler` or Accelerate's shard, within a process group."""
+def warn_if_uneven(loader: DataLoader[Any]) -> None:
+    """Such samplers are torch's `DistributedSampler` and Accelerate's shard."""
+    if not (loader._options.edits.excludes_any() and dist.is_available() and dist.is_initialized()):
+        return
     samplers = nested_samplers(loader.sampler, loader.batch_sampler)
-    shares = (
-        getattr(each, name, 1) for each in samplers for name in ("num_replicas", "num_processes")
-    )
-    return dist.is_available() and dist.is_initialized() and any(count != 1 for count in shares)
+    names = "num_replicas", "num_processes"
+    if any(getattr(sampler, name, 1) != 1 for sampler in samplers for name in names):
+        warnings.warn(
+            "Under a sampler that shards, exclusions give the ranks unequal numbers of steps, "
+            "which hangs training. Make the loader with distributed=True in its place.",
+            stacklevel=3,
+        )
 
 
 def lacks_common_order(loader: DataLoader[Any]) -> bool:

@@ -61,6 +61,16 @@ def on_reading_context(loader: DataLoader[Any]) -> None:
         loader._runtime.is_superseded = True
 
 
+def warn_if_superseded(loader: DataLoader[Any], action: str) -> None:
+    if loader._runtime.is_superseded:
+        warnings.warn(
+            f"Training runs on a copy of this loader, which its {action} does not concern. Use the "
+            "one that upgrade() or the trainer has made. With distributed=True, Lightning makes "
+            "none.",
+            stacklevel=3,
+        )
+
+
 def _reader() -> tuple[str, str]:
     """The module and the function that read a property."""
     frame = sys._getframe(3)

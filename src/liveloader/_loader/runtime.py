@@ -25,9 +25,10 @@ from .epochs import begin_epoch, groups_of, new_progress, sampler_of, stock_batc
 from .identities import LiveGrouping, check_fit
 from .iterator import LoaderIterator
 from .negatives import LivePool, negative_recipe
-from .ranks import check_dealable, is_sharded_by_sampler
+from .ranks import check_dealable, warn_if_uneven
 from .report import Journal, Report
 from .team import Team
+from .timeline import Timeline
 from .xla import XlaReader
 
 if TYPE_CHECKING:
@@ -46,52 +47,14 @@ class Runtime:
         self._grouping: LiveGrouping | None = None
         self._pool: LivePool | None = None
         self._keeper: Keeper | None = None
-        self.next_epoch = next_epoch
-        self.latest: Progress | None = None
-        """The epoch that was begun last, unless another has been set or restored since."""
-        self.restored: Progress | None = None
-        """A loaded epoch, with which the next iterator goes on."""
-        self.restored_after: int | None = None
-        """The epoch at whose end a loaded state was saved."""
-        self.restored_seed: int | None = None
-        """The base seed of the persistent workers that a loaded state was saved with."""
+        self.timeline = Timeline(next_epoch)
         self.is_superseded = False
         """Whether a trainer has made a copy to train on, and this one has not run since."""
         self._iterators: list[weakref.ref[LoaderIterator]] = []
 
-    @property
-    def is_restored(self) -> bool:
-        return self.restored is not None or self.restored_after is not None
-
     def inheritance(self) -> tuple[int, Weights, list[bytes]]:
         """What a loader that takes this one's place begins with."""
-        return self.next_epoch, copy.copy(self.weights), list(self.team.waiting)
-
-    def warn_if_uneven(self, loader: DataLoader[Any]) -> None:
-        if self.settings.edits.excludes_any() and is_sharded_by_sampler(loader):
-            warnings.warn(
-                "Under a sampler that shards, exclusions give the ranks unequal numbers of steps, "
-                "which hangs training. Make the loader with distributed=True in its place.",
-                stacklevel=3,
-            )
-
-    def give_up_restored(self) -> None:
-        """Go on with the next epoch, and not with the rest of the loaded one."""
-        if self.restored is not None and self.restored.cursor.batches:
-            self.restored, self.next_epoch = None, self.next_epoch + 1
-
-    def unused_epoch(self) -> int | None:
-        """The epoch that was begun last, if nothing of it was delivered."""
-        return self.latest.epoch if self.latest and not self.latest.cursor.batches else None
-
-    def warn_if_superseded(self, action: str) -> None:
-        if self.is_superseded:
-            warnings.warn(
-                f"Training runs on a copy of this loader, which its {action} does not concern. Use "
-                "the one that upgrade() or the trainer has made. With distributed=True, "
-                "Lightning makes none.",
-                stacklevel=3,
-            )
+        return self.timeline.next_epoch, copy.copy(self.weights), list(self.team.waiting)
 
     def resize(self, loader: DataLoader[Any], size: Any) -> None:
         BatchSampler([], size, False)  # rejects what torch rejects, in torch's words
@@ -161,7 +124,7 @@ class Runtime:
         self._xla.begin_epoch(loader.persistent_workers)
         check_fit(loader)
         check_dealable(loader, self.team.seed)
-        self.warn_if_uneven(loader)
+        warn_if_uneven(loader)
         self._meet(loader)
         self._look_again(loader)
         kept: Crew | None = loader._iterator
@@ -174,13 +137,12 @@ class Runtime:
         if kept is not None:
             kept.workers.discard_all()
 
-        restored = self.restored
+        restored = self.timeline.restored
         progress = restored or new_progress(
-            loader, self.next_epoch, loader._options.seed, self.team.seed
+            loader, self.timeline.next_epoch, loader._options.seed, self.team.seed
         )
         epoch = begin_epoch(loader, progress, kept)
-        self.latest, self.next_epoch = progress, progress.epoch + 1
-        self.restored = self.restored_after = self.restored_seed = None
+        self.timeline.begin(progress)
         self.editor.forget()
         vars(loader)["_iterator"] = epoch.crew if epoch.crew.persistent else None
         if restored is not None and restored.cursor.position and not epoch.engine.has_more():
@@ -188,7 +150,7 @@ class Runtime:
             if not epoch.crew.persistent:
                 epoch.crew.workers.close()
             if self.settings.told[0]:
-                self.set_epoch(loader, self.next_epoch)
+                self.set_epoch(loader, self.timeline.next_epoch)
             return self.iterate(loader, rewound)
 
         self.journal.epochs += 1
@@ -205,16 +167,20 @@ class Runtime:
     def _meet(self, loader: DataLoader[Any]) -> None:
         if loader._options.distributed is True:
             had_seed = self.team.seed is not None
-            self.team.meet(loader, self.next_epoch)
+            self.team.meet(loader, self.timeline.next_epoch)
             is_new = self.team.seed is not None and not had_seed
-            if is_new and self.restored is not None and not self.restored.cursor.delivered:
-                self.restored = None  # its order is yet to be drawn, and now has a seed
+            if (
+                is_new
+                and self.timeline.restored is not None
+                and not self.timeline.restored.cursor.delivered
+            ):
+                self.timeline.restored = None  # its order is yet to be drawn, and now has a seed
 
     def kept_seed(self, loader: DataLoader[Any]) -> int | None:
         """Persistent workers draw no new base seed, and must not on resuming either."""
         if loader._iterator is not None:
             return loader._iterator.base_seed
-        return self.restored_seed if loader.persistent_workers else None
+        return self.timeline.restored_seed if loader.persistent_workers else None
 
     def _live(self) -> list[LoaderIterator]:
         """The iterators that someone still holds, oldest first."""
@@ -226,21 +192,20 @@ class Runtime:
     def batches(self, loader: DataLoader[Any]) -> int | None:
         """The length of the newest running epoch, or of the next. None leaves it to torch."""
         running = [iterator for iterator in self.running() if not iterator.overtaken]
-        progress = running[-1].epoch.progress if running else self.restored
+        progress = running[-1].epoch.progress if running else self.timeline.restored
         shortened = self.settings.edits.excludes_any() or self.weights.tree is not None
         is_dealt = bool(loader._options.distributed)
         if progress is None and (shortened or is_dealt or arranger_of(sampler_of(loader))):
-            progress = new_progress(loader, self.next_epoch, loader._options.seed, self.team.seed)
+            progress = new_progress(
+                loader, self.timeline.next_epoch, loader._options.seed, self.team.seed
+            )
         if progress is None or progress.plan is None:
             return None
         return progress.plan.batches(progress.cursor)
 
     def set_epoch(self, loader: DataLoader[Any], epoch: int) -> None:
-        if epoch == self.restored_after:
-            epoch += 1
-        elif epoch != self.next_epoch:
-            self.restored = self.restored_after = None
-        self.next_epoch, self.latest = epoch, None
+        self.timeline.set_epoch(epoch)
+        epoch = self.timeline.next_epoch
         for sampler in nested_samplers(loader.sampler, loader.batch_sampler):
             if callable(getattr(sampler, "set_epoch", None)):
                 sampler.set_epoch(epoch)
@@ -287,10 +252,10 @@ class Runtime:
 
     def place(self) -> tuple[Progress, Cursor] | None:
         """Where a state saved now would stand. None before an epoch that has not begun."""
-        if self.latest is not None:
+        if self.timeline.latest is not None:
             self._xla.warn_if_ahead()
         running = self.running()
-        if len(running) > 1 or self.latest is None:
+        if len(running) > 1 or self.timeline.latest is None:
             progresses = [iterator.epoch.progress for iterator in running]
             running = [
                 i for i, p in zip(running, progresses, strict=True) if not p.is_over(p.cursor)
@@ -309,7 +274,7 @@ class Runtime:
             )
         if running:
             return running[0].epoch.progress, running[0].epoch.progress.cursor
-        progress = self.restored or self.latest
+        progress = self.timeline.current
         return None if progress is None else (progress, progress.cursor)
 
     def report(self, loader: DataLoader[Any]) -> Report:

@@ -18,6 +18,7 @@ from .info import BatchInfo
 from .plain import checksum, from_plain, to_plain
 from .ranks import lacks_common_order
 from .templates import Templates
+from .timeline import Timeline
 
 if TYPE_CHECKING:
     from .loader import DataLoader
@@ -32,9 +33,9 @@ def save(
     loader: DataLoader[Any], place: tuple[Progress, Cursor] | None, with_edits: bool
 ) -> dict[str, Any]:
     runtime = loader._runtime
-    epoch, seed, progress = runtime.next_epoch, loader._options.seed, None
+    epoch, seed, progress = runtime.timeline.next_epoch, loader._options.seed, None
     shared_seed = runtime.team.seed
-    finished = runtime.restored_after is not None
+    finished = runtime.timeline.restored_after is not None
     if place is not None:
         finished = place[0].is_over(place[1])
         epoch = place[0].epoch + finished
@@ -194,9 +195,8 @@ def _prepare(loader: DataLoader[Any], state: dict[str, Any]) -> Callable[[], Non
         load_weights()
         runtime.team.seed = shared_seed
         loader._set_options(seed=state["seed"])
-        runtime.restored_seed = generators["workers"]
-        runtime.next_epoch, runtime.restored, runtime.latest = state["epoch"], progress, None
-        runtime.restored_after = state["epoch"] - 1 if state["finished"] else None
+        ended = state["epoch"] - 1 if state["finished"] else None
+        runtime.timeline = Timeline(state["epoch"], None, progress, ended, generators["workers"])
         if edits is not None:
             loader._options.edits.reset(edits, length or 0)
             runtime.team.waiting = []

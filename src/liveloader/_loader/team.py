@@ -60,8 +60,8 @@ class Team:
         if loader._options.distributed is not True:
             return
         runtime = loader._runtime
-        facts = facts_of(loader, runtime.next_epoch)
-        place = runtime.latest and runtime.latest.cursor.position
+        facts = facts_of(loader, runtime.timeline.next_epoch)
+        place = runtime.timeline.latest and runtime.timeline.latest.cursor.position
         everyones, self.waiting = exchange({**facts, "the position": place}, self.waiting), []
         refusal = None
         with loader._options.edits.lock:

@@ -1,0 +1,49 @@
+"""Which epoch a loader is at, and what a loaded state has left for the next iterator."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .._engine import Progress
+
+
+@dataclass
+class Timeline:
+    next_epoch: int
+    latest: Progress | None = None
+    """The epoch that was begun last, unless another has been set or restored since."""
+    restored: Progress | None = None
+    """A loaded epoch, with which the next iterator goes on."""
+    restored_after: int | None = None
+    """The epoch at whose end a loaded state was saved."""
+    restored_seed: int | None = None
+    """The base seed of the persistent workers that a loaded state was saved with."""
+
+    @property
+    def is_restored(self) -> bool:
+        return self.restored is not None or self.restored_after is not None
+
+    @property
+    def current(self) -> Progress | None:
+        return self.restored or self.latest
+
+    def begin(self, progress: Progress) -> None:
+        self.latest, self.next_epoch = progress, progress.epoch + 1
+        self.restored = self.restored_after = self.restored_seed = None
+
+    def set_epoch(self, epoch: int) -> None:
+        """Naming the epoch of a loaded state keeps its place, or if that had ended, the next's."""
+        if epoch == self.restored_after:
+            epoch += 1
+        elif epoch != self.next_epoch:
+            self.restored = self.restored_after = None
+        self.next_epoch, self.latest = epoch, None
+
+    def give_up_restored(self) -> None:
+        """Go on with the next epoch, and not with the rest of the loaded one."""
+        if self.restored is not None and self.restored.cursor.batches:
+            self.restored, self.next_epoch = None, self.next_epoch + 1
+
+    def unused_epoch(self) -> int | None:
+        """The epoch that was begun last, if nothing of it was delivered."""
+        return self.latest.epoch if self.latest and not self.latest.cursor.batches else None
