@@ -79,7 +79,7 @@ class _Hooks:
             except ValueError:
                 if states[place].get("edits"):  # without any, it is fine to go on with other data
                     raise
-            loader._runtime.timeline.give_up_restored()  # limit_train_batches may have cut its epoch short
+            loader._runtime.timeline.give_up_restored()  # a limit may have cut its epoch short
         # At an epoch's end, Lightning takes a stray step unless it finds the iterator closed.
         if not loop.restarted_on_epoch_end:
             self._begin_again(trainer)
