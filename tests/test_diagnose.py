@@ -1,12 +1,16 @@
 """Each fault is built on purpose, beside its nearest healthy neighbour."""
 
+import functools
+import itertools
 import json
+import multiprocessing
 import os
 import random
 import subprocess
 import sys
 import textwrap
 import time
+import types
 from html.parser import HTMLParser
 
 import numpy as np
@@ -90,7 +94,7 @@ def test_the_time_goes_to_the_step_that_takes_it():
     assert {step.name: step.seconds >= 0.05 for step in steps}["nap"]
 
 
-def test_frozen_augmentation(findings):
+def test_frozen_augmentation(findings, tmp_path):
     class Copying(Dataset):
         stored = frozen()
 
@@ -103,7 +107,12 @@ def test_frozen_augmentation(findings):
     def flipping(samples):
         return torch.stack([x + random.random() for x, _ in samples])
 
-    for dataset in (frozen(), list(frozen()), Copying()):
+    for number, sample in enumerate(stored := frozen()):
+        torch.save(sample[0].clone(), tmp_path / f"{number}.pt")
+    on_disk = Noise(lambda n: torch.load(tmp_path / f"{n}.pt"))
+    remembering = Noise(functools.cache(cifar(recipe()).__getitem__))
+    cast = TransformedDataset(stored, torch.Tensor.double)
+    for dataset in (stored, list(stored), Copying(), on_disk, remembering, cast):
         assert list(findings(TorchLoader(dataset, 8, True))) == ["frozen-augmentation"]
     augmented = TransformedDataset(frozen(), transforms.RandomHorizontalFlip())
     table = TensorDataset(torch.randn(64, 30))
@@ -126,6 +135,7 @@ def test_duplicated_randomness(findings):
     fixed = {"num_workers": 2, "worker_init_fn": np.random.seed}
     assert "numbers in every epoch" in message(global_noise, **fixed)
     assert "for each sample" in message(Noise(lambda n: (np.random.seed(n), np.random.rand())[1]))
+    assert message(TransformedDataset(Noise(), lambda x: x + random.random()), num_workers=2)
     assert not message(Noise())
     assert not message(Noise(), num_workers=2, worker_init_fn=reseed)
     assert not message(global_noise, num_workers=2)
@@ -146,12 +156,20 @@ def test_duplicated_samples(findings):
         def __iter__(self):
             return iter(self.generator.random, None)
 
-    for dataset in (Whole(10), Whole(10**12)):
+    class Augmented(Whole):
+        def __iter__(self):
+            return ((number, random.random()) for number in range(self.count))
+
+    class Sharded(Whole):
+        def __iter__(self):
+            return iter(range(get_worker_info().id * 10, get_worker_info().id * 10 + 10))
+
+    for dataset in (Whole(10), Augmented(10**12)):
         assert list(findings(TorchLoader(dataset, 2, num_workers=2))) == ["duplicated-samples"]
     copied = Endless(random.Random(0))
     assert list(findings(TorchLoader(copied, 2, num_workers=2))) == ["duplicated-randomness"]
     assert not findings(TorchLoader(Whole(10), 2, num_workers=1))
-    for dataset in (Stream(10), Endless(random)):
+    for dataset in (Stream(10), Sharded(10), Endless(random)):
         assert not findings(TorchLoader(dataset, 2, num_workers=2))
 
 
@@ -159,6 +177,8 @@ def test_sorted_labels(findings, tmp_path):
     by_class = TensorDataset(torch.rand(200, 2), torch.arange(200) // 50)
     assert "single class" in findings(TorchLoader(by_class, 8), training=True)["sorted-labels"]
     assert "sorted-labels" in findings(list(TorchLoader(by_class, 8)), training=True)
+    one_hot = TensorDataset(torch.rand(200, 2), torch.eye(4)[torch.arange(200) // 50])
+    assert "sorted-labels" in findings(TorchLoader(one_hot, 8), training=True)
     assert not findings(TorchLoader(by_class, 8))
     identities = RandomIdentitySampler(by_class, 8, 4)
     rare = TensorDataset(torch.rand(200, 2), (torch.arange(200) < 3).long())
@@ -188,7 +208,9 @@ def test_bad_values(findings):
     assert "255 twice" in message(images(to_tensor, divide, normalise))
     assert "for 0 to 1" in message(images(to_tensor, normalise, normalise))
     assert "for 0 to 1" in message(images(transforms.PILToTensor(), torch.Tensor.float, normalise))
-    assert not message(TensorDataset(torch.zeros(9, 3, 8, 8), torch.rand(9, 100) / 255))
+    assert "255 twice" in message(TensorDataset(torch.rand(9, 28, 28) / 255))
+    mask = torch.full((9, 9), -torch.inf).triu()
+    assert not message(TensorDataset(torch.zeros(9, 3, 8, 8), torch.rand(9, 100) / 255, mask))
 
     (edited := DataLoader(TensorDataset(table), 4)).exclude([3210])
     assert not findings(edited)
@@ -205,7 +227,9 @@ def test_unreadable_samples(findings):
     assert "index 77 raised ValueError: a broken sample" in message(Numbers(99, bad={77}))
     assert "At least 100 more" in message(Numbers(10**6, bad=range(10**6)), num_workers=1)
     assert "sample 3 raised ZeroDivisionError" in message(Breaking())
-    assert "stack expects" in message(Noise(lambda n: torch.zeros(n)))
+    odd = [torch.zeros(3)] * 2000 + [torch.zeros(1)]
+    assert "the shape (1,) at index 2000" in message(odd)
+    assert "Making batch 0 raised TypeError" in message([object()] * 4)
     crashing = Noise(lambda n: os._exit(3) if n == 5 else n)
     assert "exit code 3" in message(crashing)
     assert "5" in message(crashing, num_workers=1).partition("exited")[2]
@@ -249,9 +273,30 @@ def test_nothing_is_disturbed_even_in_mid_epoch(kind, workers):
     assert run(diagnose) == run(lambda loader: None)
 
 
-def test_an_open_file_keeps_its_place(findings, tmp_path):
+def test_an_epoch_in_shared_memory_is_kept(findings):
+    class Scheduled(Noise):
+        def set_epoch(self, epoch):
+            self.tensor.fill_(epoch)
+            self.value.value = epoch
+
+    dataset = Scheduled()
+    dataset.tensor, dataset.value = torch.tensor(17).share_memory_(), multiprocessing.Value("i", 17)
+    findings(TorchLoader(dataset, 2, True))
+    assert dataset.tensor == dataset.value.value == 17
+
+
+def test_a_rate_counts_samples_whatever_a_batch_looks_like(monkeypatch):
+    ticks = itertools.count()
+    monkeypatch.setattr(speed, "time", types.SimpleNamespace(perf_counter=lambda: next(ticks)))
+    loader = TorchLoader(Numbers(64), 16, collate_fn=lambda samples: torch.zeros(3, 5))
+    assert diagnose(loader).rates[0].samples_per_second == 16
+    assert "yields no batch" in str(diagnose(TorchLoader(Numbers(3), 4, drop_last=True)))
+
+
+@pytest.mark.parametrize("mode", ["r", "r+"])
+def test_an_open_file_keeps_its_place(findings, tmp_path, mode):
     (tmp_path / "lines").write_text("".join(f"{n}\n" for n in range(9)))
-    with open(tmp_path / "lines") as file:
+    with open(tmp_path / "lines", mode) as file:
         findings(map(int, file))
         assert list(map(int, file)) == list(range(9))
 

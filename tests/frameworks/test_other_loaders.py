@@ -1,7 +1,8 @@
-"""Cloning the loaders of other libraries, each against the library itself."""
+"""Cloning and diagnosing the loaders of other libraries, each against the library itself."""
 
 import os
 
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -19,7 +20,7 @@ from torch_geometric.sampler import NeighborSampler, SamplerOutput
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import RandomSampler as StatefulRandomSampler
 
-from liveloader import CannotClone, DataLoader, TransformedDataset, clone, upgrade
+from liveloader import CannotClone, DataLoader, TransformedDataset, clone, diagnose, upgrade
 
 
 def sizes(loader):
@@ -205,3 +206,19 @@ def test_seed_reaches_private_generators(make):
 
     assert epoch(2, 0) == epoch(3, 2)
     assert len(set(map(tuple, epoch(2, 0)))) > 5
+
+
+def test_diagnose_on_other_libraries():
+    table = datasets.Dataset.from_dict({"x": [0.5] * 40, "label": [0] * 20 + [1] * 20})
+    (stream := table.to_iterable_dataset(2)).set_epoch(17)
+    graphs = [Data(x=torch.rand(3, 2), y=torch.tensor([n // 20])) for n in range(40)]
+    loaders = {
+        TorchLoader(table, 4, True): [],
+        TorchLoader(stream, 4, num_workers=2): ["sorted-labels"],
+        pyg.DataLoader(graphs, 4): ["sorted-labels"],
+        Accelerator(cpu=True).prepare(TorchLoader(table, 4, True)): [],
+    }
+    for loader, kinds in loaders.items():
+        diagnosis = diagnose(loader, training=True)
+        assert ([each.kind for each in diagnosis.findings], diagnosis.unfinished) == (kinds, [])
+    assert stream.epoch == 17

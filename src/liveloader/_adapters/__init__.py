@@ -1,10 +1,10 @@
-"""Recognising datasets and transforms. Only this package imports torchvision, and on demand."""
+"""Recognising datasets and transforms. torchvision is imported on demand."""
 
 from .chain import WORTH_LOADING
 from .containers import contents
 from .datasets import Recognition, recognise
 from .keeping import Keeping
-from .opening import Opened, file_of, open_sample
+from .opening import file_of, open_sample
 from .parts import part_finder
 from .registry import register_dataset, register_transform
 from .search import objects_in, random_step_in, reseeders_in, tell_epoch
@@ -18,7 +18,6 @@ __all__ = [
     "Input",
     "Keeping",
     "Note",
-    "Opened",
     "Recognition",
     "Source",
     "StandIns",

@@ -114,9 +114,8 @@ def _compile(steps: Sequence[Any], like: Any) -> _Run | None:
     # Pillow crops and flips a large image sooner than it hands over all of its pixels.
     area, kept = given.shape[1] * given.shape[2], result.shape[1] * result.shape[2]
     large = given.kind is Kind.PIL_IMAGE and area > _SMALL_IMAGE
-    if (large and (result.kind is Kind.PIL_IMAGE or area > 2 * kept)) or (
-        result.kind is Kind.NUMPY_IMAGE
-    ):
+    pillow_is_quicker = large and (result.kind is Kind.PIL_IMAGE or area > 2 * kept)
+    if pillow_is_quicker or result.kind is Kind.NUMPY_IMAGE:
         return None
 
     read, draws = _reader(given), [_drawer(move) for move in sweep.moves]

@@ -25,6 +25,7 @@ _TALL = 100
 """Pillow 12 resizes an image that is this many times as high as wide in another order."""
 _GATES = (f"{V1}.RandomApply", f"{V2}._container.RandomApply")
 _space = Space()
+_PILLOWS_FILTERS = {codes.BILINEAR: 2, codes.BICUBIC: 3}
 
 
 def exact_step(step: Any) -> Apply | None:
@@ -105,7 +106,7 @@ def _resized_crop(step: Any, image: Any) -> Any:
     crop = image.crop((left, top, left + width, top + height))
     if _is_usual(crop):
         return _resized(crop, step)
-    return crop.resize(tuple(step.size[::-1]), 2 + (filter_of(step.interpolation) == codes.BICUBIC))
+    return crop.resize(tuple(step.size[::-1]), _PILLOWS_FILTERS[filter_of(step.interpolation)])
 
 
 def _jitter(step: Any, image: Any) -> Any:
@@ -144,7 +145,7 @@ def agrees_with_pillow() -> bool:
 
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (61, 67, 3), np.uint8))
     pairs = [
-        (Resize(size, None, kind, codes.PILLOW), image.resize(size[::-1], kind + 1))
+        (Resize(size, None, kind, codes.PILLOW), image.resize(size[::-1], _PILLOWS_FILTERS[kind]))
         for size, kind in (((40, 90), codes.BILINEAR), ((70, 30), codes.BICUBIC))
     ]
     adjusted: list[tuple[Step, Any]] = [

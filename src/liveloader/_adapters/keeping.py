@@ -112,10 +112,8 @@ class Keeping:
             return None, (len(dataset), len(self.notes))
         # Nothing tells which files it reads, so what it gives holds for this run only.
         is_believed = vouched and random_step_in(dataset) is None
-        return lambda index: (repr(index), ""), (
-            self._shelves.run,
-            dataset,
-        ) if is_believed else None
+        this_run = (self._shelves.run, dataset) if is_believed else None
+        return lambda index: (repr(index), ""), this_run
 
 
 def _of_file(dataset: Any, index: Any) -> tuple[str, str]:

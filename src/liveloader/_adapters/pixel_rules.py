@@ -173,9 +173,8 @@ def _grey(step: Any, example: Any) -> Step:
 
 def _sometimes(code: int, amount: str | None, step: Any, example: Any) -> Step:
     value = 0.0 if amount is None else float(getattr(step, amount))
-    if code in (codes.POSTERIZE, codes.SOLARIZE) and not 0 <= value <= (
-        8 if code == codes.POSTERIZE else 255
-    ):
+    most = {codes.POSTERIZE: 8, codes.SOLARIZE: 255}.get(code)
+    if most is not None and not 0 <= value <= most:
         raise Unrecognised(f"its {amount} is out of range")
     return maybe(pictures.Adjust((code,), (value,), library_of(example)), step.p)
 

@@ -25,17 +25,22 @@ class Cache:
     dir: str | None
 
     def __init__(self, size: int | str, dir: str | os.PathLike[str] | None = None) -> None:
-        if sys.platform == "win32":
-            raise NotImplementedError("cache= needs Linux or macOS")
+        _check_platform()
         if not isinstance(dir, str | os.PathLike | None):
             raise TypeError(f"dir should be a path or None, but got {dir!r}")
         folder = None if dir is None else os.path.abspath(os.path.expanduser(dir))
         vars(self).update(size=_bytes(size), dir=folder)
 
 
+def _check_platform() -> None:
+    if sys.platform == "win32":
+        raise NotImplementedError("cache= needs Linux or macOS")
+
+
 def as_cache(given: Any) -> Cache | None:
     if given is None or given is False:
         return None
+    _check_platform()
     return given if isinstance(given, Cache) else Cache(_memory() // 4 if given is True else given)
 
 

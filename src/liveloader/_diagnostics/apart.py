@@ -9,6 +9,7 @@ import os
 import signal
 import stat
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ import torch
 from .subject import Subject
 
 Probe = Callable[[Subject], Iterator[Any]]
+_MAX_UNSHARED = 16 << 20
 
 
 class Unfinished(RuntimeError):
@@ -56,14 +58,32 @@ def run_apart(probe: Probe, subject: Subject, patience: float) -> Iterator[Any]:
 def _serve(probe: Probe, subject: Subject, connection: Any) -> None:
     if hasattr(os, "setpgid"):
         os.setpgid(0, 0)
+        threading.Thread(target=_die_with_parent, daemon=True).start()
     torch.set_num_threads(1)  # OpenMP's pool does not survive a fork
     warnings.simplefilter("ignore")
     try:
+        _unshare(subject)
         for message in probe(subject):
             connection.send(message)
         connection.send(None)
     except Exception as error:
         connection.send(Unfinished(describe(error)))
+
+
+def _die_with_parent() -> None:
+    if (parent := multiprocessing.parent_process()) is not None:
+        parent.join()
+        os.killpg(0, signal.SIGKILL)
+
+
+def _unshare(subject: Subject) -> None:
+    """Datasets keep an epoch or counters in shared memory, where a fork is no protection."""
+    for each in subject.objects():
+        if isinstance(each, torch.Tensor) and each.is_cpu and each.layout == torch.strided:
+            if each.is_shared() and each.nbytes <= _MAX_UNSHARED:
+                each.data = each.detach().clone().share_memory_()
+        elif type(each).__module__ == "multiprocessing.sharedctypes" and hasattr(each, "_obj"):
+            each._obj = type(each._obj).from_buffer_copy(each._obj)
 
 
 def describe(error: BaseException) -> str:
@@ -80,17 +100,15 @@ def _file_offsets_kept() -> Iterator[None]:
     """A forked process shares them, and a dataset may be reading from an open file."""
     offsets = {}
     if sys.platform == "linux":
-        import fcntl
-
         for descriptor in map(int, os.listdir("/proc/self/fd")):
             with contextlib.suppress(OSError):
-                is_read = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
-                if is_read and stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
+                if stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
                     offsets[descriptor] = status, os.lseek(descriptor, 0, os.SEEK_CUR)
     try:
         yield
     finally:
         for descriptor, (status, offset) in offsets.items():
             with contextlib.suppress(OSError):
-                if os.path.samestat(status, os.fstat(descriptor)):
+                now = os.fstat(descriptor)
+                if os.path.samestat(status, now) and status.st_size == now.st_size:  # not a log
                     os.lseek(descriptor, offset, os.SEEK_SET)

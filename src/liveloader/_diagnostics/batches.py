@@ -14,6 +14,7 @@ from .._adapters import file_of, part_finder
 from .._catalog import LABEL, key_of
 from .apart import describe
 from .results import Finding
+from .samples import UNEQUAL_SHAPES
 from .subject import Subject, within
 from .values import as_numbers
 
@@ -27,18 +28,16 @@ def look_at_batches(subject: Subject) -> Iterator[Finding]:
     labels: list[list[Any]] = []
     try:
         for batch in within(itertools.islice(subject.twin(), _MAX_BATCHES), _SECONDS, at_least=3):
-            labels.append(_labels_in(batch, subject))
+            labels.append(_labels_in(batch, subject, is_batch=True))
     except Exception as error:
-        yield Finding(
-            "unreadable-sample",
-            f"Making batch {len(labels)} raised {describe(error)}.",
-            "If its samples differ in shape or type, bring them to one, or pass a collate_fn.",
-        )
+        message = f"Making batch {len(labels)} raised {describe(error)}."
+        yield Finding("unreadable-sample", message, UNEQUAL_SHAPES)
     if not subject.training:
         return
     everywhere = [label for batch in labels for label in batch]
     if subject.is_indexed and everywhere:
-        everywhere = _sampled(subject, lambda key: _labels_in(subject.dataset[key], subject)[0])
+        read = subject.dataset.__getitem__
+        everywhere = _sampled(subject, lambda k: _labels_in(read(k), subject, is_batch=False)[0])
     if _are_unmixed(labels, everywhere):
         remedy = (
             _SHUFFLE if subject.is_indexed else "Interleave the sources, and shuffle in a buffer."
@@ -71,9 +70,11 @@ def _sampled(subject: Subject, value_of: Callable[[Any], Any]) -> list[Any]:
     return values
 
 
-def _labels_in(value: Any, subject: Subject) -> list[Any]:
+def _labels_in(value: Any, subject: Subject, *, is_batch: bool) -> list[Any]:
     """Of a batch or of one sample. None at all if it has no field that holds classes."""
     field = subject.loader._options.label_field if subject.is_ours else None
+    if callable(getattr(type(value), "to_dict", None)):  # PyG's graphs
+        value, field = value.to_dict(), field or "y"
     key = key_of(value, LABEL if field is None else field)
     if key is None:
         return []
@@ -82,9 +83,16 @@ def _labels_in(value: Any, subject: Subject) -> list[Any]:
     if isinstance(held, list | tuple) and all(isinstance(each, str) for each in held):
         return list(held)
     numbers = as_numbers(held)
+    if numbers is not None and numbers.ndim == 1 + is_batch and _is_one_hot(numbers):
+        numbers = np.asarray(numbers.argmax(-1))
     if numbers is None or numbers.size != max(numbers.shape[:1], default=1):
         return []
     return list(numbers.ravel().tolist())
+
+
+def _is_one_hot(numbers: Any) -> bool:
+    is_binary = np.isin(numbers, (0, 1)).all()
+    return bool(is_binary and numbers.shape[-1] > 1 and (numbers.sum(-1) == 1).all())
 
 
 def _are_unmixed(batches: Sequence[list[Any]], everywhere: Sequence[Any]) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 from .apart import Probe, Unfinished, run_apart
 from .batches import look_at_batches
+from .frozen import find_frozen
 from .repetition import find_repetition
 from .results import Diagnosis, Finding, Rate, Scanned, StepTime
 from .samples import scan
@@ -19,6 +20,7 @@ _PROBES: dict[str, Probe] = {
     "Reading samples": scan,
     "Timing the steps": time_steps,
     "Looking at batches": look_at_batches,
+    "Looking for frozen augmentation": find_frozen,
     "Looking for repetition": find_repetition,
     "Measuring the speed": measure,
     "Drawing samples": pictures,
@@ -38,6 +40,7 @@ def diagnose(loader: Any, training: bool = False) -> Diagnosis:
     for name, probe in _PROBES.items():
         if probe is pictures and not subject.is_torchs:
             continue
+        subject.sample_seconds = sum(step.seconds for step in diagnosis.steps)
         try:
             for result in run_apart(probe, subject, _PATIENCE):
                 _enter(result, diagnosis)

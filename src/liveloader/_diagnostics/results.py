@@ -43,7 +43,7 @@ class Rate(NamedTuple):
     samples_per_second: float
     path: str | None
     """On our engine, `report().path`."""
-    is_as_given: bool
+    is_as_given: bool = False
 
 
 class Scanned(NamedTuple):
@@ -123,7 +123,9 @@ class Diagnosis:
 
     def _advice(self) -> str:
         advice = [f"The best num_workers is {self.best_workers}."] * (len(self.rates) > 1)
-        if self.gain is not None:
+        if self.gain is not None and 1 / _WORTH_A_WORKER < self.gain < _WORTH_A_WORKER:
+            advice.append("liveloader would be about as fast.")
+        elif self.gain is not None:
             advice.append(f"With one changed import it runs at {self.gain:.1f}× the rate.")
         return " ".join(advice)
 

@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 import numpy as np
+from torch.utils.data import default_collate
 
 from .._adapters import file_of
 from .._cloning import upgrade
@@ -23,6 +24,7 @@ _MAX_SAMPLES, _MAX_BATCH = 1_000_000, 1024
 _MAX_ERRORS, _TIMEOUT = 100, 20
 _IMAGES_MEASURED = 256
 _BYTE = 1 / 255
+UNEQUAL_SHAPES = "Bring the samples to one shape and type, or pass a collate_fn."
 
 
 def scan(subject: Subject) -> Iterator[Finding | Scanned]:
@@ -48,10 +50,13 @@ def scan(subject: Subject) -> Iterator[Finding | Scanned]:
         yield Finding(
             "unreadable-sample",
             f"Reading {where} raised {error}.{others}",
-            'Repair or remove them. liveloader\'s on_error="skip" goes on past such samples.'
+            'Repair or remove them. Until then, liveloader\'s on_error="skip" passes over them.'
             if subject.is_indexed
             else "Repair the data, or catch the error inside __iter__.",
         )
+    is_stacking = subject.is_indexed and subject.loader.collate_fn is default_collate
+    if is_stacking and subject.loader.batch_size != 1 and values.odd_shape is not None:
+        yield Finding("unreadable-sample", values.odd_shape, UNEQUAL_SHAPES)
     yield from values.findings()
 
 
@@ -128,23 +133,35 @@ class _Values:
         self._ranges: dict[str, Array] = {}
         """For each field of float images, the least and the greatest of each channel."""
         self._measured = 0
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self.odd_shape: str | None = None
 
     def take_in(self, names: list[str], batch: Any, is_stacked: bool) -> None:
         if not is_stacked and not (isinstance(batch, list) and len(batch) == len(names)):
             is_stacked = True  # a __getitems__ that makes the batch itself
         for path, leaf in leaves(batch):
             numbers = as_numbers(leaf)
-            if numbers is None or numbers.dtype.kind != "f":
+            if numbers is None:
                 continue
             has_rows = is_stacked and numbers.shape[:1] == (len(names),)
             field = name_field(path if is_stacked else path[1:])
+            if (
+                not is_stacked
+                and (usual := self._shapes.setdefault(field, numbers.shape)) != numbers.shape
+            ):
+                odd = f"{field} has the shape {numbers.shape} at {names[path[0]]}"
+                self.odd_shape = self.odd_shape or f"{odd}, and {usual} elsewhere."
+            if numbers.dtype.kind != "f":
+                continue
             if not (finite := np.isfinite(numbers)).all():
+                if np.isin(numbers, (0, -np.inf)).all():  # an attention mask
+                    continue
                 place = np.unravel_index(finite.argmin(), finite.shape)
                 row = place[0] if has_rows else 0 if is_stacked else path[0]
                 self._not_finite.setdefault(field, f"{numbers[place]} at {names[int(row)]}")
             elif self._measured < _IMAGES_MEASURED:
                 for each in numbers[:32] if has_rows or numbers.ndim == 4 else [numbers]:
-                    self._measure(field, as_image(each))
+                    self._measure(field, as_image(each[None] if each.ndim == 2 else each))
 
     def _measure(self, field: str, image: Array | None) -> None:
         if image is None:

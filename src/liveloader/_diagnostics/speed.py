@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,12 +17,15 @@ from .subject import Subject
 from .values import as_numbers, leaves
 
 _SECONDS = 0.5
-_MAX_WORKERS = 16
+_MAX_WORKERS, _SIZES_SEEN = 16, 100
 
 
 def measure(subject: Subject) -> Iterator[Rate]:
     loader, given = subject.twin(), subject.loader.num_workers if subject.is_torchs else None
-    yield _rate(loader, given, is_as_given=True)
+    size = _mean_size(loader) if subject.is_torchs else None
+    if not (as_given := _rate(loader, given, size)).samples_per_second:
+        raise ValueError("the loader yields no batch")
+    yield as_given._replace(is_as_given=True)
     if given is None:
         return
     # More workers would give a stream's samples more often, unless it is written for them.
@@ -31,7 +36,7 @@ def measure(subject: Subject) -> Iterator[Rate]:
     trials += [] if subject.is_ours else [(upgrade, count) for count in counts]
     for make, count in trials:
         with contextlib.suppress(Exception):  # it may refuse a copy, or need its workers
-            yield _rate(make(loader, num_workers=count), count)
+            yield _rate(make(loader, num_workers=count), count, size)
 
 
 def _worth_trying() -> set[int]:
@@ -40,31 +45,37 @@ def _worth_trying() -> set[int]:
     return {0, most} | {count for count in (most // 4, most // 2) if count > 1}
 
 
-def _rate(loader: Any, workers: int | None, *, is_as_given: bool = False) -> Rate:
+def _rate(loader: Any, workers: int | None, size: float | None) -> Rate:
+    if not isinstance(loader, DataLoader):
+        return Rate(workers, _samples_per_second(loader, workers or 1, size), None)
+    loader._runtime.load_kernels(loader)  # that wait comes once in a run
+    return Rate(workers, _samples_per_second(loader, workers or 1, size), loader.report().path)
+
+
+def _samples_per_second(loader: Any, lanes: int, size: float | None) -> float:
     """Over whole epochs if they are short, and otherwise from when all workers have delivered."""
-    if isinstance(loader, DataLoader):  # that wait comes once in a run, so it is no part of a rate
-        loader._runtime.load_kernels(loader)
-    lanes, samples, began = max(1, workers or 0), 0, time.perf_counter()
+    samples, began = 0.0, time.perf_counter()
     while True:
         warm, before = None, samples
         for number, batch in enumerate(loader, start=1):
-            samples += _size_of(batch)
+            samples += size or _size_of(batch)
             if number % lanes:
                 continue
             now = time.perf_counter()
             if warm is None:
                 warm = now, samples
             elif now - warm[0] > _SECONDS:
-                return _described(
-                    loader, workers, (samples - warm[1]) / (now - warm[0]), is_as_given
-                )
+                return (samples - warm[1]) / (now - warm[0])
         if (taken := time.perf_counter() - began) > _SECONDS or samples == before:
-            return _described(loader, workers, samples / taken, is_as_given)
+            return samples / taken
 
 
-def _described(loader: Any, workers: int | None, rate: float, is_as_given: bool) -> Rate:
-    path = loader.report().path if isinstance(loader, DataLoader) else None
-    return Rate(workers, rate, path, is_as_given)
+def _mean_size(loader: Any) -> float | None:
+    """A batch's own shape may count boxes, nodes or tokens."""
+    if loader.batch_sampler is None:
+        return None
+    sizes = [len(keys) for keys in itertools.islice(loader.batch_sampler, _SIZES_SEEN)]
+    return statistics.fmean(sizes) if sizes else None
 
 
 def _size_of(batch: Any) -> int:

@@ -95,7 +95,8 @@ def time_steps(subject: Subject) -> Iterator[StepTime | Finding]:
 
 def _reads(subject: Subject) -> Iterable[Callable[[], Any]]:
     if subject.is_stream:
-        return itertools.repeat(iter(subject.dataset).__next__, _MAX_SAMPLES)
+        stream = itertools.chain.from_iterable([subject.dataset])  # it may raise as it begins
+        return itertools.repeat(stream.__next__, _MAX_SAMPLES)
     read = subject.dataset.__getitem__
     return (functools.partial(read, key) for key in subject.some_keys(_MAX_SAMPLES))
 
@@ -109,6 +110,8 @@ def _put_on_the_clock(subject: Subject, clock: _Clock) -> None:
 
     for holder in list(subject.objects()):
         held = getattr(holder, "__dict__", {})
+        if not isinstance(held, dict):
+            continue
         if is_compose(holder):
             held["transforms"] = list(map(timed, held["transforms"]))
         elif hasattr(type(holder), "__getitem__") or holder is subject.dataset:

@@ -19,7 +19,15 @@ from .._loader import DataLoader
 T = TypeVar("T")
 TorchLoader = torch.utils.data.DataLoader
 _INNER_NAMES = ("base_dataloader", "_dataloader", "dataloader", "loader", "_loader")
-_PLAIN = {"with_info": False, "negatives": None, "distributed": False, "device": None}
+_PLAIN = {
+    "with_info": False,
+    "negatives": None,
+    "distributed": False,
+    "device": None,
+    "pad_last": False,
+}
+_BATCH_SECONDS, _LEAST_BATCH = 0.25, 4
+"""Slow samples are tried in smaller batches, so that the checks still take seconds."""
 _MAX_DRAWN = 1_000_000
 
 
@@ -34,6 +42,8 @@ class Subject:
         self.dataset: Any = self.loader.dataset if self.is_torchs else None
         self.is_stream = isinstance(self.dataset, IterableDataset)
         self.is_indexed = self.is_torchs and not self.is_stream
+        self.sample_seconds = 0.0
+        """What one takes to make, once that is known."""
 
     def is_on_a_device(self) -> bool:
         return any(isinstance(each, torch.Tensor) and not each.is_cpu for each in self.objects())
@@ -41,19 +51,29 @@ class Subject:
     def objects(self) -> Iterator[Any]:
         return objects_in(self.dataset, lambda value: None)
 
-    def twin(self, **changes: Any) -> Any:
+    def twin(self) -> Any:
         """One that neither meets other ranks nor disturbs the original's workers."""
         if not self.is_torchs:
             return self.loader
+        changes: dict[str, Any] = {"pin_memory": False, **(_PLAIN if self.is_ours else {})}
+        size, affordable = (
+            self.loader.batch_size or 0,
+            _BATCH_SECONDS / (self.sample_seconds or 1e-9),
+        )
+        if size > max(affordable, _LEAST_BATCH) and self._plain_sampler() is not None:
+            changes["batch_size"] = max(int(affordable), _LEAST_BATCH)
         try:
-            ours = {**_PLAIN, "pad_last": False} if self.is_ours else {}
-            return clone(self.loader, pin_memory=False, **ours, **changes)
+            twin = clone(self.loader, **changes)
         except CannotClone:
-            if changes:
-                raise
-        twin = copy.copy(self.loader)
-        vars(twin).update(_iterator=None, pin_memory=False)
+            twin = copy.copy(self.loader)
+            vars(twin).update(_iterator=None, pin_memory=False)
+        if "_synchronized" in vars(twin):  # upgraded after Accelerate
+            twin._synchronized = [], None
         return twin
+
+    def _plain_sampler(self) -> Any:
+        sampler = getattr(self.loader.batch_sampler, "sampler", None)
+        return sampler if type(sampler) in (SequentialSampler, RandomSampler) else None
 
     def reader(
         self, keys: Sequence[Any] | None, look: Callable[[Any], Any] | None, **changes: Any
@@ -76,9 +96,8 @@ class Subject:
 
     def some_keys(self, most: int) -> list[Any]:
         """Of those that an epoch may read, in no order."""
-        sampler: Any = getattr(self.loader.batch_sampler, "sampler", None)
         keys: Sequence[Any]
-        if type(sampler) in (SequentialSampler, RandomSampler):
+        if (sampler := self._plain_sampler()) is not None:
             keys = range(len(sampler.data_source))
         else:
             drawn = within(itertools.chain.from_iterable(self.groups()), 0.3)

@@ -6,7 +6,7 @@ import itertools
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -138,7 +138,7 @@ class Edits:
     def exclude(self, indices: Integers, length: int) -> None:
         self.put(_EXCLUSION, indices, [], length)
 
-    def revert(self, indices: Integers, layers: Iterable[Layer]) -> None:
+    def revert(self, indices: Integers, layers: Collection[Layer]) -> None:
         with _lock:
             removed = self._remove([p for p in self._columns if p.layer in layers], indices)
             if removed:  # a hole that is filled again may lie in any task

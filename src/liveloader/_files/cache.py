@@ -12,7 +12,15 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from .._formats import Malformed, Parsing, Source, check_size, compression_of, format_of
+from .._formats import (
+    TEXT_FORMATS,
+    Malformed,
+    Parsing,
+    Source,
+    check_size,
+    compression_of,
+    format_of,
+)
 from . import remote
 from .decoding import Types, decode
 from .entries import VERSION, Entry, load_entry
@@ -75,10 +83,8 @@ class Cache:
                 source = Source(local, map_file(local), self._parsing, self._limit(file))
                 format_name = self._format or format_of(file.name)
                 assert format_name is not None
-                is_text = format_name in ("csv", "tsv", "jsonl", "txt")
-                if not (
-                    len(source.memory) or (is_text and (file.size or not compression_of(file.name)))
-                ):
+                is_whole = file.size or not compression_of(file.name)
+                if not len(source.memory) and not (format_name in TEXT_FORMATS and is_whole):
                     raise Malformed("it is empty, which no whole file of its format is.")
                 with open(part, "wb", opener=_private) as stream:
                     decode(file, source, format_name, stream, targets, advance)

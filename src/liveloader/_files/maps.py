@@ -64,9 +64,8 @@ class Maps:
             if len(memory := map_file(file.path)) != file.size:
                 raise file.changed()
             return memory
-        if (
-            cached := self._map_entry(number)
-        ) is None:  # it was cleared, or this is another machine
+        if (cached := self._map_entry(number)) is None:
+            # It was cleared, or this is another machine.
             self._cache.make(file, self._targets.get(number))
             if (cached := self._map_entry(number)) is None:
                 raise file.changed()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import mmap
 import os
 import sys
@@ -13,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from .._libc import MAP_FAILED, libc
 from .._types import Array, Integers
 
 _LARGE_ROW = 8 << 10
-_FAILED = ctypes.c_void_p(-1).value
 
 
 def address_of(array: Array) -> int:
@@ -30,29 +29,19 @@ def map_file(path: str) -> Array:
             return np.empty(0, np.uint8)
         if sys.platform == "win32":
             return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-        # Python's own mmap would hold a descriptor for each file.
-        address = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
-    if address == _FAILED:
+        address = libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+    if address == MAP_FAILED:
         code = ctypes.get_errno()
         raise OSError(code, f"Cannot map it into memory ({os.strerror(code)})", path)
     memory = np.asarray(_window(address, size, "|u1"))
-    weakref.finalize(memory, _libc().munmap, address, size).atexit = False
+    weakref.finalize(memory, libc().munmap, address, size).atexit = False
     return memory
-
-
-@functools.cache
-def _libc() -> Any:
-    libc = ctypes.CDLL(None, use_errno=True)
-    libc.mmap.restype = ctypes.c_void_p
-    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-    return libc
 
 
 def trim_heap() -> None:
     """Give freed memory back to the system, which glibc does not do by itself."""
-    if sys.platform == "linux" and hasattr(_libc(), "malloc_trim"):
-        _libc().malloc_trim(0)
+    if sys.platform == "linux" and hasattr(libc(), "malloc_trim"):
+        libc().malloc_trim(0)
 
 
 def _window(address: int, length: int, item: str) -> Any:

@@ -105,7 +105,7 @@ def _warn_if_numeric(name: Name, common: Type, parts: Sequence[tuple[str, Type]]
             f"{subject} is text, though most of it looks like numbers, because {path} has "
             f"{common.doubt}. For CSV, pass missing=[...] if that marks a gap, or decimal= or "
             f"thousands= if it is a number. {quietly}",
-            stacklevel=6,
+            stacklevel=7,
         )
     elif common.huge and not common.doubt:
         path = next(path for path, kind in parts if kind.huge)
@@ -113,5 +113,5 @@ def _warn_if_numeric(name: Name, common: Type, parts: Sequence[tuple[str, Type]]
         warnings.warn(
             f"{subject} is {'text' if is_text else 'Python lists'}, because {path} has integers "
             f"that would lose digits as floats, and int64 cannot hold it all. {quietly * is_text}",
-            stacklevel=6,
+            stacklevel=7,
         )

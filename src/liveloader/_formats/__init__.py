@@ -1,13 +1,13 @@
 """From a file to chunks of typed columns. A format's library is imported when it is first read."""
 
 from .cells import Cells, Chunk, Name, Packed, decode_nested, no_cells
-from .choice import KNOWN, compression_of, format_of, read_chunks
-from .column_types import RAGGED, Type, joined
+from .choice import KNOWN, TEXT_FORMATS, compression_of, format_of, read_chunks
+from .column_types import Type, joined
 from .source import Malformed, Parsing, Source, check_size, folded, matching, optional_import
 
 __all__ = [
     "KNOWN",
-    "RAGGED",
+    "TEXT_FORMATS",
     "Cells",
     "Chunk",
     "Malformed",

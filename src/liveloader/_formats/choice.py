@@ -22,6 +22,8 @@ _READERS = {
     "txt": ("text", "read_txt", "io"),
     "tar": ("shards", "read_tar", "tarfile"),
 }
+TEXT_FORMATS = ("csv", "tsv", "jsonl", "txt")
+"""Those of which a whole file may have no bytes."""
 KNOWN = {
     **{name: name for name in _READERS},
     "pth": "pt",

@@ -95,7 +95,7 @@ def start_crew(loader: DataLoader[Any], base_seed: int) -> Crew:
     courier = courier_to(loader._options.device)
     pin = choose_pinning(loader.pin_memory, loader.pin_memory_device)
     if courier is not None and courier.sends_ahead:
-        pin = courier.send
+        pin = courier.send  # which pins as well
     recipe = recipe_of(loader)
     prepared = recipe.prepare(loader._runtime.buffers)
     if (keeper := loader._runtime.keeper(loader)) is not None:

@@ -3,13 +3,12 @@
 from .buffers import BufferPool
 from .negatives import NegativeRecipe
 from .reading import edited_sample, edits_by_row, overlaid
-from .recipe import Prepared, Recipe, Route
+from .recipe import Recipe, Route
 from .stream import StreamMaker
 
 __all__ = [
     "BufferPool",
     "NegativeRecipe",
-    "Prepared",
     "Recipe",
     "Route",
     "StreamMaker",

@@ -20,7 +20,7 @@ from .samples import unshared
 Path = tuple[Any, ...]
 
 
-class Folder:
+class Folding:
     """Splits each dimension that counts the samples. It must be given what its `collate_fn` made.
 
     A length alone may deceive: a list may have as many fields as there are samples, and a

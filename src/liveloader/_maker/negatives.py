@@ -11,7 +11,7 @@ from .._keys import as_indices
 from .._messages import add_note, name_key
 from .._randomness import mix
 from .._types import BadSample, Integers, Made, Maker, Task, listed
-from .folding import Folder
+from .folding import Folding
 
 _READING = 0x52454144
 """Keeps the negatives' augmentation apart from the anchors'."""
@@ -32,7 +32,7 @@ class WithNegatives:
     """Reads the negatives as one flat batch, and then folds it."""
 
     def __init__(
-        self, recipe: NegativeRecipe, anchors: Maker, negatives: Maker, fold: Folder
+        self, recipe: NegativeRecipe, anchors: Maker, negatives: Maker, fold: Folding
     ) -> None:
         self._recipe, self._anchors, self._negatives, self._fold = recipe, anchors, negatives, fold
 

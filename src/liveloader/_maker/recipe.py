@@ -15,7 +15,7 @@ from .._adapters import Keeping, Note, Recognition, StandIns, recognise, tell_ep
 from .._messages import name_callable
 from .._types import FIRST_NEGATIVE, Made, Maker, OnError, Shelves, StreamTask, Task, Told, Watch
 from .buffers import BufferPool
-from .folding import Folder
+from .folding import Folding
 from .fused import FusedMaker, FusedReader
 from .negatives import NegativeRecipe, WithNegatives
 from .reading import Reader, plain_reader
@@ -80,7 +80,7 @@ class Recipe:
         if (wanted := self.negatives) is None:
             return anchors
         on_error: OnError = "raise" if self.on_error == "raise" else "skip"
-        fold = Folder(wanted.collate_fn)
+        fold = Folding(wanted.collate_fn)
         changes = {"dataset": wanted.source, "collate_fn": fold.collate_fn}
         if watch is not iter:
             watch = functools.partial(watch, first=FIRST_NEGATIVE)  # type: ignore[call-arg]

@@ -9,7 +9,7 @@ from .dice import Dice, below, normal
 from .erasing import Erase
 from .geometry import Crop, Flip, Pad, Resize, ResizedCrop
 from .images import Images, Picture, Space
-from .jpeg import Jpeg, open_picture, with_slack
+from .jpeg import open_picture, with_slack
 from .kernels import load_kernel
 from .policies import Action, Policy
 from .steps import Choice, Size, Step, Steps, maybe
@@ -28,7 +28,6 @@ __all__ = [
     "Grey",
     "Images",
     "Jitter",
-    "Jpeg",
     "Pad",
     "Perspective",
     "Picture",

@@ -1,3 +1,5 @@
+"""Which order serves a sampler."""
+
 from __future__ import annotations
 
 import copy

@@ -4,10 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import numpy as np
-
-from .._types import Integers
-
 
 class Share(NamedTuple):
     """Places among the samples of a step."""
@@ -39,19 +35,3 @@ class Rank(NamedTuple):
             first = self.number % runs
         places = range(first * unit, (first + max(1, count)) * unit)
         return Share(places, most * unit, not count, samples)
-
-
-class Holes:
-    """The positions of an order's excluded indices."""
-
-    def __init__(self, excluded: Integers, positions: Integers) -> None:
-        self.excluded, self.positions = excluded, np.sort(positions)
-        self._filled_before = self.positions - np.arange(len(positions))
-
-    def filled_before(self, position: int) -> int:
-        return position - int(self.positions.searchsorted(position))
-
-    def positions_of(self, numbers: Integers) -> Integers:
-        """Those of the filled positions with these numbers."""
-        positions: Integers = numbers + self._filled_before.searchsorted(numbers, "right")
-        return positions

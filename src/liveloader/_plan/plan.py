@@ -21,8 +21,9 @@ from .._types import (
     Task,
 )
 from .arranged import Arranged
-from .dealing import Holes, Rank, Share
+from .dealing import Rank, Share
 from .drawn import EMPTY_GROUP, Grouped
+from .holes import Holes
 from .live import Live
 from .orders import Known, Order
 

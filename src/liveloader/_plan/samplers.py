@@ -1,4 +1,4 @@
-"""Looking into samplers: what they wrap, what they hold, and which order serves them."""
+"""Looking into samplers: what they wrap and what they hold."""
 
 from __future__ import annotations
 

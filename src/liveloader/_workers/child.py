@@ -7,7 +7,7 @@ import pickle
 import random
 import socket
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -55,7 +55,7 @@ class Wiring(NamedTuple):
     parent_catches_sigterm: bool
 
 
-def main(wiring: Wiring, launch: Launch | None) -> None:
+def main(wiring: Wiring, launch: Launch | Literal[False]) -> None:
     """Serve jobs until the parent hangs up. Without `launch`, the first message is that."""
     signals.settle_in(
         wiring.lifeline, wiring.stacks.fileno(), wiring.parent, wiring.parent_catches_sigterm

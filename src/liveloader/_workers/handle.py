@@ -51,7 +51,7 @@ class _SentLater:
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.pickled = bytes(ForkingPickler.dumps(self.launch))
-        return bool, ()
+        return bool, ()  # the child gets False in its place
 
 
 @contextlib.contextmanager

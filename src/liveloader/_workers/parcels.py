@@ -161,13 +161,12 @@ class Packer:
             return len(raw) < _SMALL
 
         pickled = dumps(value, keep_inside)
-        if len(pickled) < _SMALL:
-            if not buffers:
-                return Parcel(pickled, []), []
-            regions, segments = self._place(buffers, self._pool)
-            return Parcel(pickled, regions), segments
-        regions, segments = self._place([*buffers, np.frombuffer(pickled, np.uint8)], self._pool)
-        return Parcel(None, regions), segments
+        if is_large := len(pickled) >= _SMALL:
+            buffers.append(np.frombuffer(pickled, np.uint8))
+        if not buffers:
+            return Parcel(pickled, []), []
+        regions, segments = self._place(buffers, self._pool)
+        return Parcel(None if is_large else pickled, regions), segments
 
     def _place(
         self, buffers: list[Array], pool: SegmentPool

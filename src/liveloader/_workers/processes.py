@@ -16,8 +16,6 @@ from .base import Job, TaskT, Workers, timeout_error
 from .child import Launch
 from .handle import Handle
 
-__all__ = ["Launch", "Processes"]
-
 _PULSE = 0.25
 """Seconds between checks for a dead worker whose connection some other process holds open."""
 _GRACE = 2.0

@@ -7,7 +7,6 @@ descriptor crosses over once and is closed at both ends, so kept batches hold no
 from __future__ import annotations
 
 import ctypes
-import functools
 import itertools
 import mmap
 import os
@@ -19,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._libc import MAP_FAILED, libc
 from .._types import Array
 
 MAX_LOANS = 64
@@ -26,24 +26,15 @@ MAX_LOANS = 64
 _MAX_IDLE = 4
 
 
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    libc = ctypes.CDLL(None, use_errno=True)
-    libc.mmap.restype = ctypes.c_void_p
-    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-    return libc
-
-
 def _map(descriptor: int, size: int) -> Any:
-    """A buffer over a whole file. Python's own `mmap` would keep a descriptor open for each."""
+    """A buffer over a whole file."""
     access = mmap.PROT_READ | mmap.PROT_WRITE
-    address = _libc().mmap(None, size, access, mmap.MAP_SHARED, descriptor, 0)
-    if address == ctypes.c_void_p(-1).value:
+    address = libc().mmap(None, size, access, mmap.MAP_SHARED, descriptor, 0)
+    if address == MAP_FAILED:
         code = ctypes.get_errno()
         raise OSError(code, f"{os.strerror(code)}: could not map {size} bytes for a batch")
     memory = (ctypes.c_ubyte * size).from_address(address)
-    weakref.finalize(memory, _libc().munmap, address, size).atexit = False
+    weakref.finalize(memory, libc().munmap, address, size).atexit = False
     return memory
 
 

@@ -1,0 +1,93 @@
+"""Augmentation that was drawn once and stored."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._adapters import file_of
+from .._randomness import global_draws
+from .results import Finding
+from .steps import TRANSFORM_NAMES
+from .subject import Subject
+from .values import as_image, digest, first_image, leaves
+
+_READS = 4
+_LEAST, _GREATEST = -8, 8
+"""Normalised pixels lie well within these."""
+
+
+def find_frozen(subject: Subject) -> Iterator[Finding]:
+    if not (subject.is_indexed and subject.is_for_training()):
+        return
+    objects, read = list(subject.objects()), subject.dataset.__getitem__
+    held = (getattr(each, "__dict__", {}) for each in objects)
+    has_transform = any(callable(each.get(name)) for each in held for name in TRANSFORM_NAMES)
+    # What a worker remembers of its samples goes with it.
+    forgets = subject.loader.num_workers and not subject.loader.persistent_workers
+    is_stored, is_normalised = any(map(_holds_normalised_images, objects)), False
+    loaded = _watch_loading()
+    for key in subject.some_keys(8):
+        with contextlib.suppress(Exception):  # the scan tells of those
+            first, before = first_image(read(key)), global_draws()
+            outcomes = {_outcome(subject, read(key)) for _ in range(_READS)}
+            if first is None or len(outcomes) > 1 or global_draws() != before:
+                return
+            is_normalised |= _is_normalised(first[1])
+            again = first_image(read(key))
+            is_stored |= bool(again and not forgets and np.may_share_memory(first[1], again[1]))
+            is_stored |= not has_transform and file_of(subject.dataset, key) is not None
+    if is_normalised and (is_stored or any(loaded)):
+        yield Finding(
+            "frozen-augmentation",
+            "The images are stored already normalised, and nothing changes them at random, so "
+            "every epoch sees the same pixels. If they were augmented beforehand, that one draw is "
+            "frozen, which costs test accuracy.",
+            "Keep the raw images and their transform, as in TransformedDataset(raw, transform). To "
+            "change labels or samples, use liveloader's relabel() and replace().",
+        )
+
+
+def _outcome(subject: Subject, sample: Any) -> int:
+    """With what collation gives, which may be where the augmentation is."""
+    with contextlib.suppress(Exception):  # it may need a whole batch
+        return digest([sample, subject.loader.collate_fn([sample])])
+    return digest(sample)
+
+
+def _watch_loading() -> list[bool]:
+    """From now on, tells of each file that NumPy or torch loads whether it has such images."""
+    loaded: list[bool] = []
+
+    def watched(load: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any, **named: Any) -> Any:
+            value = load(*arguments, **named)
+            loaded.append(any(_holds_normalised_images(leaf) for _, leaf in leaves(value)))
+            return value
+
+        return call
+
+    np.load, torch.load = watched(np.load), watched(torch.load)  # this process is the probe's own
+    return loaded
+
+
+def _is_normalised(image: Any) -> bool:
+    return bool(image.dtype.kind == "f" and _LEAST < image.min() < -0.1 and image.max() < _GREATEST)
+
+
+def _holds_normalised_images(value: Any) -> bool:
+    """One image or many, in memory or in an HDF5 file."""
+    is_array = isinstance(value, torch.Tensor | np.ndarray) or hasattr(type(value), "read_direct")
+    if not is_array or value.ndim not in (3, 4) or not len(value):
+        return False
+    first = value[0]
+    candidates = (
+        [first] if value.ndim == 4 else [value[:3] if len(value) > 3 else value, first[None]]
+    )
+    return any(
+        (image := as_image(each)) is not None and _is_normalised(image) for each in candidates
+    )
