@@ -51,12 +51,11 @@ def epoch_of(loader: Iterable[Any]) -> Callable[[], None]:
     return run
 
 
-def race(contenders: Mapping[str, Run], rounds: int, pause: float = 0) -> dict[str, float]:
+def race(contenders: Mapping[str, Run], rounds: int) -> dict[str, float]:
     """The median seconds of each contender. A round repeats a quick one for a second."""
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, run in contenders.items():
-            time.sleep(pause)
             started, runs = time.perf_counter(), 0
             while (elapsed := time.perf_counter() - started) < _MIN_SECONDS:
                 run()

@@ -16,6 +16,7 @@ from torchvision.transforms import v2
 from vision import MEAN, STD, cifar, mnist, pixels, qmnist, recipe, stl10, svhn
 
 from liveloader import DataLoader, TransformedDataset
+from liveloader._fusion import stored
 from liveloader._maker.fused import FusedMaker
 from liveloader._workers import threads
 
@@ -376,4 +377,19 @@ def test_bundled_batches_equal_single_ones_and_follow_changes(monkeypatch, optio
         return batches
 
     assert_same(run(2), run(0))
-    assert max(bundles) == 8
+    assert max(bundles) == 16
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_kernel_for_large_tables_gathers_as_torch_does(monkeypatch, workers):
+    monkeypatch.setattr(stored, "_BEYOND_THE_CACHE", 1)
+    stored.load_taking_kernel()
+    taken, take = [], stored._take
+    monkeypatch.setattr(stored, "_take", lambda *given: taken.append(take(*given)) or taken[-1])
+    columns = torch.rand(50, 3, 5), torch.arange(50), torch.rand(50, 7).bfloat16()
+    dataset = TensorDataset(*columns, torch.rand(50) > 0.5, torch.rand(3, 50).T)
+    assert_like_torch(dataset, shuffle=True, num_workers=workers)
+    assert set(taken) == {True}
+    assert_like_torch(dataset, sampler=[3, -1, -50], num_workers=workers)
+    with pytest.raises(IndexError):
+        list(DataLoader(dataset, 2, sampler=[3, 50], num_workers=workers))

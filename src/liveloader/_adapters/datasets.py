@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .._fields import INPUT, TARGET, on_field
-from .._fusion import Program
+from .._fusion import Program, Stored, load_taking_kernel
 from .._keys import as_indices
 from .._messages import name_callable
 from .._types import Shelves
@@ -49,11 +49,11 @@ def recognise(dataset: Any, shelves: Shelves | None = None) -> Recognition:
     except Unrecognised as reason:
         return Recognition(None, (), True, [Note(translator.current, f"as written: {reason}")])
     notes = list(dict.fromkeys(translator.notes))
-    if translator.runs_user_code and not (translator.programs or translator.file_tables):
+    if translator.runs_user_code and not (translator.programs or translator.reads_files):
         reason_given = next(note for note in notes if note.how.startswith("per sample"))
         how = f"as written: it begins with {reason_given.step}, which runs {reason_given.how}"
         return Recognition(None, (), True, [Note(type(dataset).__name__, how)])
-    optional = [table.load_kernel for table in translator.file_tables]
+    optional = translator.optional_kernels
     return Recognition(source, translator.programs, translator.runs_user_code, notes, optional)
 
 
@@ -61,8 +61,8 @@ class _Translator:
     def __init__(self, shelves: Shelves | None) -> None:
         self._fuser = Fuser(shelves)
         self.notes, self.programs = self._fuser.notes, self._fuser.programs
-        self.file_tables: list[Any] = []
-        self.runs_user_code = False
+        self.optional_kernels: list[Callable[[], None]] = []
+        self.runs_user_code = self.reads_files = False
         self.current = ""
 
     def translate(self, dataset: Any, pending: list[Pending]) -> Source:
@@ -90,7 +90,8 @@ class _Translator:
         return self._table(columns, (None,) * len(columns), pending)
 
     def _files(self, dataset: Any, pending: list[Pending]) -> Source:
-        self.file_tables.append(table := file_table(dataset))
+        table, self.reads_files = file_table(dataset), True
+        self.optional_kernels.append(table.load_kernel)
         columns, layout = file_columns(dataset), table.layout.tree
         rest = self._fuser.fuse(columns, layout, pending)
         return self._finish(Filed(columns, layout, table), rest)
@@ -128,6 +129,9 @@ class _Translator:
         if len({len(column.stored) for column in columns}) != 1:
             raise Unrecognised("its fields have different lengths")
         rest = self._fuser.fuse(columns, layout, pending)
+        plain = [column.stored for column in columns if column.program is None]
+        if any(isinstance(stored, Stored) and stored.waits_for_memory for stored in plain):
+            self.optional_kernels.append(load_taking_kernel)
         return self._finish(Table(columns, layout), rest)
 
     def _finish(self, source: Source, rest: list[Pending]) -> Source:

@@ -2,7 +2,7 @@
 
 from .ops import COLUMNS, ROWS, Convert, Move, Op, Paint
 from .program import Program
-from .stored import Stored, within
+from .stored import Stored, load_taking_kernel, within
 from .sweep import Sweep, kernels_loaded, load_kernels, single_layout
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "Sweep",
     "kernels_loaded",
     "load_kernels",
+    "load_taking_kernel",
     "single_layout",
     "within",
 ]

@@ -65,7 +65,11 @@ class Program:
                 continue
             if isinstance(stage, Paint):
                 own = slots if is_in_out and slots is not None else np.arange(len(rows))
-                stage.function(out if is_in_out else stored.array, own, seed, drawn_at)
+                # NumPy 2.0 shows any tensor as read-only.
+                painted = out if is_in_out else np.require(stored.array, requirements="W")
+                stage.function(painted, own, seed, drawn_at)
+                if not is_in_out and isinstance(stored.values, Tensor):
+                    stored = Stored(as_tensor(painted, stored.values.dtype))
             elif is_in_out := all(isinstance(later, Paint) for later in self.stages[number + 1 :]):
                 stage.write(stored, rows, slots, positions, seed, out)
             else:

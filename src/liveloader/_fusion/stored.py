@@ -2,13 +2,35 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 
 from .._arrays import as_array
+from .._kernels import load
 from .._keys import GIL_KEPT_UP_TO
 from .._types import Array, Integers
+
+_BEYOND_THE_CACHE, _MAX_SHORT_ROW = 32 << 20, 1024
+_take: Any = None
+
+
+def load_taking_kernel() -> None:
+    """Unlike NumPy, it asks for rows from memory well before it copies them."""
+    global _take
+    rows, nothing = np.empty(0, np.int64), np.empty(0, np.uint8)
+    _take = (
+        _take or load("rows", lambda module: module.take(_fixed(nothing), 1, rows, nothing)).take
+    )
+
+
+def _fixed(array: Array) -> Array:
+    """Read-only, so that one kernel serves all sources."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
 
 
 def within(rows: Integers, length: int) -> Integers:
@@ -44,12 +66,19 @@ class Stored:
             self._array, self._address = as_array(self.values), self.values.data_ptr()
         else:
             self._array = np.asarray(self.values)
+        array = self._array
+        is_large = _BEYOND_THE_CACHE <= array.nbytes <= _MAX_SHORT_ROW * len(array)
+        self.waits_for_memory = is_large and array.flags.c_contiguous and not array.dtype.hasobject
+        """Whether reading its rows at random is mostly that."""
+        self._bytes = _fixed(array.reshape(-1).view(np.uint8)) if self.waits_for_memory else None
 
     def gather(self, rows: Integers, slots: Integers | None, out: Array) -> None:
         """Copy `rows` to `slots` of `out`, or to the whole of it."""
         array = self.array
         if slots is not None:
             out[slots] = array[rows]
+        elif self._taken(rows, out):
+            return
         elif array.ndim == 1 and len(rows) <= 4 * GIL_KEPT_UP_TO:  # labels, mostly
             for start in range(0, len(rows), GIL_KEPT_UP_TO):
                 part = slice(start, start + GIL_KEPT_UP_TO)
@@ -59,6 +88,12 @@ class Stored:
             array.take(within(rows, len(array)), axis=0, out=out, mode="clip")
         else:
             out[...] = array[rows]
+
+    def _taken(self, rows: Integers, out: Array) -> bool:
+        if _take is None or self._bytes is None or out.dtype != self._array.dtype:
+            return False
+        size = len(self._bytes) // len(self._array)
+        return bool(_take(self._bytes, size, rows, np.frombuffer(out, np.uint8)))
 
     def flat(self) -> tuple[Array, Integers]:
         """The memory that the rows span, and their count, first offset and strides in it."""

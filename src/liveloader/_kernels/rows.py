@@ -1,4 +1,4 @@
-"""Gathering rows from many mapped files, by their addresses."""
+"""Gathering rows that lie far apart, in one array or in many mapped files."""
 
 from __future__ import annotations
 
@@ -57,4 +57,20 @@ def gather(
             else:
                 for place in places:
                     copy_bytes(out + place * size, sources[place] + start, size)
+    return True
+
+
+@kernel
+def take(source: Array, size: int, rows: Integers, out: Array) -> bool:
+    """Rows of `size` bytes, between flat arrays of bytes. False if one is not in `source`."""
+    count, first, to = len(source) // size, source.ctypes.data, out.ctypes.data
+    last = min(size, _PREFETCHED) - 1
+    for place in range(len(rows)):
+        coming = first + rows[min(place + _BLOCK, len(rows) - 1)] * size
+        for offset in range(0, last, _LINE):
+            prefetch_address(coming + offset)
+        prefetch_address(coming + last)
+        if not 0 <= rows[place] < count or (place + 1) * size > len(out):
+            return False
+        copy_bytes(to + place * size, first + rows[place] * size, size)
     return True

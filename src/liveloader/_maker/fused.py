@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,8 +51,16 @@ class FusedMaker:
     """Goes from the stored values straight to the collated batch."""
 
     def __init__(
-        self, source: Source, fields: Sequence[Any] | None, buffers: BufferPool, by_sample: Maker
+        self,
+        source: Source,
+        fields: Sequence[Any] | None,
+        buffers: BufferPool,
+        by_sample: Maker,
+        *,
+        has_steps: bool,
     ) -> None:
+        self._has_steps = has_steps
+        """If not, nothing is drawn, and any numbers will do for positions."""
         self._source, self._buffers, self._by_sample = source, buffers, by_sample
         self._leaves = _leaves_by_field(source.layout)
         self._layout = source.layout if fields is None else only_fields(source.layout, fields)
@@ -85,8 +93,8 @@ class FusedMaker:
         """A sample depends on its position alone, so the tasks can be done as one, and cut up."""
         if any(task.patches or task.pad_to > len(task.keys) for task in tasks):
             return None
-        keys = np.concatenate([task.keys for task in tasks])
-        positions = np.concatenate([as_indices(task.positions) for task in tasks])
+        keys = _joined(task.keys for task in tasks)
+        positions = _joined(task.positions for task in tasks) if self._has_steps else keys
         whole = tasks[0]._replace(keys=keys, positions=positions)
         filled = _fill(self._source, whole, 0, self._buffers, self._wanted)
         if filled is None or filled[1].failures:
@@ -122,6 +130,12 @@ class FusedMaker:
                 if (values.shape[1:], values.dtype) != (out.shape[1:], out.dtype):
                     raise Unrecognised("a replacement has another shape or type than the batch")
                 _copy_rows(values, slots, out, edited)
+
+
+def _joined(parts: Iterable[Any]) -> Integers:
+    """`np.concatenate` would hand the GIL over for each part."""
+    joined = bytearray().join(as_indices(part).data for part in parts)  # type: ignore[union-attr]
+    return np.frombuffer(joined, np.int64)
 
 
 def _copy_rows(values: Array, slots: Integers, out: Array, rows: Integers) -> None:

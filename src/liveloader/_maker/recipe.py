@@ -125,7 +125,8 @@ class Recipe:
         by_sample = self._by_sample(reader, watch, contextlib.nullcontext(), is_plain=False)
         obstacle = self._collate_obstacle()
         if not (recognition.runs_user_code or obstacle):
-            maker = FusedMaker(source, self.fields, buffers, by_sample)
+            has_steps = bool(recognition.programs)
+            maker = FusedMaker(source, self.fields, buffers, by_sample, has_steps=has_steps)
             if maker.stacks():
                 return Prepared(maker, Route("fused", notes), warm_up)
 

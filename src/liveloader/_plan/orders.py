@@ -143,7 +143,10 @@ class Shuffled(Known):
 
     def _permutation(self, generator: torch.Generator | None) -> Integers:
         device = "cpu" if generator is None else generator.device
-        return torch.randperm(self._length, generator=generator, device=device).cpu().numpy()
+        # On the CPU the type makes no difference to the order, and half the bytes are quicker.
+        dtype = torch.int32 if str(device) == "cpu" and self._length < 2**24 else torch.int64
+        keys = torch.randperm(self._length, generator=generator, device=device, dtype=dtype)
+        return keys.cpu().numpy().astype(np.int64, copy=False)
 
 
 class Computed(Known):

@@ -70,7 +70,7 @@ class Plan:
         # Another thread may have changed the size since the batches were arranged.
         size = self.order.batch_size if type(self.order) is Arranged else settings.batch_size
         pad_to, is_filler, step_size = size if self.pad_last else 0, False, 0
-        if isinstance(self.order, Grouped):
+        if type(self.order) is Grouped:
             cut = self._group(self.order, start, cursor)
         elif self.rank.world_size == 1:
             cut = self._step(start, size, cursor)

@@ -14,7 +14,7 @@ from .base import Job, TaskT, Workers, timeout_error
 
 _BUNDLE_SECONDS = 0.002
 """Handing the GIL over takes as long as a small batch does, so quick ones are made in bundles."""
-_MAX_BUNDLE = 8
+_MAX_BUNDLE = 16
 
 
 class Threads(Workers):
