@@ -111,6 +111,8 @@ def test_tensors_of_any_layout(tmp_path, zipped):
 
 @pytest.mark.parametrize("extension", ["npy", "npz", "h5", "pt", "arrow", "tar"])
 def test_what_can_be_mapped_is_not_copied(tmp_path, cache_folder, extension):
+    if extension == "pt" and torch.__version__ < "2.14":
+        pytest.skip("an older torch may not tell where a tensor lies")
     values, path = np.random.rand(100, 1000), tmp_path / f"a.{extension}"
     if extension == "npy":
         np.save(path, values)
