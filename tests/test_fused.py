@@ -1,6 +1,7 @@
 """The fused tier gives what torchvision gives."""
 
 import functools
+import itertools
 import os
 from collections import Counter
 
@@ -378,6 +379,16 @@ def test_bundled_batches_equal_single_ones_and_follow_changes(monkeypatch, optio
 
     assert_same(run(2), run(0))
     assert max(bundles) == 16
+
+
+def test_a_kept_batch_holds_at_most_8_mib_of_its_neighbours(monkeypatch):
+    monkeypatch.setattr(threads, "_BUNDLE_SECONDS", 1e3)
+    rows = torch.zeros(1, 1 << 18).expand(400, -1)
+    places = [x.data_ptr() for (x,) in DataLoader(TensorDataset(rows), 2, num_workers=2)]
+    runs = [0]
+    for before, place in itertools.pairwise(places):
+        runs.append(runs[-1] + 1 if place - before == 2 << 20 else 0)
+    assert max(runs) + 1 == 4
 
 
 @pytest.mark.parametrize("workers", [0, 2])

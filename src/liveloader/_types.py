@@ -214,6 +214,9 @@ class Bundler(Protocol):
     def together(self, tasks: Sequence[Task]) -> list[Made] | None:
         """What it would make of each, or None if they have to be done one by one."""
 
+    def bytes_of(self, task: Task) -> int:
+        """The size of its batch."""
+
 
 class Watch(Protocol):
     """Lets a worker's parent see which sample is being read, and call the task off."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -67,6 +68,8 @@ class FusedMaker:
         self._wanted = [number for field in fields or [None] for number in self._leaves[field]]
         has_strings = any(form.array_type.hasobject for form in source.forms)
         self._flat = self._layout == (None,) * len(self._wanted) and not has_strings
+        forms = [source.forms[number] for number in self._wanted]
+        self._row_bytes = sum(math.prod(form.shape) * form.array_type.itemsize for form in forms)
 
     def stacks(self) -> bool:
         """Whether torch's collation of these values would give what this gives."""
@@ -101,6 +104,9 @@ class FusedMaker:
             return None
         ends = itertools.accumulate((len(task.keys) for task in tasks), initial=0)
         return [self._made(filled[2], slice(a, b), b - a) for a, b in itertools.pairwise(ends)]
+
+    def bytes_of(self, task: Task) -> int:
+        return self._row_bytes * len(task.keys)
 
     def _made(self, outs: list[Any], rows: slice, size: int) -> Made:
         forms = self._source.forms

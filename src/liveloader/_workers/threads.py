@@ -15,6 +15,7 @@ from .base import Job, TaskT, Workers, timeout_error
 _BUNDLE_SECONDS = 0.002
 """Handing the GIL over takes as long as a small batch does, so quick ones are made in bundles."""
 _MAX_BUNDLE = 16
+_MAX_BUNDLE_BYTES = 8 << 20
 
 
 class Threads(Workers):
@@ -100,8 +101,10 @@ class _Shop:
                 job.finish(error)
         if jobs and self._bundler is not None:
             affordable = _BUNDLE_SECONDS * len(jobs) / max(time.thread_time() - started, 1e-6)
+            fitting = _MAX_BUNDLE_BYTES / max(self._bundler.bytes_of(jobs[0].task), 1)
+            most = int(min(affordable, fitting, _MAX_BUNDLE))
             # Powers of two, so that buffers come in few sizes.
-            self.bundle_size = min(_MAX_BUNDLE, 1 << max(0, int(affordable).bit_length() - 1))
+            self.bundle_size = 1 << max(0, most.bit_length() - 1)
 
 
 def _stop(shop: _Shop, threads: list[threading.Thread]) -> None:
