@@ -2,33 +2,46 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import multiprocessing
 import statistics
 import time
 import tracemalloc
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torchvision.transforms import Compose, TrivialAugmentWide
 
 from liveloader import DataLoader
 
 from .data import cifar10, recipe
-from .harness import Options, epoch_of, show
+from .harness import Options, Run, epoch_of, show
+
+Share = Callable[[int, int], Run]
+"""Takes a rank and the world size, and gives what does that rank's part of an epoch."""
 
 
 def ranks(options: Options) -> None:
     steps = recipe().transforms
     strong = Compose([*steps[:2], TrivialAugmentWide(), *steps[2:]])
-    for name, transform, epochs in (("recipe", recipe(), 5), ("recipe, TrivialAugment", strong, 1)):
-        dataset = cifar10(options.data, transform)
+    datasets = cifar10(options.data, recipe()), cifar10(options.data, strong)
+    for dataset in datasets:
         next(iter(DataLoader(dataset, 512)))
-        rounds = range(3 * options.rounds)
-        timed = [[_epoch_on(dataset, size, epochs) for size in (1, 2)] for _ in rounds]
-        one, two = map(statistics.median, zip(*timed, strict=True))
-        seconds = {"1 rank": one, "2 ranks": two}
-        show(f"The CIFAR-10 {name}, one thread a rank", seconds, "1 rank", len(dataset))
+    jobs: dict[str, tuple[Share, int]] = {
+        "The CIFAR-10 recipe": (functools.partial(_share_of_epoch, datasets[0]), 5),
+        "The same with TrivialAugment": (functools.partial(_share_of_epoch, datasets[1]), 1),
+        "The machine's own gain, on arithmetic without a loader": (_share_of_arithmetic, 1),
+    }
+    rounds = [
+        {name: [_seconds_on(size, *job) for size in (1, 2)] for name, job in jobs.items()}
+        for _ in range(3 * options.rounds)
+    ]
+    for name in jobs:
+        one, two = map(statistics.median, zip(*(timed[name] for timed in rounds), strict=True))
+        show(f"{name}, one thread a rank", {"1 rank": one, "2 ranks": two}, "1 rank")
 
     print("\nA rank's batches of 256, from a seeded shuffle")
     for length, world_size in ((10**6, 1), (10**9, 1), (10**9, 1024), (10**9, 65536)):
@@ -45,13 +58,28 @@ def ranks(options: Options) -> None:
         )
 
 
-def _epoch_on(dataset: Any, world_size: int, epochs: int) -> float:
+def _share_of_epoch(dataset: Any, rank: int, world_size: int) -> Run:
+    return epoch_of(DataLoader(dataset, 128, True, seed=0, distributed=(rank, world_size)))
+
+
+def _share_of_arithmetic(rank: int, world_size: int) -> Run:
+    """It stays in the processor's cache, so ranks can only be in each other's way on a core."""
+    values, results = np.ones((2, 4096), np.float32)
+
+    def run() -> None:
+        for _ in range(100_000 // world_size):
+            np.exp(values, out=results)
+
+    return run
+
+
+def _seconds_on(world_size: int, share: Share, epochs: int) -> float:
     """The seconds of the slowest rank's epoch, once all processes have started and run one."""
     fork = multiprocessing.get_context("fork")
     all_ready, results = fork.Barrier(world_size), fork.SimpleQueue()
 
     def work(rank: int) -> None:
-        run = epoch_of(DataLoader(dataset, 128, True, seed=0, distributed=(rank, world_size)))
+        run = share(rank, world_size)
         run()
         all_ready.wait()
         started = time.perf_counter()
