@@ -285,11 +285,13 @@ def test_five_thousand_files_under_a_low_limit(tmp_path):
 
 def test_mappings_are_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr("liveloader._files.maps._MAX_MAPPED", 4)
+    monkeypatch.setattr("liveloader._workers.threads._MAX_BUNDLE", 1)
     dataset = FileDataset(write_parts(tmp_path, [2] * 40, "npz"))
     assert sorted(ids(DataLoader(dataset, 3, True, num_workers=2))) == list(range(80))
     if sys.platform == "linux":
         with open("/proc/self/maps") as maps:
-            assert 0 < maps.read().count(str(tmp_path)) < 8
+            # Each of the two threads may add a batch's files before the limit is seen.
+            assert 0 < maps.read().count(str(tmp_path)) < 4 + 2 * 3
 
 
 @pytest.mark.parametrize("extension", ["npz", "parquet", "csv"])
