@@ -1,4 +1,5 @@
 import itertools
+import multiprocessing
 import os
 
 import pytest
@@ -6,6 +7,11 @@ from helpers import Numbers, numbers, seed_all
 from hypothesis import HealthCheck, settings
 
 from liveloader import DataLoader
+
+# Python 3.14's default, forkserver, imports torch anew in each worker and takes no local class.
+# The tests of the other start methods name them.
+if "fork" in multiprocessing.get_all_start_methods():
+    multiprocessing.set_start_method("fork", force=True)
 
 _TESTS = itertools.count()
 _QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
