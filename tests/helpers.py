@@ -119,9 +119,12 @@ def printed(error):
     return "".join(traceback.format_exception(error))
 
 
+_FORKING = "import multiprocessing; multiprocessing.set_start_method('fork', force=True)\n"
+
+
 def start_script(folder, text, **options):
     script = folder / "script.py"
-    script.write_text(textwrap.dedent(text))
+    script.write_text(_FORKING + textwrap.dedent(text))
     env = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(map(str, (TESTS, TESTS.parent / "src"))),

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -276,6 +277,23 @@ def test_loaders_on_background_threads(dataset):
     for thread in threads:
         thread.join()
     assert results == [list(range(50))] * 3
+
+
+def test_threads_start_their_workers_one_at_a_time(monkeypatch):
+    fork, forking, most = os.fork, [], []
+
+    def slow_fork():
+        forking.append(None)
+        time.sleep(0.05)
+        most.append(len(forking))
+        forking.pop()
+        return fork()
+
+    monkeypatch.setattr(os, "fork", slow_fork)
+    loaders = [DataLoader(Numbers(8), 4, num_workers=2) for _ in range(3)]
+    with ThreadPoolExecutor(3) as threads:
+        assert list(threads.map(flat, loaders)) == [list(range(8))] * 3
+    assert most == [1] * 6
 
 
 def test_workers_outlive_the_thread_that_started_them():

@@ -34,7 +34,7 @@ def intact(batch):
 def transport(request, monkeypatch):
     """What Linux uses, and what is left on systems that have less."""
     if request.param == "temporary files":
-        monkeypatch.delattr(os, "memfd_create", raising=False)
+        monkeypatch.setattr("liveloader._workers.segments.has_memory_files", lambda: False)
     if request.param == "socket only":
         monkeypatch.setattr(child, "PASSES_FILES", False)
         monkeypatch.setattr(channel, "PASSES_FILES", False)
@@ -51,7 +51,8 @@ def test_kept_batches_and_views_stay_intact(transport):
     assert [view[0].item() for view in views] == list(range(1, 240, 2))
 
 
-def test_memory_is_shared_and_reused():
+def test_memory_is_shared_and_reused(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # as in conda's Python
     addresses = {batch["row"].data_ptr() for batch in DataLoader(Rows(), 2, num_workers=1)}
     with open("/proc/self/maps") as maps:
         batch = next(iter(DataLoader(Rows(), 2, num_workers=1)))

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
+import sys
 
 MAP_FAILED = ctypes.c_void_p(-1).value
+_MFD_CLOEXEC = 1
 
 
 @functools.cache
@@ -15,3 +18,15 @@ def libc() -> ctypes.CDLL:
     library.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
     library.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
     return library
+
+
+def has_memory_files() -> bool:
+    return sys.platform == "linux" and hasattr(libc(), "memfd_create")
+
+
+def memory_file(name: str) -> int:
+    """`os.memfd_create`, which a Python built for older systems lacks, such as conda's."""
+    descriptor: int = libc().memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return descriptor

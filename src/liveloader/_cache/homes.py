@@ -9,6 +9,7 @@ import tempfile
 import weakref
 from collections.abc import Iterator
 
+from .._libc import has_memory_files, memory_file
 from .arena import VERSION, Arena, new_header
 
 _SUFFIX = ".samples"
@@ -101,7 +102,7 @@ class Memory(Folder):
                     held = Arena(os.open(link, os.O_RDWR), in_memory=True)
         if held is None or not self._is_worth_keeping(held):
             size = max(self.budget, new_header(self.budget)[1])
-            held, published = self._begun(os.memfd_create(title), size, in_memory=True), None
+            held, published = self._begun(memory_file(title), size, in_memory=True), None
         if published is None:
             target = f"/proc/{os.getpid()}/fd/{held.descriptor}"
             with contextlib.suppress(FileNotFoundError):
@@ -128,4 +129,4 @@ def home_for(folder: str | None, budget: int) -> Folder:
     status = os.lstat(private)
     if status.st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode) or status.st_mode & 0o077:
         raise PermissionError(f"{private} is not a folder of yours alone")
-    return (Memory if hasattr(os, "memfd_create") else Folder)(private, budget)
+    return (Memory if has_memory_files() else Folder)(private, budget)

@@ -8,6 +8,7 @@ import os
 import pickle
 import signal
 import socket
+import threading
 import time
 import weakref
 from collections.abc import Iterator
@@ -27,16 +28,20 @@ from .segments import Lender, News
 _STACK_PATIENCE = 0.5
 
 _parent_ends: weakref.WeakSet[Any] = weakref.WeakSet()
+_starting = threading.RLock()
+"""From Python 3.12, filelock refuses a fork while another thread is in one."""
 
 
-def _close_parent_ends() -> None:
+def _after_fork() -> None:
+    global _starting
+    _starting = threading.RLock()
     # A copy in any forked child would keep a worker from noticing that its parent has gone.
     for end in list(_parent_ends):
         end.close()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_parent_ends)
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 class _SentLater:
@@ -98,7 +103,7 @@ class Handle:
         later = None if self._method == "fork" else _SentLater(launch)
         process = context.Process(target=child.main, args=(wiring, later or launch), daemon=True)
         try:
-            with signals.interrupts_blocked(self._method), _children_allowed():
+            with _starting, signals.interrupts_blocked(self._method), _children_allowed():
                 process.start()
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             if later is None:

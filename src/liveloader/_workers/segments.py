@@ -6,6 +6,7 @@ descriptor crosses over once and is closed at both ends, so kept batches hold no
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import itertools
 import mmap
@@ -18,7 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._libc import MAP_FAILED, libc
+from .._libc import MAP_FAILED, has_memory_files, libc, memory_file
 from .._types import Array
 
 MAX_LOANS = 64
@@ -39,11 +40,11 @@ def _map(descriptor: int, size: int) -> Any:
 
 
 def _anonymous_file() -> int:
-    try:
-        return os.memfd_create("liveloader")
-    except (AttributeError, OSError):
-        with tempfile.TemporaryFile() as file:
-            return os.dup(file.fileno())
+    if has_memory_files():
+        with contextlib.suppress(OSError):
+            return memory_file("liveloader")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
 
 
 class News(NamedTuple):
