@@ -261,7 +261,8 @@ def test_registering_a_dataset_and_a_transform():
     assert DataLoader(dataset).report().path != "fused"
     register_transform(Border, lambda step: v2.Pad(step.width))
     for inner.width in (0, 2):
-        assert_same(fused(dataset), next(iter(TorchLoader(dataset, 6)))[0], strides=False)
+        (wanted,) = next(iter(TorchLoader(dataset, 6)))
+        assert_same(fused(dataset), wanted, atol=1, strides=False)  # tensors round by processor
     assert_same(DataLoader(dataset).fetch([2], before_transform=True), [(dataset.images[2],)])
 
     register_transform(Border, lambda step: None)
