@@ -1,0 +1,23 @@
+"""Seeded streams are the same in every release. Never write these fixtures again."""
+
+import json
+
+import pytest
+import streams
+import torch
+from helpers import TESTS
+
+DIGESTS = json.loads((TESTS / "fixtures" / "streams.json").read_text())
+
+
+@pytest.mark.parametrize("name", DIGESTS)
+def test_two_seeded_epochs(name):
+    assert streams.two_epochs(name) == DIGESTS[name]
+
+
+def test_a_state_with_fused_augmentation_goes_on_as_it_did():
+    saved = torch.load(TESTS / "fixtures" / "states-fused.pt", weights_only=True)
+    for name, loader in streams.resumable().items():
+        loader.load_state_dict(saved[name]["state"])
+        wanted = saved[name]["epochs"]
+        assert [streams.digest(loader) for _ in wanted] == wanted != []
