@@ -13,6 +13,7 @@ from helpers import (
     flat,
     numbers,
     rows,
+    run_ranks,
     start_script,
     through_a_file,
 )
@@ -193,6 +194,7 @@ def test_a_distributed_sampler_of_ones_own_is_as_in_torch():
         ({"batch_sampler": [[0]]}, "batches of a list"),
         ({"dataset": Stream(3)}, "iterable"),
         ({"distributed": (2, 2)}, "below the world size"),
+        ({"distributed": "dp"}, "a ProcessGroup, a DeviceMesh.*'dp'"),
         ({"distributed": True}, "init_process_group"),
     ],
 )
@@ -300,3 +302,82 @@ def test_two_processes_over_gloo(tmp_path):
         for process in processes:
             process.kill()
     assert all(out.endswith("done\n") for out, _ in results), "\n".join(err for _, err in results)
+
+
+def test_groups_and_meshes(tmp_path):
+    script = """
+        import copy, os, pickle, warnings, pytest, torch
+        import torch.distributed as dist
+        from concurrent.futures import ThreadPoolExecutor
+        from torch.distributed.device_mesh import init_device_mesh
+        from helpers import Drawing, flat, numbers, rows
+        from liveloader import DataLoader, clone
+        from trainers import everyones
+
+        dist.init_process_group("gloo")
+        torch.manual_seed(rank := dist.get_rank())
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+        data_parallel = mesh["dp"]  # ranks 0 and 1 are one replica, and 2 and 3 the other
+
+        def check(loader):
+            a, b, c, d = everyones([own := rows(loader)])
+            assert a == b and c == d
+            assert sorted(row[0] for row in a + c) == list(range(12))
+            assert len({row[-1] for row in a + c}) == 12
+            return own
+
+        for given in (data_parallel, data_parallel.get_group()):
+            for options in ({}, {"num_workers": 1}, {"seed": 3}):
+                loader = DataLoader(Drawing(12), 2, True, distributed=given, **options)
+                assert len(loader) == 3 and check(loader) != check(loader)
+        loader = DataLoader(Drawing(12), 2, True, distributed=data_parallel)
+        for twin in (clone(loader), copy.deepcopy(loader), pickle.loads(pickle.dumps(loader))):
+            check(twin)
+        next(iterator := iter(loader))
+        twin.load_state_dict(everyones([loader.state_dict()])[0])
+        assert rows(twin) == rows(iterator)
+        with pytest.raises(RuntimeError, match="this process is rank"):
+            iter(pickle.loads(everyones([pickle.dumps(loader)])[rank ^ 1]))
+
+        loader = DataLoader(numbers(6), 1, distributed=data_parallel)
+        loader.exclude([rank // 2])
+        assert len(loader) == 3
+        loader.sync()
+        assert flat(loader) == [2 + rank // 2, 4 + rank // 2]
+        with pytest.raises(RuntimeError, match=f"batch_size: rank {rank % 2} has"):
+            iter(DataLoader(numbers(6), 1 + rank, distributed=data_parallel))
+        with pytest.raises(ValueError, match="one dimension, but this has 2"):
+            DataLoader(numbers(6), distributed=mesh)
+
+        # The other ranks need no loader, and groups can still be made afterwards.
+        some = dist.new_group([1, 2])
+        if rank in (1, 2):
+            assert len(flat(DataLoader(numbers(8), 2, True, distributed=some))) == 4
+        else:
+            with pytest.raises(ValueError, match="not in"):
+                DataLoader(numbers(8), distributed=some)
+        dist.barrier(dist.new_group())
+
+        # Half of the ranks begin an epoch on a thread before training's collective, half after.
+        loader, total = DataLoader(numbers(8), 2, distributed=True), torch.ones(1)
+        with ThreadPoolExecutor() as pool:
+            work = dist.all_reduce(total, async_op=True) if rank % 2 else None
+            assert pool.submit(flat, loader).result() == [2 * rank, 2 * rank + 1]
+            (work or dist.all_reduce(total, async_op=True)).wait()
+        assert total == 4
+        with torch.device("meta"), torch.inference_mode():
+            loader.sync()
+
+        dist.destroy_process_group()
+        store = "file://" + os.environ["SHARED"] + "/store"
+        dist.init_process_group("gloo", store, rank=3 - rank, world_size=4)
+        assert flat(loader) == [6 - 2 * rank, 7 - 2 * rank]
+        dist.destroy_process_group()
+
+        del dist.distributed_c10d._get_default_store
+        dist.init_process_group("gloo", store + "2", rank=rank, world_size=4)
+        with pytest.warns(UserWarning, match="has no _get_default_store"):
+            assert flat(loader) == [2 * rank, 2 * rank + 1]
+        dist.destroy_process_group()
+    """
+    run_ranks(tmp_path, script, world_size=4)

@@ -16,7 +16,7 @@ from .._workers import Processes
 from . import datapipes
 from .crew import Crew, seeded_rank, start_crew
 from .iterator import Epoch
-from .ranks import rank_in
+from .ranks import communicates, rank_in, shares_batches
 
 if TYPE_CHECKING:
     from .loader import DataLoader
@@ -92,13 +92,15 @@ def begin_epoch(loader: DataLoader[Any], progress: Progress, kept: Crew | None) 
     assert progress.base_seed is not None
     settings, plan = loader._runtime.settings, progress.plan
     if plan is not None:
-        plan.seed, plan.seeded = progress.base_seed, progress.seed is not None
+        # Ranks that must get one batch cannot draw from their own global generators.
+        plan.seed = progress.base_seed
+        plan.seeded = progress.seed is not None or shares_batches(loader)
         if not (plan.seeded or is_dealt) and (rank := seeded_rank(loader.worker_init_fn) or 0):
             plan.seed = mix(plan.seed, rank)  # the ranks differ in fused steps, as in its workers
         plan.pad_last, plan.on_error = loader._options.pad_last, loader._options.on_error
         plan.follow(progress.cursor)  # it may raise, and is best done before any fork
-    if loader._options.distributed is True:
-        team.compare_orders(progress)
+    if communicates(loader):
+        team.compare_orders(loader, progress)
     # Or the workers of all ranks would draw the same numbers.
     seed = mix(progress.base_seed, plan.rank.number) if plan and is_dealt else progress.base_seed
     crew = _crew_for(loader, progress, seed, kept)

@@ -13,11 +13,15 @@ from .options import Options, checked
 from .rebuilders import on_reading_context, on_reading_timeout, warn_if_superseded
 
 if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
+
     from .._cache import Cache
     from .._edits import Edits
     from .._negatives import Negatives
     from .._plan import Weights
     from .crew import Crew
+    from .groups import Group
     from .info import BatchInfo
     from .iterator import LoaderIterator
     from .report import Report
@@ -43,8 +47,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         with_info: True adds an `info` to what is yielded, which is a `BatchInfo`.
         pad_last: True gives every batch the same size, by repeating its last row. `info.mask`
             marks the real ones.
-        distributed: True deals one plan over the ranks of `torch.distributed`, and
-            `(rank, world_size)` does so without it. `batch_size` is then per rank.
+        distributed: True deals one plan over the ranks of `torch.distributed`, a `ProcessGroup`
+            or a `DeviceMesh` of one dimension over its own, and `(rank, world_size)` does so
+            without communication. `batch_size` is then per rank.
         on_error: What becomes of a sample that raises: "raise", "skip", which shortens its batch,
             or "substitute", which puts another sample of the epoch in its place.
         max_errors: How many samples an epoch may skip or substitute before it raises.
@@ -60,7 +65,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     negatives: Negatives | None
     with_info: bool
     pad_last: bool
-    distributed: bool | tuple[int, int]
+    distributed: bool | tuple[int, int] | Group
     on_error: OnError
     max_errors: int
     label_field: int | str | None
@@ -68,6 +73,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     edits: Edits
     _owns_options = True  # not inherited: a subclass may use their names for its own ends
     _pads_at_end = False
+    _data_parallel_rank: tuple[int, int] | None = None  # a trainer's, for distributed=True
     _options: Options
     _runtime: Runtime
     _iterator: Crew | None  # type: ignore[assignment]
@@ -98,7 +104,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         negatives: Negatives | None = None,
         with_info: bool = False,
         pad_last: bool = False,
-        distributed: bool | tuple[int, int] = False,
+        distributed: bool | tuple[int, int] | ProcessGroup | DeviceMesh = False,
         on_error: OnError = "raise",
         max_errors: int = 100,
         label_field: int | str | None = None,

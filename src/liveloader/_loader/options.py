@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import BatchSampler, IterableDataset
 
 from .._types import OnError
+from .groups import Group, as_group
 
 if TYPE_CHECKING:
     from .._cache import Cache
@@ -25,7 +26,7 @@ class Options(NamedTuple):
     negatives: Negatives | None
     with_info: bool
     pad_last: bool
-    distributed: bool | tuple[int, int]
+    distributed: bool | tuple[int, int] | Group
     on_error: OnError
     max_errors: int
     label_field: int | str | None
@@ -38,7 +39,7 @@ def checked(loader: Any, name: str, value: Any) -> Any:
     if name == "edits":
         return _edits(loader, value)
     if name == "distributed" and not isinstance(value, bool):
-        return _rank(value)
+        return as_group(value) or _rank(value)
     if name == "device" and value is not None:
         return _device(value)
     if name == "cache" and value is not None:
@@ -79,8 +80,8 @@ def _rank(given: Any) -> tuple[int, int]:
     if is_pair and all(isinstance(n, int | np.integer) for n in given) and 0 <= given[0] < given[1]:
         return int(given[0]), int(given[1])
     raise ValueError(
-        "distributed should be True, False or (rank, world_size), with the rank below the world "
-        f"size, but got {given!r}"
+        "distributed should be True, False, a ProcessGroup, a DeviceMesh of one dimension, or "
+        f"(rank, world_size) with the rank below the world size, but got {given!r}"
     )
 
 

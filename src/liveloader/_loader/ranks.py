@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
@@ -15,6 +15,7 @@ from .._adapters import file_of
 from .._arrays import numbers_of
 from .._messages import name_key
 from .._plan import NOT_RANDOM, Rank, is_weighted, nested_samplers
+from .groups import Group, all_gather, seed_across_groups
 
 if TYPE_CHECKING:
     from .loader import DataLoader
@@ -23,18 +24,49 @@ _COMPARED_FILES = 256
 
 
 def rank_in(loader: DataLoader[Any]) -> Rank:
+    """The share of each step that this loader takes, and how many shares there are."""
     given = loader._options.distributed
-    rank = _rank_in_group() if given is True else Rank(*given or ())
+    if not given:
+        rank = Rank()
+    elif isinstance(given, tuple):
+        rank = Rank(*given)
+    elif given is True and loader._data_parallel_rank is not None:
+        rank = Rank(*loader._data_parallel_rank)
+    else:
+        group = _group_of(loader)
+        rank = Rank(group.own_rank(), len(group.ranks))
     return rank._replace(pads_at_end=loader._pads_at_end)
 
 
-def _rank_in_group() -> Rank:
+def communicates(loader: DataLoader[Any]) -> bool:
+    """Whether its ranks are a process group, for which `iter()` and `sync()` are collectives."""
+    given = loader._options.distributed
+    return given is True or isinstance(given, Group)
+
+
+def shares_batches(loader: DataLoader[Any]) -> bool:
+    """Whether other processes may need this one's batches too, as under tensor parallelism."""
+    return communicates(loader) and rank_in(loader).world_size < dist.get_world_size()
+
+
+def common_seed(loader: DataLoader[Any], drawn: int) -> int:
+    """A seed for the groups that run this loader side by side, given the one this group drew."""
+    size, dataset = len(_group_of(loader).ranks), loader.dataset
+    if size == dist.get_world_size():
+        return drawn
+    return seed_across_groups(f"{size}/{len(dataset) if isinstance(dataset, Sized) else 0}", drawn)
+
+
+def _group_of(loader: DataLoader[Any]) -> Group:
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError(
             "distributed=True needs a process group. Call torch.distributed.init_process_group "
             "first, or pass distributed=(rank, world_size)."
         )
-    return Rank(dist.get_rank(), dist.get_world_size())
+    given = loader._options.distributed
+    if isinstance(given, Group):
+        return given
+    return Group(tuple(range(dist.get_world_size())), dist.group.WORLD)
 
 
 def _sampler(loader: DataLoader[Any]) -> Any:
@@ -115,21 +147,21 @@ def facts_of(loader: DataLoader[Any], epoch: int) -> dict[str, Any]:
     }
 
 
-def exchange(facts: Mapping[str, Any], payload: Any = None) -> list[Any]:
+def exchange(loader: DataLoader[Any], facts: Mapping[str, Any], payload: Any = None) -> list[Any]:
     """Each rank's payload. It is a collective, and raises on all ranks if their facts differ."""
-    gathered: list[Any] = [None] * _rank_in_group().world_size
-    dist.all_gather_object(gathered, (dict(facts), payload))
-    first = gathered[0][0]
-    for rank, (own, _) in enumerate(gathered):
+    group = _group_of(loader)
+    gathered = all_gather(group, (dict(facts), payload))
+    leader, first = group.ranks[0], gathered[0][0]
+    for rank, (own, _) in zip(group.ranks, gathered, strict=True):
         if own.keys() != first.keys():
             raise RuntimeError(
-                f"Ranks 0 and {rank} are out of step. All must call sync() and iter() at the same "
-                "points."
+                f"Ranks {leader} and {rank} are out of step. All must call sync() and iter() at "
+                "the same points."
             )
         for name in (name for name in first if own[name] != first[name]):
             raise RuntimeError(
-                f"The ranks differ in {name}: rank 0 has {name_key(first[name])} and rank {rank} "
-                f"has {name_key(own[name])}, so their shares would overlap or their steps differ. "
-                "Make and change the loader in the same way on every rank."
+                f"The ranks differ in {name}: rank {leader} has {name_key(first[name])} and rank "
+                f"{rank} has {name_key(own[name])}, so their shares would overlap or their steps "
+                "differ. Make and change the loader in the same way on every rank."
             )
     return [own for _, own in gathered]

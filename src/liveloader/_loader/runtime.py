@@ -25,7 +25,7 @@ from .epochs import begin_epoch, groups_of, new_progress, sampler_of, stock_batc
 from .identities import LiveGrouping, check_fit
 from .iterator import LoaderIterator
 from .negatives import LivePool, negative_recipe
-from .ranks import check_dealable, warn_if_uneven
+from .ranks import check_dealable, communicates, warn_if_uneven
 from .report import Journal, Report
 from .team import Team
 from .timeline import Timeline
@@ -165,7 +165,7 @@ class Runtime:
         return iterator
 
     def _meet(self, loader: DataLoader[Any]) -> None:
-        if loader._options.distributed is True:
+        if communicates(loader):
             had_seed = self.team.seed is not None
             self.team.meet(loader, self.timeline.next_epoch)
             is_new = self.team.seed is not None and not had_seed

@@ -1,4 +1,4 @@
-"""What the ranks of `distributed=True` share: a seed, and each other's edits."""
+"""What the ranks of a process group share: a seed, and each other's edits."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .._engine import Progress
 from .._plan import Arranged, draw_seed
 from .._types import listed
 from .editing import detached
-from .ranks import exchange, facts_of
+from .ranks import common_seed, communicates, exchange, facts_of
 
 if TYPE_CHECKING:
     from .loader import DataLoader
@@ -30,10 +30,11 @@ class Team:
     def meet(self, loader: DataLoader[Any], epoch: int) -> None:
         generator = getattr(loader.sampler, "generator", None) or loader.generator
         needs_seed = self.seed is None and loader._options.seed is None
-        seeds = exchange(facts_of(loader, epoch), draw_seed(generator) if needs_seed else self.seed)
-        self.seed = seeds[0]
+        own = draw_seed(generator) if needs_seed else self.seed
+        seed, is_new = exchange(loader, facts_of(loader, epoch), (own, needs_seed))[0]
+        self.seed = common_seed(loader, seed) if is_new else seed
 
-    def compare_orders(self, progress: Progress) -> None:
+    def compare_orders(self, loader: DataLoader[Any], progress: Progress) -> None:
         """A sampler may have a generator of its own, which no seed of ours reaches."""
         assert progress.plan is not None
         order, position = progress.plan.order, progress.cursor.position
@@ -43,12 +44,12 @@ class Team:
         if isinstance(order, Arranged):
             facts["the labels (a checksum)"] = order.basis().fingerprint
         keys = order.keys(position, position + _COMPARED_KEYS)
-        exchange({**facts, "the sampler's order": repr(list(listed(keys)))})
+        exchange(loader, {**facts, "the sampler's order": repr(list(listed(keys)))})
 
     def edit(self, loader: DataLoader[Any], method: str, given: Any, *rest: Any) -> None:
         """It is checked at once, even if it has to wait."""
         check = getattr(loader._runtime.editor, method)
-        if loader._options.distributed is not True:
+        if not communicates(loader):
             check(loader, given, *rest)()
             return
         given = list(given) if isinstance(given, Iterable) and not hasattr(given, "ndim") else given
@@ -57,12 +58,13 @@ class Team:
         self.waiting.append(pickle.dumps((method, detached((given, *rest), to_cpu=True))))
 
     def sync(self, loader: DataLoader[Any]) -> None:
-        if loader._options.distributed is not True:
+        if not communicates(loader):
             return
         runtime = loader._runtime
         facts = facts_of(loader, runtime.timeline.next_epoch)
         place = runtime.timeline.latest and runtime.timeline.latest.cursor.position
-        everyones, self.waiting = exchange({**facts, "the position": place}, self.waiting), []
+        everyones = exchange(loader, {**facts, "the position": place}, self.waiting)
+        self.waiting = []
         refusal = None
         with loader._options.edits.lock:
             for method, arguments in (pickle.loads(edit) for own in everyones for edit in own):
@@ -77,6 +79,6 @@ class Team:
         if self.waiting:
             warnings.warn(
                 f"{len(self.waiting)} edits of this rank have not taken effect {moment}. Under "
-                "distributed=True they wait for loader.sync(), which all ranks must call.",
+                "distributed= they wait for loader.sync(), which all ranks must call.",
                 stacklevel=3,
             )
