@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-frameworks test-xla lint bench bench-peers
+.PHONY: demo test test-frameworks test-oldest test-xla lint bench bench-peers
 
 demo: $(READY)
 	$(BIN)/python -m examples.demo $(ARGS)
@@ -13,6 +13,10 @@ test: $(READY)
 
 test-frameworks: $(VENV)/.frameworks
 	$(BIN)/python -m pytest tests/frameworks $(ARGS)
+
+# The oldest frameworks that we support lie in a folder that hides the newest.
+test-oldest: $(VENV)/.frameworks $(VENV)/oldest/.ready
+	PYTHONPATH=$(VENV)/oldest $(BIN)/python -m pytest tests/frameworks/test_lightning.py $(ARGS)
 
 # torch_xla is built for one release of torch, so it has an environment of its own.
 test-xla: $(VENV)-xla/.ready
@@ -39,6 +43,11 @@ $(READY): pyproject.toml requirements-dev.txt
 $(VENV)/.frameworks: $(READY) requirements-frameworks.txt
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -r requirements-frameworks.txt
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/data recbole==1.2.1
+	touch $@
+
+$(VENV)/oldest/.ready: requirements-oldest.txt | $(READY)
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --no-deps --target $(@D) -r requirements-oldest.txt
 	touch $@
 
 $(VENV)-xla/.ready: pyproject.toml requirements-xla.txt

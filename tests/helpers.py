@@ -125,9 +125,11 @@ _FORKING = "import multiprocessing; multiprocessing.set_start_method('fork', for
 def start_script(folder, text, **options):
     script = folder / "script.py"
     script.write_text(_FORKING + textwrap.dedent(text))
+    inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    paths = TESTS, TESTS.parent / "src", *map(os.path.abspath, inherited)
     env = {
         **os.environ,
-        "PYTHONPATH": os.pathsep.join(map(str, (TESTS, TESTS.parent / "src"))),
+        "PYTHONPATH": os.pathsep.join(map(str, paths)),
         **options.pop("env", {}),
     }
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

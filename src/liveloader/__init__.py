@@ -4,7 +4,11 @@ import importlib
 from typing import TYPE_CHECKING
 
 from ._datasets import TransformedDataset
+from ._integrations import watch_lightning as _watch_lightning
 from ._loader import BatchInfo, DataLoader
+from ._loader.watchers import WATCHERS as _WATCHERS
+
+_WATCHERS.append(_watch_lightning)
 
 _LAZY = {
     **dict.fromkeys(["CannotClone", "clone", "register_loader", "upgrade"], "._cloning"),
@@ -14,7 +18,7 @@ _LAZY = {
     **dict.fromkeys(["Diagnosis", "Finding", "contact_sheet", "diagnose"], "._diagnostics"),
     "Cache": "._cache",
     "FileDataset": "._files",
-    "TransformersMixin": "._integrations",
+    "TransformersMixin": "._integrations.transformers",
 }
 
 if TYPE_CHECKING:
@@ -23,7 +27,7 @@ if TYPE_CHECKING:
     from ._cloning import CannotClone, clone, register_loader, upgrade
     from ._diagnostics import Diagnosis, Finding, contact_sheet, diagnose
     from ._files import FileDataset
-    from ._integrations import TransformersMixin
+    from ._integrations.transformers import TransformersMixin
     from ._negatives import Negatives
     from ._samplers import BlockShuffleSampler, RandomIdentitySampler
 else:

@@ -6,6 +6,7 @@ caller does without them, and the user is told what that costs.
 
 from __future__ import annotations
 
+import functools
 import operator
 import re
 import sys
@@ -28,6 +29,7 @@ KNOWN_VERSIONS = {
 _warned: set[str] = set()
 
 
+@functools.cache
 def _numbers(version: str) -> tuple[int, ...]:
     return tuple(int(number) for number in re.findall(r"\d+", version)[:3])
 

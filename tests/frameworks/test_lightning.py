@@ -3,14 +3,17 @@
 import itertools
 import pickle
 import shutil
+import sys
+import warnings
 
 import lightning
 import pytest
 import pytorch_lightning
 import torch
-from helpers import Stream, TorchLoader, run_ranks
+from helpers import Stream, TorchLoader, run_ranks, run_script
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.tuner import Tuner
+from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import SubsetRandomSampler
 from trainers import QUIET, Recording, labelled
 
@@ -183,6 +186,7 @@ def test_a_checkpoint_resumes_with_the_rest_and_the_edits(tmp_path, saving, step
     fit(resumed := Model(), shuffled(num_workers=2), validation, resume=path, **bound)
     assert resumed.batches == whole.batches[step:]
     assert (7, 1) in resumed.rows() and whole.epochs() == orders(3)
+    assert resumed.lr_schedulers().last_epoch == whole.lr_schedulers().last_epoch
 
 
 @pytest.mark.parametrize("bound", [{"max_epochs": 2}, {"max_steps": 6}])
@@ -260,6 +264,140 @@ def test_seeding_workers_keeps_the_threads(monkeypatch):
 def test_torchs_loader_is_left_alone():
     fit(model := Model(), TorchLoader(labelled(20), 5), max_epochs=2)
     assert model.epochs() == [list(range(20))] * 2
+
+
+_BYSTANDER = """
+    import importlib, logging, pickle, sys, warnings
+    from torch.utils.data import DataLoader as TorchLoader
+    from trainers import QUIET, Recording, labelled
+
+    warnings.simplefilter("ignore")
+    logging.disable()
+    packages = [importlib.import_module(n) for n in ("lightning.pytorch", "pytorch_lightning")]
+"""
+
+
+def test_a_program_without_our_loader_is_untouched(tmp_path):
+    script = """
+    for package in packages:
+        class Model(Recording, package.LightningModule):
+            def on_train_epoch_end(self):
+                assert "_prepare_dataloader" not in vars(self.trainer._data_connector)
+
+        trainer = package.Trainer(**QUIET, enable_checkpointing=False, max_epochs=2)
+        trainer.fit(model := Model(), TorchLoader(labelled(20), 5), TorchLoader(labelled(4), 4))
+        assert trainer.callbacks == [] and model.epochs() == [list(range(20))] * 2
+    assert "liveloader" in sys.modules, "the entry points are not installed"
+    assert "liveloader._loader.runtime" not in sys.modules
+    """
+    run_script(tmp_path, _BYSTANDER + script)
+
+
+@pytest.mark.parametrize("pickled", [False, True])
+def test_a_first_loader_that_is_made_in_a_running_trainer(tmp_path, pickled):
+    loader, saver = shuffled(), ModelCheckpoint(tmp_path, "{step}")
+    fit(Model({0: lambda: loader.relabel([7], 1)}), loader, callbacks=[saver], max_epochs=1)
+    script = f"""
+    class Model(Recording, packages[0].LightningModule):
+        def train_dataloader(self):
+            from liveloader import DataLoader
+            self.loader = DataLoader(labelled(100), 10, True, seed=0)
+            return self.loader
+
+    options = dict(QUIET, max_epochs=2)
+    idle = packages[1].Trainer(**options, enable_checkpointing=False)
+    trainer = packages[0].Trainer(**options)
+    if {pickled}:  # as for a process that ddp_spawn starts
+        trainer = pickle.loads(pickle.dumps(trainer))
+    model = Model({{10: lambda: setattr(model.loader, "batch_size", 5)}})
+    trainer.fit(model, ckpt_path="../step=10.ckpt")
+    assert (model.steps(), model.epochs()) == ([19], {orders(2)[1:]}) and (7, 1) in model.rows()
+    names = [type(each).__name__ for each in (*idle.callbacks, *trainer.callbacks)]
+    assert names == ["LiveLoaderCallback", "LiveLoaderCallback", "ModelCheckpoint"]
+    """
+    (folder := tmp_path / "resumed").mkdir()
+    run_script(folder, _BYSTANDER + script)
+
+
+def _rename_the_mode(monkeypatch):
+    """As if Lightning had renamed it: the name is gone for all code but its own."""
+
+    def read(self):
+        if sys._getframe(1).f_globals["__name__"].startswith("liveloader"):
+            raise AttributeError("_mode")
+        return self.renamed
+
+    renamed = property(read, lambda self, mode: setattr(self, "renamed", mode))
+    monkeypatch.setattr(CombinedLoader, "_mode", renamed, raising=False)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda patch: patch.setattr(lightning, "__version__", "3.0.0rc1"), "this is 3.0.0rc1"),
+        (lambda patch: patch.setattr(lightning, "__version__", "2.3.3"), "from 2.4"),
+        (_rename_the_mode, "has no _combined_loader._mode"),
+    ],
+)
+def test_an_unknown_lightning_warns_once_and_only_those_it_concerns(monkeypatch, change, message):
+    change(monkeypatch)
+    for kind, count in ((DataLoader, 1), (TorchLoader, 0)):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            fit(model := Model(), kind(labelled(20), 5), kind(labelled(4), 4), max_epochs=2)
+        ours = [str(each.message) for each in caught if "liveloader" in str(each.message)]
+        assert len(ours) == count and all(message in each for each in ours)
+        assert (model.epochs(), len(model.validated)) == ([list(range(20))] * 2, 2)
+
+
+def test_the_ranks_of_a_model_replica_get_the_same_batches(tmp_path):
+    script = """
+        import os, lightning, torch
+        from lightning.fabric.strategies import ModelParallelStrategy as FabricStrategy
+        from lightning.pytorch.strategies import ModelParallelStrategy
+        from helpers import Drawing, rows
+        from liveloader import DataLoader, clone
+        from trainers import QUIET, Recording, everyones
+
+        def check(own):
+            a, b, c, d = everyones([own])
+            assert a == b and c == d, (a, b, c, d)
+            assert sorted(row[0] for row in a + c) == [n for n in range(13) if n != 5]
+            assert len({row[-1] for row in a + c}) == 12
+
+        def make(workers):
+            loader = DataLoader(Drawing(13), 2, True, num_workers=workers, distributed=True)
+            if rank == 1:
+                loader.exclude([5])
+            return loader
+
+        class Model(Recording, lightning.LightningModule):
+            def configure_model(self):
+                pass
+
+            def training_step(self, batch):
+                self.batches.append(batch)
+                return self.net(torch.ones(1))
+
+        lightning.seed_everything(rank := int(os.environ["RANK"]), workers=True)
+        sizes = {"data_parallel_size": 2, "tensor_parallel_size": 2}
+        for workers in (0, 1):
+            strategy = ModelParallelStrategy(**sizes)
+            options = {**QUIET, "enable_checkpointing": False, "max_epochs": 1}
+            trainer = lightning.Trainer(**options, devices=4, strategy=strategy)
+            trainer.fit(model := Model(), loader := make(workers))
+            check(rows(model.batches))
+        check(rows(clone(loader)))
+
+        strategy = FabricStrategy(lambda module, mesh: module, **sizes)
+        fabric = lightning.Fabric(accelerator="cpu", devices=4, strategy=strategy)
+        fabric.launch()
+        wrapped = fabric.setup_dataloaders(loader := make(1), use_distributed_sampler=False)
+        loader.sync()
+        assert len(wrapped) == 3
+        check(rows(wrapped))
+    """
+    run_ranks(tmp_path, script, world_size=4)
 
 
 def test_two_processes(tmp_path):

@@ -8,9 +8,9 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 from .._types import OnError
-from . import xla
+from . import watchers, xla
 from .options import Options, checked
-from .rebuilders import on_reading_context, on_reading_timeout, warn_if_superseded
+from .rebuilders import on_reading_context, on_reading_init, on_reading_timeout, warn_if_superseded
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -169,6 +169,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         runtime = Runtime(self._options.edits, next_epoch, weights)
         runtime.team.waiting += unsynced
         vars(self).update(_runtime=runtime, _iterator=None)
+        watchers.announce(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         started = "_runtime" in vars(self)
@@ -187,6 +188,15 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     @timeout.setter
     def timeout(self, seconds: float) -> None:
         vars(self)["timeout"] = seconds
+
+    @property
+    def worker_init_fn(self) -> Any:
+        on_reading_init(self)
+        return vars(self)["worker_init_fn"]
+
+    @worker_init_fn.setter
+    def worker_init_fn(self, function: Any) -> None:
+        vars(self)["worker_init_fn"] = function
 
     @property
     def multiprocessing_context(self) -> Any:

@@ -1,6 +1,7 @@
 """Noticing a library that builds another loader from ours, and would train on that unannounced.
 
-None of them calls a method of ours. They do read attributes, so two of those look at who asks.
+None of them calls a method of ours. They do read attributes, so some of those look at who asks.
+They go by the reader's package, so that a rename within it cannot silence a warning.
 """
 
 from __future__ import annotations
@@ -9,19 +10,20 @@ import sys
 import warnings
 from typing import TYPE_CHECKING, Any
 
+from .watchers import announce
+
 if TYPE_CHECKING:
     from .loader import DataLoader
 
-_PREPARE = "accelerate", "prepare_data_loader"
-_SKIP = "accelerate", "skip_first_batches"
+_LIGHTNINGS = "lightning", "lightning_fabric", "pytorch_lightning"
+_TO_RESUME = "To resume, use the loader's state_dict() and load_state_dict()."
 _WAYS_OUT = {
-    _PREPARE: "Train on liveloader.upgrade(prepared), which brings them back.",
-    _SKIP: "To resume, use the loader's state_dict() and load_state_dict().",
-    ("ray", "with_sampler"): (
+    "accelerate": "Train on liveloader.upgrade(prepared), which brings them back.",
+    "ray": (
         "Make the loader with distributed=True, and pass add_dist_sampler=False to "
         "prepare_data_loader."
     ),
-    ("opacus", "from_data_loader"): "Privacy accounting needs that one, so pass torch's loader.",
+    "opacus": "Privacy accounting needs that one, so pass torch's loader.",
 }
 
 
@@ -37,17 +39,18 @@ class Traced(float):
 def on_reading_timeout(loader: DataLoader[Any], timeout: float) -> float:
     """All who rebuild a loader as torch's class read this."""
     module, function = _reader()
-    reader = module.partition(".")[0], function
-    if reader not in _WAYS_OUT:
+    package = module.partition(".")[0]
+    if package not in _WAYS_OUT:
         return timeout
-    if reader == _SKIP and loader._options.distributed:
+    is_skipping = package == "accelerate" and "skip" in function
+    if is_skipping and loader._options.distributed:
         raise RuntimeError(
             "skip_first_batches would give every process all of the data, since it rebuilds this "
-            f"loader as torch's. {_WAYS_OUT[reader]}"
+            f"loader as torch's. {_TO_RESUME}"
         )
     warnings.warn(
-        f"{reader[0].title()} replaces this loader with torch's, which has none of liveloader's "
-        f"speed, options and edits. {_WAYS_OUT[reader]}",
+        f"{package.title()} replaces this loader with torch's, which has none of liveloader's "
+        f"speed, options and edits. {_TO_RESUME if is_skipping else _WAYS_OUT[package]}",
         stacklevel=3,
     )
     traced = Traced(timeout)
@@ -57,8 +60,15 @@ def on_reading_timeout(loader: DataLoader[Any], timeout: float) -> float:
 
 def on_reading_context(loader: DataLoader[Any]) -> None:
     """Lightning Fabric reads this before it calls our class again, with another sampler."""
-    if _reader()[0].endswith("fabric.utilities.data"):
+    module = _reader()[0]
+    if module.partition(".")[0] in _LIGHTNINGS and "fabric" in module:
         loader._runtime.is_superseded = True
+
+
+def on_reading_init(loader: DataLoader[Any]) -> None:
+    """Lightning's Trainer and Fabric read `worker_init_fn` of each loader that they set up."""
+    if _reader()[0].partition(".")[0] in _LIGHTNINGS:
+        announce(loader, is_being_set_up=True)
 
 
 def warn_if_superseded(loader: DataLoader[Any], action: str) -> None:
