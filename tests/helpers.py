@@ -144,7 +144,7 @@ def run_script(folder, text, **options):
             out, err = process.communicate(timeout=150)
         finally:
             process.kill()
-    assert (process.returncode, err) == (0, "")
+    assert (process.returncode, err) == (0, ""), err
     return out
 
 

@@ -30,8 +30,26 @@ def is_viewable(tensor: Tensor) -> bool:
     return is_dense(tensor) and not (tensor.is_conj() or tensor.is_neg())
 
 
+def check_storage(tensor: Tensor) -> None:
+    """Refuse a strided tensor whose storage was freed or shrunk, which torch itself would read."""
+    if not (count := tensor.numel()):
+        return
+    if not tensor.is_contiguous():
+        count = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + count) * tensor.element_size()
+    if (size := tensor.untyped_storage().nbytes()) < needed:
+        raise RuntimeError(
+            f"A tensor of shape {tuple(tensor.shape)} needs {needed} bytes, but its storage was "
+            f"resized to {size}. Give it its data again, and in mid-epoch call loader.refresh()."
+        )
+
+
 def as_array(tensor: Tensor) -> Array:
-    """A view of a viewable tensor. Types that NumPy lacks, such as bfloat16, show as integers."""
+    """A view of a viewable tensor. Types that NumPy lacks, such as bfloat16, show as integers.
+
+    It does not keep the memory: use it before the user's code runs again, or see `_fusion.borrow`.
+    """
+    check_storage(tensor)
     if tensor.dtype not in IN_NUMPY:
         tensor = tensor.view(_SAME_SIZE[tensor.element_size()])
     return np.from_dlpack(tensor)  # `.numpy()` would forbid the user to resize the tensor
@@ -44,11 +62,13 @@ def as_tensor(array: Array, dtype: torch.dtype) -> Tensor:
 
 
 def numbers_of(given: Any) -> Array:
-    """A tensor of any type and on any device, or whatever NumPy takes. It may share memory."""
+    """A tensor of any type and on any device, or whatever NumPy takes. Copy it to keep it."""
     if isinstance(given, list | tuple) and given and isinstance(given[0], Tensor):
         given = [item.tolist() if isinstance(item, Tensor) else item for item in given]
     if not isinstance(given, Tensor):
         return np.asarray(given)
+    if given.is_cpu and given.layout == torch.strided and not given.is_nested:
+        check_storage(given)
     return (given if given.dtype in IN_NUMPY else given.float()).numpy(force=True)
 
 

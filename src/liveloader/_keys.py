@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ._arrays import numbers_of
 from ._types import Integers
 
 GIL_KEPT_UP_TO = 500
@@ -20,13 +21,14 @@ _COUNTING = np.arange(GIL_KEPT_UP_TO, dtype=np.int64)
 
 
 def as_indices(keys: Any) -> Integers | None:
-    """`keys` as an array, if each of them acts as an integer does. It may share their memory."""
+    """`keys` as an array, if each of them acts as an integer does. It may be the array given."""
     if type(keys) is range:
         if keys.step == 1 and len(keys) <= GIL_KEPT_UP_TO:
             return _COUNTING[: len(keys)] + keys.start
         return np.arange(keys.start, keys.stop, keys.step, dtype=np.int64)
     if type(keys) is Tensor:
-        keys = None if keys.is_floating_point() else keys.numpy(force=True)
+        # A view would dangle once the tensor moved, as `share_memory_` makes it do.
+        keys = None if keys.is_floating_point() else numbers_of(keys).copy()
     if type(keys) in (np.ndarray, np.memmap):
         if keys.ndim != 1 or keys.dtype.kind not in "iu":
             return None

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._arrays import as_array
 from .._fusion import Move, Program, Sweep, kernels_loaded, load_kernels, single_layout
 from .exact import agrees_with_pillow, exact_step
 from .forms import Form, Kind, image_kind
@@ -140,7 +141,7 @@ def _reader(form: Form) -> Callable[[Any], tuple[Any, Any]]:
         interleaved = single_layout(1, width * channels, channels)
         return lambda image: (np.frombuffer(image.tobytes(), np.uint8), interleaved)
     planar = single_layout(height * width, width, 1)
-    return lambda image: (np.frombuffer(np.from_dlpack(image).tobytes(), np.uint8), planar)
+    return lambda image: (np.frombuffer(as_array(image).tobytes(), np.uint8), planar)
 
 
 def _drawer(move: Move) -> Callable[[], int]:

@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import is_viewable
-from .._fusion import Stored
+from .._arrays import check_storage, is_viewable
+from .._fusion import Stored, borrow
+from .._keys import as_indices
 from .._types import Array
 from .forms import Form, Kind
 from .photos import FOLDER, InFolder, Photos
@@ -28,9 +29,10 @@ ARRAYS = (Tensor, *_ARRAYS)
 def tensor_column(tensor: Any) -> Column:
     if type(tensor) is not Tensor or not is_viewable(tensor) or tensor.ndim == 0:
         raise Unrecognised("it holds something other than plain CPU tensors")
+    check_storage(tensor)
     if 0 in tensor.shape[1:] or (tensor.ndim > 4 and not tensor[:1].is_contiguous()):
         raise Unrecognised("torch would give its batches strides of their own")
-    stored = Stored(tensor)
+    stored = borrow(tensor)
     return Column(stored, Form(Kind.TENSOR, tensor.shape[1:], stored.array.dtype, tensor.dtype))
 
 
@@ -50,7 +52,7 @@ def label_column(labels: Any) -> Column:
     if isinstance(labels, Tensor):
         return tensor_column(labels)
     if type(labels) in _ARRAYS and labels.dtype.kind in "biuf" and labels.dtype.isnative:
-        return Column(Stored(labels), Form(Kind.NUMPY, labels.shape[1:], labels.dtype))
+        return Column(borrow(labels), Form(Kind.NUMPY, labels.shape[1:], labels.dtype))
     if type(labels) not in (list, tuple):
         raise Unrecognised(f"its labels are a {type(labels).__name__}")
     values = None
@@ -95,6 +97,18 @@ def _is_float(labels: Any) -> bool:
     return isinstance(labels, Tensor) and labels.is_floating_point()
 
 
+def stored_indices(given: Any) -> Stored:
+    """A `Subset`'s indices. Those in an array are not copied, so that a write to them shows."""
+    is_array = type(given) in _ARRAYS or (type(given) is Tensor and is_viewable(given))
+    if is_array and given.ndim == 1:
+        stored = borrow(given)
+        if stored.array.dtype.kind in "iu" and not _is_float(given):
+            return stored
+    elif (indices := as_indices(given)) is not None:
+        return Stored(indices)
+    raise Unrecognised("its indices are not plain integers")
+
+
 def photo_column(photos: Photos) -> Column:
     """Its size is not known yet."""
     return Column(photos, Form(Kind.PIL_IMAGE, (3, 0, 0), np.dtype(np.uint8), torch.uint8))
@@ -112,6 +126,8 @@ def _pictures(dataset: Any, holder: type, channel_axis: int | None) -> Column:
         usable = type(data) is Tensor and is_viewable(data) and data.dtype == torch.uint8
     else:
         usable = type(data) in _ARRAYS and data.dtype == np.uint8
+    if usable and holder is Tensor:
+        check_storage(data)
     if usable and data.ndim == 3 and channel_axis != 1:
         planes = data[:, None]
     elif usable and data.ndim == 4 and channel_axis and data.shape[channel_axis] == 3:
@@ -119,7 +135,7 @@ def _pictures(dataset: Any, holder: type, channel_axis: int | None) -> Column:
     else:
         raise Unrecognised("its data is not the usual array of grey or RGB bytes")
     form = Form(Kind.PIL_IMAGE, tuple(planes.shape[1:]), np.dtype(np.uint8), torch.uint8)
-    return Column(Stored(planes), form, pictures=True)
+    return Column(borrow(planes), form, pictures=True)
 
 
 def _cifar(dataset: Any) -> list[Column]:

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 from .._fields import INPUT, TARGET, on_field
 from .._fusion import Program, Stored, load_taking_kernel
-from .._keys import as_indices
 from .._messages import name_callable
 from .._types import Shelves
 from .chain import Chain
-from .columns import ARRAYS, VISION_DATASETS, array_column, tensor_column
+from .columns import ARRAYS, VISION_DATASETS, array_column, stored_indices, tensor_column
 from .containers import flatten
 from .files import Filed, file_columns, file_table
 from .fusing import DECLARED, Fuser, Pending
@@ -105,9 +104,7 @@ class _Translator:
         return self.translate(attribute(dataset, "dataset"), pending)
 
     def _subset(self, dataset: Any, pending: list[Pending]) -> Source:
-        indices = as_indices(attribute(dataset, "indices"))
-        if indices is None:
-            raise Unrecognised("its indices are not plain integers")
+        indices = stored_indices(attribute(dataset, "indices"))
         return Picked(self.translate(attribute(dataset, "dataset"), pending), indices)
 
     def _concat(self, dataset: Any, pending: list[Pending]) -> Source:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .._fields import INPUT
-from .._fusion import Program, Stored
+from .._fusion import Program, Stored, borrow
 from .._messages import name_callable
 from .._types import Shelves
 from .forms import Form, Kind
@@ -75,7 +75,7 @@ class Fuser:
         if form.kind not in (Kind.TENSOR, Kind.PIL_IMAGE) or len(form.shape) not in (2, 3):
             return column, 0, why_unfused(steps[0]) or "its input is not an image"
         if isinstance(stored, Stored) and len(form.shape) == 2:
-            stored = Stored(stored.values[:, None])
+            stored = borrow(stored.values[:, None])
         known = list(itertools.takewhile(lambda step: why_unfused(step) is None, steps))
         program, result, taken, obstacle = (
             self._photos(stored, known, form)

@@ -29,8 +29,10 @@ def part_finder(dataset: Any) -> PartOf | None:
     if owner == TRANSFORMED:
         return part_finder(dataset.dataset)
     if owner == f"{TORCH_DATASETS}.Subset" and (inner := part_finder(dataset.dataset)):
-        picked = as_indices(dataset.indices)
-        return None if picked is None else lambda indices: inner(picked[indices])
+        if (given := as_indices(dataset.indices)) is None:
+            return None
+        picked = given.copy()  # the user may resize theirs
+        return lambda indices: inner(picked[indices])
     if owner != f"{TORCH_DATASETS}.ConcatDataset":
         return None
     starts = np.array([0, *dataset.cumulative_sizes])

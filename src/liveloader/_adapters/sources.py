@@ -100,6 +100,8 @@ class Table(Source):
             if (out := outs[field]) is not None and (inputs is None or inputs.field == field):
                 if inputs is not None:
                     stored, rows = self._columns[field].like(inputs.values), inputs.rows[slots]
+                elif isinstance(stored, Stored):
+                    stored, _lock = stored.current()
                 if isinstance(program, Pipeline):
                     failures.update(program.write(stored, rows, slots, positions, seed, out))
                 elif isinstance(stored, Stored) and program is not None:
@@ -118,15 +120,20 @@ class Table(Source):
 class Picked(Source):
     """A `Subset`."""
 
-    def __init__(self, inner: Source, indices: Integers) -> None:
+    def __init__(self, inner: Source, indices: Stored) -> None:
         self._inner, self._indices = inner, indices
         self.forms, self.layout = inner.forms, inner.layout
 
     def fill(self, rows: Integers, slots: Integers | None, outs: Outs, draws: Draws) -> None:
-        self._inner.fill(self._indices[rows], slots, outs, draws)
+        indices, _lock = self._indices.current()
+        self._inner.fill(indices.array[rows].astype(np.int64, copy=False), slots, outs, draws)
 
     def sample(self, row: int, values: Iterator[Any]) -> Any:
-        return self._inner.sample(int(self._indices[row]), values)
+        return self._inner.sample(self._index_of(row), values)
+
+    def _index_of(self, row: int) -> int:
+        indices, _lock = self._indices.current()
+        return int(indices.array[row])
 
 
 class Joined(Source):

@@ -1,5 +1,6 @@
 """Folding a list of steps into kernel calls."""
 
+from .borrowed import borrow
 from .ops import COLUMNS, ROWS, Convert, Move, Op, Paint
 from .program import Program
 from .stored import Stored, load_taking_kernel, within
@@ -15,6 +16,7 @@ __all__ = [
     "Program",
     "Stored",
     "Sweep",
+    "borrow",
     "kernels_loaded",
     "load_kernels",
     "load_taking_kernel",

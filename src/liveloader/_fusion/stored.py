@@ -1,4 +1,4 @@
-"""A dataset's own memory, seen as NumPy arrays. Nothing here copies it."""
+"""Rows in memory, seen as NumPy arrays. Nothing here copies them whole."""
 
 from __future__ import annotations
 
@@ -45,32 +45,23 @@ def within(rows: Integers, length: int) -> Integers:
 class Stored:
     """Values with a row for each sample, in any strides."""
 
-    def __init__(self, values: Tensor | Array) -> None:
-        self.values = values
-        self._address = 0
-        self._view()
-
-    def __len__(self) -> int:
-        return len(self._array)
-
-    @property
-    def array(self) -> Array:
-        # `share_memory_()` moves a tensor's data and frees the memory that our view points to.
-        if isinstance(self.values, Tensor) and self.values.data_ptr() != self._address:
-            self._view()
-        return self._array
-
-    def _view(self) -> None:
+    def __init__(self, values: Tensor | Array, array: Array | None = None) -> None:
+        """The memory must be ours: `borrow` is for the user's."""
+        if array is None:
+            array = as_array(values) if isinstance(values, Tensor) else np.asarray(values)
+        self.values, self.array = values, array
         self._flat: tuple[Array, Integers] | None = None
-        if isinstance(self.values, Tensor):
-            self._array, self._address = as_array(self.values), self.values.data_ptr()
-        else:
-            self._array = np.asarray(self.values)
-        array = self._array
         is_large = _BEYOND_THE_CACHE <= array.nbytes <= _MAX_SHORT_ROW * len(array)
         self.waits_for_memory = is_large and array.flags.c_contiguous and not array.dtype.hasobject
         """Whether reading its rows at random is mostly that."""
         self._bytes = _fixed(array.reshape(-1).view(np.uint8)) if self.waits_for_memory else None
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def current(self) -> tuple[Stored, object]:
+        """What to read now, and a lock on its memory, to be referenced until the read is over."""
+        return self, None
 
     def gather(self, rows: Integers, slots: Integers | None, out: Array) -> None:
         """Copy `rows` to `slots` of `out`, or to the whole of it."""
@@ -90,9 +81,9 @@ class Stored:
             out[...] = array[rows]
 
     def _taken(self, rows: Integers, out: Array) -> bool:
-        if _take is None or self._bytes is None or out.dtype != self._array.dtype:
+        if _take is None or self._bytes is None or out.dtype != self.array.dtype:
             return False
-        size = len(self._bytes) // len(self._array)
+        size = len(self._bytes) // len(self.array)
         return bool(_take(self._bytes, size, rows, np.frombuffer(out, np.uint8)))
 
     def flat(self) -> tuple[Array, Integers]:
