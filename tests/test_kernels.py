@@ -132,7 +132,6 @@ def test_bounds_checks_cover_the_vector_instructions():
 @pytest.mark.skipif(BOUNDS_CHECKED, reason="this is that run")
 @pytest.mark.timeout(400)
 def test_this_file_with_bounds_checks(tmp_path):
-    # Numba's cache does not tell checked code from unchecked.
     env = {**os.environ, "NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "not other_output"]
     result = subprocess.run(command, env=env, capture_output=True, text=True, check=False)

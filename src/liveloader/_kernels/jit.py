@@ -7,6 +7,8 @@ from typing import Any, TypeVar, cast
 
 import numba
 
+from .store import keep_on_disk
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -23,10 +25,9 @@ def brief(function: F) -> F:
 def _compiled(function: F, *, nogil: bool) -> F:
     # No parallel=True: its thread pool does not survive a fork.
     options = {"nogil": nogil, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
-    try:
-        return cast(F, numba.njit(cache=True, **options)(function))
-    except RuntimeError:  # Numba found no folder that it may write to
-        return cast(F, numba.njit(**options)(function))
+    dispatcher = numba.njit(**options)(function)
+    keep_on_disk(dispatcher, function)
+    return cast(F, dispatcher)
 
 
 def helper(function: F) -> F:

@@ -1,0 +1,124 @@
+"""Compiled kernels on disk. One that is stale, damaged or another's is compiled again.
+
+Numba's own cache notices a change only to the kernel's own file, has no checksum, and shares an
+index among processes with no lock. Here each signature has one file, which is replaced atomically
+and begins with a hash of its code and of all that the code was made from.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import importlib.resources
+import os
+import pickle
+import sys
+import uuid
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import numba
+import numpy as np
+
+from . import codes
+
+
+def _hash_sources() -> bytes:
+    """Empty if the package was installed without them."""
+    files = importlib.resources.files(__package__).iterdir()
+    texts = sorted((file.name, file.read_bytes()) for file in files if file.name.endswith(".py"))
+    # `codes` is imported long before the rest, and the package may have been upgraded since.
+    constants = [(name, value) for name, value in vars(codes).items() if name.isupper()]
+    return hashlib.sha256(pickle.dumps((texts, repr(constants)))).digest() if texts else b""
+
+
+_SOURCES = _hash_sources()
+_HASH_SIZE = hashlib.sha256().digest_size
+
+
+def keep_on_disk(dispatcher: Any, function: Callable[..., Any]) -> None:
+    """Give a Numba dispatcher this store as its cache, if there is a folder to write to."""
+    with _guarded(), contextlib.suppress(RuntimeError):  # Numba found no such folder
+        if _SOURCES and dispatcher._cache is not None:
+            dispatcher._cache = _Store(function)
+
+
+@contextlib.contextmanager
+def _guarded() -> Iterator[None]:
+    """Compiling is always right, so no failure of the store may fail a batch."""
+    try:
+        yield
+    except OSError:  # nothing is stored yet, or the disk is full or read-only
+        pass
+    except Exception as error:
+        _warn(error)
+
+
+_has_warned = False
+
+
+def _warn(error: Exception) -> None:
+    global _has_warned
+    if not _has_warned:
+        _has_warned = True
+        warnings.warn(
+            f"liveloader cannot keep its kernels on disk with Numba {numba.__version__} "
+            f"({error!r}), so each process compiles them. Upgrade liveloader, or use an older "
+            "Numba.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+
+
+class _Store:
+    """What a dispatcher asks of its cache. Numba still chooses the folder and serialises."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        from numba.core.caching import FunctionCache
+
+        stock = FunctionCache(function)
+        self.cache_path, self._serialiser = stock.cache_path, stock._impl
+        self._name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
+
+    def _file(self, signature: Any, codegen: Any) -> Path:
+        """Its name leaves the sources out, so that an upgrade replaces it."""
+        versions = sys.version, numba.__version__, llvmlite.__version__, np.__version__
+        key = repr(signature), codegen.magic_tuple(), versions, numba.config.BOUNDSCHECK
+        digest = hashlib.sha256(repr(key).encode()).hexdigest()
+        return Path(self.cache_path, f"{self._name}-{digest[:32]}.kernel")
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        with _guarded():
+            context.refresh()
+            file = self._file(signature, context.codegen())
+            stored = file.read_bytes()
+            if stored[:_HASH_SIZE] == _checksum(file, code := stored[_HASH_SIZE:]):
+                return self._serialiser.rebuild(context, pickle.loads(code))
+        return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with _guarded():
+            from numba.core.serialize import dumps
+
+            if _hash_sources() != _SOURCES or not self._serialiser.check_cachable(compiled):
+                return
+            file = self._file(signature, compiled.codegen)
+            code = dumps(self._serialiser.reduce(compiled))
+            partial = file.with_suffix(f".{uuid.uuid4().hex[:16]}.tmp")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                partial.write_bytes(_checksum(file, code) + code)
+                os.replace(partial, file)
+            finally:
+                partial.unlink(missing_ok=True)
+
+    def flush(self) -> None:
+        for file in Path(self.cache_path).glob(f"{self._name}-*.kernel"):
+            file.unlink(missing_ok=True)
+
+
+def _checksum(file: Path, code: bytes) -> bytes:
+    return hashlib.sha256(_SOURCES + file.name.encode() + code).digest()

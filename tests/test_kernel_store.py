@@ -1,0 +1,138 @@
+"""Compiled kernels on disk, which are compiled again when stale, damaged or out of reach."""
+
+import shutil
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+
+import liveloader
+from liveloader._kernels import store
+from liveloader._kernels.jit import kernel
+
+
+def double(number):
+    return 2 * number
+
+
+def triple(number):
+    return 3 * number
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr("numba.core.config.CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(store, "_has_warned", False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        yield tmp_path
+
+
+def call(function, number):
+    """The result of a new dispatcher, as in a new process, and whether it came from the disk."""
+    dispatcher = kernel(function)
+    return dispatcher(number), bool(dispatcher.stats.cache_hits)
+
+
+def stored(folder):
+    return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+def flipped(data, share):
+    at = int(share * (len(data) - 1))
+    return data[:at] + bytes([data[at] ^ 4]) + data[at + 1 :]
+
+
+def test_a_damaged_kernel_is_compiled_and_stored_again(folder):
+    assert [call(double, 4), call(double, 4)] == [(8, False), (8, True)]
+    [file] = stored(folder)
+    data = file.read_bytes()
+    flips = [flipped(data, share) for share in (0, 0.1, 0.5, 1)]
+    for damaged in [b"", data[:20], data[:-1], data + b"\0", bytes(len(data)), *flips]:
+        file.write_bytes(damaged)
+        assert [call(double, 4), call(double, 4)] == [(8, False), (8, True)]
+
+
+@pytest.mark.parametrize(("function", "number"), [(triple, 4), (double, 4.0)])
+def test_the_code_of_another_kernel_or_signature_is_not_run(folder, function, number):
+    call(double, 4)
+    [ours] = stored(folder)
+    call(function, number)
+    [other] = set(stored(folder)) - {ours}
+    shutil.copy(other, ours)
+    assert repr(call(double, 4)) == "(8, False)"
+
+
+def test_code_without_bounds_checks_does_not_serve_a_run_with_them(folder, monkeypatch):
+    call(double, 4)
+    monkeypatch.setattr("numba.core.config.BOUNDSCHECK", 1)
+    assert call(double, 4) == (8, False)
+
+
+def test_a_place_that_cannot_be_read_or_written(folder):
+    call(double, 4)
+    [file] = stored(folder)
+    file.unlink()
+    file.mkdir()
+    assert [call(double, 4), call(double, 4)] == [(8, False)] * 2
+    assert stored(folder) == []
+
+
+@pytest.mark.parametrize("name", ["FunctionCache", "CompileResultCacheImpl.reduce"])
+def test_a_numba_without_the_private_names_warns_once_and_compiles(folder, monkeypatch, name):
+    monkeypatch.setattr(f"numba.core.caching.{name}", None)
+    with pytest.warns(RuntimeWarning, match="cannot keep its kernels") as caught:
+        assert [call(double, 4), call(double, 4)] == [(8, False)] * 2
+    assert len(caught) == 1
+
+
+@pytest.fixture
+def package(tmp_path):
+    """The store in a package of its own, which imports no torch."""
+    source, copy = Path(liveloader.__file__).parent / "_kernels", tmp_path / "copied"
+    copy.mkdir()
+    for name in ("jit.py", "store.py", "codes.py"):
+        shutil.copy(source / name, copy)
+    (copy / "__init__.py").touch()
+    (copy / "part.py").write_text("from .jit import helper\noffset = helper(lambda: 10)\n")
+    (copy / "whole.py").write_text(
+        "from .jit import kernel\nfrom .part import offset\n"
+        "@kernel\ndef add(number):\n    return number + offset()\n"
+    )
+    return copy
+
+
+def start(package, numbers="1", before=""):
+    script = f"{before}\nfrom copied.whole import add\n"
+    script += f"print(*map(add, [{numbers}]), len(add.stats.cache_hits))"
+    command = [sys.executable, "-B", "-W", "error", "-c", script]
+    return subprocess.Popen(command, cwd=package.parent, stdout=subprocess.PIPE, text=True)
+
+
+def output(process):
+    return process.communicate()[0].strip()
+
+
+def test_a_change_to_a_helpers_file_is_noticed(package, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(cache := package.parent / "cache"))
+    assert [output(start(package)) for _ in range(2)] == ["11 0", "11 1"]
+    helper = package / "part.py"
+    helper.write_text(helper.read_text().replace("10", "20"))
+    assert output(start(package)) == "21 0"
+    assert len(stored(cache)) == 1
+
+
+def test_processes_that_compile_at_once_keep_all_their_kernels(package, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(package.parent / "cache"))
+    processes = [start(package, numbers) for numbers in ("1", "1.5", "1")]
+    assert [output(process).split()[0] for process in processes] == ["11", "11.5", "11"]
+    assert output(start(package, "1, 1.5")) == "11 11.5 2"
+
+
+def test_a_full_disk_fails_nothing_and_leaves_nothing(package, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(cache := package.parent / "cache"))
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))"
+    assert output(start(package, before=limit)) == "11 0"
+    assert stored(cache) == []
