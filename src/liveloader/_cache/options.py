@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import contextlib
 import numbers
 import os
 import re
@@ -8,8 +7,9 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
+from .memory import memory_limit
+
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([kmgt]?)(i?)b?\s*", re.IGNORECASE)
-_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclass(frozen=True, init=False)
@@ -41,7 +41,11 @@ def as_cache(given: Any) -> Cache | None:
     if given is None or given is False:
         return None
     _check_platform()
-    return given if isinstance(given, Cache) else Cache(_memory() // 4 if given is True else given)
+    return (
+        given
+        if isinstance(given, Cache)
+        else Cache(memory_limit() // 4 if given is True else given)
+    )
 
 
 def _bytes(size: Any) -> int:
@@ -54,12 +58,3 @@ def _bytes(size: Any) -> int:
             'For a folder, pass Cache("8GB", dir=...).'
         )
     return int(float(size))
-
-
-def _memory() -> int:
-    """The machine's, or its container's."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for path in _LIMITS:
-        with contextlib.suppress(OSError, ValueError), open(path) as file:
-            limits.append(int(file.read()))
-    return min(limits)
