@@ -1,9 +1,11 @@
 """Image folders and columns of encoded images."""
 
+import functools
 import io
 
 import numpy as np
 import pytest
+import simplejpeg
 import torch
 from files import write, write_tar
 from helpers import TorchLoader, assert_same, printed, realdata
@@ -23,6 +25,7 @@ from liveloader import (
     register_dataset,
     register_transform,
 )
+from liveloader._pictures import jpeg
 
 SIZES = [(40 + 7 * n, 90 - 5 * n) for n in range(10)]
 EVALUATION = v1.Compose([v1.Resize(36), v1.CenterCrop(32), v1.ToTensor(), v1.Normalize(MEAN, STD)])
@@ -88,6 +91,60 @@ def test_every_kind_of_file(tmp_path):
         assert_like_torch(
             ImageFolder(tmp_path, v1.Compose([v1.CenterCrop((height, 83)), v1.PILToTensor()]))
         )
+
+
+def top_rows(folder, data, rows=20):
+    (folder / "all").mkdir(exist_ok=True)
+    (folder / "all" / "a.jpg").write_bytes(data)
+    return ImageFolder(folder, v1.Compose([v1.CenterCrop((rows, 83)), v1.PILToTensor()]))
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+@pytest.mark.parametrize("tail", [b"\n", bytes(5000), b"\xff", b"\xff\xd8\xff\xc0 ftypmp42"])
+def test_bytes_after_a_jpegs_end_do_not_send_it_to_pillow(tmp_path, monkeypatch, tail, progressive):
+    monkeypatch.setattr(jpeg, "_by_pillow", None)
+    data = encoded(Image.fromarray(scene(67, 83)), progressive=progressive)
+    for rows in (5, 67):
+        assert_like_torch(top_rows(tmp_path, data + tail, rows))
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+@pytest.mark.parametrize("tail", [b"", bytes(9), b"\xff\xd9\0", b"\xff\xd8\xff\xd9\0"])
+def test_a_cut_jpeg_with_a_tail_gives_pillows_pixels_or_error(tmp_path, tail, progressive):
+    def outcome(loader):
+        try:
+            return list(loader)
+        except OSError as error:
+            return type(error)
+
+    image = Image.fromarray(scene(67, 83))
+    data = encoded(image, progressive=progressive, comment=b"a thumbnail's end: \xff\xd9")
+    for cut in (1, 2, 3, 200, len(data) // 2):
+        for rows in (5, 67):
+            dataset = top_rows(tmp_path, data[:-cut] + tail, rows)
+            assert_same(outcome(DataLoader(dataset)), outcome(TorchLoader(dataset)))
+
+
+@pytest.mark.parametrize("fault", [None, "fills nothing", "other words"])
+def test_a_decoder_that_cannot_stop_early_decodes_whole_images(tmp_path, monkeypatch, fault):
+    def decode(data, *args, buffer, **options):
+        heights.append(simplejpeg.decode_jpeg_header(data)[0])
+        try:
+            filled = simplejpeg.decode_jpeg(data, *args, buffer=buffer.copy(), **options)
+        except ValueError as error:
+            if fault == "other words":
+                raise ValueError("too much data") from error
+            if fault is None:
+                simplejpeg.decode_jpeg(data, *args, buffer=buffer, **options)
+            raise
+        buffer[...] = filled
+
+    heights = []
+    monkeypatch.setattr(jpeg, "_decoder", lambda: decode)
+    monkeypatch.setattr(jpeg, "_by_pillow", None)
+    monkeypatch.setattr(jpeg, "_stopping_works", functools.cache(jpeg._stopping_works.__wrapped__))
+    assert_like_torch(top_rows(tmp_path, encoded(Image.fromarray(scene(167, 83)))))
+    assert (heights[-1] < 167) == (fault is None)
 
 
 @pytest.mark.filterwarnings("ignore:Palette images")

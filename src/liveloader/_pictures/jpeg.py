@@ -17,7 +17,7 @@ _PROGRESSIVE, _RESTARTS = 0xC2, 0xDD
 _FRAMES = (0xC0, 0xC1, _PROGRESSIVE)
 _ROWS_LEFT_OVER = "extraneous bytes before marker 0xd9"
 _SEGMENT, _FRAME = struct.Struct(">BBH"), struct.Struct(">BHHB")
-_START_OF_SCAN = 0xDA
+_START_OF_SCAN, _END_OF_IMAGE = 0xDA, b"\xff\xd9"
 _CONTEXT_ROWS = 4
 """Smooth upsampling of chroma looks at the next row of it."""
 
@@ -41,7 +41,12 @@ class Jpeg(NamedTuple):
         return self.shape[0] * self.shape[1] * 3
 
     def decode(self, out: Array, rows: int) -> None:
-        """Fill at least the first `rows` of `out`. libjpeg is told that the image ends there."""
+        """Fill at least the first `rows` of `out`."""
+        if not self._decode(out, rows if _stopping_works() else self.shape[0]):
+            out[...] = _by_pillow(self.data)
+
+    def _decode(self, out: Array, rows: int) -> bool:
+        """libjpeg is told that the image ends after `rows`. False if it finds damage."""
         data: Any = self.data
         if self.height_at is not None and rows + _CONTEXT_ROWS < self.shape[0]:
             data = bytearray(data)
@@ -50,8 +55,25 @@ class Jpeg(NamedTuple):
             _decoder()(data, "RGB", fastdct=False, fastupsample=False, buffer=out, strict=True)
         except ValueError as error:
             # Any other complaint is of damage, and what becomes of that is for Pillow to say.
-            if data is self.data or not str(error).endswith(_ROWS_LEFT_OVER):
-                out[...] = _by_pillow(self.data)
+            return data is not self.data and str(error).endswith(_ROWS_LEFT_OVER)
+        return True
+
+
+@functools.cache
+def _stopping_works() -> bool:
+    """Whether this simplejpeg fills the rows before it complains, which it does not promise."""
+    from PIL import Image
+
+    noise = np.random.default_rng(0).integers(0, 256, (64, 24, 3), np.uint8)
+    Image.fromarray(noise).save(file := io.BytesIO(), "JPEG", subsampling="4:2:0")
+    jpeg, whole = _header(file.getvalue()), np.empty_like(noise)
+    if jpeg is None or not jpeg._decode(whole, len(whole)):
+        return False
+    for rows in (1, 12, 16, 33):  # in a row of blocks, and with the image or crop ending with one
+        part = ~whole
+        if not (jpeg._decode(part, rows) and np.array_equal(part[:rows], whole[:rows])):
+            return False
+    return True
 
 
 def open_picture(data: bytes) -> Array | Jpeg:
@@ -65,7 +87,7 @@ def open_picture(data: bytes) -> Array | Jpeg:
 
 def _header(data: bytes) -> Jpeg | None:
     """None for all but a plain grey or colour JPEG that has its end, and so is not truncated."""
-    if not (data.startswith(b"\xff\xd8\xff") and data.endswith(b"\xff\xd9")):
+    if not data.startswith(b"\xff\xd8\xff"):
         return None
     at, jpeg, components, is_one_run = 2, None, 0, True
     while at + _SEGMENT.size + _FRAME.size < len(data):
@@ -74,6 +96,9 @@ def _header(data: bytes) -> Jpeg | None:
             break
         is_one_run &= marker not in (_PROGRESSIVE, _RESTARTS)
         if marker == _START_OF_SCAN:
+            # Both decoders ignore what follows the end. One before the scan is a thumbnail's.
+            if data.rfind(_END_OF_IMAGE, at) < 0:
+                break
             is_one_run &= data[at + _SEGMENT.size] == components
             return jpeg if is_one_run or jpeg is None else jpeg._replace(height_at=None)
         if marker in _FRAMES:
