@@ -341,3 +341,13 @@ def test_a_declared_petabyte_is_refused_before_it_is_read(tmp_path):
         file.create_dataset("x", (10**15,), "u1", chunks=True)
     with pytest.raises(ValueError, match="1,000,000,000,000,000 bytes"):
         FileDataset(tmp_path)
+
+
+@pytest.mark.parametrize(("version", "is_safe"), [("2.9.1+cpu", False), ("2.10.0", True)])
+def test_a_torch_that_cannot_load_safely_is_named(tmp_path, monkeypatch, version, is_safe):
+    torch.save(torch.arange(3), tmp_path / "a.pt")
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert len(FileDataset(tmp_path / "a.pt")) == 3
+    assert any("upgrade to torch 2.10" in str(each.message) for each in caught) != is_safe

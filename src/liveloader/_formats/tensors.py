@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -19,9 +20,18 @@ from .column_types import BFLOAT16
 from .source import MAX_NESTING, Malformed, Source, too_deep
 
 _WITH_ROWS = (Tensor, list, tuple, Mapping)
+_SAFE_TORCH = "2.10"
+"""`torch.__version__` compares as a version, and not as text."""
 
 
 def read_pt(source: Source) -> Iterator[Chunk]:
+    if torch.__version__ < _SAFE_TORCH:
+        warnings.warn(
+            f"torch {torch.__version__} cannot load a .pt file safely: a crafted one can run code "
+            "in spite of weights_only=True (CVE-2026-24747). Read only files that you trust, or "
+            "upgrade to torch 2.10.",
+            stacklevel=1,
+        )
     stored = _is_stored_zip(source)
     content = _load(source, "cpu", mmap=stored)
     # Loaded onto the meta device, a storage tells where in the file it lies.
