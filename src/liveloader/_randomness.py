@@ -6,6 +6,7 @@ What `mix` gives is part of the stored format: a saved state relies on it to fin
 from __future__ import annotations
 
 import contextlib
+import pickle
 import random
 import threading
 from collections.abc import Iterator
@@ -47,6 +48,25 @@ def state_of(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+
+
+def frozen_state(generator: Any) -> bytes:
+    """A pickle of two values: what only seeding changes, or None; and the whole state.
+
+    Without the first, the second is the state of one of NumPy's bit generators.
+    """
+    if isinstance(generator, torch.Generator):
+        return pickle.dumps((generator.initial_seed(), generator.get_state().numpy().tobytes()))
+    state: Any
+    if isinstance(generator, random.Random):
+        *key, position = random.Random.getstate(generator)[1]
+        state = {"bit_generator": "MT19937", "state": {"key": key, "pos": position}}
+    elif isinstance(generator, np.random.RandomState):
+        state = generator.get_state(legacy=False)
+    else:
+        state = generator.bit_generator.state
+    is_pcg = str(state["bit_generator"]).startswith("PCG64")
+    return pickle.dumps((state["state"].get("inc") if is_pcg else None, state))
 
 
 def set_state(generator: Any, state: Any) -> None:

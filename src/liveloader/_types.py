@@ -153,6 +153,15 @@ class BadSample(NamedTuple):
     is_negative: bool = False
 
 
+class GeneratorUse(NamedTuple):
+    """A private generator that has changed in a worker process, with two of its `frozen_state`s."""
+
+    path: str
+    worker: int
+    start: bytes
+    later: bytes
+
+
 class Made(NamedTuple):
     """The result of a task."""
 
@@ -171,6 +180,7 @@ class Made(NamedTuple):
     """Their indices. With them, `batch` is a pair of the batch and its negatives."""
     copied: Any = None
     """The event that follows its copy to a device, if that has begun."""
+    generator_uses: Sequence[GeneratorUse] = ()
 
 
 class Shelf(Protocol):

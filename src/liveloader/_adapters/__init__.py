@@ -3,6 +3,7 @@
 from .chain import WORTH_LOADING
 from .containers import contents
 from .datasets import Recognition, recognise
+from .generators import private_generators, private_generators_kept
 from .keeping import Keeping
 from .opening import file_of, open_sample
 from .parts import part_finder
@@ -27,6 +28,8 @@ __all__ = [
     "objects_in",
     "open_sample",
     "part_finder",
+    "private_generators",
+    "private_generators_kept",
     "random_step_in",
     "reads_in_batches",
     "recognise",

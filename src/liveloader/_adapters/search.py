@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import types
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
 
 from torch.utils.data import Dataset
 
@@ -17,22 +17,35 @@ _LEAVES = (str, bytes, int, float, type, types.ModuleType, types.NoneType)
 _RESEEDERS = {"albumentations": "set_random_seed", "monai": "set_random_state"}
 _AUGMENTERS = ("torchvision.transforms", "timm.data", "albumentations", "kornia", "monai")
 _RANDOM_WORDS = ("Rand", "Jitter", "Aug", "Gauss", "Elastic", "JPEG")
+Reference: TypeAlias = tuple[str, Any, Any]
+"""A step in an attribute path, as a format and its argument; and the object that it leads to."""
 
 
 def objects_in(dataset: Any, enter: Callable[[Any], list[Any] | None]) -> Iterator[Any]:
     """Those within a few references, nearest first. `enter` may say what an object leads to."""
-    level, seen = [dataset], {id(dataset): dataset}
+
+    def follow(value: Any) -> list[Reference]:
+        inner = enter(value)
+        return references(value) if inner is None else [("", "", each) for each in inner]
+
+    return (value for _, value in named_objects_in({"": dataset}, follow))
+
+
+def named_objects_in(
+    roots: Mapping[str, Any], follow: Callable[[Any], list[Reference]]
+) -> Iterator[tuple[str, Any]]:
+    """The objects within a few references of `roots`, nearest first, with their attribute paths."""
+    level, seen = list(roots.items()), {id(root): root for root in roots.values()}
     for _ in range(_DEPTH):
         deeper = []
-        for value in level:
-            yield value
+        for path, value in level:
+            yield path, value
             if len(seen) > _MAX_OBJECTS:
                 continue
-            references = enter(value)
-            for reference in _references(value) if references is None else references:
-                if id(reference) not in seen and not issubclass(type(reference), _LEAVES):
-                    seen[id(reference)] = reference
-                    deeper.append(reference)
+            for form, name, inner in follow(value):
+                if id(inner) not in seen and not issubclass(type(inner), _LEAVES):
+                    seen[id(inner)] = inner
+                    deeper.append((path + form.format(name), inner))
         level = deeper
 
 
@@ -78,23 +91,32 @@ def tell_epoch(datasets: Iterable[Any], epoch: int) -> bool:
     return told
 
 
-def _references(value: Any) -> list[Any]:
+def references(value: Any) -> list[Reference]:
     """What `value` can call, found without running any of its code."""
     kind = type(value)
     if kind in (list, tuple):
-        return list(value[:_ITEMS])
+        return [("[{}]", place, item) for place, item in enumerate(value[:_ITEMS])]
     if issubclass(kind, dict):
-        return list(itertools.islice(dict.values(value), _ITEMS))
-    if kind is types.FunctionType:
-        named = [value.__globals__.get(name) for name in value.__code__.co_names]
-        cells = [cell for cell in value.__closure__ or () if cell != types.CellType()]
-        return [*named, *(cell.cell_contents for cell in cells)]
-    try:
-        references = list(object.__getattribute__(value, "__dict__").values())
-    except AttributeError:
-        references = []
-    if not str(kind.__module__).startswith(("torch", "numpy", "builtins")):
-        references += [
-            v for name, v in vars(kind).items() if name == "__getitem__" or name[0] != "_"
+        items = enumerate(itertools.islice(dict.items(value), _ITEMS))
+        return [
+            ("[{!r}]", key, item) if type(key) in (str, int) else ("[<key {}>]", place, item)
+            for place, (key, item) in items
         ]
-    return references
+    if kind is types.FunctionType:
+        code = value.__code__
+        named = [(".<global {}>", name, value.__globals__.get(name)) for name in code.co_names]
+        cells = zip(code.co_freevars, value.__closure__ or (), strict=True)
+        return named + [
+            (".<closure {}>", name, cell.cell_contents)
+            for name, cell in cells
+            if cell != types.CellType()
+        ]
+    try:
+        members = list(object.__getattribute__(value, "__dict__").items())
+    except AttributeError:
+        members = []
+    if not str(kind.__module__).startswith(("torch", "numpy", "builtins")):
+        members += [
+            (name, v) for name, v in vars(kind).items() if name == "__getitem__" or name[0] != "_"
+        ]
+    return [(".{}", name, member) for name, member in members]

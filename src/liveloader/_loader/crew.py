@@ -92,8 +92,8 @@ def choose_workers(loader: DataLoader[Any], route: Route) -> tuple[type[Workers]
 
 def start_crew(loader: DataLoader[Any], base_seed: int) -> Crew:
     """Workers for the dataset as it is now."""
-    courier = courier_to(loader._options.device)
-    pin = choose_pinning(loader.pin_memory, loader.pin_memory_device)
+    courier = courier_to(loader._options.device, loader.pin_memory)
+    pin = choose_pinning(loader.pin_memory, loader.pin_memory_device, loader.num_workers > 0)
     if courier is not None and courier.sends_ahead:
         pin = courier.send  # which pins as well
     recipe = recipe_of(loader)

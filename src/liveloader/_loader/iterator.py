@@ -74,6 +74,8 @@ class LoaderIterator(_BaseDataLoaderIter):
             if made.size or not made.bad_samples:
                 break
 
+        if made.generator_uses and not epoch.crew.persistent:
+            journal.repeats.record(made.generator_uses, epoch.progress.epoch)
         if epoch.crew.courier is not None:
             made = epoch.crew.courier.receive(made)
         self._earlier, self.step_size = (cursor, self._earlier[0]), step_size or made.size
@@ -131,6 +133,7 @@ class LoaderIterator(_BaseDataLoaderIter):
         progress, crew = self.epoch.progress, self.epoch.crew
         if has_ended := not (self.finished or crew.workers.closed):
             progress.end = progress.cursor
+            self._journal.repeats.finish(progress.epoch)
             for reference in self._elders:
                 if (elder := reference()) is not None:
                     elder.overtaken = True

@@ -10,6 +10,7 @@ from .._edits import Edits
 from .._maker import Route
 from .._messages import html_table, name_key
 from .._types import BadSample
+from .repeats import RepeatDetector
 
 _MAX_LISTED = 1000
 _MAX_PRINTED = 100
@@ -54,6 +55,7 @@ class Journal:
     bad_count: int = 0
     bad_samples: dict[str, BadSample] = field(default_factory=dict)
     shortfall: str = ""
+    repeats: RepeatDetector = field(default_factory=RepeatDetector)
 
     def record(self, bad_samples: Sequence[BadSample]) -> None:
         self.bad_count += len(bad_samples)

@@ -17,6 +17,7 @@ from .._types import FIRST_NEGATIVE, Made, Maker, OnError, Shelves, StreamTask, 
 from .buffers import BufferPool
 from .folding import Folding
 from .fused import FusedMaker, FusedReader
+from .generators import GeneratorReporter
 from .negatives import NegativeRecipe, WithNegatives
 from .reading import Reader, plain_reader
 from .samples import SampleMaker
@@ -69,7 +70,7 @@ class Recipe:
                     maker = self.prepare(buffers, watch).maker
             return maker(task)
 
-        return make
+        return GeneratorReporter(make, self.dataset, self.collate_fn)
 
     def datasets(self) -> list[Any]:
         return [self.dataset] if self.negatives is None else [self.dataset, self.negatives.source]

@@ -4,26 +4,31 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
+import inspect
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data._utils.pin_memory import pin_memory
 
+from .._tensors import converted, is_ordinary
 from .._types import Made
 
 
 class Courier:
     """`send` may run on any thread, and `receive` runs on the one that will use the batch."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, pins_objects: bool) -> None:
         self._backend = getattr(torch, device.type, None)
+        self._pins_objects = pins_objects
         self._stream: Any = None
         if hasattr(self._backend, "current_stream"):
             assert self._backend is not None
             if device.index is None:  # another thread's current device is not the caller's
                 device = torch.device(device.type, self._backend.current_device())
-            self._stream = self._backend.Stream(device=device)
+            self._stream = _side_stream(self._backend, device)
         self.device = device
 
     @property
@@ -34,14 +39,21 @@ class Courier:
         assert self._backend is not None
         # Without this a new thread would pin on device 0, and cost every rank a context there.
         with self._backend.device(self.device), self._backend.stream(self._stream):
-            batch = _mapped(made.batch, self._start_copy)
+            batch = _mapped(made.batch, self._send_leaf)
             return made._replace(batch=batch, copied=self._stream.record_event())
 
-    def _start_copy(self, leaf: Any) -> Any:
-        if type(leaf) is not Tensor or not leaf.is_cpu or leaf.layout != torch.strided:
-            return leaf
+    def _send_leaf(self, leaf: Any) -> Any:
+        if not _is_plain_memory(leaf):
+            return pin_memory(leaf, self.device.type) if self._pins_objects else leaf
+        return converted(leaf, self._start_copy) if leaf.is_cpu else leaf
+
+    def _start_copy(self, tensor: Tensor) -> Tensor:
+        # Pinning keeps the strides, and cannot write to an expanded tensor.
+        plain = tensor.as_subclass(Tensor) if type(tensor) is not Tensor else tensor
+        plain = plain.clone() if 0 in plain.stride() else plain
         # torch's pinned allocator keeps a block until the copies from it end, and ours would not.
-        return leaf.pin_memory().to(self.device, non_blocking=True)
+        moved = plain.pin_memory().to(self.device, non_blocking=True)
+        return moved if type(tensor) is Tensor else moved.as_subclass(type(tensor))
 
     def receive(self, made: Made) -> Made:
         stream = None
@@ -50,22 +62,56 @@ class Courier:
             stream.wait_event(made.copied)
 
         def arrive(leaf: Any) -> Any:
-            if stream is not None and type(leaf) is Tensor and leaf.device == self.device:
-                if leaf.layout == torch.strided:
-                    leaf.record_stream(stream)  # or the side stream could reuse it too soon
+            if not _can_move(leaf):
                 return leaf
-            return leaf.to(self.device)
+            if stream is not None and _is_plain_memory(leaf) and leaf.device == self.device:
+                leaf.record_stream(stream)  # or the side stream could reuse it too soon
+                return leaf
+            kind: Any = type(leaf)
+            is_quick = stream is not None and self._pins_objects and _takes_non_blocking(kind)
+            options: dict[str, Any] = {"non_blocking": True} if is_quick else {}
+            if isinstance(leaf, Tensor) and kind.to is Tensor.to:
+                return converted(leaf, lambda tensor: tensor.to(self.device, **options))
+            return leaf.to(self.device, **options)
 
         return made._replace(batch=_mapped(made.batch, arrive))
 
 
-def courier_to(device: torch.device | None) -> Courier | None:
-    return None if device is None or device.type == "cpu" else Courier(device)
+def courier_to(device: torch.device | None, pins_objects: bool) -> Courier | None:
+    """With `pins_objects`, what cannot be copied ahead is pinned as under `pin_memory=True`."""
+    return None if device is None or device.type == "cpu" else Courier(device, pins_objects)
+
+
+@functools.cache
+def _side_stream(backend: Any, device: torch.device) -> Any:
+    """One for the process, since torch's allocator reuses a block only on its own stream."""
+    return backend.Stream(device=device)
+
+
+def _can_move(value: Any) -> bool:
+    return callable(getattr(type(value), "to", None))
+
+
+def _is_plain_memory(value: Any) -> bool:
+    """Whether it is a tensor that one copy moves, and whose class has no say in that."""
+    if not isinstance(value, Tensor) or type(value).to is not Tensor.to or not is_ordinary(value):
+        return False
+    return value.layout == torch.strided and not (value.is_nested or value.is_quantized)
+
+
+@functools.cache
+def _takes_non_blocking(kind: Any) -> bool:
+    """Whether its `to` names the keyword, or takes any, as those that pass them on to torch do."""
+    try:
+        parameters = inspect.signature(kind.to).parameters.values()
+    except (TypeError, ValueError):
+        return kind.to is Tensor.to
+    return any(p.name == "non_blocking" or p.kind is p.VAR_KEYWORD for p in parameters)
 
 
 def _mapped(value: Any, move: Callable[[Any], Any]) -> Any:
-    """`value` with `move` applied to whatever has a `to` method. It is left as it was."""
-    if callable(getattr(type(value), "to", None)):
+    """`value` with `move` applied to all but the containers that have no `to` method."""
+    if _can_move(value):
         return move(value)
     if isinstance(value, Mapping):
         moved = copy.copy(value) if isinstance(value, MutableMapping) else {}
@@ -80,4 +126,4 @@ def _mapped(value: Any, move: Callable[[Any], Any]) -> Any:
     if isinstance(value, list | tuple):
         items = [_mapped(item, move) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return value
+    return move(value)

@@ -6,6 +6,7 @@ and the rest of the batch is pickled around them.
 
 from __future__ import annotations
 
+import copyreg
 import functools
 import io
 import math
@@ -20,6 +21,7 @@ from torch import Tensor
 from torch.utils.data._utils import collate
 
 from .._arrays import IN_NUMPY, is_dense
+from .._tensors import is_ordinary, reduced_around
 from .._types import Array, StreamTask, Task, listed
 from .channel import MAX_FILES
 from .segments import Lender, Segment, SegmentPool
@@ -55,12 +57,6 @@ def _rebuild(buffer: Any, dtype: str, shape: tuple[int, ...], strides: Any) -> T
     return torch.frombuffer(buffer, dtype=getattr(torch, dtype)).as_strided_(shape, strides)
 
 
-def _rebuild_subclass(plain: Tensor, kind: type[Tensor], attributes: dict[str, Any]) -> Tensor:
-    tensor = plain.as_subclass(kind)
-    vars(tensor).update(attributes)
-    return tensor
-
-
 class _Pickler(pickle.Pickler):
     """Gives dense tensors as buffers, and only the part of their storage that they cover."""
 
@@ -68,15 +64,16 @@ class _Pickler(pickle.Pickler):
         kind: Any = type(value)
         if kind is Tensor and is_dense(value) and not vars(value):
             return self._reduce_dense(value)
+        # Libraries register here what may cross between processes, as torch does for CUDA tensors.
+        reduce = ForkingPickler._extra_reducers.get(kind)  # type: ignore[attr-defined]
         if isinstance(value, Tensor) and value.is_cpu:
-            stock = kind.__reduce_ex__ is Tensor.__reduce_ex__ and is_dense(value)
-            if stock and kind.__torch_dispatch__ is Tensor.__torch_dispatch__:
-                return _rebuild_subclass, (value.as_subclass(Tensor), kind, vars(value))
+            if reduce is not None and kind.__module__.partition(".")[0] != "torch":
+                return reduce(value)
+            if is_ordinary(value) and is_dense(value) and kind not in copyreg.dispatch_table:
+                return reduced_around(value, value.as_subclass(Tensor)) or NotImplemented
             return NotImplemented
         if kind is np.ndarray and not value.flags.writeable:  # it would arrive read-only
             return value.copy(order="K").__reduce_ex__(5)
-        # Libraries register here what may cross between processes, as torch does for CUDA tensors.
-        reduce = ForkingPickler._extra_reducers.get(kind)  # type: ignore[attr-defined]
         return NotImplemented if reduce is None or kind is torch.TypedStorage else reduce(value)
 
     def _reduce_dense(self, tensor: Tensor) -> Any:

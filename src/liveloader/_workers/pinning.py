@@ -1,5 +1,9 @@
+"""Pinning batches, and keeping the threads that copy them to one core each."""
+
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import warnings
 from collections.abc import Callable
 
@@ -9,7 +13,20 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from .._types import Made
 
 
-def choose_pinning(wanted: bool, deprecated_device: str) -> Callable[[Made], Made] | None:
+def limit_intraop_threads() -> None:
+    """Have torch run this thread's operations on it alone, and leave every other thread as it is.
+
+    `torch.set_num_threads(1)` would also set the count of all threads that first use torch later.
+    """
+    torch.get_num_threads()  # a thread's first call sets its count, which would undo ours
+    # The symbol is looked up in the libraries that torch links to, where the platform does that.
+    with contextlib.suppress(AttributeError, OSError):
+        ctypes.PyDLL(torch._C.__file__).omp_set_num_threads(1)
+
+
+def choose_pinning(
+    wanted: bool, deprecated_device: str, has_workers: bool
+) -> Callable[[Made], Made] | None:
     """What pins a batch, on any thread. None, with torch's warnings, where torch would not pin."""
     if not wanted:
         return None
@@ -24,12 +41,12 @@ def choose_pinning(wanted: bool, deprecated_device: str) -> Callable[[Made], Mad
     if accelerator is None or accelerator.type == "mps":
         _warn("'pin_memory' argument is set as true but not supported on MPS: nothing is pinned.")
         return None
-    index = torch.accelerator.current_device_index()
+    # Without workers the caller's thread pins, and its current device is not ours to change.
+    index = torch.accelerator.current_device_index() if has_workers else None
 
     def pin(made: Made) -> Made:
         # A new thread starts on device 0, and pinning there would cost every rank a context on it.
-        before = torch.accelerator.current_device_index()
-        if before != index:
+        if index is not None and torch.accelerator.current_device_index() != index:
             torch.accelerator.set_device_index(index)
         return made._replace(batch=pin_memory(made.batch, accelerator.type))
 

@@ -15,6 +15,7 @@ from .._types import Made
 from .base import Job, TaskT, Workers, timeout_error
 from .child import Launch
 from .handle import Handle
+from .pinning import limit_intraop_threads
 
 _PULSE = 0.25
 """Seconds between checks for a dead worker whose connection some other process holds open."""
@@ -141,6 +142,7 @@ class _Crew:
         return bool(answered)
 
     def _pin_arrivals(self, pin: Callable[[Made], Made]) -> None:
+        limit_intraop_threads()
         while not self._stopping and self.death is None:
             for job, answer in self._poll(_PULSE):
                 outcome = self.handles[job.worker].unpack(answer)

@@ -11,6 +11,7 @@ from typing import Any
 from .._messages import name_keys
 from .._types import Bundler, Made, Maker
 from .base import Job, TaskT, Workers, timeout_error
+from .pinning import limit_intraop_threads
 
 _BUNDLE_SECONDS = 0.002
 """Handing the GIL over takes as long as a small batch does, so quick ones are made in bundles."""
@@ -83,6 +84,7 @@ class _Shop:
         self._bundler = maker if isinstance(maker, Bundler) else None
 
     def serve(self) -> None:
+        limit_intraop_threads()
         while (jobs := self.queue.get()) is not None:
             self._do([job for job in jobs if not job.done])
             jobs[0].ticket.release()

@@ -1,0 +1,56 @@
+"""Copying and moving tensors with their class, attributes and slots, which torch's methods drop."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+
+def has_python_state(tensor: Tensor) -> bool:
+    """Whether it has attributes, or its class provides for more than the numbers."""
+    return bool(vars(tensor)) or _declares_state(type(tensor))
+
+
+@functools.cache
+def _declares_state(kind: Any) -> bool:
+    own = (vars(base) for base in kind.__mro__ if base not in Tensor.__mro__)
+    return any(each.get("__slots__") or "__getstate__" in each for each in own)
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether its numbers are those of `as_subclass(Tensor)`, and it pickles as torch's own do."""
+    kind: Any = type(tensor)
+    is_wrapper = kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return kind.__reduce_ex__ is Tensor.__reduce_ex__ and not is_wrapper
+
+
+def reduced_around(tensor: Tensor, numbers: Tensor) -> tuple[Any, tuple[Any, ...]] | None:
+    """torch's reduction of an ordinary tensor with a class or a state, with other numbers in it.
+
+    None if it is not of the known form: a function and its arguments for the numbers, then the
+    class, then the state.
+    """
+    match tensor.__reduce_ex__(5):
+        case (rebuild, (_, kind, _, state)) if kind is type(tensor):
+            return rebuild, (_same, kind, (numbers,), state)
+    return None
+
+
+def _same(numbers: Tensor) -> Tensor:
+    return numbers
+
+
+def converted(tensor: Tensor, convert: Callable[[Tensor], Tensor], *, deep: bool = False) -> Tensor:
+    """`convert(tensor)`, with the state that pickling would keep. `deep` copies that too."""
+    if not (has_python_state(tensor) and is_ordinary(tensor)):
+        return convert(tensor)
+    numbers = convert(tensor.as_subclass(Tensor))
+    if (reduction := reduced_around(tensor, numbers)) is None:
+        return convert(tensor)
+    rebuild, (*arguments, state) = reduction
+    result: Tensor = rebuild(*arguments, copy.deepcopy(state) if deep else copy.copy(state))
+    return result
