@@ -5,7 +5,7 @@ from torch.utils.data import StackDataset
 from trainers import Record, labelled
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from liveloader import TransformersMixin
+from liveloader import DataLoader, TransformersMixin
 
 
 class LiveTrainer(TransformersMixin, Trainer):
@@ -27,8 +27,9 @@ def train(folder, actions=(), resume=None, count=40, mixed_in=True, loader_optio
 
     class Acting(TrainerCallback):
         def on_epoch_begin(self, args, state, control, train_dataloader, **unused):
+            is_ours = isinstance(train_dataloader, DataLoader)
             model.epoch = (
-                train_dataloader._runtime.timeline.next_epoch if mixed_in else int(state.epoch)
+                train_dataloader._runtime.timeline.next_epoch if is_ours else int(state.epoch)
             )
 
         def on_step_end(self, args, state, control, train_dataloader, **unused):

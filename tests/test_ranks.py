@@ -208,6 +208,7 @@ def test_two_processes_over_gloo(tmp_path):
         import os, warnings, pytest, torch
         import torch.distributed as dist
         from torch.utils.data import TensorDataset, WeightedRandomSampler
+        from torch.utils.data.datapipes.iter import IterableWrapper
         from helpers import assert_same
         from liveloader import DataLoader
 
@@ -288,6 +289,14 @@ def test_two_processes_over_gloo(tmp_path):
         loader.batch_size = 3 + rank
         with pytest.raises(RuntimeError, match="differ in batch_size"):
             loader.sync()
+
+        for workers in (0, 2):
+            pipe = IterableWrapper(range(20)).shuffle().sharding_filter()
+            delivered = []
+            for kind in (DataLoader, torch.utils.data.DataLoader):
+                torch.manual_seed(rank)
+                delivered.append([x.item() for x in kind(pipe, num_workers=workers)])
+            assert delivered[0] == delivered[1] and len(delivered[0]) == 10
         dist.destroy_process_group()
         print("done")
     """

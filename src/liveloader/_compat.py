@@ -22,7 +22,7 @@ KNOWN_VERSIONS = {
     "torch_geometric": ("0", 3),
     "torch_xla": ("2.6", 3),
     "torchdata": ("0", 1),
-    "transformers": ("5.25", 6),
+    "transformers": ("5.3", 6),
 }
 """For each package: the oldest version that works, and the first major one that we do not know."""
 

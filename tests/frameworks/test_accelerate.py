@@ -1,8 +1,10 @@
 """`upgrade` after `prepare`, and the Transformers Trainer, which is built on that."""
 
+import accelerate
 import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate.state import GradientState
 from helpers import Stream, TorchLoader, flat, items, numbers, rows, run_ranks
 from hugging import train
 from opacus.data_loader import DPDataLoader
@@ -87,6 +89,62 @@ def test_others_who_replace_our_loader_are_announced():
         accelerator.skip_first_batches(loader, 1)
     with pytest.raises(CannotClone, match="skip_first_batches"):
         upgrade(accelerator.skip_first_batches(accelerator.prepare(TorchLoader(numbers(4))), 1))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda patch: patch.setattr(accelerate, "__version__", "2.0.0"), "this is 2.0.0"),
+        (lambda patch: patch.delattr(GradientState, "_remove_dataloader"), "no _remove_dataloader"),
+    ],
+)
+def test_an_unknown_accelerate_keeps_its_own_loader(monkeypatch, change, message):
+    loader = Accelerator(cpu=True).prepare(TorchLoader(numbers(4), 2))
+    change(monkeypatch)
+    with pytest.warns(UserWarning, match=message) as caught:
+        assert upgrade(loader) is upgrade(loader) is loader
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("library", "version", "message"),
+    [
+        ("transformers", "6.0.0", "this is 6.0.0"),
+        ("transformers", "4.57.1", "from 5.3"),
+        ("accelerate", "2.1.0", "this is 2.1.0"),
+    ],
+)
+def test_an_unknown_trainer_runs_as_without_the_mixin(
+    tmp_path, monkeypatch, library, version, message
+):
+    plain = train(tmp_path, mixed_in=False)
+    monkeypatch.setattr(f"{library}.__version__", version)
+    with pytest.warns(UserWarning, match=message):
+        assert train(tmp_path).batches == plain.batches
+    assert train(tmp_path, resume=3).rows() == plain.rows()[12:]
+    assert not list(tmp_path.glob("*/liveloader_state.pt"))
+
+
+def test_tensor_parallel_processes_count_as_one(tmp_path):
+    script = """
+        from accelerate import Accelerator
+        from accelerate.data_loader import prepare_data_loader
+        from torch.distributed.device_mesh import init_device_mesh
+        from helpers import TorchLoader, items, numbers
+        from liveloader import upgrade
+
+        accelerator = Accelerator(cpu=True)
+        mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
+        theirs = prepare_data_loader(TorchLoader(numbers(10), 4), torch_device_mesh=mesh)
+
+        def run(loader):
+            gathered = [accelerator.gather_for_metrics(x).tolist() for (x,) in loader]
+            return loader.total_batch_size, items(loader), gathered
+
+        assert run(upgrade(theirs)) == run(upgrade(theirs, distributed=True)) == run(theirs)
+        assert items(theirs) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
+    """
+    run_ranks(tmp_path, script)
 
 
 def test_two_processes(tmp_path):

@@ -165,6 +165,11 @@ def test_timm():
     twin = clone(loader, batch_size=4)
     assert (type(twin), sizes(twin), sizes(twin)) == (type(loader), [4, 4, 2], [4, 4, 2])
     assert flat(iterator) == list(range(2, 10))
+    for workers in (0, 1):
+        twin = clone(
+            clone(MultiEpochsDataLoader(numbers(10), 2), num_workers=workers), batch_size=5
+        )
+        assert (sizes(twin), flat(twin)) == ([5, 5], list(range(10)))
 
     images = [(np.full((3, 4, 4), i, np.uint8), i) for i in range(6)]
     inner = TorchLoader(images, 2, collate_fn=fast_collate)
@@ -172,6 +177,16 @@ def test_timm():
     twin = clone(prefetcher, batch_size=4)
     assert (type(twin), sizes(twin), sizes(prefetcher)) == (PrefetchLoader, [4, 2], [2, 2, 2])
     assert rows(twin) == rows(prefetcher)
+
+
+def test_an_unknown_version_warns_and_a_missing_name_is_refused(monkeypatch):
+    loader = StatefulDataLoader(numbers(10), 2)
+    monkeypatch.setattr("torchdata.__version__", "1.0")
+    with pytest.warns(UserWarning, match="torchdata before 1, and this is 1.0"):
+        assert sizes(clone(loader, batch_size=5)) == [5, 5]
+    del loader._initial_iter_for_state_dict
+    with pytest.raises(CannotClone, match="has no _initial_iter_for_state_dict"):
+        clone(loader)
 
 
 @pytest.mark.parametrize("kind", [monai_data.DataLoader, monai_data.ThreadDataLoader])

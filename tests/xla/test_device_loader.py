@@ -381,3 +381,12 @@ def test_an_epoch_that_cannot_begin_raises_in_the_training_loop(on_device):
         assert release.is_alive()
     finally:
         release.cancel()
+
+
+def test_an_unknown_xla_warns_and_still_gets_its_batches(on_device, monkeypatch):
+    monkeypatch.setattr(torch_xla, "__version__", "3.0.0")
+    loader = DataLoader(numbers(6), 2)
+    with pytest.warns(UserWarning, match="this is 3.0.0") as caught:
+        assert [x.tolist() for (x,) in on_device(loader)] == [[0, 1], [2, 3], [4, 5]]
+        assert loader.state_dict()["finished"]
+    assert len(caught) == 1

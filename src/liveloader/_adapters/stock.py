@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 
 from torch.nn.modules import module as modules
 
+from .._compat import can_use
+
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_GLOBAL_HOOKS = ("_global_forward_hooks", "_global_forward_pre_hooks")
 _LIBRARIES = ("torch.", "torchvision.", "timm.data.", "liveloader.")
 V1, V2 = "torchvision.transforms.transforms", "torchvision.transforms.v2"
 TORCH_DATASETS = "torch.utils.data.dataset"
@@ -44,7 +47,9 @@ def stock_name(step: Any) -> str:
         base = next((b for b in kind.__mro__ if str(b.__module__).startswith("torchvision.")), None)
         raise Unrecognised(f"a subclass of {base.__name__}" if base else "your own code")
     attributes = getattr(step, "__dict__", {})
-    if any(attributes.get(hooks) or getattr(modules, f"_global{hooks}") for hooks in _HOOKS):
+    if not can_use("torch", modules, *_GLOBAL_HOOKS, otherwise="Transforms run as written."):
+        raise Unrecognised("this version of torch does not show whether it has hooks")
+    if any(map(attributes.get, _HOOKS)) or any(getattr(modules, name) for name in _GLOBAL_HOOKS):
         raise Unrecognised("it has hooks")
     for name in ("__call__", "forward", "transform", "make_params", "get_params"):
         method = getattr(kind, name, None)

@@ -6,12 +6,14 @@ import contextlib
 import copy
 import inspect
 import types
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import IterableDataset
 
+from .._compat import KNOWN_VERSIONS, can_use, missing_name
 from .._loader import DataLoader
 from .._plan import SIZE_NAME
 from .errors import CannotClone, full_name, lineage, overriders
@@ -31,6 +33,7 @@ _NEED_WORKERS = {
     "multiprocessing_context": None,
 }
 
+_MULTI_EPOCHS = "timm.data.loader.MultiEpochsDataLoader"
 _RUNNING_STATE: dict[str, dict[str, Any]] = {
     full_name(TorchLoader): {"_iterator": None, "_IterableDataset_len_called": None},
     full_name(DataLoader): {},
@@ -38,7 +41,7 @@ _RUNNING_STATE: dict[str, dict[str, Any]] = {
     "torch_geometric.loader.node_loader.NodeLoader": {},
     "torch_geometric.loader.link_loader.LinkLoader": {},
     "monai.data.thread_buffer.ThreadDataLoader": {},
-    "timm.data.loader.MultiEpochsDataLoader": {"iterator": None},
+    _MULTI_EPOCHS: {"iterator": None},
     "torchdata.stateful_dataloader.stateful_dataloader.StatefulDataLoader": {
         "next_iter_state": None,
         "_initial_iter_for_state_dict": False,
@@ -84,7 +87,9 @@ def clone(loader: Loader, **changes: Any) -> Loader:
             raise CannotClone(f"A {kind.__name__} cannot be cloned: {_REFUSED[full_name(kind)]}")
     name = full_name(type(loader))
     if name in _WRAPPERS:
-        return _WRAPPERS[name](loader, changes)  # type: ignore[no-any-return]
+        copy_wrapper, names = _WRAPPERS[name]
+        _check_known(loader, name, *names)
+        return copy_wrapper(loader, changes)  # type: ignore[no-any-return]
     unknown = [kind for kind in overriders(loader) if full_name(kind) not in _RUNNING_STATE]
     if unknown or not issubclass(type(loader), TorchLoader):
         why = f"{unknown[0].__name__} iterates in its own way" if unknown else "it is no DataLoader"
@@ -93,6 +98,35 @@ def clone(loader: Loader, **changes: Any) -> Loader:
             "state. Say how with liveloader.register_loader(cls, fn), or clone the loader in it."
         )
     return _patched_copy(loader, changes, Copier(loader.dataset))  # type: ignore[attr-defined, no-any-return]
+
+
+def _check_known(loader: Any, class_name: str, *names: str) -> None:
+    """Refuse if a library's loader lacks attributes that we patch, and warn of a new version."""
+    package = class_name.partition(".")[0]
+    if why := missing_name(package, loader, *names):
+        raise CannotClone(
+            f"A {type(loader).__name__} cannot be cloned: {why}. Construct a new one, or say how "
+            "with liveloader.register_loader(cls, fn)."
+        )
+    if package in KNOWN_VERSIONS:
+        can_use(package, loader, otherwise="A clone may share running state with its original.")
+
+
+class _LazyIterator:
+    """torch's iterator over a loader, which is made at the first `next`."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = weakref.ref(loader)  # a cycle would keep its workers alive
+        self._iterator: Iterator[Any] | None = None
+
+    def __iter__(self) -> _LazyIterator:
+        return self
+
+    def __next__(self) -> Any:
+        if self._iterator is None:
+            loader: Any = self._loader()
+            self._iterator = TorchLoader.__iter__(loader)
+        return next(self._iterator)
 
 
 def _patched_copy(loader: Any, changes: dict[str, Any], copier: Copier) -> Any:
@@ -128,7 +162,11 @@ def _patched_copy(loader: Any, changes: dict[str, Any], copier: Copier) -> Any:
     if "dataset" in changes:
         attributes["dataset"] = model.dataset
     for name in lineage(loader):
-        attributes.update(_RUNNING_STATE.get(name, {}))
+        if name in _RUNNING_STATE:
+            _check_known(loader, name, *_RUNNING_STATE[name])
+            attributes.update(_RUNNING_STATE[name])
+        if name == _MULTI_EPOCHS and loader.iterator is not None:
+            attributes["iterator"] = _LazyIterator(twin)  # older timm makes it in __init__ only
     vars(twin).update({name: _rebound(v, loader, twin) for name, v in attributes.items()})
     if ours:
         _start_ours(twin, loader, changes)
@@ -240,8 +278,10 @@ def _clone_prepared(wrapper: Any, changes: dict[str, Any]) -> Any:
     return twin
 
 
-_WRAPPERS: dict[str, Callable[[Any, dict[str, Any]], Any]] = {
-    "timm.data.loader.PrefetchLoader": _clone_prefetcher,
-    "accelerate.data_loader.DataLoaderShard": _clone_prepared,
-    "accelerate.data_loader.DataLoaderDispatcher": _clone_prepared,
+_PREPARED = _clone_prepared, ("base_dataloader", "_drop_last")
+_WRAPPERS: dict[str, tuple[Callable[[Any, dict[str, Any]], Any], tuple[str, ...]]] = {
+    "timm.data.loader.PrefetchLoader": (_clone_prefetcher, ("loader",)),
+    "accelerate.data_loader.DataLoaderShard": _PREPARED,
+    "accelerate.data_loader.DataLoaderDispatcher": _PREPARED,
 }
+"""How to copy each class of wrapper, and the attributes that this relies on."""

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
 from torch.utils.data import BatchSampler, RandomSampler
 
+from .._compat import can_use
 from .._loader import DataLoader, Traced
 from .copying import OUR_OPTIONS, clone, torch_arguments
 from .errors import CannotClone, full_name
-from .samplers import SHARD
+from .samplers import SHARD, given_length
 
 PREPARED = "accelerate.data_loader.DataLoaderShard", "accelerate.data_loader.DataLoaderDispatcher"
+ON_XLA = "accelerate.data_loader.MpDeviceLoaderWrapper"
 _SEEDABLE = "accelerate.data_loader.SeedableRandomSampler"
 _STREAM_SHARD = "accelerate.data_loader.IterableDatasetShard"
 
@@ -26,6 +29,9 @@ class PreparedLoader(DataLoader[Any]):
     _owns_options = True
     _pads_at_end = True  # gather_for_metrics cuts the padding off the end of all ranks' rows
     _processes: int
+    """How many different batches a step has, which under tensor parallelism is not one each."""
+    _is_alone: bool
+    _ends_xla_steps = False
     _synchronized: tuple[list[str], Any]
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
@@ -37,7 +43,7 @@ class PreparedLoader(DataLoader[Any]):
         iterator, state, signals = self._get_iterator(), GradientState(), _Signals()
         state._add_dataloader(signals)
         try:
-            for batch in iterator:
+            for batch in _in_xla_steps(iterator) if self._ends_xla_steps else iterator:
                 signals.end_of_dataloader = not iterator.epoch.engine.has_more()
                 if signals.end_of_dataloader:
                     signals.remainder = self._remainder(iterator.step_size)
@@ -47,8 +53,8 @@ class PreparedLoader(DataLoader[Any]):
 
     def _remainder(self, step_size: int) -> int:
         """The real rows in a padded last step of all processes, or 0. -1 stands for unknown."""
-        if self._options.distributed or self._processes == 1:
-            may_pad = self._processes > 1 or self._options.pad_last
+        if self._options.distributed or self._is_alone:
+            may_pad = not self._is_alone or self._options.pad_last
             return step_size % self.total_batch_size if may_pad else 0
         with contextlib.suppress(TypeError):  # no length, or batches of any size
             if not self._groups.drop_last:
@@ -86,7 +92,36 @@ class _Signals:
     remainder = -1
 
 
+def _in_xla_steps(batches: Iterator[Any]) -> Iterator[Any]:
+    """XLA runs its graph when told that a step has ended, which is its loader's job."""
+    sync = importlib.import_module("torch_xla").sync
+    for batch in batches:
+        sync()
+        yield batch
+    sync()
+
+
+def _is_known(wrapper: Any) -> bool:
+    from accelerate.state import GradientState
+
+    plain = (
+        "upgrade() returns Accelerate's loader as it is, without liveloader's options and edits."
+    )
+    on_xla = full_name(type(wrapper)) == ON_XLA
+    names = ("dataloader.base_dataloader", "_rng_types") if on_xla else ("base_dataloader",)
+    return can_use("accelerate", wrapper, *names, otherwise=plain) and can_use(
+        "accelerate", GradientState, "_add_dataloader", "_remove_dataloader", otherwise=plain
+    )
+
+
 def upgrade_prepared(wrapper: Any, options: dict[str, Any]) -> DataLoader[Any]:
+    from accelerate.state import PartialState
+
+    if not _is_known(wrapper):
+        return wrapper  # type: ignore[no-any-return]
+    outer = wrapper
+    if on_xla := full_name(type(outer)) == ON_XLA:
+        wrapper = outer.dataloader
     ours = {name: options.pop(name) for name in OUR_OPTIONS if name in options}
     timeout = wrapper.base_dataloader.timeout
     origin = timeout.origin if isinstance(timeout, Traced) else None
@@ -96,17 +131,18 @@ def upgrade_prepared(wrapper: Any, options: dict[str, Any]) -> DataLoader[Any]:
     arguments = {**torch_arguments(source.base_dataloader), **ours}
     arguments["timeout"] = arguments["timeout"] + 0  # a plain number, which lets go of the origin
     if arguments.get("device") is None:
-        arguments["device"] = _device_of(wrapper)
-    processes = _take_over_sharding(source, arguments)
+        arguments["device"] = _device_of(outer)
+    shard = _take_over_sharding(source, arguments)
     if arguments.get("seed") is not None:
         _unseed(arguments)
 
     loader = PreparedLoader(**arguments)
     generator = getattr(source, "synchronized_generator", None)
-    loader._processes, loader._synchronized = (
-        processes,
-        (vars(source).get("rng_types") or [], generator),
-    )
+    rng_types = outer._rng_types if on_xla else vars(source).get("rng_types")
+    loader._synchronized, loader._ends_xla_steps = (rng_types or [], generator), on_xla
+    loader._processes, loader._is_alone = shard[1], PartialState().num_processes == 1
+    if shard[1] != PartialState().num_processes:
+        loader._data_parallel_rank = shard
     if origin is not None:
         loader._start_afresh(*origin._runtime.inheritance())
         if origin._runtime.timeline.is_restored:
@@ -121,8 +157,11 @@ def _device_of(wrapper: Any) -> Any:
     return wrapper.state.device if full_name(type(wrapper)) == PREPARED[1] else wrapper.device
 
 
-def _take_over_sharding(wrapper: Any, arguments: dict[str, Any]) -> int:
-    """Put `distributed=` in the place of Accelerate's shard, where it can be. Gives the ranks."""
+def _take_over_sharding(wrapper: Any, arguments: dict[str, Any]) -> tuple[int, int]:
+    """Put `distributed=` in the place of Accelerate's shard, where it can be.
+
+    Returns this process's shard, and the number of shards.
+    """
     from accelerate.state import PartialState
 
     is_skipping = full_name(type(arguments.get("batch_sampler"))).endswith(".SkipBatchSampler")
@@ -131,8 +170,7 @@ def _take_over_sharding(wrapper: Any, arguments: dict[str, Any]) -> int:
             "A loader from skip_first_batches cannot be upgraded. Upgrade the prepared one, and "
             "resume it with load_state_dict()."
         )
-    processes = PartialState().num_processes
-    if full_name(type(wrapper)) == PREPARED[1] and processes > 1:
+    if full_name(type(wrapper)) == PREPARED[1] and PartialState().num_processes > 1:
         raise CannotClone(
             "This loader cannot be upgraded, because Accelerate has one process read for all. "
             "Pass DataLoaderConfiguration(dispatch_batches=False) to the Accelerator."
@@ -141,7 +179,11 @@ def _take_over_sharding(wrapper: Any, arguments: dict[str, Any]) -> int:
     if type(shard) is BatchSampler:
         _unwrap(arguments, shard, shard.batch_size)
     if full_name(type(shard)) != SHARD:
-        return int(getattr(arguments["dataset"], "num_processes", processes))
+        # Without batching, the shard is the sampler. Under pure tensor parallelism there is none.
+        for each in (arguments.get("sampler"), arguments["dataset"]):
+            if full_name(type(each)) in (SHARD, _STREAM_SHARD):
+                return each.process_index, each.num_processes  # type: ignore[union-attr]
+        return 0, 1
 
     groups, rank = shard.batch_sampler, (shard.process_index, shard.num_processes)
     is_the_group = dist.is_initialized() and rank == (dist.get_rank(), dist.get_world_size())
@@ -150,7 +192,7 @@ def _take_over_sharding(wrapper: Any, arguments: dict[str, Any]) -> int:
         size = groups.batch_size // (shard.num_processes if shard.split_batches else 1)
         _unwrap(arguments, groups, size)
         arguments["distributed"] = arguments.get("distributed") or True
-    return int(shard.num_processes)
+    return rank
 
 
 def _unwrap(arguments: dict[str, Any], groups: BatchSampler, size: int) -> None:
@@ -162,5 +204,5 @@ def _unseed(arguments: dict[str, Any]) -> None:
     """Accelerate's seeded shuffle gives way to `seed=`."""
     sampler: Any = arguments.get("sampler")
     if full_name(type(sampler)) == _SEEDABLE:
-        settings = sampler.data_source, sampler.replacement, sampler._num_samples
+        settings = sampler.data_source, sampler.replacement, given_length(sampler)
         arguments["sampler"] = RandomSampler(*settings)

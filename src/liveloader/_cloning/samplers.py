@@ -161,4 +161,10 @@ def _sampler(sampler: Any, changes: Mapping[str, Any], generator: Any, copier: C
 
 
 def _is_permutation(sampler: Any) -> bool:
-    return not sampler.replacement and sampler._num_samples is None
+    return not sampler.replacement and given_length(sampler) is None
+
+
+def given_length(sampler: Any) -> int | None:
+    """The `num_samples` that a random sampler was given. Failing that, the one that it has."""
+    length: int | None = getattr(sampler, "_num_samples", len(sampler))
+    return length

@@ -5,7 +5,7 @@ from typing import Any
 from .._loader import DataLoader
 from .copying import OUR_OPTIONS, TorchLoader, clone, torch_arguments
 from .errors import CannotClone, full_name, lineage, overriders
-from .prepared import PREPARED, upgrade_prepared
+from .prepared import ON_XLA, PREPARED, upgrade_prepared
 
 
 def upgrade(loader: Any, **options: Any) -> DataLoader[Any]:
@@ -17,7 +17,7 @@ def upgrade(loader: Any, **options: Any) -> DataLoader[Any]:
     Raises:
         CannotClone: If its class has its own way of iterating, which our engine would bypass.
     """
-    if full_name(type(loader)) in PREPARED:
+    if full_name(type(loader)) in (*PREPARED, ON_XLA):
         return upgrade_prepared(loader, options)
     if isinstance(loader, DataLoader):
         return clone(loader, **{"edits": loader._options.edits, **options})

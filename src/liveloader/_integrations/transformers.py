@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .._cloning import upgrade
+from .._compat import can_use, is_older
 from .._loader import DataLoader
 
 if TYPE_CHECKING:
@@ -18,6 +21,25 @@ else:
     Trainer = object
 
 _STATE_FILE = "liveloader_state.pt"
+_OVERRIDDEN = (
+    "_init_training_state",
+    "_run_epoch",
+    "_save_rng_state",
+    "get_batch_samples",
+    "set_initial_training_values",
+)
+
+
+def _if_live(method: Callable[..., Any]) -> Callable[..., Any]:
+    """On a version that we do not know, the Trainer's own method runs in its place."""
+
+    @functools.wraps(method)
+    def guarded(self: TransformersMixin, *args: Any, **kwargs: Any) -> Any:
+        if self._is_live:
+            return method(self, *args, **kwargs)
+        return getattr(super(TransformersMixin, self), method.__name__)(*args, **kwargs)
+
+    return guarded
 
 
 class TransformersMixin(Trainer):  # type: ignore[misc]
@@ -33,31 +55,38 @@ class TransformersMixin(Trainer):  # type: ignore[misc]
     def __init__(
         self, *args: Any, loader_options: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> None:
-        if not hasattr(super(), "get_resumed_dataloader"):
+        if not hasattr(super(), "get_train_dataloader"):
             raise TypeError(
-                "TransformersMixin goes before a Trainer that has get_resumed_dataloader, as in "
-                "class MyTrainer(TransformersMixin, Trainer). Check the order of the bases, and "
-                "upgrade transformers."
+                "TransformersMixin goes before a Trainer, as in "
+                "class MyTrainer(TransformersMixin, Trainer). Check the order of the bases."
             )
+        plain = "The Trainer runs on torch's loader, and ignores loader_options."
+        later = () if is_older("transformers", "5.25") else ("get_resumed_dataloader",)
+        self._is_live = can_use("transformers", super(), *_OVERRIDDEN, *later, otherwise=plain)
         self.loader_options = dict(loader_options or {})
         self.train_loader: DataLoader[Any] | None = None
         self._loader_source: Any = None
         super().__init__(*args, **kwargs)
 
+    @_if_live
     def get_train_dataloader(self) -> DataLoader[Any]:
         options = dict(self.loader_options)
         if self.train_loader is not None and self._loader_source is self.train_dataset:
             options.setdefault("edits", self.train_loader.edits)
-        self.train_loader = upgrade(super().get_train_dataloader(), **options)
+        loader = upgrade(super().get_train_dataloader(), **options)
+        self._is_live = isinstance(loader, DataLoader)  # it is not, on an unknown Accelerate
+        self.train_loader = loader if self._is_live else None
         self._loader_source = self.train_dataset
-        return self.train_loader
+        return loader
 
+    @_if_live
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         self._running_loader, self._planned_batches = dataloader, _length(dataloader)
         self._resumed: tuple[Any, int] = None, 0
         """A loaded epoch, and the steps that it lacks for having begun with other batches."""
         return super().set_initial_training_values(args, dataloader)
 
+    @_if_live
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         """The Trainer counts the steps of an epoch once, before it trains."""
         planned, now = self._planned_batches, _length(self._running_loader)
@@ -78,6 +107,7 @@ class TransformersMixin(Trainer):  # type: ignore[misc]
             )
         return super().get_batch_samples(*args, **kwargs)
 
+    @_if_live
     def _save_rng_state(self, output_dir: str) -> None:
         """Every process calls this for every checkpoint that can be resumed."""
         super()._save_rng_state(output_dir)
@@ -91,6 +121,7 @@ class TransformersMixin(Trainer):  # type: ignore[misc]
         is_own = rank and not _is_shared(self._running_loader)
         return Path(folder, f"{rank}_{_STATE_FILE}" if is_own else _STATE_FILE)
 
+    @_if_live
     def _init_training_state(
         self, max_steps: int, steps: int, epochs: int, checkpoint: str | None, trial: Any
     ) -> tuple[int, int]:
@@ -111,6 +142,25 @@ class TransformersMixin(Trainer):  # type: ignore[misc]
         done = max(0, timeline.restored.cursor.batches + self._resumed[1])
         return timeline.next_epoch, done - done % self.args.gradient_accumulation_steps
 
+    @_if_live
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> Any:
+        """Before 5.25 the Trainer has no `get_resumed_dataloader`, and calls Accelerate itself."""
+        if hasattr(super(), "get_resumed_dataloader"):
+            return super()._run_epoch(*args, **kwargs)
+        module: Any = sys.modules["transformers.trainer"]
+        stock = module.skip_first_batches
+
+        def skip(loader: Any, count: int) -> Any:
+            is_ours = loader is self._running_loader
+            return (self.get_resumed_dataloader if is_ours else stock)(loader, count)
+
+        module.skip_first_batches = skip
+        try:
+            return super()._run_epoch(*args, **kwargs)
+        finally:
+            module.skip_first_batches = stock
+
+    @_if_live
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if dataloader._runtime.timeline.is_restored:
             return dataloader
@@ -119,7 +169,10 @@ class TransformersMixin(Trainer):  # type: ignore[misc]
                 f"The checkpoint has no {_STATE_FILE}, so torch's loader finishes this epoch.",
                 stacklevel=1,
             )
-        return super().get_resumed_dataloader(super().get_train_dataloader(), num_batches)
+        from accelerate import skip_first_batches
+
+        resume = getattr(super(), "get_resumed_dataloader", skip_first_batches)
+        return resume(super().get_train_dataloader(), num_batches)
 
 
 def _is_stream(loader: Any) -> bool:

@@ -8,7 +8,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import IterDataPipe, MapDataPipe, dataloader, graph_settings
+from torch.utils.data import IterDataPipe, MapDataPipe, get_worker_info, graph_settings
+
+from .._plan import draw_seed
+from .groups import all_gather, whole_world
 
 Init = Callable[[int], None]
 
@@ -20,24 +23,34 @@ def is_shuffled_by_seed(dataset: Any) -> bool:
 def shared_seed(dataset: Any, generator: torch.Generator | None) -> int | None:
     if not is_shuffled_by_seed(dataset):
         return None
-    group = (
-        dist.new_group(backend="gloo") if dist.is_available() and dist.is_initialized() else None
-    )
-    try:
-        return int(dataloader._share_dist_seed(generator, group))
-    finally:
-        if group is not None:
-            dist.destroy_process_group(group)
+    seed = draw_seed(generator)
+    return int(all_gather(whole_world(), seed)[0]) if _has_group() else seed
+
+
+def _has_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def _own_shard() -> tuple[int, int]:
+    """The number of ranks, and this one."""
+    return (dist.get_world_size(), dist.get_rank()) if _has_group() else (1, 0)
 
 
 def shard_in_place(dataset: Any) -> None:
     """For a loader without workers."""
     if isinstance(dataset, IterDataPipe | MapDataPipe):
-        graph_settings.apply_sharding(dataset, *dataloader._get_distributed_settings())
+        graph_settings.apply_sharding(dataset, *_own_shard())
 
 
 def sharding_init(dataset: Any, worker_init_fn: Init | None) -> Init | None:
     if not isinstance(dataset, IterDataPipe | MapDataPipe):
         return worker_init_fn
-    settings = dataloader._get_distributed_settings()
-    return functools.partial(dataloader._sharding_worker_init_fn, worker_init_fn, *settings)
+    return functools.partial(_shard_in_worker, worker_init_fn, *_own_shard())
+
+
+def _shard_in_worker(then: Init | None, ranks: int, rank: int, worker: int) -> None:
+    """Consecutive samples go to consecutive ranks, as in torch, so that ranks get equal counts."""
+    info: Any = get_worker_info()
+    graph_settings.apply_sharding(info.dataset, ranks * info.num_workers, worker * ranks + rank)
+    if then is not None:
+        then(worker)

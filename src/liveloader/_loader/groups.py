@@ -35,6 +35,10 @@ class Group:
         return self.ranks.index(dist.get_rank())
 
 
+def whole_world() -> Group:
+    return Group(tuple(range(dist.get_world_size())), dist.group.WORLD)
+
+
 def as_group(given: Any) -> Group | None:
     """The `Group` for a `ProcessGroup` or a `DeviceMesh`. None for anything else."""
     if isinstance(given, Group):

@@ -15,7 +15,7 @@ from .._adapters import file_of
 from .._arrays import numbers_of
 from .._messages import name_key
 from .._plan import NOT_RANDOM, Rank, is_weighted, nested_samplers
-from .groups import Group, all_gather, seed_across_groups
+from .groups import Group, all_gather, seed_across_groups, whole_world
 
 if TYPE_CHECKING:
     from .loader import DataLoader
@@ -64,9 +64,7 @@ def _group_of(loader: DataLoader[Any]) -> Group:
             "first, or pass distributed=(rank, world_size)."
         )
     given = loader._options.distributed
-    if isinstance(given, Group):
-        return given
-    return Group(tuple(range(dist.get_world_size())), dist.group.WORLD)
+    return given if isinstance(given, Group) else whole_world()
 
 
 def _sampler(loader: DataLoader[Any]) -> Any:

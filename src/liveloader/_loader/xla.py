@@ -8,12 +8,29 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from .._compat import can_use
+
+_PLAIN = (
+    "Behind MpDeviceLoader, a loader's error may end the epoch unseen, and state_dict() will not "
+    "warn of batches that were read ahead: use state_dict(after=info)."
+)
+
 
 def _current_reader() -> Any:
     """The `ParallelLoader` whose thread this is, or None."""
     owner = getattr(getattr(threading.current_thread(), "_target", None), "__self__", None)
     is_xla = any(kind.__module__.startswith("torch_xla.") for kind in type(owner).__mro__)
-    return owner if is_xla and hasattr(owner, "_exception_queue") else None
+    return owner if is_xla and _is_known(owner) else None
+
+
+def _is_known(reader: Any) -> bool:
+    names = "_exception_queue.put", "_queues.values", "_threads", "close"
+    return can_use("torch_xla", reader, *names, otherwise=_PLAIN) and all(
+        can_use(
+            "torch_xla", queues, "cpu_loader_queue.close_write", "queue._items", otherwise=_PLAIN
+        )
+        for queues in reader._queues.values()
+    )
 
 
 def pass_on(error: Exception) -> None:
