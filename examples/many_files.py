@@ -54,14 +54,15 @@ def train(dataset: FileDataset, epochs: int) -> None:
     optimiser, shapes = torch.optim.Adam(model.parameters(), 0.01), set()
     for epoch in range(epochs):
         right = rows = 0
-        # On a TPU, iterate over MpDeviceLoader(loader, device) and move info.mask there.
+        # On a TPU, iterate over MpDeviceLoader(loader, device).
         for batch, others, info in loader:
+            mask = info.mask.to(batch["query"].device)  # info stays on the CPU
             candidates = torch.cat([batch["document"][:, None], others["document"]], 1).float()
             scores = torch.einsum("bd,bkd->bk", model(batch["query"].float()), candidates)
             optimiser.zero_grad()
-            masked_mean(-scores.log_softmax(1)[:, 0], info.mask).backward()
+            masked_mean(-scores.log_softmax(1)[:, 0], mask).backward()
             optimiser.step()
-            right += ((scores.argmax(1) == 0) & info.mask).sum()
+            right += ((scores.argmax(1) == 0) & mask).sum()
             rows += info.mask.sum()
             shapes.add(tuple(candidates.shape))
         print(f"Epoch {epoch}: {right / rows:.1%} of {int(rows):,} documents beat their negatives")

@@ -47,7 +47,7 @@ def train(loader: DataLoader, repair: Repair | None, epochs: int) -> tuple[nn.Mo
     optimiser = torch.optim.AdamW(model.parameters(), 3e-3)
     for _ in range(epochs):
         for (images, labels), info in loader:
-            wrong = info.indices[~learn(model, optimiser, images, labels)]
+            wrong = info.indices[~learn(model, optimiser, images, labels).cpu()]
             if repair and len(wrong):
                 repair(loader, wrong)
                 replaced.update(wrong.tolist())

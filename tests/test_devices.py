@@ -1,13 +1,18 @@
-"""`device=`. The meta device is on every machine, and the side stream needs a GPU."""
+"""`device=`. The meta device is on every machine. The side stream needs a GPU, or a stand-in."""
 
+import contextlib
+import sys
+import threading
 from collections import UserDict, namedtuple
 from dataclasses import make_dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import Numbers, Stream, TorchLoader, assert_same, numbers
+from helpers import TESTS, Numbers, Stream, TorchLoader, assert_same, numbers
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import TensorDataset
+from torchvision import tv_tensors
 
 from liveloader import DataLoader, Negatives, clone
 
@@ -53,6 +58,169 @@ def test_a_device_that_is_not_there_is_refused():
         DataLoader(numbers(2), device="gpu")
     with pytest.raises(ValueError, match="not available here"):
         DataLoader(numbers(2), device="xpu" if torch.cuda.is_available() else "cuda")
+
+
+class StandIn:
+    """Plays `torch.cuda` for the meta device, and records what is asked of it."""
+
+    def __init__(self):
+        self.streams, self.pins, self.recorded = [], [], []
+        self.local = threading.local()
+
+    def Stream(self, device):
+        self.streams.append(SimpleNamespace(record_event=object))
+        return self.streams[-1]
+
+    def current_stream(self, device):
+        return SimpleNamespace(wait_event=lambda event: None)
+
+    def current_device(self):
+        return getattr(self.local, "device", None)  # a meta tensor's device has no index
+
+    def set_device(self, index):
+        self.local.device = index
+
+    def device(self, device):
+        return contextlib.nullcontext()
+
+    stream = device
+
+    def pin(self, tensor):
+        """As ATen's `_pin_memory`: new memory with the same strides, and then `copy_`."""
+        self.pins.append(
+            SimpleNamespace(device=self.current_device(), cores=torch.get_num_threads())
+        )
+        pinned = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
+        pinned.copy_(tensor).was_pinned = True
+        return pinned
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    backend = StandIn()
+    monkeypatch.setattr(torch, "meta", backend, raising=False)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self, *device: backend.pin(self))
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda *call: backend.recorded.append(call))
+    for name, function in {
+        "is_available": lambda: True,
+        "current_accelerator": lambda: torch.device("meta"),
+        "current_device_index": backend.current_device,
+        "set_device_index": backend.set_device,
+    }.items():
+        monkeypatch.setattr(torch.accelerator, name, function)
+    return backend
+
+
+def same(value):
+    return value
+
+
+class Encoding(UserDict):
+    """A mapping that moves itself, as Transformers' `BatchEncoding` does."""
+
+    def to(self, device, *, non_blocking=False):
+        return self["ids"].to(device), self["ids"], non_blocking
+
+
+class Blocking(UserDict):
+    def to(self, device):
+        return self["ids"].to(device), self["ids"], False
+
+
+class OnlyPins:
+    def pin_memory(self):
+        return "pinned"
+
+
+def boxes():
+    return tv_tensors.BoundingBoxes(torch.ones(2, 4), format="XYWH", canvas_size=(9, 9))
+
+
+def test_all_epochs_and_loaders_share_one_side_stream(stand_in):
+    for dataset in (numbers(4), Numbers(4)):
+        loader = DataLoader(dataset, 2, num_workers=1, device="meta")
+        for _ in range(2):
+            assert [x.is_meta for (x,) in loader] == [True, True]
+            loader.refresh()
+    assert (len(stand_in.streams), len(stand_in.pins), len(stand_in.recorded)) == (1, 8, 8)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_subclasses_and_expanded_tensors_are_copied_ahead(stand_in, workers):
+    sample = boxes(), tv_tensors.Mask(torch.ones(2, 2)), torch.ones(1).expand(5)
+    (batch,) = DataLoader([sample], None, num_workers=workers, collate_fn=same, device="meta")
+    assert [(type(x), x.shape, x.is_meta) for x in batch] == [
+        (type(x), x.shape, True) for x in sample
+    ]
+    assert batch[0].canvas_size == (9, 9) and len(stand_in.pins) == len(stand_in.recorded) == 3
+
+
+@pytest.mark.parametrize("pin_memory", [False, True])
+@pytest.mark.parametrize("kind", [Encoding, Blocking])
+def test_objects_are_pinned_if_that_is_asked_for(stand_in, kind, pin_memory):
+    sample = kind(ids=torch.ones(2)), OnlyPins()
+    loader = DataLoader([sample], None, collate_fn=same, device="meta", pin_memory=pin_memory)
+    (((moved, source, non_blocking), other),) = loader
+    assert moved.is_meta and hasattr(source, "was_pinned") == (other == "pinned") == pin_memory
+    assert non_blocking == (pin_memory and kind is Encoding)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_pinning_leaves_the_callers_device_as_torch_does(stand_in, workers):
+    seen = []
+    for kind in (TorchLoader, DataLoader):
+        stand_in.pins.clear()
+        stand_in.set_device(2)
+        iterator = iter(kind(numbers(2), 2, num_workers=workers, pin_memory=True))
+        stand_in.set_device(1)
+        next(iterator)
+        seen.append((stand_in.current_device(), [pin.device for pin in stand_in.pins]))
+        torch.set_num_threads(torch.get_num_threads())  # torch's pin thread has set later ones'
+    assert seen == [(1, [2 if workers else 1])] * 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="OpenMP is found through torch's libraries")
+@pytest.mark.parametrize("options", [{"device": "meta"}, {"pin_memory": True}])
+@pytest.mark.parametrize("dataset", [numbers(4), Numbers(4)], ids=["threads", "processes"])
+def test_only_the_threads_that_copy_are_held_to_one_core(stand_in, dataset, options, request):
+    before, counts = torch.get_num_threads(), []
+    request.addfinalizer(lambda: torch.set_num_threads(before))
+    torch.set_num_threads(3)
+    list(DataLoader(dataset, 2, num_workers=2, **options))
+    later = threading.Thread(target=lambda: counts.append(torch.get_num_threads()))
+    later.start()
+    later.join()
+    assert [pin.cores for pin in stand_in.pins] == [1, 1]
+    assert [torch.get_num_threads(), *counts] == [3, 3]
+
+
+@needs_gpu
+def test_later_epochs_reserve_no_more_gpu_memory():
+    loader = DataLoader(TensorDataset(torch.rand(16, 1 << 22)), 4, num_workers=2, device="cuda")
+    reserved = []
+    for _ in range(12):
+        list(loader)
+        torch.cuda.synchronize()
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] == reserved[1]
+
+
+@needs_gpu
+@pytest.mark.parametrize("workers", [0, 1])
+def test_subclasses_objects_and_expanded_tensors_reach_the_gpu(workers):
+    sample = boxes(), torch.ones(1).expand(5), Encoding(ids=torch.arange(3))
+    options = {"num_workers": workers, "collate_fn": same, "pin_memory": True}
+    ((box, ones, (ids, source, _)),) = DataLoader([sample], None, device="cuda", **options)
+    assert box.is_cuda and ones.is_cuda and ids.is_cuda and source.is_pinned()
+    assert (box.canvas_size, ones.tolist(), ids.tolist()) == ((9, 9), [1] * 5, [0, 1, 2])
+
+
+@needs_gpu
+def test_the_first_example_of_the_readme_runs_on_the_gpu():
+    example = (TESTS.parent / "README.md").read_text().split("```python\n")[1].split("```")[0]
+    names = {}
+    exec(example.replace("with_info=True", 'with_info=True, device="cuda"'), names)
+    assert names["y"].is_cuda
 
 
 @needs_gpu

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -11,14 +12,18 @@ from torch import Tensor
 
 
 def has_python_state(tensor: Tensor) -> bool:
-    """Whether it has attributes, or its class provides for more than the numbers."""
-    return bool(vars(tensor)) or _declares_state(type(tensor))
+    """Whether it holds more than numbers: attributes, filled slots or a state of its own making."""
+    kind: Any = type(tensor)
+    slots, has_getstate = _declarations(kind)
+    return bool(vars(tensor)) or has_getstate or any(hasattr(tensor, name) for name in slots)
 
 
 @functools.cache
-def _declares_state(kind: Any) -> bool:
-    own = (vars(base) for base in kind.__mro__ if base not in Tensor.__mro__)
-    return any(each.get("__slots__") or "__getstate__" in each for each in own)
+def _declarations(kind: Any) -> tuple[list[str], bool]:
+    """The names of a subclass's slots, and whether it defines `__getstate__`."""
+    own = [vars(base) for base in kind.__mro__ if base not in Tensor.__mro__]
+    slots = [n for each in own for n, v in each.items() if type(v) is types.MemberDescriptorType]
+    return slots, any("__getstate__" in each for each in own)
 
 
 def is_ordinary(tensor: Tensor) -> bool:

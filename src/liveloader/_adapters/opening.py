@@ -22,6 +22,8 @@ class Opened(NamedTuple):
     steps: list[Callable[[Any], Any]]
     keeps_target: bool
     """Whether the steps leave field 1 alone."""
+    source: Any
+    """The dataset that `read` reads."""
 
     def finish(self, sample: Any) -> Any:
         for step in self.steps:
@@ -78,4 +80,4 @@ def open_sample(dataset: Any, index: int) -> Opened:
         own = {None: joint, INPUT: holder.transform, TARGET: holder.target_transform}
         steps += [on_field(field, step) for field, step in own.items() if step is not None]
         keeps_target &= joint is None and holder.target_transform is None
-    return Opened(lambda: dataset[index], steps, keeps_target)
+    return Opened(lambda: dataset[index], steps, keeps_target, dataset)

@@ -25,6 +25,7 @@ from torch import Tensor
 
 from .._arrays import as_array, is_viewable
 from .._randomness import GENERATORS, state_of
+from .._tensors import has_python_state
 
 Parts: TypeAlias = dict[str, str]
 """A text for each value, by the path that leads to it."""
@@ -74,7 +75,8 @@ def _describe(value: Any) -> tuple[str, list[tuple[Any, Any]]]:
     if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
         return _GENERATOR + _digest(parts_of(state_of(value))), []
     if isinstance(value, Tensor) and is_viewable(plain := value.detach().cpu()):
-        return str(value.dtype), [("values", as_array(plain))]
+        state = [*vars(value).items(), *_slots(value)] if has_python_state(value) else []
+        return str(value.dtype), [("values", as_array(plain)), *((f".{n}", v) for n, v in state)]
     if isinstance(value, np.ndarray | np.generic):
         if value.dtype.hasobject:
             return str(value.shape), [("items", value.tolist())]

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .._arrays import as_array, as_tensor, is_viewable
+from .._tensors import has_python_state
 from .._types import Array
 
 _LENGTH = struct.Struct("<Q")
@@ -57,6 +58,8 @@ def pack(sample: Any) -> Array:
         is_known = kind is Tensor or (
             kind.__module__.startswith("torchvision.") and kind.__name__ in _TV_TENSORS
         )
+        if is_known and has_python_state(value):
+            raise Unpackable(f"a {kind.__name__} with attributes")
         if is_known and is_viewable(value):
             return [
                 "tensor",

@@ -12,11 +12,11 @@ import numpy as np
 
 from .._adapters import file_of, part_finder
 from .._catalog import LABEL, key_of
+from .._values import as_numbers
 from .apart import describe
 from .results import Finding
 from .samples import UNEQUAL_SHAPES
 from .subject import Subject, within
-from .values import as_numbers
 
 _SECONDS = 0.7
 _MAX_BATCHES = 200

@@ -11,10 +11,10 @@ import torch
 
 from .._adapters import file_of
 from .._randomness import global_draws
+from .._values import as_image, digest, first_image, leaves
 from .results import Finding
 from .steps import TRANSFORM_NAMES
 from .subject import Subject
-from .values import as_image, digest, first_image, leaves
 
 _READS = 4
 _LEAST, _GREATEST = -8, 8

@@ -18,9 +18,9 @@ from torch.utils.data import get_worker_info
 
 from .._adapters import objects_in, reseeders_in, tell_epoch
 from .._randomness import GENERATORS, seed_globals, state_of
+from .._values import digest, leaves
 from .results import Finding
 from .subject import Subject, within
-from .values import digest, leaves
 
 _DRAWS = 32
 _SECONDS = 1.0

@@ -14,10 +14,10 @@ from .._adapters import file_of
 from .._cloning import upgrade
 from .._messages import name_key, name_keys
 from .._types import Array
+from .._values import as_image, as_numbers, leaves, name_field
 from .apart import describe
 from .results import Finding, Scanned
 from .subject import Subject, within
-from .values import as_image, as_numbers, leaves, name_field
 
 _SECONDS = 1.5
 _MAX_SAMPLES, _MAX_BATCH = 1_000_000, 1024

@@ -14,9 +14,9 @@ from .._adapters import tell_epoch
 from .._keys import as_indices
 from .._messages import name_key, whole_number
 from .._types import Array
+from .._values import first_image
 from .apart import run_apart
 from .subject import Subject, TorchLoader
-from .values import first_image
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -12,9 +12,9 @@ from typing import Any
 
 from .._cloning import clone, upgrade
 from .._loader import DataLoader
+from .._values import as_numbers, leaves
 from .results import Rate
 from .subject import Subject
-from .values import as_numbers, leaves
 
 _SECONDS = 0.5
 _MAX_WORKERS, _SIZES_SEEN = 16, 100

@@ -15,9 +15,9 @@ import numpy as np
 
 from .._adapters import contents
 from .._messages import name_callable
+from .._values import as_numbers
 from .results import Finding, StepTime
 from .subject import Subject, within
-from .values import as_numbers
 
 _SECONDS = 0.4
 _MAX_SAMPLES = 2000

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .._arrays import IN_NUMPY, as_array, as_tensor, numbers_of
+from .._tensors import converted, has_python_state
 from .._types import Array
 from .column import boxed
 
@@ -46,7 +47,8 @@ class Leaf(NamedTuple):
         if _is_image(value):
             known = value.mode in _IMAGE_CHANNELS
             return cls("image", value.mode) if known else cls("object", "Image")
-        return cls("object", kind.__name__)
+        is_subclass = isinstance(value, Tensor) and kind is not Tensor
+        return cls("object", kind.__name__, kind if is_subclass else None)
 
     @property
     def array_type(self) -> np.dtype[Any]:
@@ -62,7 +64,7 @@ class Leaf(NamedTuple):
     def value(self, stored: Any) -> Any:
         """A new object for what a column holds, which the receiver may change."""
         if self.kind == "object":
-            return copy.deepcopy(stored)
+            return _copied(stored)
         array = np.array(stored)
         if self.kind == "tensor":
             tensor = as_tensor(array, getattr(torch, self.dtype))
@@ -90,7 +92,7 @@ class Leaf(NamedTuple):
         names = [kind.__name__ for kind in type(value).__mro__]
         if self.dtype not in names and self.dtype != "NoneType" and value is not None:
             raise TypeError(f"the dataset gives a {self.dtype}, but got a {names[0]}")
-        return copy.deepcopy(value.detach().cpu() if isinstance(value, Tensor) else value)
+        return _copied(value)
 
     def _numbers(self, value: Any, *, batched: bool) -> Array:
         if _is_image(value):
@@ -127,6 +129,23 @@ class Leaf(NamedTuple):
         return cast
 
 
+def _copied(value: Any) -> Any:
+    """A deep copy with its tensors on the CPU. `deepcopy` alone refuses most tensor subclasses."""
+    tensors = {
+        id(leaf): converted(leaf, lambda tensor: tensor.detach().to("cpu", copy=True), deep=True)
+        for leaf in _tensors_in(value)
+    }
+    return copy.deepcopy(value, tensors)
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(item)
+
+
 def _copies(arrays: Sequence[Array]) -> list[Array]:
     return [np.array(array) for array in arrays]
 
@@ -134,7 +153,8 @@ def _copies(arrays: Sequence[Array]) -> list[Array]:
 def _is_numbers(tensor: Tensor) -> bool:
     """Not so for a sparse tensor, or for boxes, which carry their format in attributes."""
     known = str(tensor.dtype).removeprefix("torch.") in _ARRAY_TYPES
-    return known and tensor.layout == torch.strided and not (tensor.is_nested or vars(tensor))
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    return known and is_dense and not has_python_state(tensor)
 
 
 def _is_image(value: Any) -> bool:

@@ -46,6 +46,7 @@ def load_edits(saved: Any, dataset_schema: Callable[[int, bool, Any], Schema]) -
                 schema = _schema(column["schema"])
             except _HasSubclass:
                 schema = dataset_schema(int(indices[0]), layer == "before", field)
+                schema = _as_saved(schema, column["schema"])
             if _describe(schema) != column["schema"]:
                 raise ValueError("its edits are of other types than this dataset's samples")
         leaves = [boxed(leaf) if isinstance(leaf, list) else leaf for leaf in column["leaves"]]
@@ -59,6 +60,17 @@ def load_edits(saved: Any, dataset_schema: Callable[[int, bool, Any], Schema]) -
 
 class _HasSubclass(Exception):
     pass
+
+
+def _as_saved(schema: Schema, described: dict[str, Any]) -> Schema:
+    """An older state may hold just the numbers of a tensor subclass that has slots."""
+    if isinstance(schema, Leaf):
+        is_older = schema.kind == "object" and schema.subclass and described["kind"] == "tensor"
+        return Leaf("tensor", described["dtype"], schema.subclass) if is_older else schema
+    fields = [child for _, child in described.get("fields", ())]
+    if len(fields) != len(schema.children):
+        return schema
+    return schema._replace(children=tuple(map(_as_saved, schema.children, fields)))
 
 
 def _describe(schema: Schema) -> dict[str, Any]:

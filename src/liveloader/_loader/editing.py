@@ -18,12 +18,14 @@ from .._edits import Layer, check_count
 from .._fields import TARGET, with_field
 from .._keys import as_indices
 from .._maker import edited_sample, edits_by_row, overlaid
-from .._messages import name_key
+from .._messages import name_key, warn_caller
 from .._plan import is_weighted
 from .._randomness import globals_kept, mix, on_main_thread, seed_globals
+from .._tensors import converted
 from .._types import Array, Integers
 from .aims import Aim, aim_labels, aim_values
 from .epochs import sampler_of
+from .freezing import freezing_warning
 from .templates import Templates
 
 if TYPE_CHECKING:
@@ -51,6 +53,7 @@ class Editor:
 
     def __init__(self) -> None:
         self._fetches = itertools.count()
+        self._has_warned = False
         self.forget()
 
     def forget(self) -> None:
@@ -90,6 +93,8 @@ class Editor:
                 near = int(its_indices[0])
                 templates = self._templates.setdefault(part, Templates(dataset, near))
                 self._aims[part, how] = how[0](templates, *how[1:])
+                if how[0] is aim_values:
+                    self._warn_if_frozen(self._aims[part, how], its_indices, *how[1::2])
             aim = self._aims[part, how]
             try:
                 writes.append((aim, its_indices, aim.convert(its_indices, its_values)))
@@ -104,6 +109,19 @@ class Editor:
                     loader._options.edits.put(aim.place, its_indices, arrays, length, aim.hidden)
 
         return commit
+
+    def _warn_if_frozen(
+        self, aim: Aim, indices: Integers, label_field: Any, before: bool | None
+    ) -> None:
+        """Once for a loader. Values that are meant to be delivered as given are left alone."""
+        if self._has_warned or not (before is None or before):
+            return
+        templates, field = aim.templates, aim.place.field
+        if not before and field is not None and field == templates.label_field(label_field):
+            return
+        if warning := freezing_warning(templates.dataset, indices, field, bool(before)):
+            self._has_warned = True
+            warn_caller(warning)
 
     def _by_part(
         self, dataset: Any, indices: Integers, values: Any
@@ -230,10 +248,14 @@ def _picked(values: Any, rows: Integers) -> Any:
     return values[rows] if hasattr(values, "ndim") else [values[row] for row in rows]
 
 
+def _copy_on_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("cpu", copy=True)
+
+
 def detached(value: Any, *, to_cpu: bool = False) -> Any:
     """A copy that shares no tensor, array or image with the dataset."""
     if isinstance(value, torch.Tensor):
-        return value.detach().to("cpu", copy=True) if to_cpu else value.clone()
+        return converted(value, _copy_on_cpu if to_cpu else lambda each: each.clone(), deep=True)
     if isinstance(value, dict | list):
         value = copy.copy(value)
         for key in list(value) if isinstance(value, dict) else range(len(value)):

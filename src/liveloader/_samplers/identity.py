@@ -3,7 +3,7 @@ from __future__ import annotations
 import copy
 import itertools
 import numbers
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -12,8 +12,10 @@ import torch
 from .._catalog import CAMERA, LABEL, Relabelling, as_values, is_same, stored_values
 from .._messages import whole_number
 from .._plan import Arranger, draw_seed
+from .._randomness import on_main_thread
 from .._types import Array, Integers
 from .identities import Identities, Rules
+from .positions import warn_if_ambiguous
 
 _NONE = np.empty(0, np.int64)
 _LISTED = 1 << 14
@@ -31,7 +33,8 @@ class RandomIdentitySampler(Arranger):
         batch_size: The loader's.
         num_instances: K.
         labels: A hashable label for each sample, or the name or position of the field that holds
-            it. By default they are found in records, `targets` or a `TensorDataset`.
+            it. By default they are found in records, `targets` or a `TensorDataset`. Where
+            the dataset has records, a position counts in those, and not in its samples.
         cameras: Likewise, or True for those of the records. Each group is then spread over as
             many cameras as it can be without adding a batch.
         epoch_covers: "samples" or "identities": which come at least once in an epoch. It has the
@@ -41,6 +44,9 @@ class RandomIdentitySampler(Arranger):
         num_batches: Fixes the length of an epoch instead.
         generator: Gives each epoch's seed, in place of torch's global generator.
     """
+
+    _checked: Mapping[str, int] = {}
+    """The positions in `labels` and `cameras` that were compared with the samples."""
 
     def __init__(
         self,
@@ -147,6 +153,11 @@ class RandomIdentitySampler(Arranger):
                 + " Or leave it out, since the dataset's own labels can be found."
                 * found
             )
+        # On another thread, reading a sample would use up training's random numbers.
+        if isinstance(given, int) and self._checked.get(name) != given and on_main_thread():
+            self._checked = {**self._checked, name: given}
+            wanted = self._are_wanted(values) if name == "labels" else np.ones(len(values), bool)
+            warn_if_ambiguous(source, name, given, values, wanted)
         return values
 
     def _grouping(self, labels: Array, excluded: Integers) -> Identities:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from .._arrays import numbers_of
-from .._types import Array
+from ._arrays import numbers_of
+from ._types import Array
 
 _MIN_SIDE = 8
 _CHANNELS = (1, 3)
