@@ -94,7 +94,7 @@ class Editor:
                 templates = self._templates.setdefault(part, Templates(dataset, near))
                 self._aims[part, how] = how[0](templates, *how[1:])
                 if how[0] is aim_values:
-                    self._warn_if_frozen(self._aims[part, how], its_indices, *how[1::2])
+                    self._warn_if_frozen(self._aims[part, how], near, *how[1::2])
             aim = self._aims[part, how]
             try:
                 writes.append((aim, its_indices, aim.convert(its_indices, its_values)))
@@ -110,16 +110,14 @@ class Editor:
 
         return commit
 
-    def _warn_if_frozen(
-        self, aim: Aim, indices: Integers, label_field: Any, before: bool | None
-    ) -> None:
+    def _warn_if_frozen(self, aim: Aim, index: int, label_field: Any, before: bool | None) -> None:
         """Once for a loader. Values that are meant to be delivered as given are left alone."""
         if self._has_warned or not (before is None or before):
             return
         templates, field = aim.templates, aim.place.field
         if not before and field is not None and field == templates.label_field(label_field):
             return
-        if warning := freezing_warning(templates.dataset, indices, field, bool(before)):
+        if warning := freezing_warning(templates.dataset, index, field, bool(before)):
             self._has_warned = True
             warn_caller(warning)
 

@@ -11,23 +11,20 @@ from typing import Any
 from .._adapters import open_sample, private_generators_kept, random_step_in
 from .._fields import INPUT
 from .._randomness import frozen_state, global_draws, on_main_thread, undisturbed
-from .._types import Integers
 from .._values import digest
 
-_INDICES = 2
-_READS, _READS_IF_DRAWING = 2, 12
-"""Of each index. A flip or a gate often leaves two reads alike."""
+_READS, _READS_IF_DRAWING = 3, 24
+"""A flip or a gate often leaves two reads alike."""
 
 
-def freezing_warning(dataset: Any, indices: Integers, field: Any, before: bool) -> str | None:
+def freezing_warning(dataset: Any, index: int, field: Any, before: bool) -> str | None:
     """What to say if the field differs from read to read, at the point where a value goes in."""
-    for index in indices[:_INDICES].tolist():
+    with contextlib.suppress(Exception):  # what is replaced may well be broken
         opened = open_sample(dataset, index) if before else None
         source = dataset if opened is None else opened.source
         read = functools.partial(dataset.__getitem__, index) if opened is None else opened.read
-        with contextlib.suppress(Exception):  # what is replaced may well be broken
-            if _is_random(source, read, field):
-                return _message(source, index, field, before)
+        if _is_random(source, read, field):
+            return _message(source, index, field, before)
     return None
 
 
