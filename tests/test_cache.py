@@ -1,9 +1,11 @@
 """`cache=`."""
 
+import importlib.util
 import os
 import random
 import re
 import signal
+import sys
 import time
 
 import numpy as np
@@ -251,6 +253,24 @@ def test_tables_and_maps_are_parameters(cache, tmp_path):
     np.save(tmp_path / "a.npy", [[1], [2]])
     assert list(map(first, np.load(tmp_path / "a.npy", mmap_mode="r"))) == [1, 2]
     assert [first(pa.array([0] * 99 + [n] + [0] * 99)) for n in (3, 4)] == [3, 4]
+
+
+@pytest.mark.parametrize("is_installed", [True, False])
+def test_a_library_outside_site_packages_goes_by_its_version(tmp_path, monkeypatch, is_installed):
+    from liveloader._cache.fingerprints import parts_of
+
+    (tmp_path / "aside").mkdir()
+    (tmp_path / "aside" / "__init__.py").write_text("calls = 0\nstep = [].append\n")
+    if is_installed:
+        (tmp_path / "aside-1.0.dist-info").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    spec = importlib.util.spec_from_file_location("aside", tmp_path / "aside" / "__init__.py")
+    spec.loader.exec_module(library := importlib.util.module_from_spec(spec))
+    monkeypatch.setitem(sys.modules, "aside", library)
+    library.step.__module__ = "aside"  # as a compiled function of its own would say
+    before = parts_of(library)
+    library.calls += 1
+    assert (parts_of(library) == before) == is_installed
 
 
 def test_a_change_in_mid_epoch_is_not_kept_under_the_old_parameters(cache):

@@ -18,6 +18,7 @@ import time
 import types
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -140,7 +141,9 @@ def _describe_code(value: Any) -> tuple[str, list[tuple[Any, Any]]]:
             ("defaults", value.__defaults__),
             ("keywords", value.__kwdefaults__),
         ]
-    if not is_main and (file is None or file.startswith((*_INSTALLED, "<frozen"))):
+    # A compiled function has no code to look at, wherever its library lies.
+    is_opaque = file is None or isinstance(value, types.BuiltinFunctionType)
+    if not is_main and (is_opaque or _is_installed(str(file))):
         is_wrapper = "<locals>" in title or hasattr(value, "__wrapped__")
         package = sys.modules.get(getattr(module, "__name__", "").partition(".")[0])
         changed = os.path.getmtime(file) if file and os.path.exists(file) else ""
@@ -156,6 +159,16 @@ def _describe_code(value: Any) -> tuple[str, list[tuple[Any, Any]]]:
         *inside,
         *((name, value.__globals__[name]) for name in used),
     ]
+
+
+@functools.cache
+def _is_installed(file: str) -> bool:
+    """Also where `pip install --target` put it: in a package with its metadata beside it."""
+    return file.startswith((*_INSTALLED, "<frozen")) or any(
+        any(folder.parent.glob(f"{folder.name}-[0-9]*.dist-info"))
+        for folder in Path(file).parents
+        if str(folder.parent) in sys.path and folder.name.isidentifier()
+    )
 
 
 def _names(code: types.CodeType) -> Iterator[str]:
