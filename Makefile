@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-frameworks test-oldest test-xla lint bench bench-peers
+.PHONY: demo test test-frameworks test-oldest test-xla test-numpy1 lint bench bench-peers
 
 demo: $(READY)
 	$(BIN)/python -m examples.demo $(ARGS)
@@ -21,6 +21,12 @@ test-oldest: $(VENV)/.frameworks $(VENV)/oldest/.ready
 # torch_xla is built for one release of torch, so it has an environment of its own.
 test-xla: $(VENV)-xla/.ready
 	$(VENV)-xla/bin/python -m pytest tests/xla $(ARGS)
+
+# The oldest NumPy that is allowed promotes types by other rules. ARGS=tests runs everything on it.
+NUMPY1_TESTS := $(addprefix tests/test_,released_streams.py fused.py edits.py file_formats.py)
+test-numpy1: $(VENV)/.numpy1
+	PYTHONPATH=$(abspath $(VENV))/numpy1 $(BIN)/python -m pytest -n 2 --dist loadfile \
+		$(or $(ARGS),$(NUMPY1_TESTS))
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -48,6 +54,11 @@ $(VENV)/.frameworks: $(READY) requirements-frameworks.txt
 $(VENV)/oldest/.ready: requirements-oldest.txt | $(READY)
 	rm -rf $(@D)
 	$(BIN)/python -m pip install --quiet --no-deps --target $(@D) -r requirements-oldest.txt
+	touch $@
+
+$(VENV)/.numpy1: $(READY)
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/numpy1 \
+		numpy==1.26.4 pyarrow==18.1.0 pandas==2.2.3 pytz
 	touch $@
 
 $(VENV)-xla/.ready: pyproject.toml requirements-xla.txt
