@@ -15,8 +15,10 @@ test-frameworks: $(VENV)/.frameworks
 	$(BIN)/python -m pytest tests/frameworks $(ARGS)
 
 # The oldest frameworks that we support lie in a folder that hides the newest.
+# The pytest plugin of the newest huggingface_hub is not in the one there.
 test-oldest: $(VENV)/.frameworks $(VENV)/oldest/.ready
-	PYTHONPATH=$(VENV)/oldest $(BIN)/python -m pytest tests/frameworks/test_lightning.py $(ARGS)
+	PYTHONPATH=$(VENV)/oldest $(BIN)/python -m pytest -p no:huggingface_hub \
+		$(addprefix tests/frameworks/test_,lightning.py accelerate.py other_loaders.py) $(ARGS)
 
 # torch_xla is built for one release of torch, so it has an environment of its own.
 test-xla: $(VENV)-xla/.ready

@@ -1,9 +1,12 @@
 """`upgrade` after `prepare`, and the Transformers Trainer, which is built on that."""
 
+import inspect
+
 import accelerate
 import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate.data_loader import prepare_data_loader
 from accelerate.state import GradientState
 from helpers import Stream, TorchLoader, flat, items, numbers, rows, run_ranks
 from hugging import train
@@ -125,6 +128,10 @@ def test_an_unknown_trainer_runs_as_without_the_mixin(
     assert not list(tmp_path.glob("*/liveloader_state.pt"))
 
 
+@pytest.mark.skipif(
+    "torch_device_mesh" not in inspect.signature(prepare_data_loader).parameters,
+    reason="this Accelerate has no tensor parallelism",
+)
 def test_tensor_parallel_processes_count_as_one(tmp_path):
     script = """
         from accelerate import Accelerator
@@ -202,6 +209,10 @@ def test_two_processes(tmp_path):
             loader.relabel([rank], 1)
             loader.sync()
 
+        # Transformers 5.3 loads its optimiser onto "cpu:0", which torch does not know.
+        torch.serialization.register_package(
+            99, lambda storage: None, lambda storage, tag: storage if tag == "cpu:0" else None
+        )
         folder = os.environ["SHARED"]
         whole = train(folder, {2: relabel}, count=60, ddp_backend="gloo")
         assert [sorted(everyones(epoch)) for epoch in whole.epochs()] == [list(range(60))] * 2

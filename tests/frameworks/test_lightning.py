@@ -19,7 +19,9 @@ from trainers import QUIET, Recording, labelled
 
 from liveloader import DataLoader, TransformedDataset
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(many workers|LeafSpec|already|not empty)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(many workers|LeafSpec|already|not empty)", "error:.*liveloader (knows|relies)"
+)
 
 
 class Model(Recording, lightning.LightningModule):
@@ -240,6 +242,16 @@ def test_the_batch_size_finder(tmp_path, anew):
     model.batches.clear()
     trainer.fit(model)
     assert len(model.batches[0][1]) == found and sorted(model.epochs()[0]) == list(range(100))
+
+
+def test_a_sanity_check_a_resize_and_a_test_in_one_trainer():
+    loader, testing = shuffled(), DataLoader(labelled(12), 6)
+    model = Model({1: lambda: setattr(loader, "batch_size", 5)})
+    trainer = fit(model, loader, DataLoader(labelled(4), 4), max_epochs=1, num_sanity_val_steps=1)
+    model.test_step = lambda batch: model.validation_step(batch)
+    model.on_test_epoch_start = lambda: setattr(testing, "batch_size", 4)
+    trainer.test(model, testing, verbose=False)
+    assert model.validated == [(0, 4)] + [(18, 4)] * 4
 
 
 @pytest.mark.parametrize("pad_last", [False, True])

@@ -41,7 +41,7 @@ _TRAINER_NAMES = (
 _LATER_NAMES = {"fit_loop.restarted_on_epoch_end": "2.5", "fit_loop.is_resuming": "2.5.3"}
 """With the version that brought each."""
 _RUNNING_LOOP_NAMES = (
-    "_combined_loader._iterator.limits",
+    "_combined_loader._iterator",
     "_combined_loader._mode",
     "_data_fetcher.done",
     "_data_fetcher.fetched",
