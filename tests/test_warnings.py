@@ -81,7 +81,7 @@ def test_a_position_that_means_two_things_warns_once_and_keeps_its_meaning(wrap)
         sampler = RandomIdentitySampler(dataset, 8, 4, labels=2)
         epochs = [list(kind(dataset, 8, sampler=sampler)) for kind in (DataLoader, TorchLoader)]
     (message,) = messages
-    assert "labels=2 is read from the records" in message and "pass labels=1." in message
+    assert "labels=2 is read from the records" in message and "position 1 of the" in message
     assert all(batch[3].view(2, 4).diff().eq(0).all() for batch in itertools.chain(*epochs))
 
 

@@ -42,8 +42,9 @@ def warn_if_ambiguous(dataset: Any, name: str, position: int, values: Array, wan
         f"{_shown(found[first])} and {_shown(found[second])}. "
     )
     if (other := _position_in_records(dataset, marks)) is not None:
-        message += f"If you mean what the samples hold, pass {name}={other}. "
-    warn_caller(f"{message}To leave no doubt, pass {name}= with an entry for each sample.")
+        message += f"What the samples hold there is at position {other} of the records. "
+    remedy = f"pass {name}= a list of the values that you mean, one for each sample"
+    warn_caller(f"{message}To leave no doubt, {remedy}.")
 
 
 def _indices_to_compare(values: Array, wanted: Array) -> list[int]:
