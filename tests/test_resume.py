@@ -157,7 +157,7 @@ def test_a_generator_goes_on_into_later_epochs(name, steps):
     assert [flat(resumed) for _ in wanted] == wanted
 
 
-def test_a_replay_that_goes_differently_warns():
+def test_a_replay_that_goes_differently_is_refused():
     class Unrepeatable:
         def __init__(self):
             self.rng = random.SystemRandom()
@@ -168,8 +168,10 @@ def test_a_replay_that_goes_differently_warns():
     loader = DataLoader(numbers(99), 9, sampler=Unrepeatable())
     next(iter(loader))
     loader.load_state_dict(loader.state_dict())
-    with pytest.warns(UserWarning, match="did not repeat"):
-        list(loader)
+    iterator = iter(loader)
+    with pytest.raises(RuntimeError, match="did not repeat"):
+        next(iterator)
+    assert len(flat(iterator)) == 90
 
 
 def seeded(**options):

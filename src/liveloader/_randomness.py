@@ -6,15 +6,17 @@ What `mix` gives is part of the stored format: a saved state relies on it to fin
 from __future__ import annotations
 
 import contextlib
+import operator
 import pickle
 import random
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+T = TypeVar("T")
 _MASK = 2**64 - 1
 GOLDEN = 0x9E3779B97F4A7C15
 _looking = threading.Lock()
@@ -82,26 +84,53 @@ def global_states() -> list[Any]:
     return [random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()]
 
 
+def _comparable(states: Sequence[Any]) -> tuple[object, ...]:
+    python, numpy, state = states
+    key = np.asarray(numpy["state"].get("key", 0)).tobytes()
+    return python, (repr(numpy["state"].get("pos")), key), state.numpy().tobytes()
+
+
 def global_draws() -> object:
     """Equal to an earlier result unless something has drawn from a global generator since."""
-    python, numpy, state = global_states()
-    return (
-        python,
-        repr(numpy["state"].get("pos")),
-        np.asarray(numpy["state"].get("key", 0)).tobytes(),
-        state.numpy().tobytes(),
-    )
+    return _comparable(global_states())
 
 
-def set_global_states(states: list[Any]) -> None:
-    random.setstate(states[0])
-    np.random.set_state(states[1])
-    torch.set_rng_state(states[2])
+def states_unlike(states: Sequence[Any], others: Sequence[Any]) -> list[Any] | None:
+    """`states`, with None for each generator whose state is the same in `others`. None if all."""
+    same = list(map(operator.eq, _comparable(states), _comparable(others)))
+    return None if all(same) else [None if s else x for s, x in zip(same, states, strict=True)]
+
+
+def set_global_states(states: Sequence[Any]) -> None:
+    """Set Python's, NumPy's and torch's generator. None leaves one as it is."""
+    python, numpy, state = states
+    if python is not None:
+        random.setstate(python)
+    if numpy is not None:
+        np.random.set_state(numpy)
+    if state is not None:
+        torch.set_rng_state(state)
+
+
+class WorkerThread(threading.Thread):
+    """A thread that makes batches beside training, and so must not use the global generators."""
 
 
 def on_main_thread() -> bool:
     """Elsewhere, putting a state back would undo the draws that training made meanwhile."""
     return threading.current_thread() is threading.main_thread()
+
+
+def keeping_globals(function: Callable[[], T]) -> T:
+    """Call `function`, and put the global generators back, even if that itself is interrupted."""
+    states = global_states()
+    try:
+        result = function()
+        set_global_states(states)
+    except BaseException:
+        set_global_states(states)
+        raise
+    return result
 
 
 @contextlib.contextmanager

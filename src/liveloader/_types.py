@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
@@ -109,11 +109,53 @@ class Task(NamedTuple):
     """Whether its keys only repeat another rank's, so that all take a step."""
     step_size: int = 0
     """Where it is a share: the samples of all ranks."""
+    widened: tuple[int, int] = (0, 0)
+    """How often its spare samples, and its spare negatives, ran out and were increased."""
+    is_isolated: bool = False
+    """Whether to read its samples one at a time, because one of them may kill the worker."""
+    fatal: Mapping[int, str] | None = None
+    """The rows that are known to kill a worker, each with how the worker died."""
 
     @property
     def batch_number(self) -> int:
         """Tells it from every other batch of the epoch, on any rank."""
         return self.stop + (self.rank << 44)
+
+    def key_at(self, row: int) -> Any:
+        """The key of a row. Rows count through the task's keys, and then through its spares."""
+        count = len(self.keys)
+        keys, place = (self.keys, row) if row < count else (self.spares, row - count)
+        return listed(keys[place : place + 1])[0]
+
+
+MAX_WIDENINGS = 4, 2
+"""How often a task's spare samples, and its spare negatives, are multiplied by four."""
+
+
+class OutOfSpares(Exception):
+    """Asks the engine for the same task with more spare samples."""
+
+
+class OutOfSpareNegatives(Exception):
+    """Asks the engine for the same task with more spare negatives."""
+
+
+class NeedsCaller(BaseException):
+    """Hands a task from a worker thread to the caller's, where the global generators may be used.
+
+    No `except Exception` may take it for a bad sample.
+    """
+
+
+class Replay(NamedTuple):
+    """What it takes to read an iterable dataset again in the same order, and to check that."""
+
+    at_iter: Sequence[Any] | None = None
+    """The states of the global generators that `iter(dataset)` drew from."""
+    at_first_sample: Sequence[Any] | None = None
+    """The states of those that the first batch's samples drew from."""
+    checksums: tuple[tuple[int, Sequence[int]], ...] = ()
+    """For a few samples: the sample's number, from 1, and a checksum of each value in it."""
 
 
 class Lane(NamedTuple):
@@ -126,6 +168,9 @@ class Lane(NamedTuple):
 
     `(0, None)` says that the dataset has one, but that none is early enough yet.
     """
+    replay: Replay = Replay()
+    batches: int = 0
+    """The batches delivered since the iterator was made. A state does not hold it."""
 
 
 class StreamTask(NamedTuple):
@@ -181,6 +226,8 @@ class Made(NamedTuple):
     copied: Any = None
     """The event that follows its copy to a device, if that has begun."""
     generator_uses: Sequence[GeneratorUse] = ()
+    replay: Replay | None = None
+    """Of an iterable dataset: its worker's record, if this batch has added to it."""
 
 
 class Shelf(Protocol):
@@ -231,11 +278,17 @@ class Bundler(Protocol):
 class Watch(Protocol):
     """Lets a worker's parent see which sample is being read, and call the task off."""
 
-    def __call__(self, items: Iterable[T], /) -> Iterator[T]: ...
+    def __call__(self, items: Iterable[T], rows: Iterable[int] | None = None, /) -> Iterator[T]:
+        """Iterate over `items`, and show each one's row meanwhile: by default 0, 1 and so on."""
+
+
+def unwatched(items: Iterable[T], rows: Iterable[int] | None = None, /) -> Iterator[T]:
+    """The `Watch` of the training process, which has no parent to inform."""
+    return iter(items)
 
 
 FIRST_NEGATIVE = 1 << 40
-"""The row that a worker shows while it reads a task's first negative."""
+"""The row that stands for a negative is this plus the negative's index."""
 
 
 class Cursor(NamedTuple):
@@ -247,6 +300,8 @@ class Cursor(NamedTuple):
     """Spans beyond `position` that were delivered out of turn."""
     lanes: tuple[Lane, ...] | None = None
     """For an iterable dataset: the workers that may have more, from the one whose turn it is."""
+    errors: int = 0
+    """The samples that were skipped or substituted."""
 
     @property
     def delivered(self) -> int:
@@ -255,14 +310,14 @@ class Cursor(NamedTuple):
 
     def after(self, task: Task, batches: int = 1) -> Cursor:
         if not self.ahead and task.start <= self.position:
-            return Cursor(task.stop, self.batches + batches)
+            return Cursor(task.stop, self.batches + batches, (), None, self.errors)
         spans = [(0, self.position)]
         for start, stop in sorted([*self.ahead, (task.start, task.stop)]):
             if start <= spans[-1][1]:
                 spans[-1] = (spans[-1][0], max(stop, spans[-1][1]))
             else:
                 spans.append((start, stop))
-        return Cursor(spans[0][1], self.batches + batches, tuple(spans[1:]))
+        return Cursor(spans[0][1], self.batches + batches, tuple(spans[1:]), None, self.errors)
 
 
 class EditView(Protocol):

@@ -8,10 +8,11 @@ from .keeping import Keeping
 from .opening import file_of, open_sample
 from .parts import part_finder
 from .registry import register_dataset, register_transform
-from .search import objects_in, random_step_in, reseeders_in, tell_epoch
+from .search import objects_in, random_step_in, reseeders_in, tell_epoch, with_set_epoch
 from .sources import Draws, Input, Source
 from .stand_ins import StandIns
 from .stock import Note, Unrecognised, reads_in_batches
+from .streams import resumes_by_state, shard_of
 
 __all__ = [
     "WORTH_LOADING",
@@ -36,5 +37,8 @@ __all__ = [
     "register_dataset",
     "register_transform",
     "reseeders_in",
+    "resumes_by_state",
+    "shard_of",
     "tell_epoch",
+    "with_set_epoch",
 ]

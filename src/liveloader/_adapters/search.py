@@ -74,21 +74,28 @@ def random_step_in(dataset: Any) -> str | None:
 
 def tell_epoch(datasets: Iterable[Any], epoch: int) -> bool:
     """Call `set_epoch` on these datasets and on those inside them. True if any has the method."""
-    told, waiting, seen = False, list(datasets), set()
+    told = False
+    for dataset in with_set_epoch(datasets):
+        dataset.set_epoch(epoch)
+        told = True
+    return told
+
+
+def with_set_epoch(datasets: Iterable[Any]) -> Iterator[Any]:
+    """These datasets and those inside them, as far as they have a `set_epoch` method."""
+    waiting, seen = list(datasets), set()
     while waiting:
         current = waiting.pop()
         if id(current) in seen:
             continue
         seen.add(id(current))
         if callable(getattr(type(current), "set_epoch", None)):
-            current.set_epoch(epoch)
-            told = True
+            yield current
         for name, value in getattr(current, "__dict__", {}).items():
             if name == "datasets" and isinstance(value, dict | list | tuple):
                 waiting.extend(value.values() if isinstance(value, dict) else value)
             elif name == "dataset" or isinstance(value, Dataset):
                 waiting.append(value)
-    return told
 
 
 def references(value: Any) -> list[Reference]:

@@ -1,7 +1,7 @@
 """Cursor, prefetch and invalidation."""
 
-from .base import Engine, Progress
+from .base import Delivery, Engine, Progress
 from .indexed import IndexedEngine
 from .streamed import StreamedEngine
 
-__all__ = ["Engine", "IndexedEngine", "Progress", "StreamedEngine"]
+__all__ = ["Delivery", "Engine", "IndexedEngine", "Progress", "StreamedEngine"]

@@ -2,14 +2,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from .._plan import Plan
-from .._types import Cursor, Keys, Made, Settings
-from .._workers import Workers
+from .._types import Cursor, Keys, Settings
+from .._workers import Job, Workers
 
-Delivery: TypeAlias = tuple[Made, Keys, int, bool, int]
-"""What was made, its keys, and its task's `pad_to`, `is_filler` and `step_size`."""
+Delivery: TypeAlias = tuple[Job[Any], Cursor, Keys, int, bool, int]
+"""A finished job, the cursor after it, its keys, and its `pad_to`, `is_filler` and `step_size`."""
 
 
 @dataclass(slots=True, eq=False)
@@ -28,8 +28,10 @@ class Progress:
     pipe_seed: int | None = None
     shared_seed: int | None = None
     """What the ranks had agreed on when the epoch began, in place of `seed`."""
-    errors: int = 0
-    """The samples skipped or substituted."""
+    told_epoch: int | None = None
+    """The number that `set_epoch` had last passed on when the epoch began."""
+    dataset_epochs: tuple[int | None, ...] = ()
+    """The `epoch` attributes that the datasets with a `set_epoch` had then."""
     end: Cursor | None = None
     """The cursor at which the iterator stopped for good."""
 
@@ -40,10 +42,20 @@ class Progress:
 
 
 class Engine(ABC):
-    """Runs one epoch, and moves its cursor."""
+    """Runs one epoch.
+
+    The cursor alone says what was delivered, and the iterator moves it as the last act of `next()`.
+    An engine that is interrupted anywhere before that goes on from the cursor.
+    """
 
     def __init__(self, progress: Progress, workers: Workers, *, in_order: bool) -> None:
         self._progress, self._workers, self._in_order = progress, workers, in_order
+        self.deaths: list[str] = []
+        """The messages of the workers that died and were replaced without an error."""
+
+    @property
+    def closed(self) -> bool:
+        return self._workers.closed
 
     @abstractmethod
     def prefetch(self) -> None:
@@ -51,7 +63,7 @@ class Engine(ABC):
 
     @abstractmethod
     def next(self) -> Delivery | None:
-        """The next result, or None at the end. After an error, the next call goes on."""
+        """Offer the next result, or None at the end. After an error, the next call goes on."""
 
     @abstractmethod
     def has_more(self) -> bool:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from typing import cast
 
 from .._edits import Edits
-from .._types import Task
-from .._workers import Job, Workers
+from .._types import Cursor, Made, OutOfSpareNegatives, OutOfSpares, Task
+from .._workers import Job, WorkerLost, Workers
 from .base import Delivery, Engine, Progress
+from .crashes import Crashes
 
 _STEPS_TO_DOUBLE = 8
 
@@ -29,7 +31,14 @@ class IndexedEngine(Engine):
         self._window: list[Job[Task]] = []
         self._turn = 0
         self._sampler_error: Exception | None = None
+        self._crashes = Crashes(self._plan.on_error != "raise", self._plan.max_errors)
         self._replan()
+        self._window_at: Cursor | None = progress.cursor
+        """The cursor that the window follows. None while it is being changed."""
+
+    @property
+    def closed(self) -> bool:
+        return self.successors.closed
 
     def prefetch(self) -> None:
         workers, bundle = self._workers, 1
@@ -40,32 +49,84 @@ class IndexedEngine(Engine):
         self._fill(workers.count * workers.prefetch_factor * bundle, bundle)
 
     def has_more(self) -> bool:
+        window_at, self._window_at = self._window_at, None
+        if _is_stale(window_at, self._progress.cursor):
+            self._replan()
         self._fill(1)
+        self._window_at = self._progress.cursor
         return bool(self._window or self._sampler_error)
 
     def next(self) -> Delivery | None:
-        if self._planned_for != self._circumstances():
+        cursor, window_at, self._window_at = self._progress.cursor, self._window_at, None
+        is_stale = window_at is not cursor and _is_stale(window_at, cursor)
+        if is_stale or self._planned_for != self._circumstances():
             self._replan()
             self.prefetch()
         elif self._revision != self._edits.revision:
             self._follow_edits()
-        if not self._window and not self.has_more():
-            return None
         if not self._window:
+            self._fill(1)
+        self._window_at = cursor
+        if not self._window and self._sampler_error is not None:
             self._raise_sampler_error()
-        job = self._workers.wait(self._window[:1] if self._in_order else self._window)
-        if job is None:
+        if not self._window or (job := self._finished_job(cursor)) is None:
             return None
 
+        self._window_at = None
         self._window.remove(job)
-        task, progress = job.task, self._progress
-        skipped = getattr(job.outcome, "bad_samples", None) and not job.outcome.size
-        progress.cursor = progress.cursor.after(task, batches=0 if skipped else 1)
-        self._plan.order.forget(progress.cursor.position)
+        task, made = job.task, job.outcome
+        is_made = type(made) is Made
+        after = cursor.after(
+            task, batches=0 if is_made and made.bad_samples and not made.size else 1
+        )
+        self._plan.order.forget(cursor.position)
         self.prefetch()
-        made = job.result()
-        keys = task.keys if made.keys is None else made.keys
-        return made, keys, task.pad_to, task.is_filler, task.step_size
+        self._window_at = after
+        keys = made.keys if is_made and made.keys is not None else task.keys
+        return job, after, keys, task.pad_to, task.is_filler, task.step_size
+
+    def _finished_job(self, cursor: Cursor) -> Job[Task] | None:
+        """Wait for the job to deliver. Those that lose their worker or lack spares are redone."""
+        while True:
+            try:
+                job = self._workers.wait(self._window[:1] if self._in_order else self._window)
+            except WorkerLost as lost:
+                worker, death = lost.worker, lost.death
+            else:
+                if job is None or type(job.outcome) not in (OutOfSpares, OutOfSpareNegatives):
+                    return job
+                self._window_at = None
+                task = self._plan.widened(job.task, samples=type(job.outcome) is OutOfSpares)
+                self._redo(lambda other: task if other is job else None)  # noqa: B023
+                self._window_at = cursor
+                continue
+            if death and self._crashes.record(death, cursor.batches):
+                raise death.error()
+            if death and self._plan.on_error != "raise":
+                self.deaths.append(death.message)
+            self._window_at = None
+            self._workers.replace(worker, new_seed=True)
+            self._redo(lambda other: other.task if other.worker == worker else None)  # noqa: B023
+            self._window_at = cursor
+
+    def _redo(self, new_task: Callable[[Job[Task]], Task | None]) -> None:
+        """Replace each job for which there is a new task, on the same worker."""
+        for place, job in enumerate(self._window):
+            if (task := new_task(job)) is not None:
+                self._workers.discard(job)
+                (self._window[place],) = self._submit([task], job.worker)
+
+    def _submit(self, tasks: list[Task], worker: int) -> list[Job[Task]]:
+        if not self._crashes:
+            return self._workers.submit_bundle(tasks, worker)
+        jobs = []
+        for task in tasks:
+            if (error := self._crashes.error_of(task)) is None:
+                jobs.append(self._workers.submit(self._crashes.marked(task), worker))
+            else:
+                jobs.append(Job(task, worker))
+                jobs[-1].finish(error)
+        return jobs
 
     def _circumstances(self) -> tuple[object, ...]:
         settings = self._settings
@@ -106,10 +167,8 @@ class IndexedEngine(Engine):
             self._replan()  # an exclusion moves every later cut
             self.prefetch()
             return
-        for place, job in enumerate(self._window):
-            if touched[place]:
-                self._workers.discard(job)
-                self._window[place] = self._workers.submit(self._plan.patched(job.task), job.worker)
+        edited = {job for job, indices in zip(self._window, touched, strict=True) if indices}
+        self._redo(lambda job: self._plan.patched(job.task) if job in edited else None)
 
     def _reads(self, job: Job[Task]) -> set[int]:
         if job.reads is None:
@@ -119,7 +178,7 @@ class IndexedEngine(Engine):
     def _fill(self, depth: int, bundle: int = 1) -> None:
         while len(self._window) + bundle <= depth and self._frontier is not None:
             if tasks := [task for _ in range(bundle) if (task := self._cut()) is not None]:
-                self._window += self._workers.submit_bundle(tasks, self._next_worker())
+                self._window += self._submit(tasks, self._next_worker())
 
     def _cut(self) -> Task | None:
         if self._frontier is None:
@@ -147,3 +206,8 @@ class IndexedEngine(Engine):
             raise self._sampler_error
         finally:
             self._sampler_error = None
+
+
+def _is_stale(window_at: Cursor | None, cursor: Cursor) -> bool:
+    """Whether an interrupt has left the window half changed, or its last offer undelivered."""
+    return window_at is None or window_at[:3] != cursor[:3]

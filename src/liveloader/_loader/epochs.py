@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import BatchSampler, IterableDataset
 
+from .._adapters import with_set_epoch
 from .._engine import Engine, IndexedEngine, Progress, StreamedEngine
 from .._maker import StreamMaker
 from .._plan import Arranged, Order, Plan, arranger_of, draw_seed, order_of, rank_of
@@ -51,12 +52,13 @@ def new_progress(
 ) -> Progress:
     """An epoch that has not begun. This draws nothing."""
     plan, settings = None, loader._runtime.settings
-    stock = stock_batcher(loader)
-    grouped = stock is None and loader._auto_collation
-    if not grouped:
-        settings.batch_sampler = stock
-    elif isinstance(loader.dataset, IterableDataset) and loader.batch_size is not None:
-        settings.batch_sampler = BatchSampler([], loader.batch_size, loader.drop_last)
+    with loader._runtime.lock:  # or this could undo another thread's resize
+        stock = stock_batcher(loader)
+        grouped = stock is None and loader._auto_collation
+        if not grouped:
+            settings.batch_sampler = stock
+        elif isinstance(loader.dataset, IterableDataset) and loader.batch_size is not None:
+            settings.batch_sampler = BatchSampler([], loader.batch_size, loader.drop_last)
     if not isinstance(loader.dataset, IterableDataset):
         sampler, runtime, rank = sampler_of(loader), loader._runtime, rank_in(loader)
         common_seed = shared_seed if seed is None else seed
@@ -69,7 +71,10 @@ def new_progress(
         else:
             order = order_of(sampler, order_seed, length, runtime.weights, grouped=grouped)
         plan = Plan(order, settings, loader.dataset, rank)
-    return Progress(epoch, seed, settings, plan, loader.num_workers, shared_seed=shared_seed)
+    progress = Progress(epoch, seed, settings, plan, loader.num_workers, shared_seed=shared_seed)
+    progress.told_epoch = settings.told[1] if settings.told[0] else None
+    progress.dataset_epochs = dataset_epochs(loader)
+    return progress
 
 
 def begin_epoch(loader: DataLoader[Any], progress: Progress, kept: Crew | None) -> Epoch:
@@ -79,26 +84,14 @@ def begin_epoch(loader: DataLoader[Any], progress: Progress, kept: Crew | None) 
             f"timeout={loader.timeout} needs workers to wait for: "
             "pass num_workers > 0, or timeout == 0"
         )
-    team, is_dealt = loader._runtime.team, bool(loader._options.distributed)
-    if progress.seed is not None:
-        rank = 0 if progress.plan is None or is_dealt else rank_of(sampler_of(loader))
-        progress.base_seed = mix(progress.seed, progress.epoch, _SAMPLES, rank)
-        if datapipes.is_shuffled_by_seed(loader.dataset):
-            progress.pipe_seed = mix(progress.seed, progress.epoch, _PIPE)
-    elif progress.base_seed is None and progress.shared_seed is not None:
-        progress.base_seed = mix(progress.shared_seed, progress.epoch, _SAMPLES)
-    elif progress.base_seed is None:
-        _draw_as_torch(loader, progress)
+    runtime, is_dealt = loader._runtime, bool(loader._options.distributed)
+    team, settings, plan = runtime.team, runtime.settings, progress.plan
+    forecast = runtime.timeline.forecast
+    if forecast is not None and forecast.holds_for(progress):
+        forecast.draw(functools.partial(count_batches, loader, progress))
+    else:
+        _seed(loader, progress)
     assert progress.base_seed is not None
-    settings, plan = loader._runtime.settings, progress.plan
-    if plan is not None:
-        # Ranks that must get one batch cannot draw from their own global generators.
-        plan.seed = progress.base_seed
-        plan.seeded = progress.seed is not None or shares_batches(loader)
-        if not (plan.seeded or is_dealt) and (rank := seeded_rank(loader.worker_init_fn) or 0):
-            plan.seed = mix(plan.seed, rank)  # the ranks differ in fused steps, as in its workers
-        plan.pad_last, plan.on_error = loader._options.pad_last, loader._options.on_error
-        plan.follow(progress.cursor)  # it may raise, and is best done before any fork
     if communicates(loader):
         team.compare_orders(loader, progress)
     # Or the workers of all ranks would draw the same numbers.
@@ -110,7 +103,7 @@ def begin_epoch(loader: DataLoader[Any], progress: Progress, kept: Crew | None) 
         options = {"in_order": loader.in_order, "pad_last": loader._options.pad_last}
         engine = StreamedEngine(progress, crew.workers, **options)
         if isinstance(crew.inline_maker, StreamMaker):
-            crew.inline_maker.begin(engine.task(0))
+            crew.inline_maker.begin(engine.first_task())
     else:
         engine = IndexedEngine(progress, crew.workers, in_order=loader.in_order or is_dealt)
     engine.prefetch()
@@ -118,12 +111,50 @@ def begin_epoch(loader: DataLoader[Any], progress: Progress, kept: Crew | None) 
         progress,
         engine,
         crew,
+        runtime.journal,
         loader._options.with_info,
         loader._options.max_errors,
         functools.partial(_stream_length, loader.dataset, settings),
         loader._IterableDataset_len_called,
         functools.partial(team.warn_if_waiting, "by the end of the epoch"),
     )
+
+
+def count_batches(loader: DataLoader[Any], progress: Progress) -> int:
+    """Draw an epoch's seeds and its order, and give its length."""
+    assert progress.plan is not None
+    _seed(loader, progress)
+    return progress.plan.batches(progress.cursor)
+
+
+def _seed(loader: DataLoader[Any], progress: Progress) -> None:
+    """Give an epoch its seeds and its plan the options. This may raise, so it precedes any fork."""
+    plan, is_dealt = progress.plan, bool(loader._options.distributed)
+    if progress.seed is not None:
+        rank = 0 if plan is None or is_dealt else rank_of(sampler_of(loader))
+        progress.base_seed = mix(progress.seed, progress.epoch, _SAMPLES, rank)
+        if datapipes.is_shuffled_by_seed(loader.dataset):
+            progress.pipe_seed = mix(progress.seed, progress.epoch, _PIPE)
+    elif progress.base_seed is None and progress.shared_seed is not None:
+        progress.base_seed = mix(progress.shared_seed, progress.epoch, _SAMPLES)
+    elif progress.base_seed is None:
+        _draw_as_torch(loader, progress)
+    assert progress.base_seed is not None
+    if plan is not None:
+        # Ranks that must get one batch cannot draw from their own global generators.
+        plan.seed = progress.base_seed
+        plan.seeded = progress.seed is not None or shares_batches(loader)
+        if not (plan.seeded or is_dealt) and (rank := seeded_rank(loader.worker_init_fn) or 0):
+            plan.seed = mix(plan.seed, rank)  # the ranks differ in fused steps, as in its workers
+        plan.pad_last, plan.on_error = loader._options.pad_last, loader._options.on_error
+        plan.max_errors = loader._options.max_errors
+        plan.follow(progress.cursor)
+
+
+def dataset_epochs(loader: DataLoader[Any]) -> tuple[int | None, ...]:
+    """The `epoch` attribute, if it is an integer, of each dataset that has a `set_epoch`."""
+    epochs = (getattr(each, "epoch", None) for each in with_set_epoch([loader.dataset]))
+    return tuple(epoch if type(epoch) is int else None for epoch in epochs)
 
 
 def _draw_as_torch(loader: DataLoader[Any], progress: Progress) -> None:

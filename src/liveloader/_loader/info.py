@@ -7,7 +7,7 @@ import torch
 
 from .._keys import as_indices
 from .._messages import name_keys
-from .._types import Integers, Keys
+from .._types import Cursor, Integers, Keys
 
 if TYPE_CHECKING:
     from .._engine import Progress
@@ -41,11 +41,12 @@ class BatchInfo:
         keys: Keys,
         pad_to: int,
         progress: Progress,
+        cursor: Cursor,
         negatives: Integers | None = None,
         is_filler: bool = False,
     ) -> None:
-        self.epoch, self.position = progress.epoch, progress.cursor.position
-        self._place = progress, progress.cursor
+        self.epoch, self.position = progress.epoch, cursor.position
+        self._place = progress, cursor
         self._keys, self._size = keys, max(pad_to, len(keys))
         self._real = 0 if is_filler else len(keys)
         self._indices: Any = None

@@ -5,26 +5,37 @@ from __future__ import annotations
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from .._engine import Engine, Progress
 from .._messages import name_key
-from .._types import Cursor, Made
+from .._types import Cursor, Made, Settings
+from .._workers import Job
 from . import xla
 from .crew import Crew
 from .info import BatchInfo
 from .report import Journal
 
 
-class Epoch(NamedTuple):
+class StatedLength(NamedTuple):
+    """What `len(loader)` has said of an epoch, and the settings under which it said so."""
+
+    batches: int
+    settings: object
+
+
+@dataclass(eq=False, slots=True)
+class Epoch:
     """One pass, and the options that it began with."""
 
     progress: Progress
     engine: Engine
     crew: Crew
+    journal: Journal
     with_info: bool
     max_errors: int
     length: Callable[[], int]
@@ -32,116 +43,182 @@ class Epoch(NamedTuple):
     promised_samples: int | None
     """The length that an iterable dataset gave to `len(loader)`."""
     at_end: Callable[[], None]
+    stated: StatedLength | None = None
+    elders: list[weakref.ref[LoaderIterator]] = field(default_factory=list)
+    """The iterators that were unfinished when it began."""
+    finished: bool = False
+    overtaken: bool = False
+    """Whether a later epoch has ended since this one was last used, as after a peek."""
+    step_size: int = 0
+    """The real rows of the last batch, with those of the other ranks."""
+    earlier: tuple[Cursor, Cursor] = field(init=False)
+    """The cursors before the last batch, and before the one before it."""
+    yielded: int = 0
+    _left_out: int = 0
+    _bad_negatives: set[int] = field(default_factory=set)
+    _last_delivery: float = field(default_factory=time.perf_counter)
 
+    def __post_init__(self) -> None:
+        self.earlier = self.progress.cursor, self.progress.cursor
 
-class LoaderIterator(_BaseDataLoaderIter):
-    """Delivers an epoch. It derives from torch's class only because trainers test for that."""
-
-    def __init__(self, epoch: Epoch, journal: Journal, elders: Sequence[LoaderIterator]) -> None:
-        self._journal = journal
-        self._elders = [weakref.ref(elder) for elder in elders]
-        self.begin(epoch)
-
-    def begin(self, epoch: Epoch) -> None:
-        self.epoch = epoch
-        self.finished = False
-        self._earlier = epoch.progress.cursor, epoch.progress.cursor
-        self.step_size = 0
-        """The real rows of the last batch, with those of the other ranks."""
-        self._num_yielded, self._last_delivery = 0, time.perf_counter()
-        self._bad_negatives: set[int] = set()
-        self.overtaken = False
-        """Whether a later epoch has ended since this one was last used, as after a peek."""
-
-    def __next__(self) -> Any:
-        try:
-            return self._deliver()
-        except Exception as error:
-            xla.pass_on(error)
-            raise
-
-    def _deliver(self) -> Any:
-        epoch, journal, started = self.epoch, self._journal, time.perf_counter()
-        cursor = epoch.progress.cursor
+    def offer(self) -> tuple[Job[Any], Cursor, Any]:
+        """The next batch's job, the cursor after it, and what to yield. The cursor stays put."""
+        engine, progress, started = self.engine, self.progress, time.perf_counter()
         while True:
-            delivery = None if self.finished or epoch.crew.workers.closed else epoch.engine.next()
+            delivery = None if self.finished or engine.closed else engine.next()
+            while engine.deaths:
+                self.journal.record_death(engine.deaths.pop(0))
             if delivery is None:
                 self._finish()
                 raise StopIteration
-            made, keys, pad_to, is_filler, step_size = delivery
+            job, cursor, keys, pad_to, is_filler, step_size = delivery
+            if type(job.outcome) is not Made:
+                progress.cursor = cursor
+                job.result()
+            made: Made = job.outcome
             if made.bad_samples:
-                self._count_errors(made)
+                cursor = self._count_errors(made, cursor)
             if made.size or not made.bad_samples:
                 break
+            progress.cursor, self._left_out = cursor, self._left_out + 1
 
-        if made.generator_uses and not epoch.crew.persistent:
-            journal.repeats.record(made.generator_uses, epoch.progress.epoch)
-        if epoch.crew.courier is not None:
-            made = epoch.crew.courier.receive(made)
-        self._earlier, self.step_size = (cursor, self._earlier[0]), step_size or made.size
-        self._num_yielded += 1
-        self.overtaken = False
+        journal = self.journal
+        if made.generator_uses and not self.crew.persistent:
+            journal.repeats.record(made.generator_uses, progress.epoch)
+        if self.crew.courier is not None:
+            made = self.crew.courier.receive(made)
+        item = made.batch if made.negatives is None else tuple(made.batch)
+        if self.with_info:
+            info = BatchInfo(keys, pad_to, progress, cursor, made.negatives, is_filler)
+            item = (item, info) if made.negatives is None else (*item, info)
+        self.step_size, self.overtaken = step_size or made.size, False
+        self.yielded += 1
+        if self.promised_samples is not None and self.yielded > self.promised_samples:
+            warnings.warn(
+                f"Length of IterableDataset was reported to be {self.promised_samples} (when "
+                f"accessing len(dataloader)), but {self.yielded} batches have been fetched. "
+                "If every worker yields the whole dataset, split it by get_worker_info().",
+                stacklevel=3,
+            )
         journal.batches += 1
         journal.samples += 0 if is_filler else made.size
         now = time.perf_counter()
         journal.waited += now - started
         journal.elapsed += now - self._last_delivery
         self._last_delivery = now
-        if epoch.promised_samples is not None and self._num_yielded > epoch.promised_samples:
-            warnings.warn(
-                f"Length of IterableDataset was reported to be {epoch.promised_samples} (when "
-                f"accessing len(dataloader)), but {self._num_yielded} batches have been fetched. "
-                "If every worker yields the whole dataset, split it by get_worker_info().",
-                stacklevel=3,
-            )
-        if not epoch.with_info:
-            return made.batch if made.negatives is None else tuple(made.batch)
-        info = BatchInfo(keys, pad_to, epoch.progress, made.negatives, is_filler)
-        return (made.batch, info) if made.negatives is None else (*made.batch, info)
+        return job, cursor, item
 
-    def place_before(self, batches: int) -> tuple[Progress, Cursor]:
-        """Without the last one or two batches, for a trainer that has not used them."""
-        return self.epoch.progress, self._earlier[batches - 1]
-
-    def __len__(self) -> int:
-        progress = self.epoch.progress
-        return (
-            self.epoch.length() if progress.plan is None else progress.plan.batches(progress.cursor)
-        )
-
-    def _count_errors(self, made: Made) -> None:
-        progress = self.epoch.progress
+    def _count_errors(self, made: Made, cursor: Cursor) -> Cursor:
         # One bad row may be drawn as a negative any number of times.
         new = [b for b in made.bad_samples if not (b.is_negative and b.key in self._bad_negatives)]
         self._bad_negatives.update(bad.key for bad in new if bad.is_negative)
-        self._journal.record(new)
-        progress.errors += len(new)
+        self.journal.record(new)
+        cursor = cursor._replace(errors=cursor.errors + len(new))
         if not made.size:
-            self._journal.shortfall = (
-                f"Epoch {self.epoch.progress.epoch} ended short of len(loader): "
+            self.journal.shortfall = (
+                f"Epoch {self.progress.epoch} ended short of len(loader): "
                 "a batch in which every sample was bad was left out."
             )
-        if progress.errors > self.epoch.max_errors:
+        if cursor.errors > self.max_errors:
             key, error, _ = made.bad_samples[-1]
+            self.progress.cursor = cursor
             raise RuntimeError(
-                f"{progress.errors} samples have failed in this epoch, more than max_errors="
-                f"{self.epoch.max_errors}. The last was at index {name_key(key)}, with {error}. "
+                f"{cursor.errors} samples have failed in this epoch, more than max_errors="
+                f"{self.max_errors}. The last was at index {name_key(key)}, with {error}. "
                 "loader.report() lists them. Repair the data, or raise max_errors."
             )
+        return cursor
 
     def _finish(self) -> None:
-        progress, crew = self.epoch.progress, self.epoch.crew
-        if has_ended := not (self.finished or crew.workers.closed):
+        progress = self.progress
+        if has_ended := not (self.finished or self.engine.closed):
             progress.end = progress.cursor
-            self._journal.repeats.finish(progress.epoch)
-            for reference in self._elders:
+            for reference in self.elders:
                 if (elder := reference()) is not None:
-                    elder.overtaken = True
+                    elder.epoch.overtaken = True
         self.finished = True
-        if not crew.persistent:
-            crew.workers.close()
+        if not self.crew.persistent:
+            self.crew.workers.close()
         if has_ended:
-            self.epoch.at_end()
+            self.journal.repeats.finish(progress.epoch)
+            self._warn_if_short()
+            self.at_end()
+
+    def note_length(self, batches: int) -> int:
+        """Remember the first length that is given out under the current settings."""
+        settings = self.progress.settings
+        if self.stated is None or self.stated.settings != length_settings(settings):
+            self.stated = StatedLength(batches, length_settings(settings))
+        return batches
+
+    def _warn_if_short(self) -> None:
+        plan, settings = self.progress.plan, self.progress.settings
+        delivered = stated = self.progress.cursor.batches
+        if plan is not None and plan.order.is_predictable:
+            stated += self._left_out
+        is_estimate = plan is None or not plan.is_length_exact
+        if is_estimate and self.stated and self.stated.settings == length_settings(settings):
+            stated = max(stated, self.stated.batches)
+        if delivered < stated and not self.journal.has_warned_of_length:
+            self.journal.has_warned_of_length = True
+            warnings.warn(
+                f"Epoch {self.progress.epoch} ended after {delivered} batches, but len(loader) was "
+                f"{stated}. {self._why_short()} A schedule that counts on the length will not end.",
+                stacklevel=5,
+            )
+
+    def _why_short(self) -> str:
+        if self._left_out:
+            return 'Batches of only bad samples were left out, as on_error="substitute" avoids.'
+        if self.progress.plan is None:
+            return (
+                "Each worker batches its own share of an iterable dataset, and drop_last drops "
+                "from each; or the dataset's __len__ counts samples that this rank does not get."
+            )
+        if self.progress.settings.edits.excludes_any():
+            return "How many of this sampler's indices are excluded cannot be known beforehand."
+        return "The sampler gave fewer indices than its __len__ says."
+
+
+def length_settings(settings: Settings, batch_size: int | None = None) -> object:
+    """What the user may change that makes an earlier `len(loader)` out of date."""
+    return batch_size or settings.batch_size, len(settings.edits.excluded())
+
+
+class LoaderIterator(_BaseDataLoaderIter):
+    """Delivers an epoch. It derives from torch's class only because trainers test for that."""
+
+    def __init__(self, epoch: Epoch) -> None:
+        self.epoch = epoch
+
+    def __next__(self) -> Any:
+        epoch = self.epoch
+        del self  # an error that a dataset keeps holds this frame, and must not hold the iterator
+        try:
+            job, cursor, item = epoch.offer()
+        except Exception as error:
+            xla.pass_on(error)
+            raise
+        progress, earlier = epoch.progress, (epoch.progress.cursor, epoch.earlier[0])
+        # One line without a call: no interrupt comes between counting a batch and returning it.
+        job.outcome, epoch.earlier, progress.cursor = None, earlier, cursor; return item  # noqa: E702 # fmt: skip
+
+    @property
+    def finished(self) -> bool:
+        return self.epoch.finished
+
+    @property
+    def step_size(self) -> int:
+        return self.epoch.step_size
+
+    def place_before(self, batches: int) -> tuple[Progress, Cursor]:
+        """Without the last one or two batches, for a trainer that has not used them."""
+        return self.epoch.progress, self.epoch.earlier[batches - 1]
+
+    def __len__(self) -> int:
+        epoch, plan = self.epoch, self.epoch.progress.plan
+        length = epoch.length() if plan is None else plan.batches(epoch.progress.cursor)
+        return epoch.note_length(length)
 
     # The names by which code written for torch reaches the workers.
 
@@ -149,10 +226,14 @@ class LoaderIterator(_BaseDataLoaderIter):
         loader._runtime.iterate(loader, rewound=self)
 
     @property
+    def _num_yielded(self) -> int:  # type: ignore[override]
+        return self.epoch.yielded
+
+    @property
     def _workers(self) -> list[Any]:
         return self.epoch.crew._workers
 
     def _shutdown_workers(self) -> None:
-        self.finished = True
+        self.epoch.finished = True
         self.epoch.crew._shutdown_workers()
         self.epoch.engine.close()

@@ -219,8 +219,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def __len__(self) -> int:
         """The batches delivered this epoch and those to come. Between epochs, the next one's."""
-        batches = self._runtime.batches(self)
-        return super().__len__() if batches is None else batches
+        return self._runtime.length(self, super().__len__)
 
     def replace(
         self, indices: Any, values: Any, field: Any = None, *, before_transform: bool | None = None

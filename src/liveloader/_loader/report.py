@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from html import escape
@@ -55,7 +56,14 @@ class Journal:
     bad_count: int = 0
     bad_samples: dict[str, BadSample] = field(default_factory=dict)
     shortfall: str = ""
+    has_warned_of_length: bool = False
+    deaths: int = 0
     repeats: RepeatDetector = field(default_factory=RepeatDetector)
+
+    def record_death(self, message: str) -> None:
+        """Count a worker that died and was replaced without an error."""
+        self.deaths += 1
+        warnings.warn(f"{message}\nA new worker has taken over its samples.", stacklevel=4)
 
     def record(self, bad_samples: Sequence[BadSample]) -> None:
         self.bad_count += len(bad_samples)
@@ -89,6 +97,8 @@ class Journal:
             )
         if self.shortfall:
             yield self.shortfall
+        if self.deaths:
+            yield f"Workers that died and were replaced: {self.deaths:,}"
         if self.bad_count:
             yield f"Bad samples: {self.bad_count:,} reads failed"
             for name, bad in list(self.bad_samples.items())[:_MAX_PRINTED]:

@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import copy
+import functools
+import os
+import threading
 import time
 import warnings
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from torch.utils.data import BatchSampler, IterableDataset
+from torch.utils.data import BatchSampler, IterableDataset, RandomSampler
 
 from .._adapters import tell_epoch
 from .._cache import Keeper
 from .._edits import Edits
 from .._engine import IndexedEngine, Progress
 from .._maker import BufferPool
-from .._plan import Weights, arranger_of, nested_samplers, resize_obstacle
-from .._randomness import mix, undisturbed
+from .._plan import Weights, arranger_of, is_weighted, nested_samplers, resize_obstacle
+from .._randomness import mix, on_main_thread, undisturbed
 from .._types import Cursor, Settings
 from .._workers import Processes
 from .crew import Crew, choose_workers, recipe_of, start_crew
 from .editing import Editor
-from .epochs import begin_epoch, groups_of, new_progress, sampler_of, stock_batcher
+from .epochs import begin_epoch, count_batches, groups_of, new_progress, sampler_of, stock_batcher
+from .forecast import Forecast
 from .identities import LiveGrouping, check_fit
-from .iterator import LoaderIterator
+from .iterator import Epoch, LoaderIterator, StatedLength, length_settings
 from .negatives import LivePool, negative_recipe
 from .ranks import check_dealable, communicates, warn_if_uneven
 from .report import Journal, Report
@@ -38,6 +43,9 @@ if TYPE_CHECKING:
 class Runtime:
     """Holds no reference to its loader, so that dropping the loader stops the workers at once."""
 
+    lock = threading.RLock()
+    """Keeps changes apart from `iter()`. All loaders share it, so that a fork can renew it."""
+
     def __init__(self, edits: Edits, next_epoch: int, weights: Weights | None) -> None:
         self.settings = Settings(None, edits)
         self.journal = Journal()
@@ -51,6 +59,11 @@ class Runtime:
         self.is_superseded = False
         """Whether a trainer has made a copy to train on, and this one has not run since."""
         self._iterators: list[weakref.ref[LoaderIterator]] = []
+        self._stated: StatedLength | None = None
+        """What `len(loader)` has said of the next epoch."""
+        self._beginning = 0
+        """The calls of `iter()` that are under way."""
+        self._deferred: list[Callable[[], None]] = []
 
     def inheritance(self) -> tuple[int, Weights, list[bytes]]:
         """What a loader that takes this one's place begins with."""
@@ -70,13 +83,14 @@ class Runtime:
             self.grouping(loader)().check(size)
             sampler = arranger._resized(size)
         resized = BatchSampler(sampler, size, current.drop_last)
-        vars(loader).update(
-            batch_size=size,
-            batch_sampler=resized,
-            sampler=resized.sampler,
-            drop_last=resized.drop_last,
-        )
-        self.settings.batch_sampler = resized
+        with self.lock:
+            vars(loader).update(
+                batch_size=size,
+                batch_sampler=resized,
+                sampler=resized.sampler,
+                drop_last=resized.drop_last,
+            )
+            self.settings.batch_sampler = resized
 
     def set_option(self, loader: DataLoader[Any], name: str, value: Any) -> None:
         before = getattr(loader._options, name)
@@ -120,6 +134,27 @@ class Runtime:
         self, loader: DataLoader[Any], rewound: LoaderIterator | None = None
     ) -> LoaderIterator:
         """Begin an epoch, with a new iterator unless one is to be `rewound`."""
+        with self.lock:
+            self._beginning += 1
+        try:
+            # No local holds the iterator, since an error that a dataset keeps holds this frame.
+            return self._iterator_for(*self._begin(loader), rewound)
+        finally:
+            with self.lock:
+                self._beginning -= 1
+                while self._deferred and not self._beginning:
+                    self._deferred.pop(0)()
+
+    def _change(self, action: Callable[[], None]) -> None:
+        """Make a change that restarts workers: now, or as soon as `iter()` has started its own."""
+        with self.lock:
+            if self._beginning:
+                self._deferred.append(action)
+            else:
+                action()
+
+    def _begin(self, loader: DataLoader[Any]) -> tuple[Epoch, Crew | None]:
+        """The new epoch, and the persistent workers that it has taken the place of or over."""
         self.is_superseded, started = False, time.perf_counter()
         self._xla.begin_epoch(loader.persistent_workers)
         check_fit(loader)
@@ -128,12 +163,9 @@ class Runtime:
         self._meet(loader)
         self._look_again(loader)
         kept: Crew | None = loader._iterator
-        live = self._live()
         if kept is not None and not kept.workers.usable:
             kept.workers.close()
             kept = vars(loader)["_iterator"] = None
-        # As in torch, persistent workers serve one iterator, which each iter() rewinds.
-        rewound = next((i for i in live if kept and i.epoch.crew.workers is kept.workers), rewound)
         if kept is not None:
             kept.workers.discard_all()
 
@@ -150,17 +182,27 @@ class Runtime:
             if not epoch.crew.persistent:
                 epoch.crew.workers.close()
             if self.settings.told[0]:
-                self.set_epoch(loader, self.timeline.next_epoch)
-            return self.iterate(loader, rewound)
+                self._set_epoch(loader, self.timeline.next_epoch)
+            self._stated = None
+            return self._begin(loader)[0], kept
 
         self.journal.epochs += 1
         self.journal.waited += (setting_up := time.perf_counter() - started)
         self.journal.elapsed += setting_up
         self.journal.route, self.journal.workers = epoch.crew.route, epoch.crew.description
-        if rewound is not None:
-            rewound.begin(epoch)
-            return rewound
-        iterator = LoaderIterator(epoch, self.journal, self.running())
+        epoch.stated, self._stated = self._stated, None
+        return epoch, kept
+
+    def _iterator_for(
+        self, epoch: Epoch, kept: Crew | None, rewound: LoaderIterator | None
+    ) -> LoaderIterator:
+        # As in torch, persistent workers serve one iterator, which each iter() rewinds.
+        live = self._live()
+        iterator = next((i for i in live if kept and i.epoch.crew.workers is kept.workers), rewound)
+        if iterator is not None:
+            epoch.elders, iterator.epoch = iterator.epoch.elders, epoch
+            return iterator
+        epoch.elders, iterator = list(map(weakref.ref, self.running())), LoaderIterator(epoch)
         self._iterators = [weakref.ref(each) for each in (*live, iterator)]
         return iterator
 
@@ -189,23 +231,50 @@ class Runtime:
     def running(self) -> list[LoaderIterator]:
         return [iterator for iterator in self._live() if not iterator.finished]
 
-    def batches(self, loader: DataLoader[Any]) -> int | None:
-        """The length of the newest running epoch, or of the next. None leaves it to torch."""
-        running = [iterator for iterator in self.running() if not iterator.overtaken]
-        progress = running[-1].epoch.progress if running else self.timeline.restored
+    def length(self, loader: DataLoader[Any], as_torch: Callable[[], int]) -> int:
+        """The batches of the newest running epoch, or of the next."""
+        running = [i.epoch for i in self.running() if not i.epoch.overtaken]
+        progress = running[-1].progress if running else self.timeline.restored
+        if progress is None:
+            batches = self._next_length(loader)
+        else:
+            batches = None if progress.plan is None else progress.plan.batches(progress.cursor)
+        batches = as_torch() if batches is None else batches
+        if running:
+            return running[-1].note_length(batches)
+        size = getattr(stock_batcher(loader), "batch_size", 1)
+        self._stated = StatedLength(batches, length_settings(self.settings, size))
+        return batches
+
+    def _next_length(self, loader: DataLoader[Any]) -> int | None:
+        """The batches of an epoch that has not begun. None leaves it to torch."""
+        options, sampler, timeline = loader._options, sampler_of(loader), self.timeline
         shortened = self.settings.edits.excludes_any() or self.weights.tree is not None
-        is_dealt = bool(loader._options.distributed)
-        if progress is None and (shortened or is_dealt or arranger_of(sampler_of(loader))):
-            progress = new_progress(
-                loader, self.timeline.next_epoch, loader._options.seed, self.team.seed
-            )
-        if progress is None or progress.plan is None:
+        if not (shortened or options.distributed or arranger_of(sampler)):
             return None
-        return progress.plan.batches(progress.cursor)
+        progress = new_progress(loader, timeline.next_epoch, options.seed, self.team.seed)
+        if (plan := progress.plan) is None:
+            return None
+        count = functools.partial(count_batches, loader, progress)
+        if plan.length_needs_order and (options.seed, self.team.seed) != (None, None):
+            return count()
+        if not (plan.length_needs_order and on_main_thread()) or communicates(loader):
+            return plan.batches(progress.cursor, may_draw=False)
+        forecast = timeline.forecast
+        forecast = forecast if forecast is not None and forecast.is_current else Forecast.now()
+        if isinstance(sampler, RandomSampler) or is_weighted(sampler):  # the others repeat no index
+            timeline.forecast = forecast
+        return forecast.preview(count, [loader.generator, getattr(sampler, "generator", None)])
 
     def set_epoch(self, loader: DataLoader[Any], epoch: int) -> None:
+        self._change(functools.partial(self._set_epoch, loader, epoch))
+
+    def _set_epoch(self, loader: DataLoader[Any], epoch: int) -> None:
         self.timeline.set_epoch(epoch)
-        epoch = self.timeline.next_epoch
+        self.tell_epoch(loader, self.timeline.next_epoch)
+
+    def tell_epoch(self, loader: DataLoader[Any], epoch: int) -> None:
+        """Call `set_epoch` on the samplers and datasets that have one, in the workers too."""
         for sampler in nested_samplers(loader.sampler, loader.batch_sampler):
             if callable(getattr(sampler, "set_epoch", None)):
                 sampler.set_epoch(epoch)
@@ -220,12 +289,15 @@ class Runtime:
                     self._restart(loader, iterator)
 
     def refresh(self, loader: DataLoader[Any]) -> None:
-        running = self.running()
-        if running and isinstance(loader.dataset, IterableDataset):
+        if (self._beginning or self.running()) and isinstance(loader.dataset, IterableDataset):
             raise RuntimeError(
                 "refresh() cannot reach an iterable dataset in mid-epoch, because its samples "
                 "cannot be read again. Call it between epochs, or after close()."
             )
+        self._change(functools.partial(self._refresh, loader))
+
+    def _refresh(self, loader: DataLoader[Any]) -> None:
+        running = self.running()
         self.editor.forget()
         if self._keeper is not None:
             self._keeper.renew()
@@ -245,7 +317,7 @@ class Runtime:
         epoch = iterator.epoch
         if isinstance(epoch.engine, IndexedEngine):
             crew = start_crew(loader, mix(epoch.crew.base_seed, 2))
-            epoch.engine.successors, iterator.epoch = crew.workers, epoch._replace(crew=crew)
+            epoch.engine.successors, epoch.crew = crew.workers, crew
             self.journal.route, self.journal.workers = crew.route, crew.description
             if crew.persistent:
                 vars(loader)["_iterator"] = crew
@@ -266,7 +338,7 @@ class Runtime:
                 "to save. Delete those that you are done with, or make the loader with "
                 "with_info=True and call state_dict(after=info)."
             )
-        if running and running[0].overtaken:
+        if running and running[0].epoch.overtaken:
             warnings.warn(
                 "Saving the place of an unfinished iterator, though a later epoch has ended. "
                 "If it was only a peek, delete it first.",
@@ -295,3 +367,7 @@ class Runtime:
             loader._iterator.workers.close()
             vars(loader)["_iterator"] = None
         self.buffers.clear()
+
+
+if hasattr(os, "register_at_fork"):  # another thread may hold it, and the child has no such thread
+    os.register_at_fork(after_in_child=lambda: setattr(Runtime, "lock", threading.RLock()))

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import IterableDataset
 
+from .._adapters import resumes_by_state, shard_of, with_set_epoch
 from .._edits import Edits, Schema, load_edits, save_edits
 from .._engine import Progress
-from .._plan import Arranged, Known, restore_sampler, save_sampler
-from .._types import Cursor, Lane, is_stateful
-from .epochs import new_progress, sampler_of
+from .._plan import Arranged, Known, draw_seed, restore_sampler, save_sampler
+from .._types import Cursor, Lane, Replay, is_stateful
+from .epochs import dataset_epochs, new_progress, sampler_of
 from .info import BatchInfo
 from .plain import checksum, from_plain, to_plain
 from .ranks import lacks_common_order
@@ -36,12 +37,17 @@ def save(
     epoch, seed, progress = runtime.timeline.next_epoch, loader._options.seed, None
     shared_seed = runtime.team.seed
     finished = runtime.timeline.restored_after is not None
+    told = runtime.settings.told
+    set_epochs = told[1] if told[0] else None, dataset_epochs(loader)
     if place is not None:
         finished = place[0].is_over(place[1])
         epoch = place[0].epoch + finished
         if not finished:
             seed, shared_seed = place[0].seed, place[0].shared_seed
-            progress = _save_progress(*place)
+            progress = _save_progress(loader, *place)
+            set_epochs = place[0].told_epoch, place[0].dataset_epochs
+    between_epochs = progress is None or progress["order"] is None
+    generators = _save_generators(loader, shared_seed, between_epochs=between_epochs)
     state = {
         "length": _length(loader),
         "seed": seed,
@@ -49,9 +55,7 @@ def save(
         "finished": finished,
         "position": 0 if place is None or finished else place[1].position,
         "progress": progress,
-        "generators": _save_generators(
-            loader, shared_seed, between_epochs=progress is None or progress["order"] is None
-        ),
+        "generators": {**generators, "set_epoch": set_epochs[0], "dataset_epochs": set_epochs[1]},
         "weights": runtime.weights.save(),
     }
     state = to_plain(state, "the state of the sampler or dataset")
@@ -76,7 +80,7 @@ def _length(loader: DataLoader[Any]) -> int | None:
     return len(dataset) if sized else None
 
 
-def _save_progress(progress: Progress, cursor: Cursor) -> dict[str, Any]:
+def _save_progress(loader: DataLoader[Any], progress: Progress, cursor: Cursor) -> dict[str, Any]:
     order = None if progress.plan is None else progress.plan.order
     saved = None if order is None else order.save(cursor.position)
     # What differs from rank to rank is left out, so that any rank's state serves all.
@@ -86,9 +90,11 @@ def _save_progress(progress: Progress, cursor: Cursor) -> dict[str, Any]:
     return {
         "batches": cursor.batches,
         "all_batches": order.batches_done(cursor) if isinstance(order, Arranged) else None,
-        "errors": 0 if is_dealt else progress.errors,
+        "errors": 0 if is_dealt else cursor.errors,
         "ahead": cursor.ahead,
-        "lanes": cursor.lanes,
+        "lanes": cursor.lanes and [lane[:3] for lane in cursor.lanes],
+        "replays": cursor.lanes and [lane.replay for lane in cursor.lanes],
+        "shard": shard_of(loader.dataset) if order is None else None,
         "num_workers": progress.num_workers if order is None else None,
         "base_seed": progress.base_seed if progress.seed is None else None,
         "pipe_seed": progress.pipe_seed,
@@ -186,12 +192,16 @@ def _prepare(loader: DataLoader[Any], state: dict[str, Any]) -> Callable[[], Non
         torch.Generator(loader.generator.device).set_state(generators["loader"])
 
     def apply() -> None:
+        runtime.close(loader)
+        if not state["finished"]:  # or else the next epoch's number is the user's to give
+            if (told := generators.get("set_epoch")) is not None:
+                runtime.tell_epoch(loader, told)
+            _restore_dataset_epochs(loader, generators.get("dataset_epochs"), progress)
         if generators["sampler_state"] is not None and is_stateful(sampler):
             sampler.load_state_dict(generators["sampler_state"])
         restore_sampler(sampler, generators["sampler"] or [])
         if generators["loader"] is not None and loader.generator is not None:
             loader.generator.set_state(generators["loader"])
-        runtime.close(loader)
         load_weights()
         runtime.team.seed = shared_seed
         loader._set_options(seed=state["seed"])
@@ -218,17 +228,47 @@ def _load_progress(
             f"loader's are {kind or 'streamed'}. Give the loader the same shuffle or sampler"
         )
     lanes = None
-    if order is None:
+    if order is None or progress.plan is None:
         lanes = _load_lanes(loader, saved)
     else:
-        order.restore(saved["order"], position)
+        order.restore(_with_first_key(saved), position)
+        progress.plan.seed = saved["base_seed"] or 0
     ahead = tuple((start, stop) for start, stop in saved["ahead"])
-    progress.cursor = Cursor(position, saved["batches"], ahead, lanes)
+    progress.cursor = Cursor(position, saved["batches"], ahead, lanes, saved["errors"])
     if isinstance(order, Arranged):
         order.carry(progress.cursor, saved.get("all_batches") or saved["batches"])
     progress.base_seed, progress.pipe_seed = saved["base_seed"], saved["pipe_seed"]
-    progress.errors = saved["errors"]
+    progress.told_epoch = state["generators"].get("set_epoch")
     return progress
+
+
+def _with_first_key(progress: dict[str, Any]) -> Any:
+    """The saved order. An older state omits that the base seed was drawn before the first key."""
+    order = progress["order"]
+    if not isinstance(order, dict) or "first_key" in order or "witnesses" not in order:
+        return order
+    if order["globals"] is None or progress["base_seed"] is None:
+        return order
+    generator = torch.Generator().set_state(order["globals"][2])
+    if draw_seed(generator) != progress["base_seed"]:
+        return order
+    return {**order, "first_key": [order["sampler"], [None, None, generator.get_state()]]}
+
+
+def _restore_dataset_epochs(
+    loader: DataLoader[Any], epochs: Sequence[int | None] | None, progress: Progress | None
+) -> None:
+    """Give each dataset the `epoch` that it had, since its `set_epoch` may be called directly."""
+    datasets = list(with_set_epoch([loader.dataset]))
+    if epochs is None and progress is not None:  # an older state has it in the dataset's own
+        states = [lane.snapshot[1] for lane in progress.cursor.lanes or () if lane.snapshot]
+        epochs = [state.get("epoch") for state in states[:1] if isinstance(state, dict)]
+    if epochs is not None and len(epochs) == len(datasets):
+        for dataset, epoch, current in zip(datasets, epochs, dataset_epochs(loader), strict=True):
+            if type(epoch) is int and current not in (None, epoch):
+                dataset.set_epoch(epoch)
+    if progress is not None:
+        progress.dataset_epochs = dataset_epochs(loader)
 
 
 def _load_lanes(loader: DataLoader[Any], saved: dict[str, Any]) -> tuple[Lane, ...]:
@@ -237,13 +277,32 @@ def _load_lanes(loader: DataLoader[Any], saved: dict[str, Any]) -> tuple[Lane, .
             f"each worker has its own copy of an iterable dataset, so it needs num_workers="
             f"{saved['num_workers']} as when it was saved, and not {loader.num_workers}"
         )
-    lanes = tuple(Lane(*lane) for lane in saved["lanes"])
-    if not is_stateful(loader.dataset):
+    name, (rank, world_size) = type(loader.dataset).__name__, shard_of(loader.dataset)
+    saved_rank, saved_size = saved.get("shard") or (rank, world_size)
+    if saved_size != world_size:
+        raise ValueError(
+            f"it was saved in the middle of an epoch on {saved_size} ranks, each with its own "
+            f"share of the iterable dataset, and there are {world_size} now. Resume on "
+            f"{saved_size}, once the process group is made, or from the end of an epoch"
+        )
+    # Another rank has read other samples, though as many.
+    replays = saved.get("replays") if saved_rank == rank else None
+    lanes = tuple(
+        Lane(*lane)._replace(replay=Replay(*replays[number]) if replays else Replay())
+        for number, lane in enumerate(saved["lanes"])
+    )
+    if not resumes_by_state(loader.dataset, for_other_rank=saved_rank != rank):
         lanes = tuple(lane._replace(snapshot=None) for lane in lanes)
     if skipped := sum(lane.samples for lane in lanes if lane.snapshot is None):
         warnings.warn(
-            f"{type(loader.dataset).__name__} gave no state_dict, so its first {skipped:,} samples "
-            "will be read again and dropped. That is right if it repeats its order.",
+            f"{name} gave no state_dict that holds its exact place, so its first {skipped:,} "
+            "samples will be read again and dropped. That is right if it repeats its order.",
+            stacklevel=6,
+        )
+    elif saved_rank != rank:
+        warnings.warn(
+            f"Rank {rank} resumes its {name} from the state_dict of rank {saved_rank}. That is "
+            "right only if that state is the same on all ranks. If not, save a state on each.",
             stacklevel=6,
         )
     return lanes

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from .._engine import Progress
+from .forecast import Forecast
 
 
 @dataclass
@@ -18,6 +19,7 @@ class Timeline:
     """The epoch at whose end a loaded state was saved."""
     restored_seed: int | None = None
     """The base seed of the persistent workers that a loaded state was saved with."""
+    forecast: Forecast | None = None
 
     @property
     def is_restored(self) -> bool:
@@ -29,7 +31,7 @@ class Timeline:
 
     def begin(self, progress: Progress) -> None:
         self.latest, self.next_epoch = progress, progress.epoch + 1
-        self.restored = self.restored_after = self.restored_seed = None
+        self.restored = self.restored_after = self.restored_seed = self.forecast = None
 
     def set_epoch(self, epoch: int) -> None:
         """Naming the epoch of a loaded state keeps its place, or if that had ended, the next's."""

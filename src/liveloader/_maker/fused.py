@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,10 +14,10 @@ import numpy as np
 from .._adapters import Draws, Input, Source, Unrecognised
 from .._fields import only_fields
 from .._keys import as_indices
-from .._randomness import on_main_thread
-from .._types import Array, Integers, Made, Maker, Patch, Task
+from .._randomness import WorkerThread, on_main_thread
+from .._types import Array, Integers, Made, Maker, NeedsCaller, Patch, Task, listed
 from .buffers import BufferPool
-from .reading import Reader, Reading
+from .reading import Reading, transformed
 
 _LARGE_ROW = 8 << 10
 
@@ -76,13 +77,15 @@ class FusedMaker:
         return all(self._source.forms[number].stacks() for number in self._wanted)
 
     def __call__(self, task: Task) -> Made:
+        if task.is_isolated:
+            return self._fall_back(task)
         filled = _fill(self._source, task, task.pad_to, self._buffers, self._wanted)
         if filled is None or filled[1].failures:
             return self._fall_back(task)
         rows, draws, outs = filled
         try:
             for patch in task.patches:
-                self._apply(patch, rows, draws, outs)
+                _apply(self._source, self._leaves, patch, rows, draws, outs)
         except (Unrecognised, IndexError):
             return self._fall_back(task)
         if draws.failures:
@@ -117,25 +120,34 @@ class FusedMaker:
         """For bad samples, and what only the dataset can answer."""
         return self._by_sample(task._replace(seeded=task.seeded and on_main_thread()))
 
-    def _apply(self, patch: Patch, rows: Integers, draws: Draws, outs: list[Any]) -> None:
-        edited, slots = patch.rows, patch.slots
-        if edited[-1] >= len(rows):  # spares
-            edited, slots = edited[edited < len(rows)], slots[edited < len(rows)]
-        fields = self._leaves.get(patch.field, ())
-        if len(fields) != len(patch.leaves):
-            raise Unrecognised("the samples had other fields when they were edited")
-        for field, values in zip(fields, patch.leaves, strict=True):
-            if (out := outs[field]) is None:
-                continue
-            if patch.before_transform and len(edited):
-                chosen = np.empty(len(rows), np.int64)
-                chosen[edited] = slots
-                inputs = Input(field, values, chosen)
-                self._source.fill(rows[edited], edited, outs, draws._replace(inputs=inputs))
-            elif not patch.before_transform:
-                if (values.shape[1:], values.dtype) != (out.shape[1:], out.dtype):
-                    raise Unrecognised("a replacement has another shape or type than the batch")
-                _copy_rows(values, slots, out, edited)
+
+def _apply(
+    source: Source,
+    leaves: dict[Any, range],
+    patch: Patch,
+    rows: Integers,
+    draws: Draws,
+    outs: list[Any],
+) -> None:
+    """Write a patch into the arrays of a batch. Raises `Unrecognised` if it does not fit them."""
+    edited, slots = patch.rows, patch.slots
+    if edited[-1] >= len(rows):  # spares
+        edited, slots = edited[edited < len(rows)], slots[edited < len(rows)]
+    fields = leaves.get(patch.field, ())
+    if len(fields) != len(patch.leaves):
+        raise Unrecognised("the samples had other fields when they were edited")
+    for field, values in zip(fields, patch.leaves, strict=True):
+        if (out := outs[field]) is None:
+            continue
+        if patch.before_transform and len(edited):
+            chosen = np.empty(len(rows), np.int64)
+            chosen[edited] = slots
+            inputs = Input(field, values, chosen)
+            source.fill(rows[edited], edited, outs, draws._replace(inputs=inputs))
+        elif not patch.before_transform:
+            if (values.shape[1:], values.dtype) != (out.shape[1:], out.dtype):
+                raise Unrecognised("a replacement has another shape or type than the batch")
+            _copy_rows(values, slots, out, edited)
 
 
 def _joined(parts: Iterable[Any]) -> Integers:
@@ -177,28 +189,73 @@ def _collated(layout: Any, values: Iterator[Any]) -> Any:
 
 
 class FusedReader:
-    """Does the fused part for the whole task, and leaves the user's steps to each sample."""
+    """Does the fused part for the whole task, and leaves the user's steps to each sample.
 
-    def __init__(self, source: Source, buffers: BufferPool, as_written: Reader) -> None:
-        self._source, self._buffers, self._as_written = source, buffers, as_written
+    Where it backs up a `FusedMaker`, it `fuses_inputs`: a value that was replaced before the
+    transform is then augmented as that would have done, whatever else its batch holds.
+    """
+
+    def __init__(
+        self, source: Source, buffers: BufferPool, dataset: Any, *, fuses_inputs: bool
+    ) -> None:
+        self._source, self._buffers, self._dataset = source, buffers, dataset
+        self._leaves = _leaves_by_field(source.layout) if fuses_inputs else None
 
     def __call__(self, task: Task) -> Reading:
-        filled = _fill(self._source, task, 0, self._buffers)
-        if filled is None:
-            return self._as_written(task)
-        rows, draws, outs = filled
+        read_alone = functools.partial(self._read_alone, task)
+        read_replaced = self._leaves and functools.partial(self._read_replaced, task, self._leaves)
+        filled = None if task.is_isolated else _fill(self._source, task, 0, self._buffers)
+        if filled is None:  # one key at fault must not change how the others are read
+            pairs = list(zip(listed(task.keys), map(int, task.positions), strict=True))
+            return Reading(pairs, lambda pair: read_alone(*pair), read_alone, read_replaced or None)
+        return Reading(self._items(*filled), self._read, read_alone, read_replaced or None)
+
+    def _items(self, rows: Integers, draws: Draws, outs: list[Any]) -> list[Any]:
         columns = [form.values(out) for form, out in zip(self._source.forms, outs, strict=True)]
         values = map(iter, zip(*columns, strict=True))
         items: list[Any] = list(zip(rows.tolist(), values, strict=True))
         for slot, error in draws.failures.items():
             items[slot] = error
-        return Reading(items, self._read, functools.partial(self._read_instead, task))
+        return items
 
     def _read(self, item: Any) -> Any:
         if isinstance(item, Exception):
             raise item
         return self._source.sample(*item)
 
-    def _read_instead(self, task: Task, key: Any, position: int) -> Any:
-        reading = self(task._replace(keys=[key], positions=range(position, position + 1)))
-        return reading.read(reading.items[0])
+    def _read_alone(self, task: Task, key: Any, position: int) -> Any:
+        filled = _fill(self._source, _of_one(task, key, position), 0, self._buffers)
+        if filled is None:
+            _leave_worker_thread()
+            return self._dataset[key]
+        return self._read(self._items(*filled)[0])
+
+    def _read_replaced(self, task: Task, leaves: dict[Any, range], row: int, position: int) -> Any:
+        key, forms = task.key_at(row), self._source.forms
+        picked = [patch.picked(np.array([row])) for patch in task.patches if patch.before_transform]
+        patches = [patch for patch in picked if len(patch.rows)]
+        replaced = {number for patch in patches for number in leaves.get(patch.field, ())}
+        kept = [number for number in range(len(forms)) if number not in replaced]
+        if filled := _fill(self._source, _of_one(task, key, position), 0, self._buffers, kept):
+            rows, draws, outs = filled
+            for number in replaced:
+                outs[number] = np.empty((1, *forms[number].shape), forms[number].array_type)
+            try:
+                for patch in patches:
+                    _apply(self._source, leaves, patch, rows, draws, outs)
+            except (Unrecognised, IndexError):
+                pass
+            else:
+                return self._read(self._items(rows, draws, outs)[0])
+        _leave_worker_thread()
+        return transformed(self._dataset, key, [(patch, 0) for patch in patches])
+
+
+def _of_one(task: Task, key: Any, position: int) -> Task:
+    return task._replace(keys=[key], positions=range(position, position + 1))
+
+
+def _leave_worker_thread() -> None:
+    """Precedes the dataset's own code, whose transforms draw from the global generators."""
+    if isinstance(threading.current_thread(), WorkerThread):
+        raise NeedsCaller

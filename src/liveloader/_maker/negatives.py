@@ -10,7 +10,16 @@ import numpy as np
 from .._keys import as_indices
 from .._messages import add_note, name_key
 from .._randomness import mix
-from .._types import BadSample, Integers, Made, Maker, Task, listed
+from .._types import (
+    MAX_WIDENINGS,
+    BadSample,
+    Integers,
+    Made,
+    Maker,
+    OutOfSpareNegatives,
+    Task,
+    listed,
+)
 from .folding import Folding
 
 _READING = 0x52454144
@@ -57,6 +66,8 @@ class WithNegatives:
             bad.update((b.key, b._replace(is_negative=True)) for b in negatives.bad_samples)
             unusable = np.isin(drawn[rows], [-1, *bad])
             if (~unusable).sum(axis=1).min() < count:
+                if task.widened[1] < MAX_WIDENINGS[1]:
+                    raise OutOfSpareNegatives
                 raise _unreadable(negatives.bad_samples[0])
             columns = unusable.argsort(axis=1, kind="stable")[:, :count]
             chosen = (np.arange(len(drawn))[rows] * drawn.shape[1])[:, None] + columns
@@ -87,6 +98,7 @@ class WithNegatives:
         assert task.negatives is not None
         patches = [patch.picked(chosen) for patch in task.negatives.patches]
         flat = Task(task.start, task.stop, streams, indices, mix(task.seed, _READING), task.seeded)
+        flat = flat._replace(is_isolated=task.is_isolated, fatal=task.fatal)
         try:
             return self._negatives(
                 flat._replace(rank=task.rank, patches=[p for p in patches if len(p.rows)])

@@ -23,6 +23,8 @@ class Reading(NamedTuple):
     read: Callable[[Any], Any]
     read_instead: Callable[[Any, int], Any] | None = None
     """Reads another key for a position, if the dataset should not."""
+    read_replaced: Callable[[int, int], Any] | None = None
+    """Reads a row for a position with its edits before the transform, if the dataset should not."""
 
 
 Reader: TypeAlias = Callable[[Task], Reading]
@@ -61,12 +63,28 @@ def needs_sample(edits: RowEdits) -> bool:
     return not any(patch.before_transform or patch.field is None for patch, _ in edits)
 
 
-def edited_sample(dataset: Any, key: Any, edits: RowEdits, read: Callable[[], Any]) -> Any:
-    """The sample at `key`, which `read` gives as the dataset has it."""
-    before = [edit for edit in edits if edit[0].before_transform]
+def is_replaced_whole(edits: RowEdits) -> bool:
+    """Whether the dataset need not be asked for the sample at all."""
+    return any(patch.field is None for patch, _ in edits)
 
-    def transformed() -> Any:
-        opened = open_sample(dataset, key)
-        return opened.finish(overlaid(opened.read, before))
 
-    return overlaid(transformed if before else read, edits[len(before) :])
+def transformed(dataset: Any, key: Any, before: RowEdits) -> Any:
+    """The sample at `key`, with these edits put in before its transforms."""
+    opened = open_sample(dataset, key)
+    return opened.finish(overlaid(opened.read, before))
+
+
+def edited_sample(
+    dataset: Any,
+    key: Any,
+    edits: RowEdits,
+    read: Callable[[], Any],
+    read_replaced: Callable[[], Any] | None = None,
+) -> Any:
+    """The sample at `key`, which `read` gives as the dataset has it.
+
+    `read_replaced` may give it with its edits before the transform, in place of the dataset's code.
+    """
+    if before := [edit for edit in edits if edit[0].before_transform]:
+        read = read_replaced or functools.partial(transformed, dataset, key, before)
+    return overlaid(read, edits[len(before) :])

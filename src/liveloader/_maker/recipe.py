@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -13,7 +12,7 @@ from torch.utils.data._utils import collate as collation
 
 from .._adapters import Keeping, Note, Recognition, StandIns, recognise, tell_epoch
 from .._messages import name_callable
-from .._types import FIRST_NEGATIVE, Made, Maker, OnError, Shelves, StreamTask, Task, Told, Watch
+from .._types import Made, Maker, OnError, Shelves, StreamTask, Task, Told, Watch, unwatched
 from .buffers import BufferPool
 from .folding import Folding
 from .fused import FusedMaker, FusedReader
@@ -56,6 +55,7 @@ class Recipe:
     fields: Sequence[Any] | None = None
     """The only ones to deliver."""
     shelves: Shelves | None = None
+    reads_negatives: bool = False
 
     def __call__(self, watch: Watch) -> Maker:
         """The maker of a worker process, for the dataset as `worker_init_fn` left it."""
@@ -75,7 +75,7 @@ class Recipe:
     def datasets(self) -> list[Any]:
         return [self.dataset] if self.negatives is None else [self.dataset, self.negatives.source]
 
-    def prepare(self, buffers: BufferPool, watch: Watch = iter) -> Prepared:
+    def prepare(self, buffers: BufferPool, watch: Watch = unwatched) -> Prepared:
         """Look at the dataset as it is now. This reads no sample and loads no kernel."""
         anchors = self._prepare(buffers, watch)
         if (wanted := self.negatives) is None:
@@ -83,10 +83,8 @@ class Recipe:
         on_error: OnError = "raise" if self.on_error == "raise" else "skip"
         fold = Folding(wanted.collate_fn)
         changes = {"dataset": wanted.source, "collate_fn": fold.collate_fn}
-        if watch is not iter:
-            watch = functools.partial(watch, first=FIRST_NEGATIVE)  # type: ignore[call-arg]
         negatives = dataclasses.replace(
-            self, **changes, on_error=on_error, fields=wanted.fields
+            self, **changes, on_error=on_error, fields=wanted.fields, reads_negatives=True
         )._prepare(buffers, watch)
         notes = [Note(f"negatives: {step}", how) for step, how in negatives.route.notes]
         paths = {anchors.route.path, negatives.route.path}
@@ -122,18 +120,20 @@ class Recipe:
             for load in recognition.optional_kernels if worth_it else ():
                 load()
 
-        reader = FusedReader(source, buffers, plain_reader(self.dataset))
-        by_sample = self._by_sample(reader, watch, contextlib.nullcontext(), is_plain=False)
+        def by_sample(*, fuses_inputs: bool) -> Maker:
+            reader = FusedReader(source, buffers, self.dataset, fuses_inputs=fuses_inputs)
+            return self._by_sample(reader, watch, contextlib.nullcontext(), is_plain=False)
+
         obstacle = self._collate_obstacle()
         if not (recognition.runs_user_code or obstacle):
-            has_steps = bool(recognition.programs)
-            maker = FusedMaker(source, self.fields, buffers, by_sample, has_steps=has_steps)
+            fallback, has_steps = by_sample(fuses_inputs=True), bool(recognition.programs)
+            maker = FusedMaker(source, self.fields, buffers, fallback, has_steps=has_steps)
             if maker.stacks():
                 return Prepared(maker, Route("fused", notes), warm_up)
 
         how = f"given a list of samples: {obstacle}" if obstacle else "given a list of samples"
         notes.append(Note(name_callable(self.collate_fn), how))
-        return Prepared(by_sample, Route("partly fused", notes), warm_up)
+        return Prepared(by_sample(fuses_inputs=False), Route("partly fused", notes), warm_up)
 
     def _keeping(self) -> Keeping | None:
         if self.shelves is None or not self.fuse or isinstance(self.dataset, IterableDataset):
@@ -166,11 +166,11 @@ class Recipe:
             return self._by_sample(
                 plain_reader(self.dataset, read), watch, stand_ins, is_plain=read is None
             )
-        seeding = Seeding(self.dataset, shares_process=watch is iter)
+        seeding = Seeding(self.dataset, shares_process=watch is unwatched)
         return StreamMaker(self, watch, stand_ins, seeding)
 
     def _by_sample(self, reader: Reader, watch: Watch, stand_ins: Any, *, is_plain: bool) -> Maker:
-        seeding = Seeding(self.dataset, shares_process=watch is iter)
+        seeding = Seeding(self.dataset, shares_process=watch is unwatched)
         return SampleMaker(self, reader, watch, stand_ins, seeding, is_plain=is_plain)
 
 

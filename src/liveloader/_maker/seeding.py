@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
 from .._adapters import reseeders_in
-from .._randomness import globals_kept, mix, on_main_thread, seed_globals
+from .._randomness import keeping_globals, mix, on_main_thread, seed_globals
+from .._types import T
 
 SAMPLE, BATCH, STREAM = range(3)
 """What a stream is for, so that those of one position differ."""
@@ -18,16 +18,16 @@ class Seeding:
         self._dataset, self._shares_process = dataset, shares_process
         self._reseeders: list[Callable[[int], Any]] | None = None
 
-    def scope(self, seeded: bool) -> contextlib.AbstractContextManager[Any]:
-        """Surrounds all seeding for one batch."""
-        if not (seeded and self._shares_process):
-            return contextlib.nullcontext()
+    def run(self, function: Callable[[], T]) -> T:
+        """Call a function that seeds the global generators, without disturbing training's draws."""
+        if not self._shares_process:
+            return function()
         if not on_main_thread():
             raise RuntimeError(
                 "With seed=, your dataset's code can run without workers only on the main thread: "
                 "seeding the global generators here would disturb training. Pass num_workers > 0."
             )
-        return globals_kept()
+        return keeping_globals(function)
 
     def seed(self, *numbers: int) -> None:
         seed = mix(*numbers)

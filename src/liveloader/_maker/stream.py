@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import functools
 import itertools
 import pickle
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch.utils.data.graph_settings import apply_random_seed
 
+from .._adapters import resumes_by_state
 from .._messages import add_note
-from .._types import Lane, Made, StreamTask, Watch, is_stateful
+from .._randomness import (
+    global_states,
+    keeping_globals,
+    on_main_thread,
+    set_global_states,
+    states_unlike,
+)
+from .._types import Lane, Made, Replay, StreamTask, T, Watch, unwatched
+from .replay import ReplayCheck, checks_any, checksums, is_checked
+from .rewinding import iterate_anew, iterate_from
 from .samples import padded, unshared
 from .seeding import BATCH, SAMPLE, STREAM, Seeding
 
@@ -43,14 +55,16 @@ class StreamMaker:
     ) -> None:
         self._recipe, self._dataset = recipe, recipe.dataset
         self._watch, self._stand_ins, self._seeding = watch, stand_ins, seeding
-        self._prefetches = watch is not iter
-        self._stateful = is_stateful(recipe.dataset)
+        self._prefetches = watch is not unwatched
+        self._stateful = resumes_by_state(recipe.dataset)
         self._serial: int | None = None
         self._iterator: Iterator[Any] = _ENDED
         self._seed: int | None = None
         self._read = self._to_skip = 0
         self._undelivered: deque[tuple[int, list[Any]]] = deque()
         self._put_back: deque[Any] = deque()
+        self._replay, self._check = Replay(), ReplayCheck(())
+        self._has_begun = self._is_resumed = False
 
     def begin(self, task: StreamTask) -> None:
         """Open the dataset for the pass that `task` belongs to."""
@@ -59,14 +73,45 @@ class StreamMaker:
         self._put_back.clear()
         lane = task.resume or Lane(0)
         self._read, self._to_skip = 0, lane.samples
-        with self._seeding.scope(task.seed is not None):
-            self._reseed(STREAM)
-            if task.pipe_seed is not None:
-                apply_random_seed(self._dataset, torch.Generator().manual_seed(task.pipe_seed))
-            if lane.snapshot is not None and lane.snapshot[1] is not None:
-                self._read, self._to_skip = lane.snapshot[0], lane.samples - lane.snapshot[0]
-                self._dataset.load_state_dict(copy.deepcopy(lane.snapshot[1]))
-            self._iterator = iter(self._dataset)
+        self._has_begun, self._is_resumed = False, bool(lane.samples)
+        self._replay = lane.replay
+        self._check = ReplayCheck(
+            [each for each in lane.replay.checksums if each[0] <= lane.samples]
+        )
+        opening = functools.partial(self._open, task, lane)
+        drawn_from = self._in_random_states(opening, lane.replay.at_iter)[1]
+        self._replay = self._replay._replace(at_iter=drawn_from)
+
+    def _open(self, task: StreamTask, lane: Lane) -> None:
+        self._reseed(STREAM)
+        if task.pipe_seed is not None:
+            apply_random_seed(self._dataset, torch.Generator().manual_seed(task.pipe_seed))
+        if lane.snapshot is not None and lane.snapshot[1] is not None:
+            self._read, self._to_skip = lane.snapshot[0], lane.samples - lane.snapshot[0]
+            self._iterator = iterate_from(self._dataset, copy.deepcopy(lane.snapshot[1]))
+        else:
+            self._iterator = iterate_anew(self._dataset)
+
+    def _in_random_states(
+        self, function: Callable[[], T], saved: Sequence[Any] | None
+    ) -> tuple[T, Sequence[Any] | None]:
+        """Run a step in which the dataset may shuffle, from the states that it had the first time.
+
+        Gives the result, and the states of the global generators that it began with and drew from.
+        """
+        if self._seed is not None:
+            return self._seeding.run(function), None
+        if not self._is_resumed:
+            before = global_states()
+            return function(), states_unlike(before, global_states())
+        if saved is None or not (self._prefetches or on_main_thread()):
+            return function(), saved
+
+        def repeated() -> T:
+            set_global_states(saved)
+            return function()
+
+        return repeated() if self._prefetches else keeping_globals(repeated), saved
 
     def __call__(self, task: StreamTask) -> Made:
         if task.serial != self._serial:
@@ -77,11 +122,21 @@ class StreamMaker:
             self._put_back.extendleft(reversed(self._undelivered.pop()[1]))
         samples: list[Any] = []
         self._undelivered.append((task.number, samples))
-        with self._seeding.scope(task.seed is not None):
-            with self._stand_ins:
+        if self._seed is not None:
+            return self._seeding.run(lambda: self._collate(task, self._filled(samples, task.size)))
+        if self._has_begun:
+            return self._collate(task, self._filled(samples, task.size))
+        self._has_begun, filling = True, functools.partial(self._filled, samples, task.size)
+        drawn_from = self._in_random_states(filling, self._replay.at_first_sample)[1]
+        self._replay = self._replay._replace(at_first_sample=drawn_from)
+        return self._collate(task, samples)
+
+    def _filled(self, samples: list[Any], size: int) -> list[Any]:
+        with self._stand_ins:
+            if self._to_skip:
                 self._skip()
-                self._take(task.size, samples)
-            return self._collate(task, samples)
+            self._take(size, samples)
+        return samples
 
     def _collate(self, task: StreamTask, samples: list[Any]) -> Made:
         if samples and type(samples[-1]) is _Raised:
@@ -92,14 +147,16 @@ class StreamMaker:
         # A dataset that has run out may have reset itself for another pass.
         if self._stateful and not self._put_back and self._iterator is not _ENDED:
             snapshot = self._snapshot()
-        elif self._stateful and task.number == 0 and not (task.resume and task.resume.snapshot):
-            snapshot = 0, None
+        elif self._stateful and task.resume and not task.resume.snapshot:
+            snapshot = (0, None) if task.number == task.resume.batches else None
         if self._prefetches:  # so this batch may have to be made again
             samples = [unshared(sample) for sample in samples]
         consumed = self._read - sum(type(sample) is not _Raised for sample in self._put_back)
+        replay = self._replay if checks_any(consumed - size, consumed) else None
         self._reseed(BATCH, consumed - self._read)
         given = padded(samples, task.pad_to) if self._recipe.batched else samples[0]
-        return Made(self._recipe.collate_fn(given), size, consumed=consumed, snapshot=snapshot)
+        batch = self._recipe.collate_fn(given)
+        return Made(batch, size, consumed=consumed, snapshot=snapshot, replay=replay)
 
     def _snapshot(self) -> tuple[int, Any] | None:
         """Nobody may ever ask for it, so a state that cannot be had must not stop the epoch."""
@@ -114,12 +171,15 @@ class StreamMaker:
         for _ in self._watch(range(self._to_skip + _MAX_SKIPPED_ERRORS)):
             if not self._to_skip:
                 return
+            skipped: list[Any] = []
             try:
-                if not self._read_into([]):
+                if not self._read_into(skipped):
                     break
                 self._to_skip -= 1
             except Exception as error:  # the caller has presumably seen it, before saving
                 failure = error
+            if skipped and is_checked(self._read):
+                self._compare(skipped[0])
         if self._to_skip:
             missing, self._to_skip = self._to_skip, 0
             raise RuntimeError(
@@ -127,20 +187,40 @@ class StreamMaker:
                 "saved. Resume over the same data, or begin the epoch anew with set_epoch()."
             ) from failure
 
+    def _compare(self, sample: Any) -> None:
+        if self._check.differs(self._read, checksums(sample)):
+            raise RuntimeError(
+                f"{type(self._dataset).__name__} was read again to find its place, but its sample "
+                f"number {self._read} is another than before, so this epoch would repeat some "
+                "samples and miss others. Give it state_dict and load_state_dict"
+                f"{', or pass seed=' if self._seed is None else ''}. To go on with the next epoch, "
+                "call set_epoch(); to go on with this one all the same, call next() again."
+            )
+
     def _take(self, size: int, samples: list[Any]) -> None:
         while self._put_back and len(samples) < size:
             samples.append(self._put_back.popleft())
             if type(samples[-1]) is _Raised:
                 return
+        is_watched = checks_any(self._read, self._read + size)
         try:
             for _ in self._watch(itertools.repeat(None, size - len(samples))):
                 if not self._read_into(samples):
                     return
+                if is_watched and is_checked(self._read):
+                    self._record(samples[-1])
         except Exception as error:
             add_note(
                 error, f"Raised while reading sample {self._read} of this copy of the dataset."
             )
             samples.append(_Raised(error))
+
+    def _record(self, sample: Any) -> None:
+        earlier = [each for each in self._replay.checksums if each[0] < self._read]
+        with contextlib.suppress(Exception):  # a container of the user's may not be readable
+            self._replay = self._replay._replace(
+                checksums=(*earlier, (self._read, checksums(sample)))
+            )
 
     def _read_into(self, samples: list[Any]) -> bool:
         if self._seed is not None:

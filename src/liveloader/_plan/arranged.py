@@ -12,7 +12,7 @@ from torch.utils.data import Sampler
 from .._randomness import mix, set_state, state_of
 from .._types import Array, Cursor, Integers, Settings
 from .live import Ledger, Live
-from .orders import SPARES, draw_seed
+from .orders import draw_seed
 
 
 class Grouping(Protocol):
@@ -123,6 +123,7 @@ class Arranged(Live):
             self._seed = draw_seed(self._generator)
         seed = mix(self._seed, len(delivered)) if len(delivered) else self._seed
         keys = grouping.arrange(size, delivered, self.batches_done(cursor), seed)
+        self._planned, self._first = (0, 0), None  # so that an interrupt here has it done again
         self._ledger.rewind(cursor)
         self._ledger.extend(keys)
         self._planned, self._since = (size, grouping.fingerprint), len(delivered)
@@ -130,7 +131,6 @@ class Arranged(Live):
     def keys(self, start: int, stop: int) -> Integers:
         if self._first is not None:
             self._arrange(self._first, self.batch_size, Cursor())
-            self._first = None
         return self._ledger.keys(start, stop)
 
     def left(self, cursor: Cursor) -> int:
@@ -144,8 +144,8 @@ class Arranged(Live):
     def length(self) -> int:
         return self.left(Cursor())
 
-    def spares(self) -> Integers:
-        return self.keys(0, SPARES)
+    def spares(self, count: int) -> Integers:
+        return self.keys(0, count)
 
     def save(self, position: int) -> Any:
         if self._planned is None:

@@ -10,9 +10,11 @@ import numpy as np
 import torch
 
 from .._randomness import GOLDEN, mix, scramble
-from .._types import Array, Integers, Keys
+from .._types import Array, Cursor, Integers, Keys
 
 SPARES = 64
+MAX_COUNTED = 1 << 24
+"""The most keys that are drawn ahead of time, to count those that are excluded."""
 
 
 def draw_seed(generator: torch.Generator | None) -> int:
@@ -28,6 +30,8 @@ class Order(ABC):
     """Its name in a saved state."""
     is_pure = False
     """Whether nobody can tell how far ahead it has been read."""
+    is_predictable = True
+    """Whether it is sure to give as many keys as it says, since it runs no code of the user's."""
 
     def open(self) -> None:  # noqa: B027
         """Call `iter()` on the user's sampler now, and not when the first key is needed."""
@@ -41,8 +45,12 @@ class Order(ABC):
         """How long the sampler says that it is. Raises `TypeError` if it does not say."""
 
     @abstractmethod
-    def spares(self) -> Keys:
-        """A few keys of this epoch, which are the same however it is cut."""
+    def spares(self, count: int) -> Keys:
+        """About `count` keys of this epoch. For `SPARES` they are the same however it is cut."""
+
+    def upcoming(self, cursor: Cursor, seed: int) -> Keys | None:
+        """All keys from the cursor on, or None if looking so far ahead could change them."""
+        return None
 
     def forget(self, position: int) -> None:  # noqa: B027
         """No task will begin before this position again."""
@@ -73,8 +81,8 @@ class Known(Order):
     def length(self) -> int:
         return self._length
 
-    def spares(self) -> Keys:
-        return self.at(np.arange(0, self._length, max(1, self._length // SPARES), dtype=np.int64))
+    def spares(self, count: int) -> Keys:
+        return self.at(np.arange(0, self._length, max(1, self._length // count), dtype=np.int64))
 
 
 class Sequential(Known):
@@ -117,8 +125,9 @@ class Shuffled(Known):
 
     def positions_of(self, indices: Integers) -> Integers:
         if self._inverse is None:
-            self._inverse = np.empty(self._length, np.int64)
-            self._inverse[self._all()] = np.arange(self._length)
+            inverse = np.empty(self._length, np.int64)
+            inverse[self._all()] = np.arange(self._length)
+            self._inverse = inverse
         return self._inverse[indices]
 
     def save(self, position: int) -> Any:

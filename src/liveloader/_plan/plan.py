@@ -25,7 +25,7 @@ from .dealing import Rank, Share
 from .drawn import EMPTY_GROUP, Grouped
 from .holes import Holes
 from .live import Live
-from .orders import Known, Order
+from .orders import MAX_COUNTED, SPARES, Known, Order
 
 Cut: TypeAlias = tuple[range | Integers, Keys, int]
 """Positions, their keys, and the position after them."""
@@ -44,11 +44,14 @@ class Plan:
         self.seed = 0
         self.seeded = self.pad_last = False
         self.on_error: OnError = "raise"
+        self.max_errors = 0
         self.pool: NegativePool | None = None
         """Of negatives, as of the last `follow`."""
         self._live = order if isinstance(order, Live) else None
         self._edits_reach_negatives = False
         self._holes: Holes | None = None
+        self._upcoming: tuple[object, int, Integers] | None = None
+        """The indices from a position on, after what they were drawn from and that position."""
 
     def basis(self) -> object:
         """Equal to an earlier result, unless every task that was cut since may be out of date."""
@@ -65,7 +68,7 @@ class Plan:
 
     def cut(self, start: int, cursor: Cursor) -> Task | None:
         """The task that begins at `start` and repeats nothing delivered, or None at the end."""
-        spares = self.order.spares() if self.on_error == "substitute" else ()
+        spares = self.order.spares(SPARES) if self.on_error == "substitute" else ()
         settings = self.settings
         # Another thread may have changed the size since the batches were arranged.
         size = self.order.batch_size if type(self.order) is Arranged else settings.batch_size
@@ -150,7 +153,27 @@ class Plan:
         if len(task.spares):  # each needs its own, in case it becomes an anchor
             positions = np.append(positions, -1 - task.start * 256 - np.arange(len(task.spares)))
         extra = 0 if self.on_error == "raise" else max(_SPARE_NEGATIVES, pool.count)
+        extra *= 4 ** task.widened[1]
         return Candidates(pool.draw(self.seed, self._anchors(task), positions, extra), pool.count)
+
+    def widened(self, task: Task, *, samples: bool) -> Task:
+        """`task` with four times the spare samples, or negatives, since its own have run out."""
+        task = task._replace(widened=(task.widened[0] + samples, task.widened[1] + (not samples)))
+        if samples:
+            task = task._replace(spares=self._wanted_spares(SPARES * 4 ** task.widened[0]))
+        if self.pool is not None:
+            task = task._replace(negatives=self._negatives(task, self.pool))
+        return task if self.settings.edits.is_empty() else self.patched(task)
+
+    def _wanted_spares(self, count: int) -> Keys:
+        """About `count` keys that are not excluded, or all that there are."""
+        asked, spares = count, self.order.spares(count)
+        while self.settings.edits.excludes_any():
+            places = np.flatnonzero(self._are_wanted(spares))
+            if len(places) >= count or len(spares) < asked or asked > _MAX_HOLES:
+                return _picked(spares, places[:: max(1, len(places) // count)])
+            spares = self.order.spares(asked := asked * 4)
+        return spares
 
     def patched(self, task: Task) -> Task:
         """`task` with the edits that its samples have now."""
@@ -172,10 +195,40 @@ class Plan:
         indices = self.indices(task.keys)
         return np.append(indices, self.indices(task.spares)) if len(task.spares) else indices
 
-    def batches(self, cursor: Cursor) -> int:
-        """The batches delivered and those to come."""
+    @property
+    def length_needs_order(self) -> bool:
+        """Whether only the keys themselves can tell how many of them are excluded."""
+        is_drawn = not isinstance(self.order, Known | Grouped) and self.order.is_predictable
+        return is_drawn and self._has_holes()
+
+    @property
+    def is_length_exact(self) -> bool:
+        """Whether `batches` is sure to be right, unless all of a batch's samples are bad."""
+        if isinstance(self.order, Grouped):
+            return False
+        is_counted = not self.length_needs_order or self.order.length() <= MAX_COUNTED
+        return self.order.is_predictable and is_counted
+
+    def _wanted_left(self, cursor: Cursor) -> int | None:
+        """How many keys are to come that are not excluded, if the order can be read ahead."""
+        basis, known = self._live and self._live.basis(), self._upcoming
+        if known is None or known[0] != basis or cursor.position < known[1]:
+            keys = self.order.upcoming(cursor, self.seed)
+            if keys is None or (len(keys) and as_indices(keys) is None):
+                return None
+            known = self._upcoming = basis, cursor.position, self.indices(keys)
+        wanted = self._are_wanted(known[2][cursor.position - known[1] :])
+        for start, stop in cursor.ahead:
+            wanted[start - cursor.position : stop - cursor.position] = False
+        return int(np.count_nonzero(wanted))
+
+    def batches(self, cursor: Cursor, *, may_draw: bool = True) -> int:
+        """The batches delivered and those to come. It is an upper bound where keys are unknown."""
         if isinstance(self.order, Grouped):
             return self.order.length()
+        left = self._wanted_left(cursor) if may_draw and self.length_needs_order else None
+        if left is not None:
+            return cursor.batches + self.settings.batches_of(left, self.rank.world_size)
         if self._live is not None:
             left = self._live.left(cursor)
             return cursor.batches + self.settings.batches_of(left, self.rank.world_size)

@@ -80,6 +80,21 @@ def uses_globals(sampler: Any) -> bool:
     return type(sampler) not in (*NOT_RANDOM, data.DistributedSampler)
 
 
+def is_plain_sampler(sampler: Any) -> bool:
+    """Whether a sampler iterates as one of torch's or a sequence does, with no other code."""
+    kinds = *RANDOM_SAMPLERS, *NOT_RANDOM, data.DistributedSampler
+    return any(getattr(type(sampler), "__iter__", None) is kind.__iter__ for kind in kinds)
+
+
+def shards_of(sampler: Any) -> int:
+    """The number of ranks over which a foreign sampler shards, as far as it shows."""
+    for inner in nested_samplers(sampler):
+        for name in ("num_replicas", "num_processes", "world_size"):
+            if type(count := _attributes(inner).get(name)) is int:
+                return count
+    return 1
+
+
 def rank_of(sampler: Any) -> int:
     """The share that a foreign sampler takes, if it shards."""
     for inner in nested_samplers(sampler):

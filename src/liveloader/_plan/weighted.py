@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import WeightedRandomSampler
 
 from .._randomness import mix
 from .._types import Cursor, Integers, Keys
 from .drawn import Drawn
 from .live import Ledger, Live
-from .orders import SPARES, draw_seed
+from .orders import MAX_COUNTED, draw_seed
 from .samplers import restore_sampler, save_sampler
 from .tree import SumTree
 from .weights import TORCH_LIMIT, Weights
@@ -90,8 +92,22 @@ class Weighted(Live):
         used = np.count_nonzero(weights.tree.weights[self._ledger(cursor).delivered(cursor)])
         return min(left, weights.positive - int(used))
 
-    def spares(self) -> Keys:
-        return self.keys(0, SPARES) if self._stock is None else self._stock.spares()
+    def spares(self, count: int) -> Keys:
+        return self.keys(0, count) if self._stock is None else self._stock.spares(count)
+
+    def upcoming(self, cursor: Cursor, seed: int) -> Keys | None:
+        if self.length() > MAX_COUNTED:
+            return None
+        if self._stock is not None and self._weights.tree is None:
+            return self._stock.upcoming(cursor, seed)
+        self._ledger(cursor)  # a resumed sampler is replayed before its generator is copied
+        twin = copy.copy(self)
+        twin._sampler, twin._urn = copy.copy(self._sampler), copy.deepcopy(self._urn)
+        if (generator := self._sampler.generator) is not None:
+            own = torch.Generator(generator.device).set_state(generator.get_state())
+            twin._sampler.generator = own
+        twin.follow(cursor, seed)
+        return twin.keys(cursor.position, self.length())
 
     def save(self, position: int) -> Any:
         if self._stock is not None:
@@ -130,30 +146,33 @@ class _Urn:
         with weights.lock:
             assert weights.tree is not None
             revision = weights.loaded_revision if self._was_current else self._revision
-            changes = weights.changes_since(revision) if self._tree else None
-            self._revision, self._was_current = weights.revision, False
+            tree, self._tree = self._tree, None  # so that an interrupt here has it built again
+            changes = weights.changes_since(revision) if tree else None
             if revision != weights.revision or cursor.delivered < self._since:
                 returned = self.ledger.rewind(cursor)
                 self._since, self._round = cursor.delivered, 0
-                if self._tree is not None and changes is not None:
+                if tree is not None and changes is not None:
                     self._is_out[returned] = False
                     indices = np.concatenate([returned, *changes])
-                    self._tree.set(indices, weights.tree.weights[indices] * ~self._is_out[indices])
+                    tree.set(indices, weights.tree.weights[indices] * ~self._is_out[indices])
             if changes is None:
                 self._is_out = np.zeros(len(weights.tree.weights), dtype=bool)
                 held = self.ledger.held()
                 self._is_out[held[held < len(self._is_out)]] = True
-                self._tree = SumTree(weights.tree.weights * ~self._is_out)
+                tree = SumTree(weights.tree.weights * ~self._is_out)
+            self._tree, self._revision, self._was_current = tree, weights.revision, False
 
     def keys(self, start: int, stop: int, seed: int) -> Integers:
-        assert self._tree is not None
-        while self.ledger.end < stop and not self._tree.is_empty():
-            draws = self._tree.draw(mix(seed, self._since, self._round), np.arange(_ROUND))
+        tree = self._tree
+        assert tree is not None
+        while self.ledger.end < stop and not tree.is_empty():
+            draws = tree.draw(mix(seed, self._since, self._round), np.arange(_ROUND))
             distinct = draws[np.sort(np.unique(draws, return_index=True)[1])]
-            self._tree.set(distinct, np.zeros(len(distinct)))
+            ledger, self._tree = copy.copy(self.ledger), None  # it shares the keys, but not the end
+            tree.set(distinct, np.zeros(len(distinct)))
             self._is_out[distinct] = True
-            self.ledger.extend(distinct)
-            self._round += 1
+            ledger.extend(distinct)
+            self.ledger, self._tree, self._round = ledger, tree, self._round + 1
         return self.ledger.keys(start, stop)
 
     def save(self, weights: Weights) -> dict[str, Any]:

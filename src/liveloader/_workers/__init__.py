@@ -1,6 +1,6 @@
 """Running a maker: inline, on threads or in processes."""
 
-from .base import Job, Workers
+from .base import Death, Job, WorkerLost, Workers
 from .child import Launch
 from .devices import Courier, courier_to
 from .inline import Inline
@@ -10,11 +10,13 @@ from .threads import Threads
 
 __all__ = [
     "Courier",
+    "Death",
     "Inline",
     "Job",
     "Launch",
     "Processes",
     "Threads",
+    "WorkerLost",
     "Workers",
     "choose_pinning",
     "courier_to",

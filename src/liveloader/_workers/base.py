@@ -3,13 +3,42 @@
 from __future__ import annotations
 
 import os
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Generic, TypeVar
+from multiprocessing.util import is_exiting
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from .._types import Made
 
 TaskT = TypeVar("TaskT")
+GRACE = 2.0
+"""Seconds in which a worker may finish the sample at hand when it is told to stop."""
+
+
+class Death(NamedTuple):
+    """How a worker process died, and what it was doing."""
+
+    message: str
+    cause: str
+    task: Any
+    """None if it was starting or idle."""
+    row: int | None
+    """The row of the sample that it was reading, if it was reading one."""
+
+    def error(self) -> RuntimeError:
+        remedy = "" if self.task is None else "\nCall next() again to go on with a new worker."
+        return RuntimeError(self.message + remedy)
+
+
+class WorkerLost(Exception):
+    """Says that a worker's jobs will never finish. `wait` raises it until `replace` is called.
+
+    Without a `death`, an interrupt has left the worker or its connection in an unknown state.
+    """
+
+    def __init__(self, worker: int, death: Death | None = None) -> None:
+        self.worker, self.death = worker, death
 
 
 class Job(Generic[TaskT]):
@@ -50,8 +79,11 @@ class Workers(ABC):
         """The jobs that each worker is given ahead of time."""
         self.bundle_size = 1
         """How many tasks are best handed over at once."""
-        self.closed = False
         self._pid = os.getpid()
+
+    @property
+    @abstractmethod
+    def closed(self) -> bool: ...
 
     @property
     def usable(self) -> bool:
@@ -78,8 +110,11 @@ class Workers(ABC):
     def discard_all(self) -> None:  # noqa: B027
         """No result is wanted of any job so far, because another epoch begins."""
 
-    def close(self) -> None:
-        self.closed = True
+    def replace(self, worker: int, *, new_seed: bool) -> None:  # noqa: B027
+        """Put a new worker in the place of a lost one, whose jobs must be submitted again."""
+
+    @abstractmethod
+    def close(self) -> None: ...
 
     def _refuse_after_fork(self) -> None:
         if self._pid != os.getpid():
@@ -87,6 +122,12 @@ class Workers(ABC):
                 "This DataLoader iterator was made before a fork, and its workers belong to the "
                 "parent process. Call iter() on the loader again in this process."
             )
+
+
+def end_thread_at_exit() -> None:
+    """End a daemon thread that starts workers when the exit handler that stops them has run."""
+    if is_exiting() and threading.current_thread().daemon:
+        raise SystemExit
 
 
 def timeout_error(seconds: float, detail: str) -> RuntimeError:

@@ -46,12 +46,15 @@ class Board:
     def is_called_off(self, job: int) -> bool:
         return bool(self._cells[_CLOSING]) or self._cells[_CALLED_OFF + job % _RING] == job
 
-    def watch(self, items: Iterable[T], /, first: int = 0) -> Iterator[T]:
+    def watch(self, items: Iterable[T], rows: Iterable[int] | None = None, /) -> Iterator[T]:
         cells = self._cells
         job = cells[_JOB]
         flag = _CALLED_OFF + job % _RING
-        for cells[_ROW], item in enumerate(items, first):
-            if cells[flag] == job or cells[_CLOSING]:
-                raise CalledOff
-            yield item
-        cells[_ROW] = NO_ROW
+        shown = enumerate(items) if rows is None else zip(rows, items, strict=True)
+        try:
+            for cells[_ROW], item in shown:
+                if cells[flag] == job or cells[_CLOSING]:
+                    raise CalledOff
+                yield item
+        finally:
+            cells[_ROW] = NO_ROW

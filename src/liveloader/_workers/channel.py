@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import array
 import contextlib
+import errno
 import pickle
 import select
 import socket
 import struct
 import threading
+import time
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -34,16 +36,26 @@ class Channel:
         """Descriptors received, each no later than its message."""
         self.unsent: deque[memoryview] = deque()
         self._received = bytearray()
-        self._sending = threading.Lock()
+        self._sending = threading.RLock()
 
     def send(self, message: object, files: Sequence[int] = ()) -> None:
         """Raises `OSError` if the other end is gone. Only a blocking end may send `files`."""
         body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         frame = memoryview(_LENGTH.pack(len(body)) + body)
         if files:
-            frame = frame[socket.send_fds(self.socket, [frame[:1]], files) :]
+            frame = frame[self._send_files(frame[:1], files) :]
         self.unsent.append(frame)
         self.flush()
+
+    def _send_files(self, data: memoryview, files: Sequence[int]) -> int:
+        while True:
+            try:
+                return socket.send_fds(self.socket, [data], files)
+            except OSError as error:
+                # macOS does not wait for room when descriptors are attached.
+                if error.errno not in (errno.EMSGSIZE, errno.ENOBUFS):
+                    raise
+                time.sleep(0.001)
 
     def flush(self, patience: float = 0) -> None:
         if patience and hasattr(select, "poll"):

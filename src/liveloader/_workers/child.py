@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import gc
+import os
 import pickle
 import random
 import socket
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -57,6 +59,8 @@ class Wiring(NamedTuple):
 
 def main(wiring: Wiring, launch: Launch | Literal[False]) -> None:
     """Serve jobs until the parent hangs up. Without `launch`, the first message is that."""
+    for connection in (wiring.connection, wiring.lifeline):
+        connection.setblocking(True)  # whatever socket.setdefaulttimeout() was told
     signals.settle_in(
         wiring.lifeline, wiring.stacks.fileno(), wiring.parent, wiring.parent_catches_sigterm
     )
@@ -64,19 +68,22 @@ def main(wiring: Wiring, launch: Launch | Literal[False]) -> None:
     channel = Channel(wiring.connection)
     pool = SegmentPool()
     packer = Packer(pool if PASSES_FILES else None)
+    in_transit: deque[tuple[int, int]] = deque()  # descriptors, each after its job's number
     try:
         messages = _messages(channel)
         maker = _start(wiring, launch or next(messages), packer)
-        for job, returned, task in messages:
+        for job, heard, returned, task in messages:
+            # macOS may drop a descriptor that its sender closes before it has arrived.
+            while in_transit and in_transit[0][0] <= heard:
+                os.close(in_transit.popleft()[1])
             pool.take_back(returned)
             outcome, segments = _work(wiring, job, task, maker, packer)
             news, created = pool.news(segments)
-            files = [segment.descriptor for segment in created if segment.descriptor is not None]
+            files = [segment.detach_descriptor() for segment in created]
             # Plain tuples, because they pickle several times faster.
             parcel, failure = (outcome, None) if type(outcome) is Parcel else (None, outcome)
             channel.send((job, parcel and tuple(parcel), failure, tuple(news)), files)
-            for segment in created:
-                segment.close_descriptor()
+            in_transit.extend((job, file) for file in files)
     except (EOFError, ConnectionError):
         pass
     finally:

@@ -11,14 +11,14 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from .._messages import add_note, name_key, name_keys
-from .._types import FIRST_NEGATIVE, Made, Task, listed
+from .._types import FIRST_NEGATIVE, Made, Task
 from . import child, signals
-from .base import Job
+from .base import Death, Job
 from .board import IDLE, NO_ROW, Board
 from .channel import Channel
 from .failures import explain_unpicklable
@@ -72,14 +72,22 @@ def _children_allowed() -> Iterator[None]:
 
 
 class Handle:
+    """Sends one worker its jobs and receives its answers.
+
+    An interrupt in the middle of either may have lost some bytes, so the worker is then given up.
+    """
+
     def __init__(self, context: Any, worker: int, launch: child.Launch) -> None:
-        self._worker = worker
+        self.worker = worker
+        self.is_lost = False
+        self.death: Death | None = None
         self._board = Board()
         self._lender = Lender()
         self.jobs: dict[int, Job[Any]] = {}
         """Those that were neither collected nor discarded, by ticket."""
-        self._count = 0
-        self._heard_from = False
+        self._unanswered: dict[int, Any] = {}
+        """The tasks of discarded jobs too, since one of those may kill the worker."""
+        self._count = self._last_answered = 0
 
         connection, far_connection = socket.socketpair()
         self._lifeline, far_lifeline = socket.socketpair()
@@ -120,59 +128,79 @@ class Handle:
 
     def submit(self, task: Any) -> Job[Any]:
         self._count += 1
-        job = Job(task, self._worker, self._count)
+        job = Job(task, self.worker, self._count)
         try:
             pickled = dump_task(task)
         except Exception as error:
             add_note(error, "Raised while pickling a sampler's keys, to send them to a worker.")
             job.finish(error)
         else:
-            self.jobs[job.ticket] = job
-            self._send((job.ticket, self._lender.returned(), pickled))
+            self.jobs[job.ticket], self._unanswered[job.ticket] = job, task
+            self._send((job.ticket, self._last_answered, self._lender.returned(), pickled))
         return job
 
     def _send(self, message: object) -> None:
-        try:
-            self.channel.send(message)
-        except OSError:  # its death is reported to whoever waits next
-            self.channel.unsent.clear()
+        self._write(self.channel.send, message)
 
     def flush(self, patience: float = 0) -> None:
+        self._write(self.channel.flush, patience)
+
+    def _write(self, method: Callable[[Any], None], argument: object) -> None:
         try:
-            self.channel.flush(patience)
-        except OSError:
-            self.channel.unsent.clear()
+            if not self.is_lost:
+                method(argument)
+        except BaseException as error:
+            if not isinstance(error, OSError) or error.errno is None:
+                self.is_lost = True
+                raise
+            self.channel.unsent.clear()  # its death is reported to whoever waits next
 
     def collect(self, job: Job[Any]) -> None:
         """Turn the answer to a finished job into its outcome."""
         if not isinstance(job.outcome, Made | Exception):
-            job.outcome = self.unpack(job.outcome)
+            try:
+                job.outcome = self.unpack(job.outcome)
+            except BaseException:  # its memory may have gone back to the worker already
+                job.done, job.outcome, self.is_lost = False, None, True
+                raise
         self.jobs.pop(job.ticket, None)
 
     def discard(self, job: Job[Any], *, call_off: bool) -> None:
-        if self.jobs.pop(job.ticket, None) and call_off:
-            self._board.call_off(job.ticket)
-        self._throw_away(job.outcome)
-        job.outcome = None
+        outcome, job.outcome = job.outcome, None
+        if self.jobs.get(job.ticket) is job:  # and not one of the worker that this has replaced
+            del self.jobs[job.ticket]
+            if call_off:
+                self._board.call_off(job.ticket)
+            self._throw_away(outcome)
 
     def _throw_away(self, outcome: object) -> None:
         if type(outcome) is Parcel:
             for number in outcome.segments():
                 self._lender.give_back(number)
 
-    def receive(self) -> list[tuple[Job[Any], Any]]:
-        """The jobs just answered, with their answers. Raises `EOFError` if the worker is gone."""
-        answered = []
-        for ticket, parcel, failure, news in self.channel.receive():
-            self._heard_from = True
-            if any(news):
-                self._lender.hear(News(*news), self.channel.files)
-            answer = failure or (parcel and Parcel(*parcel))
-            if job := self.jobs.get(ticket):
-                answered.append((job, answer))
-            else:
-                self._throw_away(answer)
-        return answered
+    def receive(self, finish: Callable[[Handle, Job[Any], Any], None]) -> bool:
+        """Pass each answer that has arrived to `finish`. True if there was one for a wanted job."""
+        finished = False
+        try:
+            for ticket, parcel, failure, news in self.channel.receive():
+                if any(news):
+                    self._lender.hear(News(*news), self.channel.files)
+                self._last_answered = ticket
+                del self._unanswered[ticket]
+                answer = failure or (parcel and Parcel(*parcel))
+                if job := self.jobs.get(ticket):
+                    finish(self, job, answer)
+                    finished = True
+                else:
+                    self._throw_away(answer)
+        except EOFError:
+            self.record_death()
+        except OSError as error:
+            self.death, self.is_lost = Death(str(error), str(error), None, None), True
+        except BaseException:
+            self.is_lost = True
+            raise
+        return finished
 
     def unpack(self, answer: Any) -> Made | Exception:
         if type(answer) is not Parcel:
@@ -180,7 +208,7 @@ class Handle:
         try:
             return Made(*answer.open(self._lender))
         except Exception as error:
-            add_note(error, f"Raised while unpickling a batch from worker {self._worker}.")
+            add_note(error, f"Raised while unpickling a batch from worker {self.worker}.")
             return error
 
     def whereabouts(self) -> str:
@@ -196,43 +224,47 @@ class Handle:
                 if stack and not more:
                     break
                 stack += more
-        return f"Worker {self._worker} (pid {self.process.pid}) is {self._activity()}.\n{stack}"
+        return f"Worker {self.worker} (pid {self.process.pid}) is {self._activity()}.\n{stack}"
 
-    def obituary(self) -> str:
+    def record_death(self) -> None:
+        """Note how the worker died and what it was doing, unless it was asked to stop."""
+        if self.is_lost:
+            return
         self.process.join(1)
         code = self.process.exitcode
         if code is None:
             cause, advice = "it closed its connection", ""
         elif code >= 0:
             cause = f"it ended with exit code {code}"
-            advice = "" if self._heard_from or self._method == "fork" else _NO_MAIN_GUARD
+            advice = "" if self._last_answered or self._method == "fork" else _NO_MAIN_GUARD
         else:
             name = next((known.name for known in signal.Signals if known == -code), -code)
             cause = f"it is killed by signal: {signal.strsignal(-code)} ({name})"
             advice = _OUT_OF_MEMORY if name == "SIGKILL" else ""
         tasks = [j.task for j in list(self.jobs.values()) if type(j.task) is Task and not j.done]
         held = " and ".join(name_keys(task.keys) for task in tasks)
-        return (
+        message = (
             f"DataLoader worker (pid(s) {self.process.pid}) exited unexpectedly: {cause}. "
             f"It was {self._activity()}{f', and held the samples {held}' if held else ''}. "
             f"{advice or 'To debug a dataset, run it with num_workers=0.'}\n{self._read_stacks()}"
-        ).rstrip()
+        )
+        ticket, row = self._board.place()
+        task = self._unanswered.get(ticket)
+        self.death = Death(message.rstrip(), cause, task, None if row == NO_ROW else row)
+        self.is_lost = True
 
     def _activity(self) -> str:
         ticket, row = self._board.place()
         if ticket == IDLE:
-            return "between batches" if self._heard_from else "starting"
-        job = self.jobs.get(ticket)
-        if job is None or not isinstance(job.task, Task):
+            return "between batches" if self._last_answered else "starting"
+        task = self._unanswered.get(ticket)
+        if not isinstance(task, Task):
             return "making a batch"
-        if row >= FIRST_NEGATIVE and (drawn := job.task.negatives) is not None:
-            if drawn.indices.shape[1] > drawn.wanted:  # spares may have taken over
-                return f"reading the negatives of the samples {name_keys(job.task.keys)}"
-            index = drawn.indices.take(row - FIRST_NEGATIVE, mode="clip")
-            return f"reading the negative at index {index}"
-        if row == NO_ROW or row >= len(job.task.keys):
-            return f"making a batch of the samples {name_keys(job.task.keys)}"
-        return f"reading the sample at index {name_key(listed(job.task.keys)[row])}"
+        if row >= FIRST_NEGATIVE:
+            return f"reading the negative at index {row - FIRST_NEGATIVE}"
+        if row == NO_ROW:
+            return f"making a batch of the samples {name_keys(task.keys)}"
+        return f"reading the sample at index {name_key(task.key_at(row))}"
 
     def _read_stacks(self) -> str:
         if signals.SHOW_STACK is None or self._stacks.closed or not self._stacks.poll():
@@ -240,6 +272,7 @@ class Handle:
         return os.read(self._stacks.fileno(), 1 << 16).decode(errors="replace")
 
     def ask_to_stop(self) -> None:
+        self.is_lost = True
         self._board.call_off_all()
         self.channel.hang_up()
 

@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from .._types import Maker
-from .base import Job, TaskT, Workers
+from .base import Job, TaskT, WorkerLost, Workers
 
 
 class Inline(Workers):
@@ -12,6 +12,11 @@ class Inline(Workers):
     def __init__(self, maker: Maker) -> None:
         super().__init__(count=1, prefetch_factor=0)
         self._maker = maker
+        self._closed = self._is_midway = False
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
 
     def submit(self, task: TaskT, worker: int) -> Job[TaskT]:
         return Job(task, worker)
@@ -20,8 +25,18 @@ class Inline(Workers):
         job = jobs[0]
         if job.done:
             return job
+        if self._is_midway:  # an interrupt ends a dataset's generator, and loses what was read
+            raise WorkerLost(0)
+        self._is_midway = True
         try:
-            job.finish(self._maker(job.task))
+            job.outcome = self._maker(job.task)
         except Exception as error:
-            job.finish(error)
+            job.outcome = error
+        job.done, self._is_midway = True, False
         return job
+
+    def replace(self, worker: int, *, new_seed: bool) -> None:
+        self._is_midway = False
+
+    def close(self) -> None:
+        self._closed = True

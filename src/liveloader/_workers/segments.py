@@ -1,7 +1,7 @@
 """Shared memory: a worker writes batches into segments, and its parent lends them to the caller.
 
 A segment is an anonymous file, so it needs no /dev/shm and is gone with its last mapping. Its
-descriptor crosses over once and is closed at both ends, so kept batches hold no files open.
+descriptor crosses over once and is then closed at both ends, so kept batches hold no files open.
 """
 
 from __future__ import annotations
@@ -87,8 +87,13 @@ class Segment:
 
     def close_descriptor(self) -> None:
         if self.descriptor is not None:
-            os.close(self.descriptor)
-            self.descriptor = None
+            os.close(self.detach_descriptor())
+
+    def detach_descriptor(self) -> int:
+        """Give the descriptor to the caller, who must close it."""
+        descriptor, self.descriptor = self.descriptor, None
+        assert descriptor is not None
+        return descriptor
 
 
 class SegmentPool:

@@ -9,8 +9,9 @@ from queue import SimpleQueue
 from typing import Any
 
 from .._messages import name_keys
-from .._types import Bundler, Made, Maker
-from .base import Job, TaskT, Workers, timeout_error
+from .._randomness import WorkerThread
+from .._types import Bundler, Made, Maker, NeedsCaller
+from .base import GRACE, Job, TaskT, Workers, end_thread_at_exit, timeout_error
 from .pinning import limit_intraop_threads
 
 _BUNDLE_SECONDS = 0.002
@@ -36,13 +37,17 @@ class Threads(Workers):
         super().__init__(count, prefetch_factor)
         self._timeout = timeout
         self._shop = shop = _Shop(maker, pin)
-        threads: list[threading.Thread] = []
         # Unlike weakref.finalize, this does nothing in a forked child, yet runs at a worker's exit.
-        self._stop = Finalize(self, _stop, (shop, threads), exitpriority=0)
+        self._finalizer = Finalize(self, shop.stop, exitpriority=0)
+        end_thread_at_exit()
         for _ in range(count):
-            thread = threading.Thread(target=shop.serve, name="liveloader", daemon=True)
+            thread = WorkerThread(target=shop.serve, name="liveloader", daemon=True)
             thread.start()
-            threads.append(thread)
+            shop.threads.append(thread)
+
+    @property
+    def closed(self) -> bool:
+        return self._shop.closed
 
     def submit(self, task: TaskT, worker: int) -> Job[TaskT]:
         return self.submit_bundle([task], worker)[0]
@@ -64,14 +69,21 @@ class Threads(Workers):
             if not job.ticket.acquire(timeout=self._timeout or -1):
                 detail = f"It was waiting for the samples {name_keys(job.task.keys)}."
                 raise timeout_error(self._timeout, detail)
+            if not job.done:
+                return None
+        if type(job.outcome) is NeedsCaller:
+            try:
+                job.outcome = self._shop.pinned(self._shop.maker(job.task))
+            except Exception as error:
+                job.outcome = error
         return job
 
     def discard(self, job: Job[Any]) -> None:
         job.done = True
 
     def close(self) -> None:
-        super().close()
-        self._stop()
+        self._shop.closed = True
+        self._finalizer()
 
 
 class _Shop:
@@ -80,15 +92,21 @@ class _Shop:
     def __init__(self, maker: Maker, pin: Callable[[Made], Made] | None) -> None:
         self.queue: SimpleQueue[list[Job[Any]] | None] = SimpleQueue()
         self.bundle_size = 1
-        self._maker, self._pin = maker, pin
+        self.threads: list[threading.Thread] = []
+        self.closed = False
+        self.maker, self._pin = maker, pin
         self._bundler = maker if isinstance(maker, Bundler) else None
 
     def serve(self) -> None:
         limit_intraop_threads()
         while (jobs := self.queue.get()) is not None:
-            self._do([job for job in jobs if not job.done])
+            self._do([] if self.closed else [job for job in jobs if not job.done])
             jobs[0].ticket.release()
             del jobs  # or their batches would stay on loan while this thread is idle
+        self.queue.put(None)  # for the next thread, which may not even have started yet
+
+    def pinned(self, made: Made) -> Made:
+        return made if self._pin is None else self._pin(made)
 
     def _do(self, jobs: list[Job[Any]]) -> None:
         started, bundled = time.thread_time(), None
@@ -97,8 +115,9 @@ class _Shop:
                 bundled = self._bundler.together([job.task for job in jobs])
         for number, job in enumerate(jobs):
             try:
-                made = self._maker(job.task) if bundled is None else bundled[number]
-                job.finish(made if self._pin is None else self._pin(made))
+                job.finish(
+                    self.pinned(self.maker(job.task) if bundled is None else bundled[number])
+                )
             except BaseException as error:
                 job.finish(error)
         if jobs and self._bundler is not None:
@@ -108,10 +127,10 @@ class _Shop:
             # Powers of two, so that buffers come in few sizes.
             self.bundle_size = 1 << max(0, most.bit_length() - 1)
 
-
-def _stop(shop: _Shop, threads: list[threading.Thread]) -> None:
-    for _ in threads:
-        shop.queue.put(None)
-    if threading.current_thread() not in threads:  # garbage is collected on any thread
-        for thread in threads:
-            thread.join()
+    def stop(self) -> None:
+        self.closed = True
+        self.queue.put(None)
+        if threading.current_thread() not in self.threads:  # garbage is collected on any thread
+            deadline = time.monotonic() + GRACE  # one may be stuck in reading a file
+            for thread in self.threads:
+                thread.join(max(0, deadline - time.monotonic()))

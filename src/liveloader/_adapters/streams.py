@@ -1,0 +1,58 @@
+"""What can be seen of how an iterable dataset is sharded, and of how well it resumes."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch.distributed as dist
+
+from .._types import is_stateful
+from .search import objects_in
+
+_WORLD_SIZES = ("world_size", "num_replicas", "num_processes")
+_RANKS = ("rank", "process_index")
+
+
+def _is_hugging_face(value: Any) -> bool:
+    return str(type(value).__module__).startswith("datasets.")
+
+
+def resumes_by_state(dataset: Any, *, for_other_rank: bool = False) -> bool:
+    """Whether the dataset has a `state_dict`, and that is not known to lose samples.
+
+    The state of a Hugging Face stream leaves out the samples that wait in its shuffle buffer, and
+    holds a place in one rank's shards.
+    """
+    if not is_stateful(dataset):
+        return False
+    waiting = list(filter(_is_hugging_face, objects_in(dataset, lambda _: None)))
+    seen = set(map(id, waiting))
+    while waiting:  # a chain of maps and filters may be deeper than that search goes
+        if "BufferShuffled" in type(step := waiting.pop()).__name__ or for_other_rank:
+            return False
+        for name, value in getattr(step, "__dict__", {}).items():
+            parts = value if isinstance(value, list) else [value]
+            waiting += (
+                [part for part in parts if id(part) not in seen] if "ex_iterable" in name else []
+            )
+            seen.update(map(id, waiting))
+    return True
+
+
+def shard_of(dataset: Any) -> tuple[int, int]:
+    """The rank and the world size by which the dataset may take its share of the samples."""
+    for holder in objects_in(dataset, lambda _: None):
+        attributes = getattr(holder, "__dict__", {})
+        rank, size = (
+            next((attributes[n] for n in names if type(attributes.get(n)) is int), None)
+            for names in (_RANKS, _WORLD_SIZES)
+        )
+        if rank is not None and size is not None and size > 1:
+            return rank, size
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    given = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return int(given[0]) if given[0].isdecimal() else 0, int(given[1]) if given[
+        1
+    ].isdecimal() else 1
