@@ -74,15 +74,14 @@ class IndexedEngine(Engine):
 
         self._window_at = None
         self._window.remove(job)
-        task, made = job.task, job.outcome
-        is_made = type(made) is Made
-        after = cursor.after(
-            task, batches=0 if is_made and made.bad_samples and not made.size else 1
-        )
+        # No local holds an error: its traceback leads here, and the cycle would keep the iterator.
+        task, made = job.task, job.outcome if type(job.outcome) is Made else None
+        is_left_out = made is not None and made.bad_samples and not made.size
+        after = cursor.after(task, batches=0 if is_left_out else 1)
         self._plan.order.forget(cursor.position)
         self.prefetch()
         self._window_at = after
-        keys = made.keys if is_made and made.keys is not None else task.keys
+        keys = task.keys if made is None or made.keys is None else made.keys
         return job, after, keys, task.pad_to, task.is_filler, task.step_size
 
     def _finished_job(self, cursor: Cursor) -> Job[Task] | None:

@@ -54,6 +54,8 @@ class Epoch:
     earlier: tuple[Cursor, Cursor] = field(init=False)
     """The cursors before the last batch, and before the one before it."""
     yielded: int = 0
+    failed: tuple[Job[Any], Cursor] | None = None
+    """The job whose error the latest `offer` raised, and the cursor after it."""
     _left_out: int = 0
     _bad_negatives: set[int] = field(default_factory=set)
     _last_delivery: float = field(default_factory=time.perf_counter)
@@ -64,6 +66,7 @@ class Epoch:
     def offer(self) -> tuple[Job[Any], Cursor, Any]:
         """The next batch's job, the cursor after it, and what to yield. The cursor stays put."""
         engine, progress, started = self.engine, self.progress, time.perf_counter()
+        self.failed = None
         while True:
             delivery = None if self.finished or engine.closed else engine.next()
             while engine.deaths:
@@ -73,11 +76,11 @@ class Epoch:
                 raise StopIteration
             job, cursor, keys, pad_to, is_filler, step_size = delivery
             if type(job.outcome) is not Made:
-                progress.cursor = cursor
-                job.result()
+                self.failed = job, cursor
+                raise job.outcome
             made: Made = job.outcome
             if made.bad_samples:
-                cursor = self._count_errors(made, cursor)
+                cursor = self._count_errors(job, made, cursor)
             if made.size or not made.bad_samples:
                 break
             progress.cursor, self._left_out = cursor, self._left_out + 1
@@ -108,7 +111,7 @@ class Epoch:
         self._last_delivery = now
         return job, cursor, item
 
-    def _count_errors(self, made: Made, cursor: Cursor) -> Cursor:
+    def _count_errors(self, job: Job[Any], made: Made, cursor: Cursor) -> Cursor:
         # One bad row may be drawn as a negative any number of times.
         new = [b for b in made.bad_samples if not (b.is_negative and b.key in self._bad_negatives)]
         self._bad_negatives.update(bad.key for bad in new if bad.is_negative)
@@ -121,7 +124,7 @@ class Epoch:
             )
         if cursor.errors > self.max_errors:
             key, error, _ = made.bad_samples[-1]
-            self.progress.cursor = cursor
+            self.failed = job, cursor
             raise RuntimeError(
                 f"{cursor.errors} samples have failed in this epoch, more than max_errors="
                 f"{self.max_errors}. The last was at index {name_key(key)}, with {error}. "
@@ -198,7 +201,11 @@ class LoaderIterator(_BaseDataLoaderIter):
             job, cursor, item = epoch.offer()
         except Exception as error:
             xla.pass_on(error)
-            raise
+            if epoch.failed is None:
+                raise
+            # In one line, or an interrupt could take the place of the error of a counted batch.
+            job, cursor = epoch.failed
+            job.outcome, epoch.progress.cursor = None, cursor; raise  # noqa: E702 # fmt: skip
         progress, earlier = epoch.progress, (epoch.progress.cursor, epoch.earlier[0])
         # One line without a call: no interrupt comes between counting a batch and returning it.
         job.outcome, epoch.earlier, progress.cursor = None, earlier, cursor; return item  # noqa: E702 # fmt: skip

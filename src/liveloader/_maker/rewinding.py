@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._adapters import objects_in
+from .._randomness import global_states, on_main_thread, set_global_states
 
 _END: Any = object()
 
@@ -53,13 +54,21 @@ class _FirstSample:
     def __next__(self) -> Any:
         if (check := self._check) is None:
             return next(self._iterator)
+        states = global_states()
         self._check, first = None, next(self._iterator, _END)
         if (other := check(first)) is not None:
             self._iterator = other
+            _draw_again(states)
             return next(other)
         if first is _END:
             raise StopIteration
         return first
+
+
+def _draw_again(states: list[Any]) -> None:
+    """Give a pass that is begun again the random numbers that the discarded one took."""
+    if on_main_thread():
+        set_global_states(states)
 
 
 def _attributes_in(dataset: Any) -> dict[int, dict[str, Any]]:
@@ -103,9 +112,12 @@ def iterate_anew(dataset: Any) -> Iterator[Any]:
     if (loading := _loadings.get(id(dataset))) is None:
         return iter(dataset)  # type: ignore[no-any-return]
 
+    states = global_states()
+
     def from_the_top() -> Iterator[Any]:
         loading.undo(dataset)
         _loadings.pop(id(dataset), None)
+        _draw_again(states)
         return iter(dataset)  # type: ignore[no-any-return]
 
     def check(first: Any) -> Iterator[Any] | None:

@@ -9,8 +9,6 @@ from collections.abc import Sequence
 from multiprocessing.util import is_exiting
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from .._types import Made
-
 TaskT = TypeVar("TaskT")
 GRACE = 2.0
 """Seconds in which a worker may finish the sample at hand when it is told to stop."""
@@ -58,16 +56,6 @@ class Job(Generic[TaskT]):
     def finish(self, outcome: object) -> None:
         self.outcome = outcome
         self.done = True
-
-    def result(self) -> Made:
-        """What was made, or its error. The job lets go of either."""
-        outcome, self.outcome = self.outcome, None
-        if type(outcome) is Made:
-            return outcome
-        try:
-            raise outcome
-        finally:
-            del outcome  # a cycle through the traceback would keep the workers running
 
 
 class Workers(ABC):
