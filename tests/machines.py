@@ -13,6 +13,7 @@ import sys
 import traceback
 import warnings
 import weakref
+from multiprocessing import popen_fork
 from typing import NamedTuple
 
 import torch
@@ -38,10 +39,11 @@ class Row(NamedTuple):
     negatives: tuple = ()
 
 
-def is_finalizing(frame):
-    """Whether this runs for a finalizer, where Python would print an interrupt and drop it."""
+def is_in_callback(frame):
+    """Whether this is a finalizer or a hook of `fork`, where Python drops an interrupt."""
     codes = (caller.f_code for caller, _ in traceback.walk_stack(frame))
-    return any(code.co_name == "__del__" or code.co_filename == weakref.__file__ for code in codes)
+    files = weakref.__file__, popen_fork.__file__
+    return any(code.co_name == "__del__" or code.co_filename in files for code in codes)
 
 
 def next_or_interrupt(iterator, line):
@@ -54,7 +56,7 @@ def next_or_interrupt(iterator, line):
             return None
         if event == "line" and (name, frame.f_lineno) not in visited:
             visited.add((name, frame.f_lineno))
-            if len(visited) >= line and not is_finalizing(frame):
+            if len(visited) >= line and not is_in_callback(frame):
                 raise KeyboardInterrupt
         return trace
 
@@ -80,7 +82,7 @@ class TwinMachine(RuleBasedStateMachine):
     """The loader under test, once for each rank."""
     twin = None
     has_processes = False
-    has_length = True
+    has_length = is_in_order = True
 
     def start(self, *, has_twin):
         self.stack = contextlib.ExitStack()
@@ -152,15 +154,13 @@ class TwinMachine(RuleBasedStateMachine):
     def save_and_load(self, anew, wasted, between):
         """Save, take some steps that are then lost, load, and take a step."""
         states = [through_a_file(loader.state_dict()) for loader in self.ranks]
-        for iterator in (self.iterators or ()) if wasted else ():
-            for _ in range(wasted):
-                self.take(iterator)
+        lost = [self.take(self.iterators[0]) for _ in range(wasted if self.iterators else 0)]
         state = states[-1]
         if state["finished"] and self.iterators is not None:
             self.end_epoch()
         assert state["epoch"] == self.epoch
         self.iterators = None
-        if between() or anew:
+        if (has_varied := between()) or anew:
             for loader in self.ranks:
                 loader.close()
             self.ranks = self.make_ranks()
@@ -176,15 +176,22 @@ class TwinMachine(RuleBasedStateMachine):
             self.end_epoch()
             self.iterators = iterators
             self.begin()
+        elif self.steps and lost and self.is_in_order and not has_varied:
+            assert self.outline(items[0]) == self.outline(lost[0]), "the epoch goes on otherwise"
         self.accept(items)
+
+    def outline(self, item):
+        """What must be the same in a batch that is made again, even without `seed=`."""
+        return item if item is None or item is FAILED else item[-1].indices.tolist()
 
     def is_of_next_epoch(self, item):
         if item is None or item is FAILED:
-            return self.ranks[0].state_dict(edits=False)["epoch"] > self.epoch + (item is None)
+            state = self.ranks[0].state_dict(edits=False)
+            return state["epoch"] - state["finished"] > self.epoch
         return item[-1].epoch > self.epoch
 
     def vary(self, data):
-        """Change what may differ between saving and loading. True asks for new loaders."""
+        """Change what may differ between saving and loading. True says that it did."""
         return False
 
     @rule(steps=st.integers(1, 4))
@@ -210,6 +217,12 @@ class TwinMachine(RuleBasedStateMachine):
         self.epoch += 1
         self.clear_epoch()
         self.begin()
+
+    @precondition(lambda self: self.iterators is None)
+    @rule(skipped=st.integers(0, 2))
+    def set_epoch(self, skipped):
+        self.epoch += skipped
+        self.change(lambda loader: loader.set_epoch(self.epoch))
 
     @rule(seed=st.integers(0, 10**6))
     def interrupt(self, seed):

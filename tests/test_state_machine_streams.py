@@ -37,6 +37,15 @@ class Shuffled(Replayed):
         return [share[place] for place in torch.randperm(len(share))]
 
 
+class Lazy(Replayed):
+    """Draws its order as it goes, as a shuffle buffer does."""
+
+    def __iter__(self):
+        left = self.share()
+        while left:
+            yield *left.pop(random.randrange(len(left))), torch.rand(())
+
+
 class Stateful(Replayed):
     start = done = 0
 
@@ -70,7 +79,7 @@ class StreamMachine(TwinMachine):
 
     @initialize(
         data=st.data(),
-        kind=st.sampled_from([Replayed, Shuffled, Stateful, Sticky]),
+        kind=st.sampled_from([Replayed, Shuffled, Lazy, Stateful, Sticky]),
         count=st.integers(3, 30),
         size=sizes,
         seed=seeds,
@@ -78,10 +87,12 @@ class StreamMachine(TwinMachine):
     )
     def make(self, data, kind, count, size, seed, pad_last):
         self.kind, self.count, self.size, self.seed = kind, count, size, seed
+        # Only a seed can repeat draws that are spread over the epoch.
+        self.seed = seed = 7 if kind is Lazy else seed
         self.options = {"pad_last": pad_last, **data.draw(st.sampled_from(self.workers))}
         self.has_processes = "num_workers" in self.options
         # A stream's samples depend on the worker count, so the twin has as many.
-        self.start(has_twin=seed is not None or kind is not Shuffled)
+        self.start(has_twin=seed is not None or kind not in (Shuffled, Lazy))
 
     def make_twin(self):
         dataset = self.kind(self.count)
@@ -116,9 +127,9 @@ class StreamMachine(TwinMachine):
         self.change(lambda loader: setattr(loader, "batch_size", size))
 
     def vary(self, data):
-        if data.draw(st.booleans()):
+        if is_resized := data.draw(st.booleans()):
             self.resize(data.draw(sizes))
-        return False
+        return is_resized
 
 
 class ProcessMachine(StreamMachine):

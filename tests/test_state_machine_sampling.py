@@ -1,0 +1,464 @@
+"""Any sequence of operations keeps the promises of samplers, negatives, ranks and `on_error`."""
+
+import math
+import os
+import random
+import signal
+from collections import Counter
+
+import torch
+from hypothesis import strategies as st
+from hypothesis.stateful import initialize, precondition, rule
+from machines import FAILED, Row, TwinMachine, as_test, seeds, sizes
+from torch.utils import data as stock
+from torchvision import transforms
+
+from liveloader import DataLoader, Negatives, RandomIdentitySampler, TransformedDataset
+
+picks = st.lists(st.integers(0, 39), min_size=1, max_size=8)
+CLASSES, INSTANCES = 5, 2
+KEPT = 5
+"""The first samples, one of each class, are never bad, edited or weightless."""
+USERS = ("groups", "lazy", "stateful")
+WORKERS = {
+    "fused": {},
+    "threads": {"num_workers": 2},
+    "inline": {},
+    "out of order": {"num_workers": 2, "in_order": False},
+    "processes": {"num_workers": 2},
+    "persistent": {"num_workers": 1, "persistent_workers": True, "prefetch_factor": 3},
+}
+
+
+class Samples(stock.Dataset):
+    """Sample i is ([i, a random number over 100], its label). `fatal` ones kill their worker."""
+
+    def __init__(self, count, bad=(), fatal=()):
+        self.targets, self.bad, self.fatal = [i % CLASSES for i in range(count)], bad, fatal
+
+    def __len__(self):
+        return len(self.targets)
+
+    def __getitem__(self, index):
+        if index in self.fatal and stock.get_worker_info() is not None:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if index in self.bad:
+            raise ValueError("a broken sample")
+        return torch.tensor([index, 100 + torch.rand(())]), self.targets[index]
+
+
+def images(count):
+    """The same as a fused dataset, in which a flip is what is random."""
+    pixels = torch.tensor([[[[i, 255 - i]]] for i in range(count)], dtype=torch.uint8)
+    stored = stock.TensorDataset(pixels, torch.arange(count) % CLASSES)
+    return TransformedDataset(stored, transforms.RandomHorizontalFlip())
+
+
+def read_rows(batch):
+    values = batch[0].flatten(1).tolist()
+    return [Row(int(min(v)), label, v) for v, label in zip(values, batch[1].tolist(), strict=True)]
+
+
+class Groups:
+    """A batch sampler that shuffles by the global generator."""
+
+    def __init__(self, count):
+        self.count = count
+
+    def __len__(self):
+        return math.ceil(self.count / 3)
+
+    def __iter__(self):
+        for group in torch.randperm(self.count).split(3):
+            yield group.tolist()
+
+
+class Lazy:
+    """A sampler that draws from the global generator as it goes."""
+
+    def __init__(self, count):
+        self.count = count
+
+    def __len__(self):
+        return self.count
+
+    def __iter__(self):
+        left = list(range(self.count))
+        while left:
+            yield left.pop(random.randrange(len(left)))
+
+
+class Countdown:
+    def __init__(self, left):
+        self.left = left
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if not self.left:
+            raise StopIteration
+        self.left -= 1
+        return self.left
+
+    def state_dict(self):
+        return {"left": self.left}
+
+    def load_state_dict(self, state):
+        self.left = state["left"]
+
+
+class Stateful(Lazy):
+    """A sampler that resumes by the state of its iterator."""
+
+    def __iter__(self):
+        return Countdown(self.count)
+
+
+class SamplerMachine(TwinMachine):
+    """torch's own samplers, and samplers and a batch sampler of the user's."""
+
+    orders = ("shuffle", "sequential", "subset", "replacement", "sharded", *USERS)
+    kinds = ("inline", "fused", "threads")
+    policies = (None,)
+    worlds = (None, None, 1, 2, 3)
+    rules_of_negatives = (None,)
+
+    @initialize(data=st.data(), count=st.integers(10, 30), size=sizes, seed=seeds)
+    def make(self, data, count, size, seed):
+        def choose(options):
+            return data.draw(st.sampled_from(options))
+
+        self.count, self.seed, self.order = count, seed, choose(self.orders)
+        self.kind, self.on_error = choose(self.kinds), choose(self.policies)
+        self.negatives, self.size = choose(self.rules_of_negatives), self.fit(size)
+        self.has_processes = self.kind in ("processes", "persistent", "out of order")
+        self.is_fused = self.kind in ("fused", "threads")
+        self.is_in_order = self.kind != "out of order"
+        is_dealable = self.order not in ("sharded", "groups")
+        is_dealable &= self.on_error in (None, "substitute")
+        is_ordered = seed is not None or self.order in ("sequential", "sharded")
+        self.world = choose(self.worlds) if is_dealable and is_ordered else None
+        self.ends = choose([{}, {"pad_last": True}, {"drop_last": True}])
+        if self.order == "groups":
+            self.ends = {}
+        self.bad, self.fatal = set(), set()
+        if self.on_error:
+            self.bad = data.draw(st.sets(st.integers(KEPT, count - 1), min_size=1))
+            if self.has_processes and data.draw(st.booleans()):
+                self.fatal = {min(self.bad)}
+        self.labels, self.excluded, self.weights = {}, set(), dict.fromkeys(range(count), 1.0)
+        self.replaced = {}
+        self.start(has_twin=is_ordered and self.is_in_order)
+
+    def fit(self, size):
+        return size
+
+    def sampling(self, dataset):
+        count = self.count
+        if self.order == "groups":
+            return {"batch_sampler": Groups(count)}
+        if self.order in ("shuffle", "sequential"):
+            return {"shuffle": self.order == "shuffle"}
+        if self.order in USERS:
+            return {"sampler": Lazy(count) if self.order == "lazy" else Stateful(count)}
+        if self.order == "subset":
+            return {"sampler": stock.SubsetRandomSampler(self.population())}
+        if self.order == "sharded":
+            return {"sampler": stock.DistributedSampler(dataset, 2, 1, drop_last=True)}
+        return {"sampler": stock.RandomSampler(dataset, True, count + 3)}
+
+    def population(self):
+        """The indices that an epoch must give, if that is known."""
+        if self.order in ("sharded", "replacement"):
+            return []
+        return [i for i in range(self.count) if self.order != "subset" or i < KEPT or i % 3]
+
+    @property
+    def repeats(self):
+        return self.order == "replacement"
+
+    def loader(self, size, bad=(), fatal=(), **options):
+        dataset = images(self.count) if self.is_fused else Samples(self.count, bad, fatal)
+        if self.order != "groups":
+            options["batch_size"] = size
+        if self.negatives is not None:
+            options["negatives"] = Negatives(2, **self.negatives)
+        options |= {**self.sampling(dataset), **self.ends}
+        return DataLoader(dataset, seed=self.seed, with_info=True, **options)
+
+    def make_ranks(self):
+        shards = [(rank, self.world) for rank in range(self.world)] if self.world else [False]
+        options = {"on_error": self.on_error or "raise", "max_errors": 1000, **WORKERS[self.kind]}
+        return [
+            self.loader(self.size, self.bad, self.fatal, distributed=shard, **options)
+            for shard in shards
+        ]
+
+    def make_twin(self):
+        return self.loader(self.step_size)
+
+    @property
+    def step_size(self):
+        return self.size * (self.world or 1)
+
+    def clear_epoch(self):
+        super().clear_epoch()
+        self.optional, self.was_excluded = set(self.excluded), bool(self.excluded)
+
+    def handle(self, error):
+        if self.on_error == "raise" and ("broken" in str(error) or "twice" in str(error)):
+            return FAILED
+        if self.on_error == "raise" and self.fatal and "exited unexpectedly" in str(error):
+            return None
+        assert self.on_error in (None, "raise"), error
+        return super().handle(error)
+
+    # What must hold
+
+    def rows_of(self, item):
+        """The real rows of what a loader yielded."""
+        rows, info = read_rows(item[0]), item[-1]
+        assert [row.index for row in rows] == info.indices.tolist()
+        assert info.epoch == self.epoch
+        return [row for row, is_real in zip(rows, info.mask.tolist(), strict=True) if is_real]
+
+    def twin_rows(self):
+        """The twin's next step, past those that `skip` leaves out whole."""
+        while (item := next(self.twin_iterator, None)) is not None:
+            rows = self.rows_of(item)
+            if self.on_error != "skip" or any(row.index not in self.bad for row in rows):
+                return rows
+        return None
+
+    def check_twin_is_over(self):
+        assert self.twin_rows() is None, "the epoch ends early"
+
+    def check_step(self, items):
+        wanted = None if self.twin is None else self.twin_rows()
+        assert wanted or self.twin is None, "the epoch ends late"
+        if items == [FAILED]:
+            read = [each.index for row in wanted or () for each in (row, *row.negatives)]
+            assert wanted is None or self.bad.intersection(read)
+            self.optional |= set(range(self.count))
+            return
+        rows = [row for item in items for row in self.rows_of(item)]
+        (size,) = {len(item[0][1]) for item in items}
+        if self.order != "groups":
+            assert size == self.size if self.ends and self.on_error != "skip" else size <= self.size
+        for row in rows:
+            assert row.index not in self.excluded | self.bad
+            self.check_edits(row)
+        if wanted is not None:
+            self.compare(rows, wanted)
+        self.rows += rows
+        if not (self.repeats or self.on_error == "substitute"):
+            assert len({row.index for row in self.rows}) == len(self.rows), "a sample came twice"
+
+    def compare(self, rows, wanted):
+        if self.on_error == "skip":
+            wanted = [row for row in wanted if row.index not in self.bad]
+        assert len(rows) == len(wanted)
+        known = 2 if self.seed is None else 3 if self.bad else 4
+        for row, twin_row in zip(rows, wanted, strict=True):
+            if not (self.on_error == "substitute" and twin_row.index in self.bad):
+                assert row[:known] == twin_row[:known]
+
+    def check_edits(self, row):
+        assert row.label == self.label_of(row.index)
+        assert row.values == self.replaced.get(row.index, row.values)
+
+    def label_of(self, index):
+        return self.labels.get(index, index % CLASSES)
+
+    @property
+    def is_length_a_bound(self):
+        return self.on_error == "skip" or (self.order in USERS and self.was_excluded)
+
+    def check_length(self, length):
+        if self.is_length_a_bound:
+            assert length >= self.steps
+        else:
+            super().check_length(length)
+
+    def check_epoch(self):
+        if self.is_length_a_bound:
+            assert self.stated_length is None or self.stated_length >= self.steps
+        else:
+            self.check_length(self.steps)
+            assert not [w for w in self.warned if "but len(loader) was" in str(w.message)]
+        self.warned.clear()
+        missing = set(self.population()) - {row.index for row in self.rows}
+        missing -= self.optional | self.bad
+        assert len(missing) < self.droppable
+
+    @property
+    def droppable(self):
+        """More samples than the end of an epoch may leave out."""
+        return self.size * len(self.ranks) if "drop_last" in self.ends else 1
+
+    # Changes
+
+    def editable(self, picked):
+        return [KEPT + index % (self.count - KEPT) for index in picked]
+
+    def set_size(self, size):
+        self.size = self.fit(size)
+        self.change(lambda loader: setattr(loader, "batch_size", self.size))
+        if self.twin is not None:
+            self.twin.batch_size = self.step_size
+
+    @precondition(lambda self: self.order != "groups")
+    @rule(size=sizes)
+    def resize(self, size):
+        self.set_size(size)
+
+    def vary(self, data):
+        if self.order == "groups" or not data.draw(st.booleans()):
+            return False
+        self.world = self.world and data.draw(st.integers(1, 3))
+        self.set_size(data.draw(sizes))
+        return True
+
+    @rule(picked=picks)
+    def exclude(self, picked):
+        indices = self.editable(picked)
+        self.change(lambda loader: loader.exclude(indices))
+        self.excluded, self.was_excluded = self.excluded | set(indices), True
+        self.optional |= set(indices)
+
+    @precondition(lambda self: self.excluded)
+    @rule(every=st.integers(1, 2))
+    def include(self, every):
+        indices = sorted(self.excluded)[::every]
+        self.change(lambda loader: loader.revert(indices, "exclusion"))
+        self.excluded -= set(indices)
+
+    @rule(picked=picks, label=st.integers(0, CLASSES))
+    def relabel(self, picked, label):
+        indices = self.editable(picked)
+        self.change(lambda loader: loader.relabel(indices, label))
+        self.labels |= dict.fromkeys(indices, label)
+
+    @rule(picked=picks, value=st.integers(50, 99))
+    def replace(self, picked, value):
+        indices = [index for index in self.editable(picked) if index not in self.bad]
+        values = torch.tensor([[index, value] for index in indices])
+        values = values.view(-1, 1, 1, 2).byte() if self.is_fused else values.float()
+        self.change(lambda loader: loader.replace(indices, values, 0, before_transform=False))
+        self.replaced |= {index: [index, value] for index in indices}
+
+    @rule()
+    def refresh(self):
+        for loader in self.ranks:
+            loader.refresh()
+
+
+class WeightMachine(SamplerMachine):
+    orders = ("weights", "weights without replacement")
+
+    def sampling(self, dataset):
+        if not self.order.startswith("weights"):
+            return super().sampling(dataset)
+        return {"sampler": stock.WeightedRandomSampler([1] * self.count, self.count, self.repeats)}
+
+    @property
+    def repeats(self):
+        return self.order in ("weights", "replacement")
+
+    def population(self):
+        return [] if self.repeats else super().population()
+
+    def clear_epoch(self):
+        super().clear_epoch()
+        self.optional |= {index for index, weight in self.weights.items() if not weight}
+
+    def rows_of(self, item):
+        rows = super().rows_of(item)
+        assert all(self.weights[row.index] for row in rows), "a weight of zero was drawn"
+        return rows
+
+    @precondition(lambda self: self.order.startswith("weights"))
+    @rule(picked=picks, weight=st.sampled_from([0.0, 0.5, 20.0]))
+    def reweight(self, picked, weight):
+        indices = self.editable(picked)
+        self.change(lambda loader: loader.reweight(indices, weight))
+        self.weights |= dict.fromkeys(indices, weight)
+        self.optional |= set() if weight else set(indices)
+
+
+class IdentityMachine(SamplerMachine):
+    orders = ("identities",)
+    repeats = True
+
+    def fit(self, size):
+        return INSTANCES * (1 + size % 3)
+
+    def sampling(self, dataset):
+        return {"sampler": RandomIdentitySampler(dataset, self.size, INSTANCES)}
+
+    @property
+    def step_size(self):
+        """Of the twin, which takes one batch for each rank."""
+        return self.size
+
+    def twin_rows(self):
+        batches = [SamplerMachine.twin_rows(self) for _ in self.ranks]
+        return [row for rows in batches for row in rows or ()] or None
+
+    def rows_of(self, item):
+        groups = {}
+        for row in read_rows(item[0]):
+            groups.setdefault(row.label, []).append(row.index)
+        members = Counter(self.label_of(i) for i in range(self.count) if i not in self.excluded)
+        assert item[0][1].view(-1, INSTANCES).diff().eq(0).all()
+        assert len(groups) == self.size // INSTANCES
+        for label, indices in groups.items():
+            assert len(set(indices)) == min(INSTANCES, members[label])
+        return super().rows_of(item)
+
+    def check_twin_is_over(self):
+        left = len(self.twin_rows() or ())
+        assert left < self.droppable
+
+
+class NegativeMachine(WeightMachine):
+    orders = ("shuffle", "sequential", "weights", "groups")
+    rules_of_negatives = ({}, {"differ": "label"}, {"differ": "label", "replacement": False})
+
+    def rows_of(self, item):
+        rows, info = super().rows_of(item), item[-1]
+        if self.negatives is None:
+            return rows
+        drawn = read_rows([leaf.flatten(0, 1) for leaf in item[1]])
+        assert [each.index for each in drawn] == info.negative_indices.flatten().tolist()
+        for place, row in enumerate(rows):
+            pair = drawn[2 * place : 2 * place + 2]
+            rows[place] = row._replace(negatives=tuple(pair))
+            for each in pair:
+                assert each.index != row.index and each.index not in self.excluded
+                self.check_edits(each)
+                assert each.label != row.label or "differ" not in self.negatives
+            assert pair[0].index != pair[1].index or "replacement" not in self.negatives
+        return rows
+
+
+class BadSampleMachine(NegativeMachine):
+    orders = (*SamplerMachine.orders, *WeightMachine.orders)
+    kinds = ("inline",)
+    policies = ("substitute", "skip", "raise")
+    rules_of_negatives = (None, None, {"differ": "label"})
+
+
+class ProcessMachine(BadSampleMachine):
+    kinds = ("persistent", "processes", "out of order")
+    policies = (None, *BadSampleMachine.policies)
+    worlds = (None,)
+
+
+TestSamplers = as_test(SamplerMachine, 0.5)
+TestWeights = as_test(WeightMachine, 0.4)
+TestIdentities = as_test(IdentityMachine, 0.3)
+TestNegatives = as_test(NegativeMachine, 0.2)
+TestBadSamples = as_test(BadSampleMachine, 0.4)
+TestProcesses = as_test(ProcessMachine, 0.1)
