@@ -1,16 +1,21 @@
 """A sample that raises."""
 
 import errno
+import gc
+import sys
 import threading
+import weakref
+from pathlib import Path
 
 import pytest
 import torch
 from helpers import Numbers, flat, items, numbers, printed
 from torch.utils.data import IterableDataset, Subset, SubsetRandomSampler
 from torchvision import transforms as v1
-from vision import cifar
+from torchvision.datasets import ImageFolder
+from vision import cifar, photo_folder, recipe
 
-from liveloader import DataLoader
+from liveloader import DataLoader, Negatives
 
 workers = pytest.mark.parametrize("workers", [0, 2])
 
@@ -224,3 +229,89 @@ def test_past_max_errors_it_raises(on_error, workers):
     list(loader), list(loader)  # the budget is an epoch's
     with pytest.raises(RuntimeError, match=r"max_errors=2.*index 23"):
         list(DataLoader(Numbers(40, [3, 13, 23]), 5, max_errors=2, **options))
+
+
+@workers
+def test_substitutes_do_not_run_out(workers):
+    options = {"num_workers": workers, "on_error": "substitute"}
+    first_are_bad = DataLoader(Numbers(400, range(90)), 8, sampler=range(400), **options)
+    delivered = flat(first_are_bad)
+    assert (len(delivered), min(delivered)) == (400, 90)
+
+    few_are_left = DataLoader(Numbers(100_000, [5]), **options)
+    few_are_left.exclude(set(range(100_000)) - {5, 77_777})
+    assert flat(few_are_left) == [77_777] * 2
+
+
+def test_spare_negatives_do_not_run_out():
+    negatives = Negatives(2, source=Numbers(10, range(8)))
+    batches = list(DataLoader(numbers(50), 25, on_error="skip", negatives=negatives, seed=0))
+    assert {n for _, (other,) in batches for n in other.flatten().tolist()} == {8, 9}
+
+
+@pytest.mark.parametrize("on_error", ["skip", "substitute"])
+def test_a_bad_file_leaves_its_neighbours_and_the_global_generator_alone(tmp_path, on_error):
+    steps = [v1.RandomCrop(8), v1.PILToTensor()]
+    dataset = ImageFolder(photo_folder(tmp_path, [(32, 32)] * 4, "png"), v1.Compose(steps))
+    image = dataset.loader(dataset.samples[0][0])
+
+    def first_three(size, workers):
+        before = torch.manual_seed(size + workers).get_state()
+        loader = DataLoader(dataset, size, seed=0, on_error=on_error, num_workers=workers)
+        loader.replace([1], [image], field=0, before_transform=True)
+        images = torch.cat([x for x, _ in loader])[:3]
+        assert torch.equal(before, torch.get_rng_state())
+        return images
+
+    wanted = first_three(4, 0)
+    Path(dataset.samples[3][0]).write_text("broken")
+    for size, workers in [(4, 0), (4, 1), (2, 2)]:
+        assert torch.equal(first_three(size, workers), wanted)
+
+
+@workers
+def test_an_index_out_of_range_leaves_its_neighbours_augmentation_alone(workers):
+    def images(keys):
+        options = {"seed": 0, "on_error": "skip", "num_workers": workers}
+        return next(iter(DataLoader(cifar(recipe()), 3, sampler=keys, **options)))[0][:2]
+
+    assert torch.equal(images([0, 1, 99]), images([0, 1, 2]))
+
+
+def test_keys_that_only_the_dataset_can_read_are_seeded_on_threads_too():
+    class Key:
+        def __index__(self):
+            return 1
+
+    def images(workers):
+        before = torch.manual_seed(workers).get_state()
+        options = {"seed": 0, "num_workers": workers, "sampler": [0, Key()]}
+        ((images, _),) = DataLoader(cifar(recipe()), 2, **options)
+        assert torch.equal(before, torch.get_rng_state())
+        return images
+
+    assert torch.equal(images(0), images(2))
+
+
+class KeepsItsErrors(Numbers):
+    def __getitem__(self, index):
+        try:
+            return super().__getitem__(index)
+        except ValueError as error:
+            self.latest = error, sys._getframe()
+            raise
+
+
+@pytest.mark.parametrize("negatives", [None, Negatives(1, differ=0)])
+@pytest.mark.filterwarnings("ignore:.*could not be read")
+def test_a_bad_sample_does_not_keep_the_iterator_alive(negatives):
+    loader = DataLoader(KeepsItsErrors(12, [0]), 4, on_error="skip", negatives=negatives)
+    gc.disable()
+    try:
+        iterator = iter(loader)
+        alive = weakref.ref(iterator)
+        next(iterator)
+        del iterator
+        assert alive() is None
+    finally:
+        gc.enable()

@@ -17,6 +17,7 @@ from helpers import (
     items,
     numbers,
     rows,
+    run_ranks,
     run_script,
     seed_all,
     through_a_file,
@@ -98,6 +99,18 @@ class StatefulGroups(Stateful):
         return ([key, next(keys)] for key in keys)
 
 
+class LazyGroups:
+    """It shuffles when its first group is asked for, which is after the base seed is drawn."""
+
+    def __iter__(self):
+        yield from (group.tolist() for group in torch.randperm(20).split(3))
+
+
+def batches_as_keys(generator=None):
+    keys = data.BatchSampler(data.RandomSampler(range(20), generator=generator), 3, False)
+    return {"batch_size": None, "sampler": keys, "generator": generator}
+
+
 def third_epoch():
     sampler = data.DistributedSampler(range(20), 1, 0)
     sampler.set_epoch(random.randrange(1000))
@@ -114,6 +127,9 @@ SAMPLING = {
     "stateful": lambda: {"batch_size": 3, "sampler": Stateful()},
     "groups": lambda: {"batch_sampler": Groups()},
     "stateful groups": lambda: {"batch_sampler": StatefulGroups()},
+    "lazy groups": lambda: {"batch_sampler": LazyGroups()},
+    "batches as keys": batches_as_keys,
+    "batches as keys, one generator": lambda: batches_as_keys(torch.Generator()),
 }
 
 
@@ -157,15 +173,16 @@ def test_a_generator_goes_on_into_later_epochs(name, steps):
     assert [flat(resumed) for _ in wanted] == wanted
 
 
-def test_a_replay_that_goes_differently_is_refused():
+@pytest.mark.parametrize("key", [int, str])
+def test_a_replay_that_goes_differently_is_refused(key):
     class Unrepeatable:
         def __init__(self):
             self.rng = random.SystemRandom()
 
         def __iter__(self):
-            return iter(self.rng.sample(range(99), 99))
+            return map(key, self.rng.sample(range(99), 99))
 
-    loader = DataLoader(numbers(99), 9, sampler=Unrepeatable())
+    loader = DataLoader({key(n): (n,) for n in range(99)}, 9, sampler=Unrepeatable())
     next(iter(loader))
     loader.load_state_dict(loader.state_dict())
     iterator = iter(loader)
@@ -455,3 +472,126 @@ def test_a_stream_saved_before_any_state_of_its_own_applies():
     next(iterator)
     loader.load_state_dict(loader.state_dict())
     assert flat(loader) == list(range(2, 11))
+
+
+def test_a_released_state_of_a_lazy_batch_sampler_resumes_its_own_shuffle():
+    """Never write this fixture again."""
+    saved = torch.load(TESTS / "fixtures" / "state-lazy-groups.pt", weights_only=True)
+    loader = DataLoader(numbers(20), batch_sampler=LazyGroups())
+    loader.load_state_dict(saved["state"])
+    assert flat(loader) == saved["rest"] != []
+
+
+def test_a_sharded_samplers_state_is_refused_on_another_world_size():
+    def make(world_size):
+        return DataLoader(numbers(40), 2, sampler=data.DistributedSampler(range(40), world_size, 1))
+
+    loader = make(2)
+    next(iter(loader))
+    with pytest.raises(ValueError, match="over 2 ranks, and this one's has 4"):
+        make(4).load_state_dict(loader.state_dict())
+
+
+class ByEpoch(data.Dataset):
+    """It and its sampler take their epoch under a name that we cannot know."""
+
+    number = 0
+
+    def set_epoch(self, epoch):
+        self.number = epoch
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return (index + 100 * self.number,)
+
+    def __iter__(self):
+        return iter(np.random.default_rng(self.number).permutation(12).tolist())
+
+
+def test_loading_repeats_the_last_set_epoch():
+    loader, resumed = (DataLoader(ByEpoch(), 4, sampler=ByEpoch()) for _ in range(2))
+    loader.set_epoch(3)
+    iterator = iter(loader)
+    next(iterator)
+    resumed.load_state_dict(loader.state_dict())
+    assert flat(resumed) == flat(iterator)
+
+
+class ShuffledStream(data.IterableDataset):
+    def __init__(self, shuffle, lazily=False):
+        self.shuffle, self.lazily = shuffle, lazily
+
+    def __iter__(self):
+        info = data.get_worker_info()
+        own = list(range(info.id, 24, info.num_workers) if info else range(24))
+        if not self.lazily:
+            self.shuffle(own)
+        return self.samples(own)
+
+    def samples(self, own):
+        if self.lazily:
+            self.shuffle(own)
+        for number in own:
+            yield number, torch.rand(()), "constant"
+
+
+@pytest.mark.filterwarnings("ignore:.*read again")
+@pytest.mark.parametrize("lazily", [False, True])
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 2, "persistent_workers": True}])
+def test_an_unseeded_stream_that_shuffles_resumes_in_a_later_epoch(workers, lazily):
+    loader, resumed = (
+        DataLoader(ShuffledStream(np.random.shuffle, lazily), 4, **workers) for _ in range(2)
+    )
+    list(loader)
+    iterator = iter(loader)
+    for _ in range(3):
+        torch.rand(1), np.random.rand()
+        next(iterator)
+    resumed.load_state_dict(through_a_file(loader.state_dict()))
+    assert flat(resumed) == flat(iterator)
+
+
+@pytest.mark.filterwarnings("ignore:.*read again")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_that_does_not_repeat_its_order_is_refused(workers):
+    loader = DataLoader(ShuffledStream(random.SystemRandom().shuffle), 10, num_workers=workers)
+    next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    with pytest.raises(RuntimeError, match="repeat some samples and miss others"):
+        list(loader)
+
+
+class KeepsItsStart(Resumable):
+    def __iter__(self):
+        for self.next in range(self.start + 1, 12):  # noqa: B020
+            yield (self.next - 1,)
+
+
+@pytest.mark.parametrize("kind", [Resumable, KeepsItsStart])
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_a_loaded_state_holds_for_one_epoch(kind, workers):
+    loader, resumed = (DataLoader(kind(), 4, **workers) for _ in range(2))
+    next(iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    assert [len(flat(resumed)) for _ in range(3)] == [7, 11, 11]
+
+
+def test_a_streams_state_from_two_ranks_is_refused_on_another_number(tmp_path, monkeypatch):
+    script = """
+        import os, torch
+        from helpers import Stream
+        from liveloader import DataLoader
+
+        torch.distributed.init_process_group("gloo")
+        del os.environ["WORLD_SIZE"]
+        loader = DataLoader(Stream(20), 4)
+        next(iter(loader))
+        loader.load_state_dict(loader.state_dict())
+        torch.save(loader.state_dict(), "state.pt")
+    """
+    run_ranks(tmp_path, script)
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    with pytest.raises(ValueError, match=r"on 2 ranks.*there are 4"):
+        DataLoader(Stream(20), 4).load_state_dict(torch.load(tmp_path / "0" / "state.pt"))
