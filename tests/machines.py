@@ -199,8 +199,10 @@ class TwinMachine(RuleBasedStateMachine):
         for _ in range(steps):
             self.step()
 
-    @rule()
-    def finish(self):
+    @rule(is_measured=st.booleans())
+    def finish(self, is_measured):
+        if is_measured and self.has_length:
+            self.measure()
         epoch = self.epoch
         while self.epoch == epoch:
             self.step()

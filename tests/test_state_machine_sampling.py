@@ -150,6 +150,8 @@ class SamplerMachine(TwinMachine):
         self.labels, self.excluded, self.weights = {}, set(), dict.fromkeys(range(count), 1.0)
         self.replaced = {}
         self.start(has_twin=is_ordered and self.is_in_order)
+        if data.draw(st.booleans()):
+            self.exclude(data.draw(picks))
 
     def fit(self, size):
         return size
