@@ -140,7 +140,8 @@ class StreamMaker:
 
     def _collate(self, task: StreamTask, samples: list[Any]) -> Made:
         if samples and type(samples[-1]) is _Raised:
-            raise samples[-1].error
+            # Without prefetching it is not needed again, and it would hold the caller's frames.
+            raise (samples[-1] if self._prefetches else samples.pop()).error
         if len(samples) < (task.size if self._recipe.drop_last else 1):
             return Made(None, 0)
         size, snapshot = len(samples), None

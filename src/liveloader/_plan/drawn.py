@@ -203,7 +203,7 @@ class Drawn(Order):
         }
 
     def _witnesses(self, position: int) -> dict[str, Any]:
-        """The last keys delivered, or their checksum if they are no integers, to check a replay."""
+        """The last keys delivered, or for other keys than integers a checksum of them."""
         start, stop = max(0, position - _WITNESSES) - self._first, position - self._first
         keys = self._drawn[start:stop] if start >= 0 else []
         if (indices := as_indices(keys)) is not None:
