@@ -29,7 +29,7 @@ def train(folder, actions=(), resume=None, count=40, mixed_in=True, loader_optio
         def on_epoch_begin(self, args, state, control, train_dataloader, **unused):
             is_ours = isinstance(train_dataloader, DataLoader)
             model.epoch = (
-                train_dataloader._runtime.timeline.next_epoch if is_ours else int(state.epoch)
+                train_dataloader._session.epochs.next_epoch if is_ours else int(state.epoch)
             )
 
         def on_step_end(self, args, state, control, train_dataloader, **unused):

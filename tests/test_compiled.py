@@ -15,7 +15,7 @@ from torchvision.transforms import v2
 from vision import MEAN, STD, pixels, recipe
 
 from liveloader import DataLoader
-from liveloader._fusion import Sweep, load_kernels
+from liveloader._transforms.dense.fused_pass import FusedPass, load_kernels
 
 DATA = pixels(40, 32, 32, 3)
 
@@ -39,13 +39,13 @@ class Own(Dataset):
 def compiled(monkeypatch):
     """Counts the images that kernels make in this process."""
     load_kernels()
-    calls, apply = [], Sweep.apply
+    calls, apply = [], FusedPass.apply
 
     def counted(sweep, pixels, *args):
         calls.extend([1] * (len(pixels) != 256))  # not the probe of a formula
         return apply(sweep, pixels, *args)
 
-    monkeypatch.setattr(Sweep, "apply", counted)
+    monkeypatch.setattr(FusedPass, "apply", counted)
     return calls
 
 

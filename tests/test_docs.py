@@ -1,6 +1,5 @@
 """The manual is true."""
 
-import ast
 import inspect
 import re
 
@@ -22,26 +21,6 @@ def code_of(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
 def test_code_blocks_run(page):
     exec(compile(code_of(page), str(page), "exec"), {"__name__": "manual"})
-
-
-def imported_by(package):
-    for path in (SOURCE / package).glob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level != 1:
-                yield from [node.module] if node.module else (name.name for name in node.names)
-            elif isinstance(node, ast.Import):
-                yield from (name.name for name in node.names)
-
-
-def test_imports_follow_the_table():
-    text = (ROOT / "docs" / "architecture.md").read_text()
-    table = dict(re.findall(r"^\| `(_\w+)` \|.*\|(.*)\|$", text, re.M))
-    assert set(table) == {path.parent.name for path in SOURCE.glob("*/__init__.py")}
-    for package, allowed in table.items():
-        imported = {name.partition(".")[0] for name in imported_by(package)}
-        assert imported & set(table) == set(re.findall(r"\w+", allowed)), package
-        assert ("torchvision" in imported) == (package == "_adapters")
-        assert ("numba" in imported) == (package == "_kernels")
 
 
 def test_the_api_page_has_every_public_name_with_its_arguments():

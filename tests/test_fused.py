@@ -17,8 +17,8 @@ from torchvision.transforms import v2
 from vision import MEAN, STD, cifar, mnist, pixels, qmnist, recipe, stl10, svhn
 
 from liveloader import DataLoader, TransformedDataset
-from liveloader._fusion import stored
-from liveloader._maker.fused import FusedMaker
+from liveloader._fetch.fused import FusedFetcher
+from liveloader._transforms.dense import stored
 from liveloader._workers import threads
 
 
@@ -355,10 +355,10 @@ def test_real_cifar10():
 
 @pytest.mark.parametrize("options", [{}, {"distributed": (1, 3)}, {"pad_last": True}])
 def test_bundled_batches_equal_single_ones_and_follow_changes(monkeypatch, options):
-    bundles, together = [], FusedMaker.together
+    bundles, together = [], FusedFetcher.together
     monkeypatch.setattr(threads, "_BUNDLE_SECONDS", 1e3)
     monkeypatch.setattr(
-        FusedMaker, "together", lambda *given: bundles.append(len(given[1])) or together(*given)
+        FusedFetcher, "together", lambda *given: bundles.append(len(given[1])) or together(*given)
     )
     images = torch.randint(256, (2999, 1, 6, 6), dtype=torch.uint8)
     crop = v1.RandomCrop(4)

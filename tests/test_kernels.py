@@ -16,8 +16,10 @@ from torchvision.transforms import v2
 from vision import cifar, pixels
 
 from liveloader import DataLoader, TransformedDataset
-from liveloader._adapters.chain import Chain
-from liveloader._fusion import COLUMNS, Move, Stored, Sweep, load_kernels
+from liveloader._transforms.dense.fused_pass import FusedPass, load_kernels
+from liveloader._transforms.dense.ops import COLUMNS, IndexMap
+from liveloader._transforms.dense.stored import Stored
+from liveloader._transforms.per_sample.chain import Chain
 
 BOUNDS_CHECKED = bool(os.environ.get("NUMBA_BOUNDSCHECK"))
 many = settings(max_examples=settings.default.max_examples * 4)
@@ -119,12 +121,14 @@ def write(sweep, rows, slots):
 @pytest.mark.parametrize(("row", "slot"), [(2, 0), (-3, 0), (0, 1), (0, -1)])
 def test_the_kernel_itself_refuses_rows_out_of_range(row, slot):
     with pytest.raises(IndexError):
-        write(Sweep((1, 4, 32), torch.uint8, [], None, None), row, slot)
+        write(FusedPass((1, 4, 32), torch.uint8, [], None, None), row, slot)
 
 
 @pytest.mark.skipif(not BOUNDS_CHECKED, reason="it would really read out of bounds")
 def test_bounds_checks_cover_the_vector_instructions():
-    too_wide = Sweep((1, 4, 48), torch.uint8, [Move.fixed(COLUMNS, np.arange(48))], None, None)
+    too_wide = FusedPass(
+        (1, 4, 48), torch.uint8, [IndexMap.fixed(COLUMNS, np.arange(48))], None, None
+    )
     with pytest.raises(IndexError):
         write(too_wide, 1, 0)
 

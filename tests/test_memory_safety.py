@@ -13,7 +13,7 @@ from torch.utils.data import Subset, TensorDataset, WeightedRandomSampler
 from vision import cifar, recipe
 
 from liveloader import DataLoader
-from liveloader._fusion import ownership
+from liveloader._compat import torch_storage as ownership
 
 # glibc then unmaps each freed block of any size that matters, so a late read is a sure crash.
 UNMAPPING = {"MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_PERTURB_": "165"}
@@ -269,7 +269,7 @@ def test_memory_is_freed_with_its_last_owner():
 def test_where_torch_cannot_share_ownership_threads_follow_a_moved_tensor(monkeypatch):
     from concurrent.futures import ThreadPoolExecutor
 
-    from liveloader._fusion import borrow
+    from liveloader._transforms.dense.borrowed import borrow
 
     monkeypatch.setattr(ownership, "_sharing_function", lambda: None)
     tensor = torch.zeros(100)

@@ -25,7 +25,7 @@ from liveloader import (
     register_dataset,
     register_transform,
 )
-from liveloader._pictures import jpeg
+from liveloader._transforms.ragged import jpeg
 
 SIZES = [(40 + 7 * n, 90 - 5 * n) for n in range(10)]
 EVALUATION = v1.Compose([v1.Resize(36), v1.CenterCrop(32), v1.ToTensor(), v1.Normalize(MEAN, STD)])
@@ -241,7 +241,7 @@ def test_a_crop_that_does_not_fit_names_the_file(tmp_path):
 
 
 def test_without_the_fast_decoder(tmp_path, monkeypatch):
-    monkeypatch.setattr("liveloader._pictures.jpeg._decoder", lambda: None)
+    monkeypatch.setattr("liveloader._transforms.ragged.jpeg._decoder", lambda: None)
     assert_like_torch(ImageFolder(photo_folder(tmp_path, SIZES), EVALUATION))
 
 

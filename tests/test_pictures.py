@@ -15,7 +15,10 @@ from torchvision.transforms import InterpolationMode as Mode
 from torchvision.transforms import v2
 from vision import assert_same_distribution, fused, photo_folder, pixels, scene
 
-from liveloader import DataLoader, TransformedDataset, _pictures
+from liveloader import DataLoader, TransformedDataset
+from liveloader._kernels import codes
+from liveloader._transforms.ragged import warps
+from liveloader._transforms.ragged.batch import RaggedImageBatch, ScratchMemory
 
 INPUTS = [(v1, "pil"), (v2, "pil"), (v1, "tensor"), (v2, "tensor")]
 inputs = pytest.mark.parametrize(("t", "kind"), INPUTS, ids=["v1 pil", "v2 pil", "v1", "v2"])
@@ -145,10 +148,8 @@ def test_warps(t, kind, height, width, seed, fill):
 @inputs
 def test_perspective(t, kind, monkeypatch):
     corners, moved = [[0, 0], [49, 0], [49, 39], [0, 39]], [[3, 7], [41, 2], [47, 30], [9, 36]]
-    solve = _pictures.warps.homography
-    monkeypatch.setattr(
-        _pictures.warps, "homography", lambda _, to: solve(np.array(moved)[..., None], to)
-    )
+    solve = warps.homography
+    monkeypatch.setattr(warps, "homography", lambda _, to: solve(np.array(moved)[..., None], to))
     ours = fused(dataset_of(images := planes(40, 50), t, kind, t.RandomPerspective(p=1, fill=77)))
 
     def warp(image):
@@ -234,7 +235,7 @@ def test_index_steps_on_images_of_any_size(tmp_path, t, mode):
 @given(sides, sides, sides, sides, st.sampled_from([1, 3]))
 def test_kernels_stay_within_their_memory(height, width, new_height, new_width, channels):
     """They work by address, where Numba's bounds checks see nothing."""
-    blocks, slack = [], _pictures.codes.SLACK
+    blocks, slack = [], codes.SLACK
 
     def fenced(space, size):
         blocks.append(np.full(256 + size + slack + 4096, 0xA5, np.uint8))
@@ -244,7 +245,7 @@ def test_kernels_stay_within_their_memory(height, width, new_height, new_width, 
     steps = v2.Pad(6, padding_mode="edge"), v2.GaussianBlur(13, 9), v2.RandAugment(6), resize
     images = planes(height, width, channels).expand(8, -1, -1, -1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_pictures.Space, "take", fenced)
+        patch.setattr(ScratchMemory, "take", fenced)
         for own in (steps, [resize]):
             fused(dataset_of(images, v2, "pil", *own))
     assert all((block[:256] == 0xA5).all() and (block[-4096:] == 0xA5).all() for block in blocks)
@@ -344,9 +345,9 @@ class Handwritten:
 @pytest.mark.parametrize("t", [v1, v2])
 def test_the_per_sample_tier_is_bit_for_bit(t, monkeypatch):
     jitter = t.RandomApply([t.ColorJitter(0.4, 0.4, 0.4, 0.1)], 0.8)
-    calls, run = [], _pictures.Images.run
-    monkeypatch.setattr(_pictures.Images, "run", lambda *a, **k: (calls.append(a[1]), run(*a, **k)))
-    monkeypatch.setattr("liveloader._adapters.chain.WORTH_LOADING", 0)
+    calls, run = [], RaggedImageBatch.run
+    monkeypatch.setattr(RaggedImageBatch, "run", lambda *a, **k: (calls.append(a[1]), run(*a, **k)))
+    monkeypatch.setattr("liveloader._transforms.per_sample.chain.WORTH_LOADING", 0)
     for steps in (
         [t.RandomResizedCrop(130), jitter, t.GaussianBlur(3), t.RandomRotation(9)],
         [

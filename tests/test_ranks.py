@@ -169,10 +169,12 @@ def test_ranks_draw_their_own_random_numbers():
 
 
 def test_a_rank_of_a_thousand_computes_its_own_share_only(monkeypatch):
-    from liveloader._plan.orders import Permuted
+    from liveloader._plan.orders.permutations.permutations import SeededShuffleOrder
 
-    asked, at = [], Permuted.at
-    monkeypatch.setattr(Permuted, "at", lambda order, p: (asked.append(len(p)), at(order, p))[1])
+    asked, at = [], SeededShuffleOrder.at
+    monkeypatch.setattr(
+        SeededShuffleOrder, "at", lambda order, p: (asked.append(len(p)), at(order, p))[1]
+    )
     loader = DataLoader(Numbers(10**9), 32, True, seed=0, distributed=(5, 1024))
     assert len(flat(itertools.islice(loader, 3))) == sum(asked) == 96
 

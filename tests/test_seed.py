@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 import torch
 from helpers import Drawing, Stream, assert_same, draws, flat, numbers, rows, seed_all
+from liveloader._plan.orders.permutations.permutations import SeededShuffleOrder
 from scipy.stats import chisquare
 from torch.utils import data
 from torchvision import transforms as v1
 from vision import cifar, recipe
 
 from liveloader import DataLoader, TransformedDataset
-from liveloader._plan.orders import Permuted
 
 
 class Shuffles(data.Sampler):
@@ -110,7 +110,7 @@ def test_off_the_main_thread_user_code_needs_workers():
 
 @pytest.mark.parametrize("length", [1, 2, 3, 4096, 4097, 10_007, 2**16 + 1])
 def test_the_shuffle_is_a_permutation_that_can_be_inverted(length):
-    order = Permuted(length, seed=length)
+    order = SeededShuffleOrder(length, seed=length)
     keys = np.concatenate([order.keys(start, start + 999) for start in range(0, length, 999)])
     assert np.array_equal(np.sort(keys), np.arange(length))
     assert np.array_equal(order.positions_of(keys), np.arange(length))
@@ -128,9 +128,9 @@ def test_every_order_of_a_few_items_is_equally_likely(length):
 def test_a_long_shuffle_is_uniform_alone_and_in_pairs(length):
     side = int(length**0.5) + 1
     places = np.array([0, 1, side, length - 1])
-    drawn = np.array([Permuted(length, seed).at(places) for seed in range(3000)])
+    drawn = np.array([SeededShuffleOrder(length, seed).at(places) for seed in range(3000)])
     for cells in (drawn * 8 // length, drawn % 8):
         for first, second in itertools.combinations(range(len(places)), 2):
             assert chisquare(np.bincount(cells[:, first] * 8 + cells[:, second])).pvalue > 1e-4
-    steps = np.diff(Permuted(length, 0).keys(0, 4000)) % length
+    steps = np.diff(SeededShuffleOrder(length, 0).keys(0, 4000)) % length
     assert chisquare(np.bincount(steps * 40 // length)).pvalue > 1e-3

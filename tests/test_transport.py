@@ -11,8 +11,9 @@ from helpers import TorchLoader, assert_same
 from torch.utils.data import Dataset, default_collate
 
 from liveloader import DataLoader
-from liveloader._loader import crew
-from liveloader._workers import channel, child
+from liveloader._loader import worker_setup as crew
+from liveloader._workers import channel
+from liveloader._workers import worker_main as child
 
 
 class Rows(Dataset):
@@ -34,7 +35,7 @@ def intact(batch):
 def transport(request, monkeypatch):
     """What Linux uses, and what is left on systems that have less."""
     if request.param == "temporary files":
-        monkeypatch.setattr("liveloader._workers.segments.has_memory_files", lambda: False)
+        monkeypatch.setattr("liveloader._workers.shared_memory.has_memory_files", lambda: False)
     if request.param == "socket only":
         monkeypatch.setattr(child, "PASSES_FILES", False)
         monkeypatch.setattr(channel, "PASSES_FILES", False)

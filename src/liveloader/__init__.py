@@ -3,33 +3,44 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from ._datasets import TransformedDataset
+from ._datasets.transformed import TransformedDataset
 from ._integrations import watch_lightning as _watch_lightning
-from ._loader import BatchInfo, DataLoader
+from ._loader.batch_info import BatchInfo
+from ._loader.loader import DataLoader
 from ._loader.watchers import WATCHERS as _WATCHERS
 
 _WATCHERS.append(_watch_lightning)
 
 _LAZY = {
-    **dict.fromkeys(["CannotClone", "clone", "register_loader", "upgrade"], "._cloning"),
-    "Negatives": "._negatives",
-    **dict.fromkeys(["BlockShuffleSampler", "RandomIdentitySampler"], "._samplers"),
-    **dict.fromkeys(["register_dataset", "register_transform"], "._adapters"),
-    **dict.fromkeys(["Diagnosis", "Finding", "contact_sheet", "diagnose"], "._diagnostics"),
-    "Cache": "._cache",
-    "FileDataset": "._files",
+    "BlockShuffleSampler": "._samplers.blocks",
+    "Cache": "._cache.options",
+    "CannotClone": "._cloning.errors",
+    "FileDataset": "._files.dataset",
+    "Negatives": "._negatives.options",
+    "RandomIdentitySampler": "._samplers.identity",
     "TransformersMixin": "._integrations.transformers",
+    "contact_sheet": "._diagnostics.sheet",
+    "diagnose": "._diagnostics.diagnosing",
+    "upgrade": "._cloning.upgrading",
+    **dict.fromkeys(["Diagnosis", "Finding"], "._diagnostics.results"),
+    **dict.fromkeys(["clone", "register_loader"], "._cloning.copying"),
+    **dict.fromkeys(["register_dataset", "register_transform"], "._tree.registry"),
 }
 
 if TYPE_CHECKING:
-    from ._adapters import register_dataset, register_transform
-    from ._cache import Cache
-    from ._cloning import CannotClone, clone, register_loader, upgrade
-    from ._diagnostics import Diagnosis, Finding, contact_sheet, diagnose
-    from ._files import FileDataset
+    from ._cache.options import Cache
+    from ._cloning.copying import clone, register_loader
+    from ._cloning.errors import CannotClone
+    from ._cloning.upgrading import upgrade
+    from ._diagnostics.diagnosing import diagnose
+    from ._diagnostics.results import Diagnosis, Finding
+    from ._diagnostics.sheet import contact_sheet
+    from ._files.dataset import FileDataset
     from ._integrations.transformers import TransformersMixin
-    from ._negatives import Negatives
-    from ._samplers import BlockShuffleSampler, RandomIdentitySampler
+    from ._negatives.options import Negatives
+    from ._samplers.blocks import BlockShuffleSampler
+    from ._samplers.identity import RandomIdentitySampler
+    from ._tree.registry import register_dataset, register_transform
 else:
 
     def __getattr__(name):

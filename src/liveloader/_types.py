@@ -19,7 +19,7 @@ Keys: TypeAlias = Integers | Sequence[Any]
 OnError: TypeAlias = Literal["raise", "skip", "substitute"]
 
 
-Told: TypeAlias = tuple[int, int]
+EpochStamp: TypeAlias = tuple[int, int]
 """How often `set_epoch` was called, and the last epoch given."""
 
 
@@ -50,7 +50,7 @@ class Patch(Protocol):
         """The patch for a task whose keys are those at these places."""
 
 
-class Candidates(NamedTuple):
+class NegativeCandidates(NamedTuple):
     """The negatives that were drawn for a task."""
 
     indices: Integers
@@ -98,9 +98,9 @@ class Task(NamedTuple):
     pad_to: int = 0
     spares: Keys = ()
     """Other keys of the epoch, to stand in for a bad sample."""
-    told: Told = (0, 0)
+    epoch_stamp: EpochStamp = (0, 0)
     patches: Sequence[Patch] = ()
-    negatives: Candidates | None = None
+    negatives: NegativeCandidates | None = None
     group_size: int = 0
     """Where the keys come in groups of one identity, within which a substitute should stay."""
     rank: int = 0
@@ -147,7 +147,7 @@ class NeedsCaller(BaseException):
     """
 
 
-class Replay(NamedTuple):
+class ReplayRecord(NamedTuple):
     """What it takes to read an iterable dataset again in the same order, and to check that."""
 
     at_iter: Sequence[Any] | None = None
@@ -158,7 +158,7 @@ class Replay(NamedTuple):
     """For a few samples: the sample's number, from 1, and a checksum of each value in it."""
 
 
-class Lane(NamedTuple):
+class WorkerStreamState(NamedTuple):
     """How far one worker's copy of an iterable dataset has been delivered."""
 
     worker: int
@@ -168,7 +168,7 @@ class Lane(NamedTuple):
 
     `(0, None)` says that the dataset has one, but that none is early enough yet.
     """
-    replay: Replay = Replay()
+    replay: ReplayRecord = ReplayRecord()
     batches: int = 0
     """The batches delivered since the iterator was made. A state does not hold it."""
 
@@ -185,8 +185,8 @@ class StreamTask(NamedTuple):
     pad_to: int
     seed: int | None
     pipe_seed: int | None
-    told: Told
-    resume: Lane | None
+    epoch_stamp: EpochStamp
+    resume: WorkerStreamState | None
     """Where the pass begins. Only tasks that may be its first carry this."""
 
 
@@ -207,7 +207,7 @@ class GeneratorUse(NamedTuple):
     later: bytes
 
 
-class Made(NamedTuple):
+class FetchResult(NamedTuple):
     """The result of a task."""
 
     batch: Any
@@ -226,11 +226,11 @@ class Made(NamedTuple):
     copied: Any = None
     """The event that follows its copy to a device, if that has begun."""
     generator_uses: Sequence[GeneratorUse] = ()
-    replay: Replay | None = None
+    replay: ReplayRecord | None = None
     """Of an iterable dataset: its worker's record, if this batch has added to it."""
 
 
-class Shelf(Protocol):
+class CacheReader(Protocol):
     """The cache's entries for one piece of deterministic work."""
 
     @property
@@ -242,7 +242,7 @@ class Shelf(Protocol):
     def put(self, sample: str, version: str, data: Array) -> None: ...
 
 
-class Work(NamedTuple):
+class CacheableWork(NamedTuple):
     """What is deterministic in making a sample: `finish(read(index))`."""
 
     read: Callable[[Any], Any]
@@ -253,37 +253,37 @@ class Work(NamedTuple):
     """The objects whose attributes and code decide the result."""
 
 
-class Shelves(Protocol):
+class CacheProvider(Protocol):
     run: str
 
-    def shelf(self, description: str) -> Shelf: ...
+    def namespace(self, description: str) -> CacheReader: ...
 
-    def kept(self, work: Work) -> Callable[[Any], Any]: ...
+    def kept(self, work: CacheableWork) -> Callable[[Any], Any]: ...
 
 
-Maker: TypeAlias = Callable[[Any], Made]
+Fetcher: TypeAlias = Callable[[Any], FetchResult]
 
 
 @runtime_checkable
-class Bundler(Protocol):
+class BundlingFetcher(Protocol):
     """A maker that can do several tasks at the cost in Python of one."""
 
-    def together(self, tasks: Sequence[Task]) -> list[Made] | None:
+    def together(self, tasks: Sequence[Task]) -> list[FetchResult] | None:
         """What it would make of each, or None if they have to be done one by one."""
 
     def bytes_of(self, task: Task) -> int:
         """The size of its batch."""
 
 
-class Watch(Protocol):
+class RowMonitor(Protocol):
     """Lets a worker's parent see which sample is being read, and call the task off."""
 
     def __call__(self, items: Iterable[T], rows: Iterable[int] | None = None, /) -> Iterator[T]:
         """Iterate over `items`, and show each one's row meanwhile: by default 0, 1 and so on."""
 
 
-def unwatched(items: Iterable[T], rows: Iterable[int] | None = None, /) -> Iterator[T]:
-    """The `Watch` of the training process, which has no parent to inform."""
+def unmonitored(items: Iterable[T], rows: Iterable[int] | None = None, /) -> Iterator[T]:
+    """The `RowMonitor` of the training process, which has no parent to inform."""
     return iter(items)
 
 
@@ -298,7 +298,7 @@ class Cursor(NamedTuple):
     batches: int = 0
     ahead: tuple[tuple[int, int], ...] = ()
     """Spans beyond `position` that were delivered out of turn."""
-    lanes: tuple[Lane, ...] | None = None
+    streams: tuple[WorkerStreamState, ...] | None = None
     """For an iterable dataset: the workers that may have more, from the one whose turn it is."""
     errors: int = 0
     """The samples that were skipped or substituted."""
@@ -337,13 +337,13 @@ class EditView(Protocol):
 
 
 @dataclass(slots=True)
-class Settings:
+class LiveSettings:
     """What can change under a running iterator. A loader and its iterators share one."""
 
     batch_sampler: BatchSampler | None
     """None where the size of a batch is not ours to choose."""
     edits: EditView
-    told: Told = (0, 0)
+    epoch_stamp: EpochStamp = (0, 0)
     negatives: NegativeSource | None = None
 
     @property

@@ -300,7 +300,7 @@ def test_a_program_without_our_loader_is_untouched(tmp_path):
         trainer.fit(model := Model(), TorchLoader(labelled(20), 5), TorchLoader(labelled(4), 4))
         assert trainer.callbacks == [] and model.epochs() == [list(range(20))] * 2
     assert "liveloader" in sys.modules, "the entry points are not installed"
-    assert "liveloader._loader.runtime" not in sys.modules
+    assert "liveloader._loader.session" not in sys.modules
     """
     run_script(tmp_path, _BYSTANDER + script)
 

@@ -65,7 +65,7 @@ def indices(batches):
 def wait_until_ahead(loader, batches):
     """Until XLA's thread has taken so many batches from the loader."""
     deadline = time.monotonic() + 30
-    while (taken := loader._runtime.journal.batches) < batches:
+    while (taken := loader._session.stats.batches) < batches:
         assert time.monotonic() < deadline, f"XLA took only {taken} batches"
         time.sleep(0.005)
 

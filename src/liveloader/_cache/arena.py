@@ -33,7 +33,7 @@ _SUMS = 1021
 """A prime, so that words or pages that have changed places fall into other sums."""
 
 
-class Header(NamedTuple):
+class ArenaHeader(NamedTuple):
     magic: bytes
     buckets: int
     end: int
@@ -88,8 +88,8 @@ class Arena:
             written = os.pwrite(self.descriptor, rest, offset)
             rest, offset = rest[written:], offset + written
 
-    def header(self) -> Header | None:
-        header = Header(*_HEADER.unpack(self._read(0, _HEADER.size)))
+    def header(self) -> ArenaHeader | None:
+        header = ArenaHeader(*_HEADER.unpack(self._read(0, _HEADER.size)))
         size = os.fstat(self.descriptor).st_size
         is_sound = header.magic == _MAGIC and 0 < _LINK.size * header.buckets < header.end <= size
         return header if is_sound else None
@@ -119,7 +119,7 @@ class Arena:
 
     # These need the lock.
 
-    def add(self, header: Header, key: bytes, stamp: bytes, data: Array) -> None:
+    def add(self, header: ArenaHeader, key: bytes, stamp: bytes, data: Array) -> None:
         bucket, end = self._bucket(key), header.end + room_for(len(data))
         (older,) = _LINK.unpack(self._read(bucket, _LINK.size))
         checksum = 0 if self._memory is not None else _checksum(key, data)
@@ -129,7 +129,7 @@ class Arena:
         self._write(0, _HEADER.pack(*header._replace(end=end, entries=header.entries + 1)))
         self._write(bucket, _LINK.pack(header.end))
 
-    def retire(self, header: Header, offset: int, record: _Record) -> None:
+    def retire(self, header: ArenaHeader, offset: int, record: _Record) -> None:
         self._write(offset + len(record.key), _RETIRED)
         retired = min(header.end, header.retired + room_for(record.length))
         self._write(

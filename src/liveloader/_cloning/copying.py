@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import IterableDataset
 
-from .._compat import KNOWN_VERSIONS, can_use, missing_name
-from .._loader import DataLoader
-from .._plan import SIZE_NAME
+from .._compat.versions import KNOWN_VERSIONS, can_use, missing_name
+from .._loader.loader import DataLoader
+from .._plan.sampler_state import SIZE_NAME
 from .errors import CannotClone, full_name, lineage, overriders
 from .samplers import Copier, new_sampling
 
@@ -205,8 +205,8 @@ def _start_ours(twin: Any, loader: Any, changes: dict[str, Any]) -> None:
     options["edits"] = copy.deepcopy(loader._options.edits) if same_samples else None
     twin._set_options(**{**options, **{n: changes[n] for n in OUR_OPTIONS if n in changes}})
     same_sampler = same_samples and not {"sampler", "batch_sampler", "shuffle"} & set(changes)
-    weights = copy.copy(loader._runtime.weights) if same_sampler else None
-    twin._start_afresh(loader._runtime.timeline.next_epoch, weights)
+    weights = copy.copy(loader._session.weights) if same_sampler else None
+    twin._start_afresh(loader._session.epochs.next_epoch, weights)
 
 
 def _is_bound(value: Any, loader: Any) -> bool:

@@ -10,8 +10,9 @@ from typing import Any
 import torch.distributed as dist
 from torch.utils.data import BatchSampler, RandomSampler
 
-from .._compat import can_use
-from .._loader import DataLoader, Traced
+from .._compat.versions import can_use
+from .._loader.loader import DataLoader
+from .._loader.rebuilders import Traced
 from .copying import OUR_OPTIONS, clone, torch_arguments
 from .errors import CannotClone, full_name
 from .samplers import SHARD, given_length
@@ -39,7 +40,7 @@ class PreparedLoader(DataLoader[Any]):
         from accelerate.utils import synchronize_rng_states
 
         synchronize_rng_states(*self._synchronized)
-        self.set_epoch(self._runtime.timeline.next_epoch)
+        self.set_epoch(self._session.epochs.next_epoch)
         iterator, state, signals = self._get_iterator(), GradientState(), _Signals()
         state._add_dataloader(signals)
         try:
@@ -76,7 +77,7 @@ class PreparedLoader(DataLoader[Any]):
         return len(dataset.dataset if full_name(type(dataset)) == _STREAM_SHARD else dataset)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_resize = name == "batch_size" and "_runtime" in vars(self) and value != self.batch_size
+        is_resize = name == "batch_size" and "_session" in vars(self) and value != self.batch_size
         if is_resize and full_name(type(self.dataset)) == _STREAM_SHARD:
             raise ValueError(
                 f"batch_size cannot be set to {value}: Accelerate's IterableDatasetShard deals out "
@@ -144,10 +145,10 @@ def upgrade_prepared(wrapper: Any, options: dict[str, Any]) -> DataLoader[Any]:
     if shard[1] != PartialState().num_processes:
         loader._data_parallel_rank = shard
     if origin is not None:
-        loader._start_afresh(*origin._runtime.inheritance())
-        if origin._runtime.timeline.is_restored:
+        loader._start_afresh(*origin._session.inheritance())
+        if origin._session.epochs.is_restored:
             loader.load_state_dict(origin.state_dict(edits=False))
-        origin._runtime.is_superseded = True
+        origin._session.is_superseded = True
     # Accelerator.save_state asks the wrapper, if it was told to use stateful loaders.
     wrapper.state_dict, wrapper.load_state_dict = loader.state_dict, loader.load_state_dict
     return loader

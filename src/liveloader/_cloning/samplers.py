@@ -10,7 +10,8 @@ import torch
 from torch.utils import data
 from torch.utils.data import BatchSampler, Dataset
 
-from .._plan import NOT_RANDOM, arranger_of, nested_samplers, resize_obstacle
+from .._plan.orders.identity import arranger_of
+from .._plan.sampler_state import NOT_RANDOM, nested_samplers, resize_obstacle
 from .errors import CannotClone, full_name
 
 SHARD = "accelerate.data_loader.BatchSamplerShard"

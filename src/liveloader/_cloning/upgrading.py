@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._loader import DataLoader
+from .._loader.loader import DataLoader
 from .copying import OUR_OPTIONS, TorchLoader, clone, torch_arguments
 from .errors import CannotClone, full_name, lineage, overriders
 from .prepared import ON_XLA, PREPARED, upgrade_prepared

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset
 
-from .._fields import INPUT, TARGET, map_field, map_jointly
+from .._util.fields import INPUT, TARGET, map_field, map_jointly
 
 
 class TransformedDataset(Dataset[Any]):

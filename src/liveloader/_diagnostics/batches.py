@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from .._adapters import file_of, part_finder
-from .._catalog import LABEL, key_of
-from .._values import as_numbers
-from .apart import describe
+from .._tree.parts import part_finder
+from .._tree.split_transform import file_of
+from .._tree.stored_fields import LABEL, key_of
+from .._util.values import as_numbers
 from .results import Finding
 from .samples import UNEQUAL_SHAPES
-from .subject import Subject, within
+from .subprocesses import describe
+from .target import Target, within
 
 _SECONDS = 0.7
 _MAX_BATCHES = 200
@@ -24,55 +25,55 @@ _MAX_KEYS = 1000
 _SHUFFLE = "Pass shuffle=True, or a sampler that mixes them."
 
 
-def look_at_batches(subject: Subject) -> Iterator[Finding]:
+def look_at_batches(target: Target) -> Iterator[Finding]:
     labels: list[list[Any]] = []
     try:
-        for batch in within(itertools.islice(subject.twin(), _MAX_BATCHES), _SECONDS, at_least=3):
-            labels.append(_labels_in(batch, subject, is_batch=True))
+        for batch in within(itertools.islice(target.twin(), _MAX_BATCHES), _SECONDS, at_least=3):
+            labels.append(_labels_in(batch, target, is_batch=True))
     except Exception as error:
         message = f"Making batch {len(labels)} raised {describe(error)}."
         yield Finding("unreadable-sample", message, UNEQUAL_SHAPES)
-    if not subject.training:
+    if not target.training:
         return
     everywhere = [label for batch in labels for label in batch]
-    if subject.is_indexed and everywhere:
-        read = subject.dataset.__getitem__
-        everywhere = _sampled(subject, lambda k: _labels_in(read(k), subject, is_batch=False)[0])
+    if target.is_indexed and everywhere:
+        read = target.dataset.__getitem__
+        everywhere = _sampled(target, lambda k: _labels_in(read(k), target, is_batch=False)[0])
     if _are_unmixed(labels, everywhere):
         remedy = (
-            _SHUFFLE if subject.is_indexed else "Interleave the sources, and shuffle in a buffer."
+            _SHUFFLE if target.is_indexed else "Interleave the sources, and shuffle in a buffer."
         )
         message = "Most batches hold a single class, so each step pulls the model towards that one."
         yield Finding("sorted-labels", message, remedy)
-    elif subject.is_indexed:
-        yield from _by_file(subject)
+    elif target.is_indexed:
+        yield from _by_file(target)
 
 
-def _by_file(subject: Subject) -> Iterator[Finding]:
-    part_of = part_finder(subject.dataset)
+def _by_file(target: Target) -> Iterator[Finding]:
+    part_of = part_finder(target.dataset)
 
     def source(key: Any) -> Any:
         part = None if part_of is None else int(part_of(np.array([key]))[0])
-        return file_of(subject.dataset, key) or part
+        return file_of(target.dataset, key) or part
 
-    groups = within(itertools.islice(subject.groups(), _MAX_BATCHES), _SECONDS / 2, at_least=3)
-    if _are_unmixed([list(map(source, keys)) for keys in groups], _sampled(subject, source)):
+    groups = within(itertools.islice(target.groups(), _MAX_BATCHES), _SECONDS / 2, at_least=3)
+    if _are_unmixed([list(map(source, keys)) for keys in groups], _sampled(target, source)):
         message = "Most batches come from a single file, or part of a ConcatDataset."
         remedy = f"{_SHUFFLE} liveloader's BlockShuffleSampler does so with few files open."
         yield Finding("sorted-labels", message, remedy)
 
 
-def _sampled(subject: Subject, value_of: Callable[[Any], Any]) -> list[Any]:
+def _sampled(target: Target, value_of: Callable[[Any], Any]) -> list[Any]:
     values = []
-    for key in within(subject.some_keys(_MAX_KEYS), _SECONDS / 2, at_least=16):
+    for key in within(target.some_keys(_MAX_KEYS), _SECONDS / 2, at_least=16):
         with contextlib.suppress(Exception):  # the scan tells of those
             values.append(value_of(key))
     return values
 
 
-def _labels_in(value: Any, subject: Subject, *, is_batch: bool) -> list[Any]:
+def _labels_in(value: Any, target: Target, *, is_batch: bool) -> list[Any]:
     """Of a batch or of one sample. None at all if it has no field that holds classes."""
-    field = subject.loader._options.label_field if subject.is_ours else None
+    field = target.loader._options.label_field if target.is_ours else None
     if callable(getattr(type(value), "to_dict", None)):  # PyG's graphs
         value, field = value.to_dict(), field or "y"
     key = key_of(value, LABEL if field is None else field)

@@ -3,7 +3,6 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from .apart import Probe, Unfinished, run_apart
 from .batches import look_at_batches
 from .frozen import find_frozen
 from .repetition import find_repetition
@@ -12,7 +11,8 @@ from .samples import scan
 from .sheet import draw, pictures
 from .speed import measure
 from .steps import time_steps
-from .subject import Subject
+from .subprocesses import Probe, Unfinished, run_apart
+from .target import Target
 
 _PATIENCE = 45
 """Seconds for one probe, which leaves room for compiling kernels or spawning workers."""
@@ -36,13 +36,13 @@ def diagnose(loader: Any, training: bool = False) -> Diagnosis:
         loader: Ours, torch's, another library's, or any iterable of batches.
         training: True also checks that batches mix the classes and the files.
     """
-    subject, diagnosis = Subject(loader, training), Diagnosis()
+    target, diagnosis = Target(loader, training), Diagnosis()
     for name, probe in _PROBES.items():
-        if probe is pictures and not subject.is_torchs:
+        if probe is pictures and not target.is_torchs:
             continue
-        subject.sample_seconds = sum(step.seconds for step in diagnosis.steps)
+        target.sample_seconds = sum(step.seconds for step in diagnosis.steps)
         try:
-            for result in run_apart(probe, subject, _PATIENCE):
+            for result in run_apart(probe, target, _PATIENCE):
                 _enter(result, diagnosis)
         except Unfinished as reason:
             diagnosis.unfinished.append(f"{name} did not finish: {reason}.")

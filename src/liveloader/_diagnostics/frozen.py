@@ -9,38 +9,38 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._adapters import file_of
-from .._randomness import global_draws
-from .._values import as_image, digest, first_image, leaves
+from .._tree.split_transform import file_of
+from .._util.rng import global_draws
+from .._util.values import as_image, digest, first_image, leaves
 from .results import Finding
 from .steps import TRANSFORM_NAMES
-from .subject import Subject
+from .target import Target
 
 _READS = 4
 _LEAST, _GREATEST = -8, 8
 """Normalised pixels lie well within these."""
 
 
-def find_frozen(subject: Subject) -> Iterator[Finding]:
-    if not (subject.is_indexed and subject.is_for_training()):
+def find_frozen(target: Target) -> Iterator[Finding]:
+    if not (target.is_indexed and target.is_for_training()):
         return
-    objects, read = list(subject.objects()), subject.dataset.__getitem__
+    objects, read = list(target.objects()), target.dataset.__getitem__
     held = (getattr(each, "__dict__", {}) for each in objects)
     has_transform = any(callable(each.get(name)) for each in held for name in TRANSFORM_NAMES)
     # What a worker remembers of its samples goes with it.
-    forgets = subject.loader.num_workers and not subject.loader.persistent_workers
+    forgets = target.loader.num_workers and not target.loader.persistent_workers
     is_stored, is_normalised = any(map(_holds_normalised_images, objects)), False
     loaded = _watch_loading()
-    for key in subject.some_keys(8):
+    for key in target.some_keys(8):
         with contextlib.suppress(Exception):  # the scan tells of those
             first, before = first_image(read(key)), global_draws()
-            outcomes = {_outcome(subject, read(key)) for _ in range(_READS)}
+            outcomes = {_outcome(target, read(key)) for _ in range(_READS)}
             if first is None or len(outcomes) > 1 or global_draws() != before:
                 return
             is_normalised |= _is_normalised(first[1])
             again = first_image(read(key))
             is_stored |= bool(again and not forgets and np.may_share_memory(first[1], again[1]))
-            is_stored |= not has_transform and file_of(subject.dataset, key) is not None
+            is_stored |= not has_transform and file_of(target.dataset, key) is not None
     if is_normalised and (is_stored or any(loaded)):
         yield Finding(
             "frozen-augmentation",
@@ -52,10 +52,10 @@ def find_frozen(subject: Subject) -> Iterator[Finding]:
         )
 
 
-def _outcome(subject: Subject, sample: Any) -> int:
+def _outcome(target: Target, sample: Any) -> int:
     """With what collation gives, which may be where the augmentation is."""
     with contextlib.suppress(Exception):  # it may need a whole batch
-        return digest([sample, subject.loader.collate_fn([sample])])
+        return digest([sample, target.loader.collate_fn([sample])])
     return digest(sample)
 
 

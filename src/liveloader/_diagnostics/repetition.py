@@ -16,11 +16,11 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from .._adapters import objects_in, reseeders_in, tell_epoch
-from .._randomness import GENERATORS, seed_globals, state_of
-from .._values import digest, leaves
+from .._tree.search import objects_in, propagate_set_epoch, reseeders_in
+from .._util.rng import GENERATORS, seed_globals, state_of
+from .._util.values import digest, leaves
 from .results import Finding
-from .subject import Subject, within
+from .target import Target, within
 
 _DRAWS = 32
 _SECONDS = 1.0
@@ -30,20 +30,20 @@ Marks = tuple[int, ...]
 """Digests of the parts of something, each of which may repeat by itself."""
 
 
-def find_repetition(subject: Subject) -> Iterator[Finding]:
-    if subject.is_stream and subject.loader.num_workers > 1:
-        yield from _among_streams(subject)
-    elif subject.is_indexed:
-        for key in _a_readable_key(subject):
-            if subject.loader.num_workers:
-                yield from _among_workers(subject, key)
+def find_repetition(target: Target) -> Iterator[Finding]:
+    if target.is_stream and target.loader.num_workers > 1:
+        yield from _among_streams(target)
+    elif target.is_indexed:
+        for key in _a_readable_key(target):
+            if target.loader.num_workers:
+                yield from _among_workers(target, key)
             with contextlib.suppress(Exception):  # it may be readable in workers alone
-                yield from _reseeded(subject, key) if subject.is_for_training() else ()
+                yield from _reseeded(target, key) if target.is_for_training() else ()
 
 
-def _a_readable_key(subject: Subject) -> list[Any]:
-    keys = subject.some_keys(8)
-    iterator = iter(subject.reader(keys, id, persistent_workers=False))
+def _a_readable_key(target: Target) -> list[Any]:
+    keys = target.some_keys(8)
+    iterator = iter(target.reader(keys, id, persistent_workers=False))
     for key in keys:
         with contextlib.suppress(Exception):
             next(iterator)
@@ -70,13 +70,13 @@ def _after_reading(collate: Callable[[Any], Any], samples: Any) -> Marks:
     return digest(samples), *_states([*_GLOBALS, *seeded])
 
 
-def _among_workers(subject: Subject, key: Any) -> Iterator[Finding]:
+def _among_workers(target: Target, key: Any) -> Iterator[Finding]:
     """Read one sample over and over. Whatever varies is random, and should never do so alike."""
-    count = min(2, subject.loader.num_workers)
-    look = functools.partial(_after_reading, subject.loader.collate_fn)
-    reader, epochs = subject.reader([key] * (count * _DRAWS), look), []
+    count = min(2, target.loader.num_workers)
+    look = functools.partial(_after_reading, target.loader.collate_fn)
+    reader, epochs = target.reader([key] * (count * _DRAWS), look), []
     for epoch in range(2):
-        tell_epoch([subject.dataset], epoch)
+        propagate_set_epoch([target.dataset], epoch)
         marks = list(within(reader, _SECONDS, at_least=6 * count))
         epochs.append([marks[worker::count] for worker in range(count)])
     repeats = []
@@ -86,7 +86,7 @@ def _among_workers(subject: Subject, key: Any) -> Iterator[Finding]:
         repeats.append("in every epoch")
     if repeats:
         message = f"The dataset draws the same random numbers {' and '.join(repeats)}."
-        yield Finding("duplicated-randomness", message, _how_to_seed(subject))
+        yield Finding("duplicated-randomness", message, _how_to_seed(target))
 
 
 def _share_noise(first: list[Marks], second: list[Marks]) -> bool:
@@ -98,15 +98,15 @@ def _share_noise(first: list[Marks], second: list[Marks]) -> bool:
     return False
 
 
-def _how_to_seed(subject: Subject) -> str:
-    for method in reseeders_in(subject.dataset):
+def _how_to_seed(target: Target) -> str:
+    for method in reseeders_in(target.dataset):
         holder = type(method.__self__)  # type: ignore[attr-defined]
         return (
             f"Each worker gets a copy of the generator of {holder.__module__.partition('.')[0]}'s "
             f"{holder.__name__}. In worker_init_fn, call its {method.__name__}("
             "get_worker_info().seed % 2**32), or pass seed= to liveloader."
         )
-    if subject.loader.worker_init_fn is not None and not _own_generators(subject.dataset):
+    if target.loader.worker_init_fn is not None and not _own_generators(target.dataset):
         return "In worker_init_fn, seed from get_worker_info().seed, not from a fixed number."
     return (
         "Each worker gets a copy of a generator that is made in __init__. Draw from the global "
@@ -114,12 +114,12 @@ def _how_to_seed(subject: Subject) -> str:
     )
 
 
-def _reseeded(subject: Subject, key: Any) -> Iterator[Finding]:
+def _reseeded(target: Target, key: Any) -> Iterator[Finding]:
     outcomes = []
     for epoch in range(2):
-        tell_epoch([subject.dataset], epoch)
+        propagate_set_epoch([target.dataset], epoch)
         seed_globals(epoch << 31 | epoch)
-        outcomes.append((digest(subject.dataset[key]), *_states(_GLOBALS)))
+        outcomes.append((digest(target.dataset[key]), *_states(_GLOBALS)))
     same_sample, *same_states = (a == b for a, b in zip(*outcomes, strict=True))
     if same_sample and any(same_states):
         yield Finding(
@@ -130,21 +130,21 @@ def _reseeded(subject: Subject, key: Any) -> Iterator[Finding]:
         )
 
 
-def _among_streams(subject: Subject) -> Iterator[Finding]:
+def _among_streams(target: Target) -> Iterator[Finding]:
     """With one seed, copies that shuffle or augment show as equal. So would endless noise."""
-    alike = functools.partial(_init_alike, subject.loader.worker_init_fn)
-    (first, second), has_ended = _beginnings(subject, worker_init_fn=alike)
+    alike = functools.partial(_init_alike, target.loader.worker_init_fn)
+    (first, second), has_ended = _beginnings(target, worker_init_fn=alike)
     pairs = list(zip(first, second, strict=False))
     is_equal = len(set(pairs)) > 1 and all(a == b for a, b in pairs)
     if not (is_equal or len(set(first) & set(second)) > max(3, len(pairs) / 2)):
         return
-    dataset, workers = subject.dataset, subject.loader.num_workers
+    dataset, workers = target.dataset, target.loader.num_workers
     if not (has_ended or hasattr(dataset, "__len__")):
-        if not _overlap(*_beginnings(subject)[0]):
+        if not _overlap(*_beginnings(target)[0]):
             return
         if _own_generators(dataset):
             message = "All workers generate the same samples, from the same random numbers."
-            yield Finding("duplicated-randomness", message, _how_to_seed(subject))
+            yield Finding("duplicated-randomness", message, _how_to_seed(target))
             return
     yield Finding(
         "duplicated-samples",
@@ -166,9 +166,9 @@ def _by_field(samples: Any) -> tuple[int, Marks]:
     return 0 if worker is None else worker.id, tuple(digest(leaf) for _, leaf in leaves(samples))
 
 
-def _beginnings(subject: Subject, **changes: Any) -> tuple[list[list[Marks]], bool]:
+def _beginnings(target: Target, **changes: Any) -> tuple[list[list[Marks]], bool]:
     """Those of two workers' streams, and whether that is all of them."""
-    iterator = iter(subject.reader(None, _by_field, persistent_workers=False, **changes))
+    iterator = iter(target.reader(None, _by_field, persistent_workers=False, **changes))
     items = list(within(itertools.islice(iterator, _MAX_STREAMED), _SECONDS, at_least=16))
     streams = [[marks for worker, marks in items if worker == own] for own in range(2)]
     return streams, next(iterator, None) is None

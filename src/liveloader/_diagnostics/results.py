@@ -10,7 +10,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from .._messages import html_table
+from .._util.messages import html_table
 
 Kind = Literal[
     "frozen-augmentation",

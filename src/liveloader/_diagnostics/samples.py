@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from torch.utils.data import default_collate
 
-from .._adapters import file_of
-from .._cloning import upgrade
-from .._messages import name_key, name_keys
+from .._cloning.upgrading import upgrade
+from .._tree.split_transform import file_of
 from .._types import Array
-from .._values import as_image, as_numbers, leaves, name_field
-from .apart import describe
+from .._util.messages import name_key, name_keys
+from .._util.values import as_image, as_numbers, leaves, name_field
 from .results import Finding, Scanned
-from .subject import Subject, within
+from .subprocesses import describe
+from .target import Target, within
 
 _SECONDS = 1.5
 _MAX_SAMPLES, _MAX_BATCH = 1_000_000, 1024
@@ -27,22 +27,22 @@ _BYTE = 1 / 255
 UNEQUAL_SHAPES = "Bring the samples to one shape and type, or pass a collate_fn."
 
 
-def scan(subject: Subject) -> Iterator[Finding | Scanned]:
+def scan(target: Target) -> Iterator[Finding | Scanned]:
     """Read as many samples as the time allows, from all over the dataset."""
     values, errors = _Values(), dict[str, str]()
     count, total = 0, None
-    if subject.is_indexed:
-        keys = subject.some_keys(_MAX_SAMPLES)
+    if target.is_indexed:
+        keys = target.some_keys(_MAX_SAMPLES)
         with contextlib.suppress(TypeError):
-            total = len(subject.dataset)
-        reads = _by_key(subject, keys, errors)
+            total = len(target.dataset)
+        reads = _by_key(target, keys, errors)
     else:
-        reads = _in_turn(subject, errors)
+        reads = _in_turn(target, errors)
     with contextlib.closing(reads):
         for names, batch, is_stacked in within(reads, _SECONDS):
             count += len(names)
             values.take_in(names, batch, is_stacked)
-    if subject.is_torchs:
+    if target.is_torchs:
         yield Scanned(count + len(errors), total)
     if errors:
         where, error = next(iter(errors.items()))
@@ -51,11 +51,11 @@ def scan(subject: Subject) -> Iterator[Finding | Scanned]:
             "unreadable-sample",
             f"Reading {where} raised {error}.{others}",
             'Repair or remove them. Until then, liveloader\'s on_error="skip" passes over them.'
-            if subject.is_indexed
+            if target.is_indexed
             else "Repair the data, or catch the error inside __iter__.",
         )
-    is_stacking = subject.is_indexed and subject.loader.collate_fn is default_collate
-    if is_stacking and subject.loader.batch_size != 1 and values.odd_shape is not None:
+    is_stacking = target.is_indexed and target.loader.collate_fn is default_collate
+    if is_stacking and target.loader.batch_size != 1 and values.odd_shape is not None:
         yield Finding("unreadable-sample", values.odd_shape, UNEQUAL_SHAPES)
     yield from values.findings()
 
@@ -64,31 +64,31 @@ Read = tuple[list[str], Any, bool]
 """The names of some samples; the samples; and whether they are stacked, or else a list."""
 
 
-def _by_key(subject: Subject, keys: Any, errors: dict[str, str]) -> Generator[Read]:
+def _by_key(target: Target, keys: Any, errors: dict[str, str]) -> Generator[Read]:
     """Through our loader, which gets through a recognised dataset a hundred times as fast."""
     # Where all are bad nothing is delivered, so a limit has to end the reading.
     changes: dict[str, Any] = {"with_info": True, "on_error": "skip", "max_errors": _MAX_ERRORS}
-    if subject.loader.num_workers:  # the dataset may depend on that, or on its worker_init_fn
+    if target.loader.num_workers:  # the dataset may depend on that, or on its worker_init_fn
         changes.update(num_workers=1, prefetch_factor=1, timeout=_TIMEOUT)
-    loader = upgrade(subject.reader(keys, None), **changes)
+    loader = upgrade(target.reader(keys, None), **changes)
     try:
         if loader.report().path == "fused":
             with contextlib.suppress(RuntimeError):  # a collate_fn may allow differing shapes
-                yield from _growing(subject, loader, is_stacked=True)
+                yield from _growing(target, loader, is_stacked=True)
                 return
         loader.collate_fn = _as_given
-        yield from _growing(subject, loader, is_stacked=False)
+        yield from _growing(target, loader, is_stacked=False)
     except RuntimeError:
         if len(loader.report().bad_samples) <= _MAX_ERRORS:
             raise
     finally:
-        errors.update((_name(subject, key), error) for key, error in loader.report().bad_samples)
+        errors.update((_name(target, key), error) for key, error in loader.report().bad_samples)
 
 
-def _growing(subject: Subject, loader: Any, *, is_stacked: bool) -> Iterator[Read]:
+def _growing(target: Target, loader: Any, *, is_stacked: bool) -> Iterator[Read]:
     started = time.monotonic()
     for batch, info in loader:
-        yield _Names(subject, info.indices), batch if loader.batch_size else [batch], is_stacked
+        yield _Names(target, info.indices), batch if loader.batch_size else [batch], is_stacked
         if loader.batch_size and time.monotonic() - started < _SECONDS / 30:
             loader.batch_size = min(2 * loader.batch_size, _MAX_BATCH)
         started = time.monotonic()
@@ -101,26 +101,26 @@ def _as_given(samples: Any) -> Any:
 class _Names(list[Any]):
     """Worked out only for a sample that is at fault."""
 
-    def __init__(self, subject: Subject, keys: Any) -> None:
+    def __init__(self, target: Target, keys: Any) -> None:
         super().__init__(keys if isinstance(keys, list) else keys.tolist())
-        self._subject = subject
+        self._target = target
 
     def __getitem__(self, row: Any) -> Any:
-        return _name(self._subject, super().__getitem__(row))
+        return _name(self._target, super().__getitem__(row))
 
 
-def _name(subject: Subject, key: Any) -> str:
-    file = file_of(subject.dataset, key)
+def _name(target: Target, key: Any) -> str:
+    file = file_of(target.dataset, key)
     index = name_keys(key) if isinstance(key, list) else name_key(key)
     return f"index {index}" + (f" ({file})" if file else "")
 
 
-def _in_turn(subject: Subject, errors: dict[str, str]) -> Generator[Read]:
-    is_stream, count = subject.is_stream, 0
+def _in_turn(target: Target, errors: dict[str, str]) -> Generator[Read]:
+    is_stream, count = target.is_stream, 0
     what = "sample" if is_stream else "batch"
     try:
-        for item in subject.reader(None, _as_given) if is_stream else subject.twin():
-            is_listed = is_stream and subject.loader.batch_sampler is not None
+        for item in target.reader(None, _as_given) if is_stream else target.twin():
+            is_listed = is_stream and target.loader.batch_sampler is not None
             yield [f"{what} {count}"], item if is_listed else [item], False
             count += 1
     except Exception as error:

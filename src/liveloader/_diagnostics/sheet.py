@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from .._adapters import tell_epoch
-from .._keys import as_indices
-from .._messages import name_key, whole_number
+from .._tree.search import propagate_set_epoch
 from .._types import Array
-from .._values import first_image
-from .apart import run_apart
-from .subject import Subject, TorchLoader
+from .._util.keys import as_indices
+from .._util.messages import name_key, whole_number
+from .._util.values import first_image
+from .subprocesses import run_apart
+from .target import Target, TorchLoader
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -46,15 +46,15 @@ def contact_sheet(loader: Any, indices: Any = None, epochs: int = 4) -> Image:
         message = 'contact_sheet needs Pillow, which is in liveloader\'s "vision" extra.'
         raise ImportError(message) from error
     is_dataset = isinstance(loader, torch.utils.data.Dataset)
-    subject = Subject(TorchLoader(loader) if is_dataset else loader, training=False)
-    if not subject.is_torchs or (subject.is_stream and indices is not None):
+    target = Target(TorchLoader(loader) if is_dataset else loader, training=False)
+    if not target.is_torchs or (target.is_stream and indices is not None):
         raise TypeError(f"A {type(loader).__name__} cannot be asked for the same samples again.")
     keys = None
     if indices is not None:
         keys = list(indices) if (given := as_indices(indices)) is None else given.tolist()
     if whole_number("epochs", epochs) * len(keys or range(_SHOWN)) > _MAX_TILES:
         raise ValueError(f"A sheet has room for {_MAX_TILES} pictures. Ask for fewer.")
-    (rows,) = run_apart(functools.partial(pictures, keys=keys, epochs=epochs), subject, _PATIENCE)
+    (rows,) = run_apart(functools.partial(pictures, keys=keys, epochs=epochs), target, _PATIENCE)
     if (sheet := draw(rows)) is None:
         raise ValueError(
             "The samples hold no image: a PIL one, or an array of [C, H, W] or [H, W, C] with 1 or "
@@ -63,14 +63,12 @@ def contact_sheet(loader: Any, indices: Any = None, epochs: int = 4) -> Image:
     return sheet
 
 
-def pictures(
-    subject: Subject, keys: Sequence[Any] | None = None, epochs: int = 4
-) -> Iterator[Rows]:
-    if subject.is_indexed and keys is None:
-        keys = subject.some_keys(_SHOWN)
-    reader, rows = subject.reader(keys, _image_in), []
+def pictures(target: Target, keys: Sequence[Any] | None = None, epochs: int = 4) -> Iterator[Rows]:
+    if target.is_indexed and keys is None:
+        keys = target.some_keys(_SHOWN)
+    reader, rows = target.reader(keys, _image_in), []
     for epoch in range(epochs):
-        tell_epoch([subject.dataset], epoch)
+        propagate_set_epoch([target.dataset], epoch)
         rows.append(list(itertools.islice(reader, len(keys) if keys else _SHOWN)))
         if keys and len(rows[-1]) < len(keys):
             raise ValueError("some of these samples are excluded")

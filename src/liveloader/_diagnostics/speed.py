@@ -10,30 +10,31 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .._cloning import clone, upgrade
-from .._loader import DataLoader
-from .._values import as_numbers, leaves
+from .._cloning.copying import clone
+from .._cloning.upgrading import upgrade
+from .._loader.loader import DataLoader
+from .._util.values import as_numbers, leaves
 from .results import Rate
-from .subject import Subject
+from .target import Target
 
 _SECONDS = 0.5
 _MAX_WORKERS, _SIZES_SEEN = 16, 100
 
 
-def measure(subject: Subject) -> Iterator[Rate]:
-    loader, given = subject.twin(), subject.loader.num_workers if subject.is_torchs else None
-    size = _mean_size(loader) if subject.is_torchs else None
+def measure(target: Target) -> Iterator[Rate]:
+    loader, given = target.twin(), target.loader.num_workers if target.is_torchs else None
+    size = _mean_size(loader) if target.is_torchs else None
     if not (as_given := _rate(loader, given, size)).samples_per_second:
         raise ValueError("the loader yields no batch")
     yield as_given._replace(is_as_given=True)
     if given is None:
         return
     # More workers would give a stream's samples more often, unless it is written for them.
-    counts = [given] if subject.is_stream else sorted({given, *_worth_trying()})
+    counts = [given] if target.is_stream else sorted({given, *_worth_trying()})
     trials: list[tuple[Callable[..., Any], int]] = [
         (clone, count) for count in counts if count != given
     ]
-    trials += [] if subject.is_ours else [(upgrade, count) for count in counts]
+    trials += [] if target.is_ours else [(upgrade, count) for count in counts]
     for make, count in trials:
         with contextlib.suppress(Exception):  # it may refuse a copy, or need its workers
             yield _rate(make(loader, num_workers=count), count, size)
@@ -48,18 +49,18 @@ def _worth_trying() -> set[int]:
 def _rate(loader: Any, workers: int | None, size: float | None) -> Rate:
     if not isinstance(loader, DataLoader):
         return Rate(workers, _samples_per_second(loader, workers or 1, size), None)
-    loader._runtime.load_kernels(loader)  # that wait comes once in a run
+    loader._session.load_kernels(loader)  # that wait comes once in a run
     return Rate(workers, _samples_per_second(loader, workers or 1, size), loader.report().path)
 
 
-def _samples_per_second(loader: Any, lanes: int, size: float | None) -> float:
+def _samples_per_second(loader: Any, streams: int, size: float | None) -> float:
     """Over whole epochs if they are short, and otherwise from when all workers have delivered."""
     samples, began = 0.0, time.perf_counter()
     while True:
         warm, before = None, samples
         for number, batch in enumerate(loader, start=1):
             samples += size or _size_of(batch)
-            if number % lanes:
+            if number % streams:
                 continue
             now = time.perf_counter()
             if warm is None:

@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from .._adapters import contents
-from .._messages import name_callable
-from .._values import as_numbers
+from .._transforms.containers import contents
+from .._util.messages import name_callable
+from .._util.values import as_numbers
 from .results import Finding, StepTime
-from .subject import Subject, within
+from .target import Target, within
 
 _SECONDS = 0.4
 _MAX_SAMPLES = 2000
@@ -70,13 +70,13 @@ class _Timed:
         return getattr(self._step, name)
 
 
-def time_steps(subject: Subject) -> Iterator[StepTime | Finding]:
-    if not subject.is_torchs:
+def time_steps(target: Target) -> Iterator[StepTime | Finding]:
+    if not target.is_torchs:
         return
-    clock, dataset = _Clock(), subject.dataset
-    _put_on_the_clock(subject, clock)
-    samples, count = deque[Any](maxlen=subject.loader.batch_size or 32), 0
-    for read in within(_reads(subject), _SECONDS, at_least=2):
+    clock, dataset = _Clock(), target.dataset
+    _put_on_the_clock(target, clock)
+    samples, count = deque[Any](maxlen=target.loader.batch_size or 32), 0
+    for read in within(_reads(target), _SECONDS, at_least=2):
         with contextlib.suppress(Exception):  # the scan tells of those
             samples.append(clock.run(dataset, f"reading from {type(dataset).__name__}", read))
             count += 1
@@ -85,7 +85,7 @@ def time_steps(subject: Subject) -> Iterator[StepTime | Finding]:
     for (_, step), seconds in clock.seconds.items():
         yield StepTime(step, seconds / count)
     with contextlib.suppress(Exception):  # it may need the sampler's own groups
-        collate, is_batched = subject.loader.collate_fn, subject.loader.batch_sampler is not None
+        collate, is_batched = target.loader.collate_fn, target.loader.batch_sampler is not None
         batches = [list(samples)] if is_batched else samples
         least = min(timeit.repeat(lambda: list(map(collate, batches)), number=1, repeat=3))
         yield StepTime(name_callable(collate), least / len(samples))
@@ -93,26 +93,26 @@ def time_steps(subject: Subject) -> Iterator[StepTime | Finding]:
         yield Finding("bad-values", f"{span}, but its mean and std are for 0 to 1.", remedy)
 
 
-def _reads(subject: Subject) -> Iterable[Callable[[], Any]]:
-    if subject.is_stream:
-        stream = itertools.chain.from_iterable([subject.dataset])  # it may raise as it begins
+def _reads(target: Target) -> Iterable[Callable[[], Any]]:
+    if target.is_stream:
+        stream = itertools.chain.from_iterable([target.dataset])  # it may raise as it begins
         return itertools.repeat(stream.__next__, _MAX_SAMPLES)
-    read = subject.dataset.__getitem__
-    return (functools.partial(read, key) for key in subject.some_keys(_MAX_SAMPLES))
+    read = target.dataset.__getitem__
+    return (functools.partial(read, key) for key in target.some_keys(_MAX_SAMPLES))
 
 
-def _put_on_the_clock(subject: Subject, clock: _Clock) -> None:
+def _put_on_the_clock(target: Target, clock: _Clock) -> None:
     def is_compose(value: Any) -> bool:
         return contents(value) is not None and "transforms" in vars(value)
 
     def timed(step: Any) -> Any:
         return step if is_compose(step) or not callable(step) else _Timed(step, clock)
 
-    for holder in list(subject.objects()):
+    for holder in list(target.objects()):
         held = getattr(holder, "__dict__", {})
         if not isinstance(held, dict):
             continue
         if is_compose(holder):
             held["transforms"] = list(map(timed, held["transforms"]))
-        elif hasattr(type(holder), "__getitem__") or holder is subject.dataset:
+        elif hasattr(type(holder), "__getitem__") or holder is target.dataset:
             held.update({name: timed(held[name]) for name in TRANSFORM_NAMES if name in held})

@@ -17,7 +17,7 @@ def boxed(values: Sequence[object] | Array) -> Array:
     return np.fromiter(values, dtype=object, count=len(values))
 
 
-class Column:
+class EditColumn:
     """An array for each leaf of the field, with a slot for each edit.
 
     A slot is written once and a full column moves to new arrays, so a task can refer to slots

@@ -45,7 +45,7 @@ class _Sorted:
     limit = math.inf
 
     def __init__(self) -> None:
-        self._settled, self._recent = _Run(), _Run()
+        self._settled, self._recent = _RunSlots(), _RunSlots()
 
     def get(self, indices: Integers) -> Array:
         places, found = self._recent.find(indices)
@@ -58,10 +58,10 @@ class _Sorted:
         self._recent.merge(indices, slots[::-1][last].astype(np.int32))
         if len(self._recent.indices) > 1024 + 8 * math.isqrt(len(self._settled.indices)):
             self._settled.merge(self._recent.indices[:-1], self._recent.slots[:-1])
-            self._recent = _Run()
+            self._recent = _RunSlots()
 
 
-class _Run:
+class _RunSlots:
     """Sorted indices with their slots, and an end marker so that every search lands on one."""
 
     def __init__(self) -> None:

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from .._types import Array, Integers
-from .column import Column
+from .column import EditColumn
 from .leaves import Leaf
 from .schema import Schema, build, leaves_of
 from .slots import NO_SLOT
@@ -90,7 +90,7 @@ class Edits:
         self.revision = 0
         self.length = 0
         """Of the dataset, when it was last edited."""
-        self._columns: dict[Place, Column] = {}
+        self._columns: dict[Place, EditColumn] = {}
         self._log: deque[tuple[bool, list[int]] | None] = deque(maxlen=256)
         self._derived: dict[object, Any] = {}
 
@@ -127,7 +127,7 @@ class Edits:
         with _lock:
             self.length = max(length, self.length)
             known = self._columns.get(place)
-            column = known or Column(self.length)
+            column = known or EditColumn(self.length)
             column.put(indices, leaves, self.length)
             if known is None:
                 self._columns = dict(sorted([*self._columns.items(), (place, column)], key=_turn))
@@ -146,7 +146,7 @@ class Edits:
 
     def reset(self, contents: Sequence[tuple[Place, Integers, list[Array]]], length: int) -> None:
         length = max([length, *(int(indices.max()) + 1 for _, indices, _ in contents)])
-        columns = {place: Column(length) for place, _, _ in contents}
+        columns = {place: EditColumn(length) for place, _, _ in contents}
         for place, indices, leaves in contents:
             columns[place].put(indices, leaves, length)
         with _lock:
@@ -240,5 +240,5 @@ class Edits:
             return self._derived[name]
 
 
-def _turn(entry: tuple[Place, Column]) -> tuple[int, bool]:
+def _turn(entry: tuple[Place, EditColumn]) -> tuple[int, bool]:
     return LAYERS.index(entry[0].layer), entry[0].field is not None

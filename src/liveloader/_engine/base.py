@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from .._plan import Plan
-from .._types import Cursor, Keys, Settings
-from .._workers import Job, Workers
+from .._plan.plan import Plan
+from .._types import Cursor, Keys, LiveSettings
+from .._workers.base import Job, WorkerPool
 
 Delivery: TypeAlias = tuple[Job[Any], Cursor, Keys, int, bool, int]
 """A finished job, the cursor after it, its keys, and its `pad_to`, `is_filler` and `step_size`."""
@@ -19,7 +19,7 @@ class Progress:
     epoch: int
     seed: int | None
     """The loader's, when the epoch began."""
-    settings: Settings
+    settings: LiveSettings
     plan: Plan | None
     """None for an iterable dataset."""
     num_workers: int
@@ -38,7 +38,7 @@ class Progress:
     def is_over(self, cursor: Cursor) -> bool:
         if self.end is not None and cursor.batches == self.end.batches:
             return True
-        return cursor.lanes == () if self.plan is None else self.plan.is_over(cursor)
+        return cursor.streams == () if self.plan is None else self.plan.is_over(cursor)
 
 
 class Engine(ABC):
@@ -48,7 +48,7 @@ class Engine(ABC):
     An engine that is interrupted anywhere before that goes on from the cursor.
     """
 
-    def __init__(self, progress: Progress, workers: Workers, *, in_order: bool) -> None:
+    def __init__(self, progress: Progress, workers: WorkerPool, *, in_order: bool) -> None:
         self._progress, self._workers, self._in_order = progress, workers, in_order
         self.deaths: list[str] = []
         """The messages of the workers that died and were replaced without an error."""

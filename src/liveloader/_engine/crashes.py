@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 
-from .._messages import name_keys
 from .._types import FIRST_NEGATIVE, Task, listed
-from .._workers import Death
+from .._util.messages import name_keys
+from .._workers.base import Death
 
 _MAX_IDLE_DEATHS = 3
 """The deaths in a row, outside any task, after which a new worker is unlikely to do better."""

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Callable
 from typing import cast
 
-from .._edits import Edits
-from .._types import Cursor, Made, OutOfSpareNegatives, OutOfSpares, Task
-from .._workers import Job, WorkerLost, Workers
+from .._edits.store import Edits
+from .._types import Cursor, FetchResult, OutOfSpareNegatives, OutOfSpares, Task
+from .._workers.base import Job, WorkerLost, WorkerPool
 from .base import Delivery, Engine, Progress
 from .crashes import Crashes
 
@@ -22,11 +22,11 @@ class IndexedEngine(Engine):
     looks for changes at each `next`: so any thread may make one, at any time.
     """
 
-    def __init__(self, progress: Progress, workers: Workers, *, in_order: bool) -> None:
+    def __init__(self, progress: Progress, workers: WorkerPool, *, in_order: bool) -> None:
         super().__init__(progress, workers, in_order=in_order)
         assert progress.plan is not None
         self._plan, self._settings = progress.plan, progress.plan.settings
-        self.successors: Workers = workers
+        self.successors: WorkerPool = workers
         """Assigning other workers has them take over from the next batch on."""
         self._window: list[Job[Task]] = []
         self._turn = 0
@@ -75,13 +75,13 @@ class IndexedEngine(Engine):
         self._window_at = None
         self._window.remove(job)
         # No local holds an error: its traceback leads here, and the cycle would keep the iterator.
-        task, made = job.task, job.outcome if type(job.outcome) is Made else None
-        is_left_out = made is not None and made.bad_samples and not made.size
+        task, result = job.task, job.outcome if type(job.outcome) is FetchResult else None
+        is_left_out = result is not None and result.bad_samples and not result.size
         after = cursor.after(task, batches=0 if is_left_out else 1)
         self._plan.order.forget(cursor.position)
         self.prefetch()
         self._window_at = after
-        keys = task.keys if made is None or made.keys is None else made.keys
+        keys = task.keys if result is None or result.keys is None else result.keys
         return job, after, keys, task.pad_to, task.is_filler, task.step_size
 
     def _finished_job(self, cursor: Cursor) -> Job[Task] | None:
@@ -131,7 +131,7 @@ class IndexedEngine(Engine):
         settings = self._settings
         return (
             settings.batch_size,
-            settings.told,
+            settings.epoch_stamp,
             settings.edits,
             self.successors,
             self._plan.basis(),

@@ -6,9 +6,9 @@ import itertools
 
 import numpy as np
 
-from .._randomness import mix
-from .._types import Cursor, Lane, Made, StreamTask
-from .._workers import Death, Job, WorkerLost, Workers
+from .._types import Cursor, FetchResult, StreamTask, WorkerStreamState
+from .._util.rng import mix
+from .._workers.base import Death, Job, WorkerLost, WorkerPool
 from .base import Delivery, Engine, Progress
 
 _serials = itertools.count()
@@ -23,7 +23,7 @@ class StreamedEngine(Engine):
     def __init__(
         self,
         progress: Progress,
-        workers: Workers,
+        workers: WorkerPool,
         *,
         in_order: bool,
         pad_last: bool,
@@ -31,38 +31,38 @@ class StreamedEngine(Engine):
         super().__init__(progress, workers, in_order=in_order)
         self._settings, self._pad_last = progress.settings, pad_last
         self._size = self._settings.batch_size
-        if progress.cursor.lanes is None:
-            progress.cursor = Cursor(lanes=tuple(map(Lane, range(workers.count))))
-        self._passes = {lane.worker: (next(_serials), lane) for lane in self._lanes}
+        if progress.cursor.streams is None:
+            progress.cursor = Cursor(streams=tuple(map(WorkerStreamState, range(workers.count))))
+        self._passes = {stream.worker: (next(_serials), stream) for stream in self._streams}
         """For each worker: the serial number of its pass over the dataset, and where that began."""
         self._windows: list[dict[int, Job[StreamTask]]] = [{} for _ in range(workers.count)]
         """For each worker: its jobs, by the number of their batch."""
         self._reported: Death | None = None
 
     @property
-    def _lanes(self) -> tuple[Lane, ...]:
-        return self._progress.cursor.lanes or ()
+    def _streams(self) -> tuple[WorkerStreamState, ...]:
+        return self._progress.cursor.streams or ()
 
     def first_task(self) -> StreamTask:
-        return self._task(self._lanes[0], self._lanes[0].batches)
+        return self._task(self._streams[0], self._streams[0].batches)
 
-    def _task(self, lane: Lane, number: int) -> StreamTask:
-        progress, (serial, start) = self._progress, self._passes[lane.worker]
+    def _task(self, stream: WorkerStreamState, number: int) -> StreamTask:
+        progress, (serial, start) = self._progress, self._passes[stream.worker]
         return StreamTask(
             serial,
             number,
-            lane.batches,
+            stream.batches,
             self._size,
             self._size if self._pad_last else 0,
-            None if progress.seed is None else mix(progress.seed, progress.epoch, lane.worker),
+            None if progress.seed is None else mix(progress.seed, progress.epoch, stream.worker),
             progress.pipe_seed,
-            self._settings.told,
-            start if lane.batches == start.batches else None,
+            self._settings.epoch_stamp,
+            start if stream.batches == start.batches else None,
         )
 
     def prefetch(self) -> None:
-        for lane in self._lanes:
-            self._fill(lane, self._workers.prefetch_factor)
+        for stream in self._streams:
+            self._fill(stream, self._workers.prefetch_factor)
 
     def has_more(self) -> bool:
         return self._head() is not None
@@ -70,38 +70,44 @@ class StreamedEngine(Engine):
     def next(self) -> Delivery | None:
         if (job := self._head()) is None:
             return None
-        cursor, made, size = self._progress.cursor, job.outcome, 0
-        lane = self._lane(job.worker)
-        self._fill(lane, self._workers.prefetch_factor + 1)
-        if isinstance(made, Made):
-            size, snapshot = made.size, made.snapshot or lane.snapshot
-            lane = Lane(
-                job.worker, made.consumed, snapshot, made.replay or lane.replay, lane.batches
+        cursor, result, size = self._progress.cursor, job.outcome, 0
+        stream = self._stream(job.worker)
+        self._fill(stream, self._workers.prefetch_factor + 1)
+        if isinstance(result, FetchResult):
+            size, snapshot = result.size, result.snapshot or stream.snapshot
+            stream = WorkerStreamState(
+                job.worker,
+                result.consumed,
+                snapshot,
+                result.replay or stream.replay,
+                stream.batches,
             )
-        lanes = (*self._others(job.worker), lane._replace(batches=lane.batches + 1))
-        after = Cursor(cursor.position + size, cursor.batches + 1, (), lanes)
+        streams = (*self._others(job.worker), stream._replace(batches=stream.batches + 1))
+        after = Cursor(cursor.position + size, cursor.batches + 1, (), streams)
         numbers = np.arange(cursor.position, after.position, dtype=np.int64)
         return job, after, numbers, job.task.pad_to, False, 0
 
     def _head(self) -> Job[StreamTask] | None:
         """The finished job to deliver next, once the workers that have run out are passed."""
         if self._size != (size := self._settings.batch_size):
-            for lane in self._lanes:
-                self._drop(lane.worker)
+            for stream in self._streams:
+                self._drop(stream.worker)
             self._size = size
             self.prefetch()
-        while lanes := self._lanes:
-            awaited = [self._fill(lane, 1) for lane in (lanes[:1] if self._in_order else lanes)]
+        while streams := self._streams:
+            awaited = [
+                self._fill(stream, 1) for stream in (streams[:1] if self._in_order else streams)
+            ]
             try:
                 job = self._workers.wait(awaited)
             except WorkerLost as lost:
                 worker, death = lost.worker, lost.death
             else:
-                if job is None or not isinstance(job.outcome, Made) or job.outcome.size:
+                if job is None or not isinstance(job.outcome, FetchResult) or job.outcome.size:
                     return job
                 self._drop(job.worker)
                 cursor = self._progress.cursor
-                self._progress.cursor = cursor._replace(lanes=self._others(job.worker))
+                self._progress.cursor = cursor._replace(streams=self._others(job.worker))
                 continue
             if death is not None and death is not self._reported:
                 self._reported = death
@@ -111,25 +117,25 @@ class StreamedEngine(Engine):
 
     def _restart(self, worker: int) -> None:
         self._drop(worker)
-        for lane in self._lanes:
-            if lane.worker == worker:
-                self._passes[worker] = next(_serials), lane
+        for stream in self._streams:
+            if stream.worker == worker:
+                self._passes[worker] = next(_serials), stream
         self._workers.replace(worker, new_seed=False)  # its seed may decide its order
         self.prefetch()
 
-    def _lane(self, worker: int) -> Lane:
-        return next(lane for lane in self._lanes if lane.worker == worker)
+    def _stream(self, worker: int) -> WorkerStreamState:
+        return next(stream for stream in self._streams if stream.worker == worker)
 
-    def _others(self, worker: int) -> tuple[Lane, ...]:
-        return tuple(lane for lane in self._lanes if lane.worker != worker)
+    def _others(self, worker: int) -> tuple[WorkerStreamState, ...]:
+        return tuple(stream for stream in self._streams if stream.worker != worker)
 
-    def _fill(self, lane: Lane, depth: int) -> Job[StreamTask]:
+    def _fill(self, stream: WorkerStreamState, depth: int) -> Job[StreamTask]:
         """Have the worker's next `depth` batches asked for, and give the job of the first."""
-        window = self._windows[lane.worker]
-        window.pop(lane.batches - 1, None)
-        for number in range(lane.batches + len(window), lane.batches + max(1, depth)):
-            window[number] = self._workers.submit(self._task(lane, number), lane.worker)
-        return window[lane.batches]
+        window = self._windows[stream.worker]
+        window.pop(stream.batches - 1, None)
+        for number in range(stream.batches + len(window), stream.batches + max(1, depth)):
+            window[number] = self._workers.submit(self._task(stream, number), stream.worker)
+        return window[stream.batches]
 
     def _drop(self, worker: int) -> None:
         window, self._windows[worker] = self._windows[worker], {}

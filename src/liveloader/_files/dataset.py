@@ -10,12 +10,13 @@ from typing import Any, TypeAlias
 import numpy as np
 from torch.utils.data import Dataset
 
-from .._formats import Parsing, format_of
-from .._messages import add_note, whole_number
+from .._formats.choice import format_of
+from .._formats.source import Parsing
 from .._types import Array, Integers
-from .cache import Cache, default_folder
+from .._util.messages import add_note, whole_number
 from .finding import find_files
 from .images import DecodeImages
+from .index_store import IndexStore, default_folder
 from .options import check_extensions, check_parsing, known_format, words
 from .sequences import Sequences
 from .table import Table
@@ -109,7 +110,7 @@ class FileDataset(Dataset[Any]):
         if by_extension:
             check_extensions(files)
         folder = default_folder() if cache_dir is None else os.fspath(cache_dir)
-        cache = Cache(folder, parsing, format, max_decoded_bytes, storage)
+        cache = IndexStore(folder, parsing, format, max_decoded_bytes, storage)
         self._rows = (
             Table(files, cache, parsing)
             if reader is None

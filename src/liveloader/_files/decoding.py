@@ -6,18 +6,10 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import IO, TypeAlias
 
-from .._formats import (
-    Cells,
-    Chunk,
-    Malformed,
-    Name,
-    Source,
-    Type,
-    folded,
-    joined,
-    no_cells,
-    read_chunks,
-)
+from .._formats.cells import Cells, Chunk, Name, no_cells
+from .._formats.choice import read_chunks
+from .._formats.column_types import Type, joined
+from .._formats.source import Malformed, SourceFile, folded
 from .entries import Writer
 from .file import File
 
@@ -35,7 +27,7 @@ def settled(types: Types) -> dict[Name, Type]:
 
 def decode(
     file: File,
-    source: Source,
+    source: SourceFile,
     format_name: str,
     stream: IO[bytes],
     targets: Types | None,
@@ -55,7 +47,7 @@ def decode(
 
 def _write(
     chunks: Iterable[Chunk],
-    source: Source,
+    source: SourceFile,
     writer: Writer,
     targets: Types | None,
     written: Callable[[], int],

@@ -16,7 +16,9 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from .._formats import Name, Packed, Type, folded
+from .._formats.cells import Name, Packed
+from .._formats.column_types import Type
+from .._formats.source import folded
 from .._types import Array
 from .file import File
 from .memory import address_of
@@ -29,7 +31,7 @@ _TRAILER = struct.Struct(f"<qQI{len(_MAGIC)}s")
 _ALIGNMENT = 64
 
 
-class Place(NamedTuple):
+class ColumnLocation(NamedTuple):
     """Row `r` of a piece is at `offset + r * stride` in the file `holder`."""
 
     holder: int
@@ -47,7 +49,7 @@ class Entry(NamedTuple):
     """The rows in each."""
     types: dict[Name, Type]
     places: Array
-    """By column, piece and field of `Place`."""
+    """By column, piece and field of `ColumnLocation`."""
 
 
 def checksum_of(memory: Array) -> int | None:
@@ -75,7 +77,7 @@ def load_entry(path: str, file: File) -> Entry | None:
         tuple(name): Type(kind, dtype, tuple(shape), *facts)
         for name, kind, dtype, shape, *facts in index["columns"]
     }
-    shape = len(types), len(index["pieces"]), len(Place._fields)
+    shape = len(types), len(index["pieces"]), len(ColumnLocation._fields)
     places = np.array(index["places"], np.int64).reshape(shape)
     return Entry(path, end + _TRAILER.size, checksum, index["pieces"], types, places)
 
@@ -86,7 +88,7 @@ class Writer:
     def __init__(self, stream: IO[bytes], source: Array | None) -> None:
         self._stream, self._source = stream, source
         self._pieces: list[int] = []
-        self._places: list[dict[Name, Place]] = []
+        self._places: list[dict[Name, ColumnLocation]] = []
 
     def add(self, rows: int, columns: Mapping[Name, Packed]) -> None:
         places, small = {}, {}
@@ -97,9 +99,9 @@ class Writer:
                 offset = self._write(data) if offset is None else offset
                 small[name] = np.where(spans < 0, spans, spans + offset), heap
             elif offset is not None:
-                places[name] = Place(IN_SOURCE, offset, data.strides[0])
+                places[name] = ColumnLocation(IN_SOURCE, offset, data.strides[0])
             elif data.ndim > 1:
-                places[name] = Place(IN_CACHE, self._write(data), data[0].nbytes)
+                places[name] = ColumnLocation(IN_CACHE, self._write(data), data[0].nbytes)
             else:
                 small[name] = data, IN_CACHE
         places.update(self._write_records(rows, small))
@@ -111,7 +113,7 @@ class Writer:
 
     def _write_records(
         self, rows: int, columns: Mapping[Name, tuple[Array, int]]
-    ) -> dict[Name, Place]:
+    ) -> dict[Name, ColumnLocation]:
         """A row's small values lie side by side, so that reading them touches memory once."""
         record = np.dtype([("", data.dtype, data.shape[1:]) for data, _ in columns.values()])
         records = np.empty(rows, record)
@@ -119,13 +121,13 @@ class Writer:
             records[field] = data
         start = self._write(records) if columns else 0
         return {
-            name: Place(IN_CACHE, start + field[1], record.itemsize, heap)
+            name: ColumnLocation(IN_CACHE, start + field[1], record.itemsize, heap)
             for (name, (_, heap)), field in zip(
                 columns.items(), (record.fields or {}).values(), strict=True
             )
         }
 
-    def _continues(self, places: Mapping[Name, Place]) -> bool:
+    def _continues(self, places: Mapping[Name, ColumnLocation]) -> bool:
         rows = self._pieces[-1]
         return all(
             places[name] == last._replace(offset=last.offset + rows * last.stride)

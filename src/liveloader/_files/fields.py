@@ -8,9 +8,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
-from .._arrays import as_tensor
-from .._formats import Name, Type, decode_nested
+from .._formats.cells import Name, decode_nested
+from .._formats.column_types import Type
 from .._types import Array
+from .._util.arrays import as_tensor
 
 Holder = Literal["tensor", "python", "numpy", "strings", "object"]
 

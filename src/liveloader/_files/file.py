@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from .._randomness import on_main_thread
 from .._types import Integers
+from .._util.rng import on_main_thread
 
 _ALWAYS_CHECKED = 8
 _PAUSE = 30
@@ -60,15 +60,15 @@ class File(NamedTuple):
         )
 
 
-class Watch:
+class FileChangeCheck:
     """Checks the files that are about to be read, in a small share of the time."""
 
     def __init__(self, files: Sequence[File]) -> None:
         self._files = files
         self._due = self._cost = self._last = self._usual = 0.0
 
-    def __reduce__(self) -> tuple[type[Watch], tuple[Sequence[File]]]:
-        return Watch, (self._files,)  # another machine has another clock
+    def __reduce__(self) -> tuple[type[FileChangeCheck], tuple[Sequence[File]]]:
+        return FileChangeCheck, (self._files,)  # another machine has another clock
 
     def check(self, rows: Integers, files_of: Callable[[Integers], Integers]) -> None:
         few, now = min(len(rows), len(self._files)) <= _ALWAYS_CHECKED, time.perf_counter()

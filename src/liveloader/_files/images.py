@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .._formats import matching
+from .._formats.source import matching
 from .fields import Field
 
 

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
-from .cache import Busy, Cache
 from .decoding import Types
 from .entries import Entry
 from .file import File
+from .index_store import Busy, IndexStore
 from .memory import trim_heap
 
 _MAX_THREADS = 8
@@ -27,7 +27,7 @@ class _Stopped(BaseException):
     """Ends a thread's work, after an error or a keyboard interrupt elsewhere."""
 
 
-class Progress:
+class IndexingProgress:
     """A line on stderr once the work has taken a while: redrawn on a terminal, else repeated."""
 
     def __init__(self, files: int) -> None:
@@ -45,7 +45,7 @@ class Progress:
             self._due = time.monotonic() + (_TICK_SECONDS if self._redraws else _LOG_SECONDS)
             self._show("" if self._redraws else "\n")
 
-    def __enter__(self) -> Progress:
+    def __enter__(self) -> IndexingProgress:
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -61,13 +61,13 @@ class Progress:
 
 
 def entries_of(
-    files: Sequence[File], targets: Mapping[int, Types | None], cache: Cache
+    files: Sequence[File], targets: Mapping[int, Types | None], cache: IndexStore
 ) -> dict[int, Entry]:
     """Of the files whose numbers are in `targets`."""
     found = {number: cache.find(files[number], targets[number]) for number in targets}
     missing = [number for number, entry in found.items() if entry is None]
 
-    def make(number: int, progress: Progress, blocking: bool) -> Entry:
+    def make(number: int, progress: IndexingProgress, blocking: bool) -> Entry:
         entry = cache.make(files[number], targets[number], progress.advance, wait=blocking)
         if pyarrow := sys.modules.get("pyarrow"):  # its allocator keeps memory for each thread
             with contextlib.suppress(AttributeError):  # another thread is still importing it
@@ -81,10 +81,10 @@ def entries_of(
 
 
 def in_threads(
-    work: Callable[[int, Progress, bool], _Result], numbers: Sequence[int], *, far: bool
+    work: Callable[[int, IndexingProgress, bool], _Result], numbers: Sequence[int], *, far: bool
 ) -> Iterator[tuple[int, _Result]]:
     """What another process is busy with comes last, so that ranks share the work out."""
-    with Progress(len(numbers)) as progress:
+    with IndexingProgress(len(numbers)) as progress:
         pool = ThreadPoolExecutor(_MAX_THREADS if far else min(_MAX_THREADS, os.cpu_count() or 1))
         try:
             for blocking in (False, True):

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from .._types import Array, Integers
-from .cache import Cache
 from .decoding import Types
 from .entries import IN_SOURCE, Entry, checksum_of
 from .file import File
+from .index_store import IndexStore
 from .memory import address_of, map_file
 
 _MAX_MAPPED = 16384
@@ -36,7 +36,7 @@ class Maps:
         files: Sequence[File],
         entries: Mapping[int, Entry],
         targets: Mapping[int, Types],
-        cache: Cache,
+        cache: IndexStore,
     ) -> None:
         self._files, self._targets, self._cache = files, targets, cache
         self._entries = {number: entry[:3] for number, entry in entries.items()}

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from .._libc import MAP_FAILED, libc
 from .._types import Array, Integers
+from .._util.libc import MAP_FAILED, libc
 
 _LARGE_ROW = 8 << 10
 

@@ -6,7 +6,7 @@ import os
 import re
 from typing import Any
 
-from .._formats import format_of
+from .._formats.choice import format_of
 
 _EXTENSION = re.compile(r"(\.[A-Za-z0-9]+)+$")
 _HIDDEN = re.compile(r"[._]|~\$|cache-[0-9a-f]{16}.*\.arrow$")

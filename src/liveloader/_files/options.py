@@ -6,8 +6,9 @@ import codecs
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from .._formats import KNOWN, Parsing, format_of
-from .._messages import name_key
+from .._formats.choice import KNOWN, format_of
+from .._formats.source import Parsing
+from .._util.messages import name_key
 from .file import File
 
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import Any, TypeVar
 
-from .._formats import optional_import
-from .._messages import add_note
+from .._formats.source import optional_import
+from .._util.messages import add_note
 from .file import File
 from .names import in_any_case, is_meant
 

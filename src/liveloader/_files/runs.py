@@ -29,7 +29,7 @@ def load_kernel() -> None:
     _kernel = _kernel or load("rows", first_use).gather
 
 
-class _Run(NamedTuple):
+class _ByteRun(NamedTuple):
     """Fields that lie side by side in every piece, and are read together."""
 
     places: Array
@@ -42,7 +42,7 @@ class Runs:
     def __init__(self, places: Array, sizes: Sequence[int], counts: Integers, maps: Maps) -> None:
         """`places` has a slot, offset and stride by field and piece. `sizes` are by field."""
         self.ends, self._maps = np.cumsum(counts), maps
-        self._runs: list[_Run] = []
+        self._runs: list[_ByteRun] = []
         neighbours: dict[bytes, list[int]] = {}
         for number in np.flatnonzero(sizes).tolist():
             moved = places[number] - [0, places[number, 0, 1], 0]
@@ -54,7 +54,7 @@ class Runs:
                 start, size = int(offsets[0]), sizes[number]
                 if start != end or start + size - first > _MAX_RUN:
                     origins, first = offsets - (self.ends - counts) * strides, start
-                    self._runs.append(_Run(np.array([slots, origins, strides], np.int64), []))
+                    self._runs.append(_ByteRun(np.array([slots, origins, strides], np.int64), []))
                 self._runs[-1].fields.append((number, start - first, size))
                 end = start + size
 

@@ -7,7 +7,9 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from .._formats import Name, Parsing, Type, folded, joined, matching
+from .._formats.cells import Name
+from .._formats.column_types import Type, joined
+from .._formats.source import Parsing, folded, matching
 from .decoding import Types, show
 from .file import File
 
@@ -98,11 +100,11 @@ def _common_type(name: Name, parts: Sequence[tuple[str, Type]]) -> Type:
 
 def _warn_if_numeric(name: Name, common: Type, parts: Sequence[tuple[str, Type]]) -> None:
     quietly = f"text_columns=[{name[0]!r}] keeps it text without this warning." if name else ""
-    subject = show(name).replace("column", "Column", 1)
+    target = show(name).replace("column", "Column", 1)
     if common.doubt and common.lean > 0:
         path = next(path for path, kind in parts if kind.doubt)
         warnings.warn(
-            f"{subject} is text, though most of it looks like numbers, because {path} has "
+            f"{target} is text, though most of it looks like numbers, because {path} has "
             f"{common.doubt}. For CSV, pass missing=[...] if that marks a gap, or decimal= or "
             f"thousands= if it is a number. {quietly}",
             stacklevel=7,
@@ -111,7 +113,7 @@ def _warn_if_numeric(name: Name, common: Type, parts: Sequence[tuple[str, Type]]
         path = next(path for path, kind in parts if kind.huge)
         is_text = common.settled().kind == "text"
         warnings.warn(
-            f"{subject} is {'text' if is_text else 'Python lists'}, because {path} has integers "
+            f"{target} is {'text' if is_text else 'Python lists'}, because {path} has integers "
             f"that would lose digits as floats, and int64 cannot hold it all. {quietly * is_text}",
             stacklevel=7,
         )

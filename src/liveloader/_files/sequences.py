@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from .._catalog import joined
-from .._messages import add_note, name_callable
+from .._tree.field_values import joined
 from .._types import Array, Integers
-from .cache import Cache
-from .file import File, Watch
-from .indexing import Progress, in_threads
+from .._util.messages import add_note, name_callable
+from .file import File, FileChangeCheck
+from .index_store import IndexStore
+from .indexing import IndexingProgress, in_threads
 
 _SCANNED_ROWS = 256
 
@@ -22,16 +22,16 @@ class Sequences:
     """Each process keeps those that it used last. Handles are not safe to share across a fork."""
 
     def __init__(
-        self, files: Sequence[File], cache: Cache, reader: Callable[[str], Any], max_open: int
+        self, files: Sequence[File], cache: IndexStore, reader: Callable[[str], Any], max_open: int
     ) -> None:
         self._files, self._cache, self._reader, self._max_open = files, cache, reader, max_open
         self._process, self._opened = 0, dict[int, Any]()
         self._columns: dict[Any, Array | None] = {}
-        self.watch = Watch(files)
+        self.watch = FileChangeCheck(files)
         remote = [number for number, file in enumerate(files) if file.is_remote]
         list(in_threads(lambda n, _, wait: cache.copy(files[n], wait=wait), remote, far=True))
         self.lengths: list[int] = []
-        with Progress(len(files)) as progress:
+        with IndexingProgress(len(files)) as progress:
             for file in files:  # in turn, since the user's function need not be safe in threads
                 self.lengths.append(len(self._read(file)))
                 progress.done += 1

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from .._catalog import as_values, joined, key_of
-from .._formats import Parsing, matching
+from .._formats.source import Parsing, matching
+from .._tree.field_values import as_values, joined
+from .._tree.stored_fields import key_of
 from .._types import Array, Integers
-from .cache import Cache
 from .decoding import Types
 from .entries import Entry
 from .fields import Field, Layout
-from .file import File, Watch
+from .file import File, FileChangeCheck
+from .index_store import IndexStore
 from .indexing import entries_of
 from .maps import Maps
 from .runs import Runs, load_kernel
@@ -25,11 +26,11 @@ _BLOCK_BYTES = 32 << 20
 
 
 class Table:
-    def __init__(self, files: Sequence[File], cache: Cache, parsing: Parsing) -> None:
+    def __init__(self, files: Sequence[File], cache: IndexStore, parsing: Parsing) -> None:
         schema, entries, targets = _index(files, cache, parsing)
         self.fields = [Field.of(name, kind) for name, kind in schema.types.items()]
         self.layout = Layout(self.fields)
-        self.watch, self._maps = Watch(files), Maps(files, entries, targets, cache)
+        self.watch, self._maps = FileChangeCheck(files), Maps(files, entries, targets, cache)
         self.lengths = [0] * len(files)
         self.block_rows = [1] * len(files)
         for number, entry in entries.items():
@@ -101,7 +102,7 @@ class Table:
 
 
 def _index(
-    files: Sequence[File], cache: Cache, parsing: Parsing
+    files: Sequence[File], cache: IndexStore, parsing: Parsing
 ) -> tuple[Schema, dict[int, Entry], Mapping[int, Types]]:
     """Also the entries of the files with rows, and the types of those that had to be converted."""
     found = entries_of(files, dict.fromkeys(range(len(files))), cache)

@@ -17,7 +17,7 @@ from .._types import Array
 from .cells import Cells, Chunk, Name, offsets_of
 from .column_types import RAGGED, Type
 from .plain import plain_cells
-from .source import CHUNK_BYTES, Malformed, Source
+from .source import CHUNK_BYTES, Malformed, SourceFile
 
 _ZIP_HEADER = struct.Struct("<26xHH")
 _MAX_HEADER = 1 << 20
@@ -41,7 +41,7 @@ class Rows(NamedTuple):
         return cls(array.shape, array.dtype, lambda start, stop: array[start:stop], dtype_name)
 
 
-def chunks_of(arrays: Mapping[Name, Rows], source: Source) -> Iterator[Chunk]:
+def chunks_of(arrays: Mapping[Name, Rows], source: SourceFile) -> Iterator[Chunk]:
     """Arrays of no dimension hold no rows, and are left out unless they were asked for."""
     columns = {name: array for name, array in arrays.items() if array.shape}
     if not columns or (source.parsing.columns and len(columns) < len(arrays)):
@@ -84,7 +84,7 @@ def _cells(name: Name, values: Array, dtype_name: str | None) -> Iterator[tuple[
         raise Malformed(f"{which} holds {values.dtype}, for which torch has no type.")
 
 
-def read_npy(source: Source) -> Iterator[Chunk]:
+def read_npy(source: SourceFile) -> Iterator[Chunk]:
     with open(source.path, "rb") as file:
         rows = _npy_rows(file, source.memory, source)
     if rows.dtype.names:
@@ -94,7 +94,7 @@ def read_npy(source: Source) -> Iterator[Chunk]:
     return chunks_of({(): rows}, source)
 
 
-def read_npz(source: Source) -> Iterator[Chunk]:
+def read_npz(source: SourceFile) -> Iterator[Chunk]:
     with zipfile.ZipFile(source.path) as archive, contextlib.ExitStack() as streams:
         members = {
             info.filename.removesuffix(".npy"): info
@@ -112,7 +112,7 @@ def read_npz(source: Source) -> Iterator[Chunk]:
         yield from chunks_of(arrays, source)
 
 
-def _npy_rows(stream: IO[bytes], memory: Array | None, source: Source) -> Rows:
+def _npy_rows(stream: IO[bytes], memory: Array | None, source: SourceFile) -> Rows:
     """`memory` is that of the stream, unless it is compressed."""
     version = npy.read_magic(stream)[0]
     read_header = npy.read_array_header_1_0 if version == 1 else npy.read_array_header_2_0

@@ -10,12 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from .._messages import name_key
 from .._types import Array
+from .._util.messages import name_key
 from .cells import Cells, Chunk, Name, Packed, hollow_cells, no_cells, number_cells
 from .column_types import Type
 from .numerals import Notation, strings_of
-from .source import CHUNK_BYTES, MAX_NESTING, Source, too_deep
+from .source import CHUNK_BYTES, MAX_NESTING, SourceFile, too_deep
 
 _SMALL_BATCH = 1 << 20
 _PROBED_ROWS = 16
@@ -30,7 +30,7 @@ _PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _BYTES = {"binary", "large_binary", "binary_view", "fixed_size_binary"}
 
 
-def read_parquet(source: Source) -> Iterator[Chunk]:
+def read_parquet(source: SourceFile) -> Iterator[Chunk]:
     with pq.ParquetFile(source.path, buffer_size=_SMALL_BATCH, pre_buffer=False) as file:
         names, groups = _chosen(file.schema_arrow, source), file.metadata.num_row_groups
         declared = sum(file.metadata.row_group(group).total_byte_size for group in range(groups))
@@ -46,7 +46,7 @@ def read_parquet(source: Source) -> Iterator[Chunk]:
         yield from _chunks(file.iter_batches(rows, columns=names, use_threads=False), names)
 
 
-def _chosen(schema: Any, source: Source) -> list[str]:
+def _chosen(schema: Any, source: SourceFile) -> list[str]:
     """pandas stores an unnamed index only in some files, so it is left out unless asked for."""
     names = source.select(schema.names)
     return [n for n in names if source.parsing.columns or not n.startswith("__index_level_")]
@@ -56,7 +56,7 @@ def _least_row_size(schema: Any) -> int:
     return sum(kind.bit_width // 8 if pa.types.is_primitive(kind) else 1 for kind in schema.types)
 
 
-def read_arrow(source: Source) -> Iterator[Chunk]:
+def read_arrow(source: SourceFile) -> Iterator[Chunk]:
     memory = pa.BufferReader(pa.py_buffer(source.memory))
     if source.memory[:6].tobytes() == b"ARROW1":
         file = pa.ipc.open_file(memory)

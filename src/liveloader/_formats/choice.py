@@ -6,7 +6,7 @@ import importlib
 from collections.abc import Iterator
 
 from .cells import Chunk
-from .source import Source, optional_import
+from .source import SourceFile, optional_import
 
 _READERS = {
     # format: its module here, the function in it, and the library that it needs
@@ -51,7 +51,7 @@ def format_of(name: str) -> str | None:
     return KNOWN.get(extensions[-1]) if extensions else None
 
 
-def read_chunks(format_name: str, source: Source) -> Iterator[Chunk]:
+def read_chunks(format_name: str, source: SourceFile) -> Iterator[Chunk]:
     module, function, library = _READERS[format_name]
     optional_import(library, f"Reading {format_name} files")
     chunks: Iterator[Chunk] = getattr(importlib.import_module(f"{__package__}.{module}"), function)(

@@ -18,7 +18,7 @@ from .cells import Chunk
 from .header import HEAD_LINES, Header, find_header
 from .lines import MAX_LINE, blocks_of, lines_of
 from .numerals import Notation
-from .source import Malformed, Source, folded
+from .source import Malformed, SourceFile, folded
 
 _OTHER_MARK = {",": ".", ".": ","}
 
@@ -30,15 +30,15 @@ class _Block(NamedTuple):
     next_line: int
 
 
-def read_csv(source: Source) -> Iterator[Chunk]:
+def read_csv(source: SourceFile) -> Iterator[Chunk]:
     return _read(source, ",")
 
 
-def read_tsv(source: Source) -> Iterator[Chunk]:
+def read_tsv(source: SourceFile) -> Iterator[Chunk]:
     return _read(source, "\t")
 
 
-def _read(source: Source, usual_delimiter: str) -> Iterator[Chunk]:
+def _read(source: SourceFile, usual_delimiter: str) -> Iterator[Chunk]:
     csv.field_size_limit(max(MAX_LINE, csv.field_size_limit()))
     parsing, lines = source.parsing, lines_of(source)
     head = list(itertools.islice(lines, parsing.skip_lines or 0))

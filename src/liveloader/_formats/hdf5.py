@@ -11,10 +11,10 @@ import numpy as np
 from .._types import Array
 from .arrays import Rows, chunks_of
 from .cells import Chunk
-from .source import Malformed, Source
+from .source import Malformed, SourceFile
 
 
-def read_hdf5(source: Source) -> Iterator[Chunk]:
+def read_hdf5(source: SourceFile) -> Iterator[Chunk]:
     with h5py.File(source.path, "r") as file:
         links: list[str] = []
         file.visit_links(links.append)
@@ -32,7 +32,7 @@ def _target(file: Any, name: str) -> Any:
     return target if target is not None and target.file == file else None
 
 
-def _rows(name: str, dataset: Any, source: Source) -> Rows:
+def _rows(name: str, dataset: Any, source: SourceFile) -> Rows:
     if dataset is None or dataset.is_virtual or dataset.external:
         raise Malformed(
             f"its array {name!r} keeps its values in other files. Give those files instead, or "

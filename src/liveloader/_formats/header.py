@@ -10,7 +10,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from .._messages import name_key
+from .._util.messages import name_key
 from .numerals import LIKE_A_NUMBER, MISSING
 from .source import Malformed, Parsing
 

@@ -6,7 +6,7 @@ import codecs
 import functools
 from collections.abc import Generator, Iterable, Iterator
 
-from .source import CHUNK_BYTES, Malformed, Source
+from .source import CHUNK_BYTES, Malformed, SourceFile
 
 MAX_LINE = 64 << 20
 _BLOCK = CHUNK_BYTES // 2
@@ -25,7 +25,7 @@ _OTHER_FORMATS = {
 }
 
 
-def lines_of(source: Source) -> Generator[str]:
+def lines_of(source: SourceFile) -> Generator[str]:
     """Each ends with a line feed, whatever the file has, but the last perhaps with nothing."""
     encoding = _encoding(source)
     with open(source.path, encoding=encoding, errors="surrogateescape") as file:
@@ -49,7 +49,7 @@ def blocks_of(lines: Iterable[str]) -> Iterator[list[str]]:
         yield block
 
 
-def _encoding(source: Source) -> str:
+def _encoding(source: SourceFile) -> str:
     head, given = source.memory[:1024].tobytes(), source.parsing.encoding
     for mark, encoding in _MARKS.items():
         if head.startswith(mark):
@@ -68,7 +68,7 @@ def _encoding(source: Source) -> str:
     return "utf-8"
 
 
-def _is_surely_utf8(source: Source) -> bool:
+def _is_surely_utf8(source: SourceFile) -> bool:
     """So that one `encoding=` serves a folder in which only some files need it."""
     decode, is_ascii = codecs.getincrementaldecoder("utf-8")().decode, True
     try:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .._messages import name_key
+from .._util.messages import name_key
 from .cells import Cells, Packed, number_cells
 from .column_types import EXACT_AS_FLOAT, Type
 from .source import Malformed

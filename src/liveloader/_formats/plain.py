@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .._messages import name_key
 from .._types import Array
+from .._util.messages import name_key
 from .cells import Cells, hollow_cells, no_cells, number_cells
 from .column_types import EXACT_AS_FLOAT, Type
 

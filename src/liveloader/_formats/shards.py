@@ -10,12 +10,12 @@ import numpy as np
 from .cells import Cells, Chunk, Packed
 from .column_types import Type
 from .plain import plain_cells
-from .source import Malformed, Source
+from .source import Malformed, SourceFile
 
 _KEY = "__key__"
 
 
-def read_tar(source: Source) -> Iterator[Chunk]:
+def read_tar(source: SourceFile) -> Iterator[Chunk]:
     rows: dict[str, int] = {}
     members: dict[str, dict[int, tuple[int, int]]] = {}
     for member in _members(source):
@@ -47,7 +47,7 @@ def read_tar(source: Source) -> Iterator[Chunk]:
     yield chunk
 
 
-def _members(source: Source) -> Iterator[tarfile.TarInfo]:
+def _members(source: SourceFile) -> Iterator[tarfile.TarInfo]:
     with tarfile.open(source.path, "r:") as archive:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]

@@ -7,8 +7,8 @@ import importlib
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
-from .._messages import name_key
 from .._types import Array
+from .._util.messages import name_key
 
 CHUNK_BYTES = 8 << 20
 """About how much is decoded at a time."""
@@ -46,7 +46,7 @@ class Parsing:
     keep_blank_lines: bool = False
 
 
-class Source(NamedTuple):
+class SourceFile(NamedTuple):
     """A local file that is not empty."""
 
     path: str

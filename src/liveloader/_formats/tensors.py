@@ -12,19 +12,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import IN_NUMPY, as_array
 from .._types import Array
+from .._util.arrays import IN_NUMPY, as_array
 from .arrays import Rows, chunks_of
 from .cells import Chunk, Name
 from .column_types import BFLOAT16
-from .source import MAX_NESTING, Malformed, Source, too_deep
+from .source import MAX_NESTING, Malformed, SourceFile, too_deep
 
 _WITH_ROWS = (Tensor, list, tuple, Mapping)
 _SAFE_TORCH = "2.10"
 """`torch.__version__` compares as a version, and not as text."""
 
 
-def read_pt(source: Source) -> Iterator[Chunk]:
+def read_pt(source: SourceFile) -> Iterator[Chunk]:
     if torch.__version__ < _SAFE_TORCH:
         warnings.warn(
             f"torch {torch.__version__} cannot load a .pt file safely: a crafted one can run code "
@@ -50,7 +50,9 @@ def read_pt(source: Source) -> Iterator[Chunk]:
     return chunks_of(arrays, source)
 
 
-def _arrays_in(name: Name, value: Any, placed: Any, source: Source) -> Iterator[tuple[Name, Rows]]:
+def _arrays_in(
+    name: Name, value: Any, placed: Any, source: SourceFile
+) -> Iterator[tuple[Name, Rows]]:
     if len(name) > MAX_NESTING:
         raise too_deep()
     if isinstance(value, Mapping):
@@ -62,7 +64,7 @@ def _arrays_in(name: Name, value: Any, placed: Any, source: Source) -> Iterator[
         yield name, _list_rows(list(value))
 
 
-def _is_stored_zip(source: Source) -> bool:
+def _is_stored_zip(source: SourceFile) -> bool:
     if source.memory[:2].tobytes() != b"PK":
         return False
     with zipfile.ZipFile(source.path) as archive:
@@ -70,7 +72,7 @@ def _is_stored_zip(source: Source) -> bool:
         return all(info.compress_type == zipfile.ZIP_STORED for info in archive.infolist())
 
 
-def _load(source: Source, device: str, *, mmap: bool) -> Any:
+def _load(source: SourceFile, device: str, *, mmap: bool) -> Any:
     try:
         return torch.load(source.path, map_location=device, weights_only=True, mmap=mmap)
     except pickle.UnpicklingError as error:
@@ -91,7 +93,7 @@ def _array(tensor: Tensor) -> tuple[Array, str | None]:
     return array, BFLOAT16 if tensor.dtype == torch.bfloat16 else None
 
 
-def _tensor_rows(tensor: Tensor, placed: Tensor, source: Source) -> Rows:
+def _tensor_rows(tensor: Tensor, placed: Tensor, source: SourceFile) -> Rows:
     array, dtype_name = _array(tensor)
     offset = getattr(placed.untyped_storage(), "_checkpoint_offset", None)
     if offset is not None and array.size and array.ndim and not tensor.is_complex():

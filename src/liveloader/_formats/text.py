@@ -9,10 +9,10 @@ from typing import Any
 from .cells import Chunk
 from .lines import blocks_of, lines_of
 from .plain import plain_cells
-from .source import MAX_NESTING, Malformed, Source, folded, too_deep
+from .source import MAX_NESTING, Malformed, SourceFile, folded, too_deep
 
 
-def _numbered_blocks(source: Source, *, keep_blank: bool) -> Iterator[list[tuple[int, str]]]:
+def _numbered_blocks(source: SourceFile, *, keep_blank: bool) -> Iterator[list[tuple[int, str]]]:
     first, skipped = 1, source.parsing.skip_lines or 0
     for block in blocks_of(lines_of(source)):
         numbered = enumerate(block, first)
@@ -22,12 +22,12 @@ def _numbered_blocks(source: Source, *, keep_blank: bool) -> Iterator[list[tuple
         first += len(block)
 
 
-def read_txt(source: Source) -> Iterator[Chunk]:
+def read_txt(source: SourceFile) -> Iterator[Chunk]:
     for block in _numbered_blocks(source, keep_blank=source.parsing.keep_blank_lines):
         yield {(): plain_cells([line.removesuffix("\n") for _, line in block])}
 
 
-def read_jsonl(source: Source) -> Iterator[Chunk]:
+def read_jsonl(source: SourceFile) -> Iterator[Chunk]:
     columns = _Columns()
     for block in _numbered_blocks(source, keep_blank=False):
         rows = [columns.respelled(_parse(line, number)) for number, line in block]

@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from .._loader import DataLoader, watchers
+from .._loader import watchers
+from .._loader.loader import DataLoader
 
 _PACKAGES = "lightning.pytorch", "pytorch_lightning"
 _FABRICS = "lightning.fabric", "lightning_fabric"

@@ -15,8 +15,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .._compat import is_older, obstacle, warn_of
-from .._loader import DataLoader
+from .._compat.versions import is_older, obstacle, warn_of
+from .._loader.loader import DataLoader
 
 _TRAINER_NAMES = (
     "_active_loop",
@@ -170,14 +170,14 @@ class _Hooks:
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if (unused := _unused_batches(trainer.fit_loop)) and (states := _states_in(checkpoint)):
             for loader, place in _ours_among_stateful(trainer.fit_loop):
-                for iterator in loader._runtime.running()[-1:]:
+                for iterator in loader._session.running()[-1:]:
                     states[place] = loader._state_at(iterator.place_before(unused))
 
     @_if_active
     def on_train_end(self, trainer: Any, module: Any) -> None:
         """A checkpoint may yet be saved, when the batch that was read ahead is gone."""
         for loader in _ours(trainer.fit_loop) if _unused_batches(trainer.fit_loop) else ():
-            for iterator in loader._runtime.running()[-1:]:
+            for iterator in loader._session.running()[-1:]:
                 iterator._shutdown_workers()
                 progress, cursor = iterator.place_before(1)
                 progress.cursor = cursor
@@ -205,7 +205,7 @@ class _Hooks:
             except ValueError:
                 if states[place].get("edits"):  # without any, it is fine to go on with other data
                     raise
-            loader._runtime.timeline.give_up_restored()  # a limit may have cut its epoch short
+            loader._session.epochs.give_up_restored()  # a limit may have cut its epoch short
         # At an epoch's end, Lightning takes a stray step unless it finds the iterator closed.
         if not getattr(loop, "restarted_on_epoch_end", False):
             self._begin_again(trainer)
@@ -219,11 +219,11 @@ class _Hooks:
         is_resuming = loop.restarting or getattr(loop, "is_resuming", False)
         will_iter = trainer.current_epoch > 0 and not is_resuming
         for loader in _ours(loop):
-            timeline = loader._runtime.timeline
-            if (unused := timeline.unused_epoch()) is not None:
+            epochs = loader._session.epochs
+            if (unused := epochs.unused_epoch()) is not None:
                 is_behind |= unused < trainer.current_epoch
                 if will_iter or unused < trainer.current_epoch:
-                    timeline.next_epoch = max(unused, trainer.current_epoch)
+                    epochs.next_epoch = max(unused, trainer.current_epoch)
         if is_behind and not will_iter:
             self._begin_again(trainer)
 
@@ -275,7 +275,7 @@ class _Hooks:
                 loop.val_loop.run()
                 trainer.training = True
         for loader in _ours(fit_loop):
-            for iterator in loader._runtime.running():
+            for iterator in loader._session.running():
                 if iterator.epoch.progress.is_over(iterator.epoch.progress.cursor):
                     next(iterator, None)  # Lightning never asks for the StopIteration
 
@@ -322,8 +322,8 @@ def _prepare(stock: Callable[[], Any], loader: DataLoader[Any], is_predicting: b
     rebuilt = stock()
     if rebuilt is not loader:
         rebuilt._set_options(**options._asdict())
-        rebuilt._start_afresh(loader._runtime.timeline.next_epoch)
-        loader._runtime.is_superseded |= not is_predicting
+        rebuilt._start_afresh(loader._session.epochs.next_epoch)
+        loader._session.is_superseded |= not is_predicting
     return rebuilt
 
 
@@ -352,14 +352,14 @@ def _states_in(checkpoint: dict[str, Any]) -> Any:
 
 def _circumstances(loader: DataLoader[Any]) -> object:
     """Equal to an earlier result if the epoch's length is too."""
-    runtime, options = loader._runtime, loader._options
+    session, options = loader._session, loader._options
     if options.edits.excludes_any() or options.on_error == "skip":
         return object()  # such a length may fall at any step
     return (
-        runtime.timeline.latest,
+        session.epochs.latest,
         loader.batch_size,
         options.edits.revision,
-        runtime.weights.revision,
+        session.weights.revision,
     )
 
 
@@ -385,7 +385,7 @@ def _length(trainer: Any, loader: Any) -> float:
             "Exclusions would give the ranks unequal numbers of steps, and training would hang. "
             "Make the loader with distributed=True."
         )
-    for iterator in loader._runtime.running()[-1:]:
+    for iterator in loader._session.running()[-1:]:
         progress, dataset = iterator.epoch.progress, loader.dataset
         if progress.plan is None:  # a stream's `len` takes no account of what was delivered
             left = len(dataset) - progress.cursor.position  # type: ignore[arg-type]

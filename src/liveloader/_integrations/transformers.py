@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._cloning import upgrade
-from .._compat import can_use, is_older
-from .._loader import DataLoader
+from .._cloning.upgrading import upgrade
+from .._compat.versions import can_use, is_older
+from .._loader.loader import DataLoader
 
 if TYPE_CHECKING:
     Trainer = Any
@@ -90,8 +90,8 @@ class TransformersMixin(Trainer):  # type: ignore[misc]
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         """The Trainer counts the steps of an epoch once, before it trains."""
         planned, now = self._planned_batches, _length(self._running_loader)
-        timeline, (resumed, lacking) = self._running_loader._runtime.timeline, self._resumed
-        if resumed is not None and resumed is timeline.current:
+        epochs, (resumed, lacking) = self._running_loader._session.epochs, self._resumed
+        if resumed is not None and resumed is epochs.current:
             now = resumed.plan.batches(resumed.cursor) + lacking
         if planned is not None and now is not None and now > planned:
             raise RuntimeError(
@@ -133,14 +133,14 @@ class TransformersMixin(Trainer):  # type: ignore[misc]
             return counted
         state = torch.load(self._state_path(checkpoint), weights_only=True)
         self._running_loader.load_state_dict(state)
-        timeline = self._running_loader._runtime.timeline
+        epochs = self._running_loader._session.epochs
         if self.args.ignore_data_skip:
-            timeline.restored = None
-        if timeline.restored is None or self._planned_batches is None:
-            return timeline.next_epoch, 0
-        self._resumed = timeline.restored, self._planned_batches - len(self._running_loader)
-        done = max(0, timeline.restored.cursor.batches + self._resumed[1])
-        return timeline.next_epoch, done - done % self.args.gradient_accumulation_steps
+            epochs.restored = None
+        if epochs.restored is None or self._planned_batches is None:
+            return epochs.next_epoch, 0
+        self._resumed = epochs.restored, self._planned_batches - len(self._running_loader)
+        done = max(0, epochs.restored.cursor.batches + self._resumed[1])
+        return epochs.next_epoch, done - done % self.args.gradient_accumulation_steps
 
     @_if_live
     def _run_epoch(self, *args: Any, **kwargs: Any) -> Any:
@@ -162,7 +162,7 @@ class TransformersMixin(Trainer):  # type: ignore[misc]
 
     @_if_live
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if dataloader._runtime.timeline.is_restored:
+        if dataloader._session.epochs.is_restored:
             return dataloader
         if not _is_stream(dataloader):
             warnings.warn(

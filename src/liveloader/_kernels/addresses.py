@@ -43,9 +43,9 @@ def _store(code: Emitter, value: Any, address: Any) -> None:
     code.builder.store(value, code.builder.inttoptr(address, value.type.as_pointer()), align=1)
 
 
-def _splat(code: Emitter, value: Any, lanes: int) -> Any:
+def _splat(code: Emitter, value: Any, streams: int) -> Any:
     one = code.builder.insert_element(ir.Constant(ir.VectorType(_I32, 1), None), value, _I32(0))
-    return code.pick(one, [0] * lanes)
+    return code.pick(one, [0] * streams)
 
 
 @contextlib.contextmanager
@@ -92,8 +92,8 @@ def _row(code: Emitter, first: Any, step: Any, number: int) -> Any:
     return code.builder.add(first, code.builder.mul(first.type(number), step))
 
 
-def _shuffle(code: Emitter, first: Any, second: Any, lanes: Sequence[int]) -> Any:
-    mask = ir.Constant(ir.VectorType(_I32, len(lanes)), list(lanes))
+def _shuffle(code: Emitter, first: Any, second: Any, streams: Sequence[int]) -> Any:
+    mask = ir.Constant(ir.VectorType(_I32, len(streams)), list(streams))
     return code.builder.shuffle_vector(first, second, mask)
 
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from . import simd
 from .hashing import GOLDEN, stream, uniform
 from .jit import helper, kernel
-from .simd import LANES
+from .simd import STREAMS
 
 Array = NDArray[Any]
 Integers = NDArray[np.int64]
@@ -72,11 +72,11 @@ def _arrange(
             step = -1 if run_stop < width and xs[_u(run_stop)] < xs[_u(x)] else 1
             while run_stop < width and xs[_u(run_stop)] == xs[_u(run_stop - 1)] + step >= 0:
                 run_stop += 1
-        wide = (run_stop - run_start >= LANES) & (interleaved | (x_stride == 1))
-        if wide & (x + LANES > run_stop):
-            x = run_stop - LANES  # the last strip overlaps the one before it
-        at, to = origin + xs[_u(x + LANES - 1 if wide & (step < 0) else x)] * x_stride, x
-        x += LANES if wide else 1
+        wide = (run_stop - run_start >= STREAMS) & (interleaved | (x_stride == 1))
+        if wide & (x + STREAMS > run_stop):
+            x = run_stop - STREAMS  # the last strip overlaps the one before it
+        at, to = origin + xs[_u(x + STREAMS - 1 if wide & (step < 0) else x)] * x_stride, x
+        x += STREAMS if wide else 1
 
         if wide & interleaved:
             if step < 0:
@@ -102,18 +102,18 @@ def _normalise(
     plane = image.size // (formula.size // 3)
     at = 0
     while at < image.size:
-        terms, blocks = at // plane * 3, (plane - at % plane) // LANES
-        if (blocks == 0) | (streaming & ((to + at) % LANES != 0)):
+        terms, blocks = at // plane * 3, (plane - at % plane) // STREAMS
+        if (blocks == 0) | (streaming & ((to + at) % STREAMS != 0)):
             simd.normalise_singles(image, at, 1, formula, terms, out, to, source, upcoming)
             at += 1
         elif streaming:
             simd.normalise_blocks_streaming(
                 image, at, blocks, formula, terms, out, to, source, upcoming
             )
-            at += blocks * LANES
+            at += blocks * STREAMS
         else:
             simd.normalise_blocks(image, at, blocks, formula, terms, out, to, source, upcoming)
-            at += blocks * LANES
+            at += blocks * STREAMS
 
 
 @kernel

@@ -10,15 +10,7 @@ import math
 import numpy as np
 
 from .._types import Array
-from .addresses import (
-    NARROW,
-    WIDE,
-    doubles_at,
-    ints_at,
-    rows_to_strip,
-    strip_to_rows,
-    weigh_rows,
-)
+from .addresses import NARROW, WIDE, doubles_at, ints_at, rows_to_strip, strip_to_rows, weigh_rows
 from .codes import ADDRESS, BICUBIC, BILINEAR, CHANNELS, HEIGHT, NEAREST, PILLOW, WIDTH, Y_STEP
 from .jit import helper, kernel
 from .simd import copy_bytes, prefetch_address

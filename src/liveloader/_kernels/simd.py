@@ -15,7 +15,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-LANES = 16
+STREAMS = 16
 """Values moved by one operation. As float32 they fill one cache line."""
 
 _I32 = ir.IntType(32)
@@ -50,8 +50,8 @@ class Emitter:
         if streaming:
             store.set_metadata("nontemporal", self.builder.module.add_metadata([_I32(1)]))
 
-    def pick(self, vector: Any, lanes: Sequence[int]) -> Any:
-        mask = ir.Constant(ir.VectorType(_I32, len(lanes)), list(lanes))
+    def pick(self, vector: Any, streams: Sequence[int]) -> Any:
+        mask = ir.Constant(ir.VectorType(_I32, len(streams)), list(streams))
         return self.builder.shuffle_vector(vector, vector, mask)
 
     def prefetch(self, array: Any, at: Any) -> None:
@@ -109,14 +109,14 @@ def _copy_strip(pixels: range, channels: int) -> Operation:
                 block = code.load(source, add(at, mul(row, y_stride)), len(pixels) * channels)
                 place = add(to, mul(y, width))
                 for channel in range(channels):
-                    lanes = [pixel * channels + channel for pixel in pixels]
-                    code.store(code.pick(block, lanes), out, place)
+                    streams = [pixel * channels + channel for pixel in pixels]
+                    code.store(code.pick(block, streams), out, place)
                     place = add(place, plane)
 
     return operation(emit)
 
 
-def _normalise(lanes: int, *, streaming: bool) -> Operation:
+def _normalise(streams: int, *, streaming: bool) -> Operation:
     """`(image, at, blocks, formula, terms, out, to, source, upcoming)`: convert blocks of bytes.
 
     `formula[terms:]` begins `high, low, shift`, and `x` becomes `x * (high + low) + shift`. A
@@ -126,14 +126,14 @@ def _normalise(lanes: int, *, streaming: bool) -> Operation:
 
     def emit(code: Emitter, image: Any, at: Any, blocks: Any, formula: Any, *rest: Any) -> None:
         first_term, out, to, source, upcoming = rest
-        builder, floats = code.builder, ir.VectorType(ir.FloatType(), lanes)
+        builder, floats = code.builder, ir.VectorType(ir.FloatType(), streams)
         terms = code.load(formula, first_term, 3)
-        high, low, shift = (code.pick(terms, [term] * lanes) for term in range(3))
-        multiply_add = functools.partial(code.call, f"llvm.fmuladd.v{lanes}f32", floats)
+        high, low, shift = (code.pick(terms, [term] * streams) for term in range(3))
+        multiply_add = functools.partial(code.call, f"llvm.fmuladd.v{streams}f32", floats)
         with code.loop(blocks) as block:
-            here = builder.add(at, builder.mul(block, block.type(lanes)))
+            here = builder.add(at, builder.mul(block, block.type(streams)))
             code.prefetch(source, builder.add(upcoming, here))
-            x = builder.uitofp(code.load(image, here, lanes), floats)
+            x = builder.uitofp(code.load(image, here, streams), floats)
             result = multiply_add(x, high, multiply_add(x, low, shift))
             code.store(result, out, builder.add(to, here), streaming=streaming)
 
@@ -159,11 +159,11 @@ def copy_bytes(code: Emitter, to: Any, source: Any, size: Any) -> None:
 
 
 copy_column = _copy_strip(range(1), channels=1)
-copy_forwards = _copy_strip(range(LANES), channels=1)
-copy_backwards = _copy_strip(range(LANES)[::-1], channels=1)
-split_rgb_forwards = _copy_strip(range(LANES), channels=3)
-split_rgb_backwards = _copy_strip(range(LANES)[::-1], channels=3)
+copy_forwards = _copy_strip(range(STREAMS), channels=1)
+copy_backwards = _copy_strip(range(STREAMS)[::-1], channels=1)
+split_rgb_forwards = _copy_strip(range(STREAMS), channels=3)
+split_rgb_backwards = _copy_strip(range(STREAMS)[::-1], channels=3)
 normalise_singles = _normalise(1, streaming=False)
-normalise_blocks = _normalise(LANES, streaming=False)
-normalise_blocks_streaming = _normalise(LANES, streaming=True)
+normalise_blocks = _normalise(STREAMS, streaming=False)
+normalise_blocks_streaming = _normalise(STREAMS, streaming=True)
 """Writes past the cache, which spares reading the old lines. Each block must fill one line."""

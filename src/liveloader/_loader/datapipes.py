@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import IterDataPipe, MapDataPipe, get_worker_info, graph_settings
 
-from .._plan import draw_seed
-from .groups import all_gather, whole_world
+from .._plan.orders.permutations import draw_seed
+from .process_groups import all_gather, whole_world
 
 Init = Callable[[int], None]
 

@@ -7,17 +7,23 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import BatchSampler, IterableDataset
 
-from .._adapters import with_set_epoch
-from .._engine import Engine, IndexedEngine, Progress, StreamedEngine
-from .._maker import StreamMaker
-from .._plan import Arranged, Order, Plan, arranger_of, draw_seed, order_of, rank_of
-from .._randomness import mix
-from .._types import Settings
-from .._workers import Processes
+from .._engine.base import Engine, Progress
+from .._engine.indexed import IndexedEngine
+from .._engine.streamed import StreamedEngine
+from .._fetch.stream import StreamFetcher
+from .._plan.choice import order_of
+from .._plan.orders.identity import IdentityOrder, arranger_of
+from .._plan.orders.permutations import Order, draw_seed
+from .._plan.plan import Plan
+from .._plan.sampler_state import rank_of
+from .._tree.search import with_set_epoch
+from .._types import LiveSettings
+from .._util.rng import mix
+from .._workers.processes import ProcessPool
 from . import datapipes
-from .crew import Crew, seeded_rank, start_crew
 from .iterator import Epoch
 from .ranks import communicates, rank_in, shares_batches
+from .worker_setup import WorkerSetup, seeded_rank, start_workers
 
 if TYPE_CHECKING:
     from .loader import DataLoader
@@ -26,20 +32,20 @@ _ORDER, _SAMPLES, _PIPE = range(3)
 """What a seed is derived for. These are part of the stored format."""
 
 
-def groups_of(loader: DataLoader[Any]) -> Any:
+def batch_sampler_of(loader: DataLoader[Any]) -> Any:
     """The batch sampler, read as torch reads it, since subclasses swap or override it."""
     return loader._index_sampler if loader._auto_collation else None
 
 
-def stock_batcher(loader: DataLoader[Any]) -> BatchSampler | None:
+def plain_batch_sampler(loader: DataLoader[Any]) -> BatchSampler | None:
     """The batch sampler, if it is one whose work the plan can do."""
-    groups = groups_of(loader)
+    groups = batch_sampler_of(loader)
     return groups if type(groups) is BatchSampler else None
 
 
 def sampler_of(loader: DataLoader[Any]) -> Any:
     """What gives the keys, or groups of them."""
-    stock = stock_batcher(loader)
+    stock = plain_batch_sampler(loader)
     return loader._index_sampler if stock is None else stock.sampler
 
 
@@ -51,72 +57,72 @@ def new_progress(
     length: int | None = None,
 ) -> Progress:
     """An epoch that has not begun. This draws nothing."""
-    plan, settings = None, loader._runtime.settings
-    with loader._runtime.lock:  # or this could undo another thread's resize
-        stock = stock_batcher(loader)
+    plan, settings = None, loader._session.settings
+    with loader._session.lock:  # or this could undo another thread's resize
+        stock = plain_batch_sampler(loader)
         grouped = stock is None and loader._auto_collation
         if not grouped:
             settings.batch_sampler = stock
         elif isinstance(loader.dataset, IterableDataset) and loader.batch_size is not None:
             settings.batch_sampler = BatchSampler([], loader.batch_size, loader.drop_last)
     if not isinstance(loader.dataset, IterableDataset):
-        sampler, runtime, rank = sampler_of(loader), loader._runtime, rank_in(loader)
+        sampler, session, rank = sampler_of(loader), loader._session, rank_in(loader)
         common_seed = shared_seed if seed is None else seed
         order_seed = None if common_seed is None else mix(common_seed, epoch, _ORDER)
         order: Order
         if stock is not None and (arranger := arranger_of(sampler)):
-            order = Arranged(
-                runtime.grouping(loader), arranger, order_seed, settings, rank.world_size
+            order = IdentityOrder(
+                session.grouping(loader), arranger, order_seed, settings, rank.world_size
             )
         else:
-            order = order_of(sampler, order_seed, length, runtime.weights, grouped=grouped)
+            order = order_of(sampler, order_seed, length, session.weights, grouped=grouped)
         plan = Plan(order, settings, loader.dataset, rank)
     progress = Progress(epoch, seed, settings, plan, loader.num_workers, shared_seed=shared_seed)
-    progress.told_epoch = settings.told[1] if settings.told[0] else None
+    progress.told_epoch = settings.epoch_stamp[1] if settings.epoch_stamp[0] else None
     progress.dataset_epochs = dataset_epochs(loader)
     return progress
 
 
-def begin_epoch(loader: DataLoader[Any], progress: Progress, kept: Crew | None) -> Epoch:
+def begin_epoch(loader: DataLoader[Any], progress: Progress, kept: WorkerSetup | None) -> Epoch:
     """Start workers, unless persistent ones were `kept`, and give them their first jobs."""
     if loader.timeout and not loader.num_workers:
         raise AssertionError(
             f"timeout={loader.timeout} needs workers to wait for: "
             "pass num_workers > 0, or timeout == 0"
         )
-    runtime, is_dealt = loader._runtime, bool(loader._options.distributed)
-    team, settings, plan = runtime.team, runtime.settings, progress.plan
-    forecast = runtime.timeline.forecast
+    session, is_sharded = loader._session, bool(loader._options.distributed)
+    rank_sync, settings, plan = session.rank_sync, session.settings, progress.plan
+    forecast = session.epochs.forecast
     if forecast is not None and forecast.holds_for(progress):
         forecast.draw(functools.partial(count_batches, loader, progress))
     else:
         _seed(loader, progress)
     assert progress.base_seed is not None
     if communicates(loader):
-        team.compare_orders(loader, progress)
+        rank_sync.compare_orders(loader, progress)
     # Or the workers of all ranks would draw the same numbers.
-    seed = mix(progress.base_seed, plan.rank.number) if plan and is_dealt else progress.base_seed
+    seed = mix(progress.base_seed, plan.rank.number) if plan and is_sharded else progress.base_seed
     crew = _crew_for(loader, progress, seed, kept)
 
     engine: Engine
     if plan is None:
         options = {"in_order": loader.in_order, "pad_last": loader._options.pad_last}
         engine = StreamedEngine(progress, crew.workers, **options)
-        if isinstance(crew.inline_maker, StreamMaker):
-            crew.inline_maker.begin(engine.first_task())
+        if isinstance(crew.inline_fetcher, StreamFetcher):
+            crew.inline_fetcher.begin(engine.first_task())
     else:
-        engine = IndexedEngine(progress, crew.workers, in_order=loader.in_order or is_dealt)
+        engine = IndexedEngine(progress, crew.workers, in_order=loader.in_order or is_sharded)
     engine.prefetch()
     return Epoch(
         progress,
         engine,
         crew,
-        runtime.journal,
+        session.stats,
         loader._options.with_info,
         loader._options.max_errors,
         functools.partial(_stream_length, loader.dataset, settings),
         loader._IterableDataset_len_called,
-        functools.partial(team.warn_if_waiting, "by the end of the epoch"),
+        functools.partial(rank_sync.warn_if_waiting, "by the end of the epoch"),
     )
 
 
@@ -129,9 +135,9 @@ def count_batches(loader: DataLoader[Any], progress: Progress) -> int:
 
 def _seed(loader: DataLoader[Any], progress: Progress) -> None:
     """Give an epoch its seeds and its plan the options. This may raise, so it precedes any fork."""
-    plan, is_dealt = progress.plan, bool(loader._options.distributed)
+    plan, is_sharded = progress.plan, bool(loader._options.distributed)
     if progress.seed is not None:
-        rank = 0 if plan is None or is_dealt else rank_of(sampler_of(loader))
+        rank = 0 if plan is None or is_sharded else rank_of(sampler_of(loader))
         progress.base_seed = mix(progress.seed, progress.epoch, _SAMPLES, rank)
         if datapipes.is_shuffled_by_seed(loader.dataset):
             progress.pipe_seed = mix(progress.seed, progress.epoch, _PIPE)
@@ -144,7 +150,7 @@ def _seed(loader: DataLoader[Any], progress: Progress) -> None:
         # Ranks that must get one batch cannot draw from their own global generators.
         plan.seed = progress.base_seed
         plan.seeded = progress.seed is not None or shares_batches(loader)
-        if not (plan.seeded or is_dealt) and (rank := seeded_rank(loader.worker_init_fn) or 0):
+        if not (plan.seeded or is_sharded) and (rank := seeded_rank(loader.worker_init_fn) or 0):
             plan.seed = mix(plan.seed, rank)  # the ranks differ in fused steps, as in its workers
         plan.pad_last, plan.on_error = loader._options.pad_last, loader._options.on_error
         plan.max_errors = loader._options.max_errors
@@ -159,11 +165,11 @@ def dataset_epochs(loader: DataLoader[Any]) -> tuple[int | None, ...]:
 
 def _draw_as_torch(loader: DataLoader[Any], progress: Progress) -> None:
     # A stock BatchSampler is lazy. Anything else torch opens here, and again as workers start.
-    eager = progress.plan if stock_batcher(loader) is None else None
+    eager = progress.plan if plain_batch_sampler(loader) is None else None
     progress.pipe_seed = datapipes.shared_seed(loader.dataset, loader.generator)
     if eager is not None:
         eager.order.open()
-    if (kept_seed := loader._runtime.kept_seed(loader)) is not None:
+    if (kept_seed := loader._session.kept_seed(loader)) is not None:
         progress.base_seed = mix(kept_seed, 1)
         return
     progress.base_seed = draw_seed(loader.generator)
@@ -173,8 +179,10 @@ def _draw_as_torch(loader: DataLoader[Any], progress: Progress) -> None:
         datapipes.shared_seed(loader.dataset, loader.generator)  # a second, which torch never uses
 
 
-def _crew_for(loader: DataLoader[Any], progress: Progress, seed: int, kept: Crew | None) -> Crew:
-    if kept is not None and isinstance(kept.workers, Processes):
+def _crew_for(
+    loader: DataLoader[Any], progress: Progress, seed: int, kept: WorkerSetup | None
+) -> WorkerSetup:
+    if kept is not None and isinstance(kept.workers, ProcessPool):
         return kept._replace(base_seed=seed)
     if kept is not None:
         kept.workers.close()  # threads cost nothing to start, and new ones see today's dataset
@@ -183,8 +191,8 @@ def _crew_for(loader: DataLoader[Any], progress: Progress, seed: int, kept: Crew
     # A stream is replayed from its start. Other resumed workers must not repeat their draws.
     if progress.plan is not None and progress.cursor.position:
         seed = mix(seed, progress.cursor.position)
-    return start_crew(loader, seed)
+    return start_workers(loader, seed)
 
 
-def _stream_length(dataset: Any, settings: Settings) -> int:
+def _stream_length(dataset: Any, settings: LiveSettings) -> int:
     return settings.batches_of(len(dataset))

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import torch
 
-from .._engine import Progress
-from .._randomness import on_main_thread
+from .._engine.base import Progress
+from .._util.rng import on_main_thread
 
 
-class Forecast(NamedTuple):
+class LengthForecast(NamedTuple):
     """The state of torch's global generator from which `len(loader)` drew the next epoch's order.
 
     That epoch draws from the same state, so that the length is true, unless torch is seeded anew.
@@ -21,7 +21,7 @@ class Forecast(NamedTuple):
     state: torch.Tensor
 
     @classmethod
-    def now(cls) -> Forecast:
+    def now(cls) -> LengthForecast:
         return cls(torch.initial_seed(), torch.get_rng_state())
 
     @property

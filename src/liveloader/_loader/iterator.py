@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from .._engine import Engine, Progress
-from .._messages import name_key
-from .._types import Cursor, Made, Settings
-from .._workers import Job
-from . import xla
-from .crew import Crew
-from .info import BatchInfo
-from .report import Journal
+from .._compat import xla
+from .._engine.base import Engine, Progress
+from .._types import Cursor, FetchResult, LiveSettings
+from .._util.messages import name_key
+from .._workers.base import Job
+from .batch_info import BatchInfo
+from .report import Statistics
+from .worker_setup import WorkerSetup
 
 
 class StatedLength(NamedTuple):
@@ -34,8 +34,8 @@ class Epoch:
 
     progress: Progress
     engine: Engine
-    crew: Crew
-    journal: Journal
+    crew: WorkerSetup
+    stats: Statistics
     with_info: bool
     max_errors: int
     length: Callable[[], int]
@@ -70,31 +70,31 @@ class Epoch:
         while True:
             delivery = None if self.finished or engine.closed else engine.next()
             while engine.deaths:
-                self.journal.record_death(engine.deaths.pop(0))
+                self.stats.record_death(engine.deaths.pop(0))
             if delivery is None:
                 self._finish()
                 raise StopIteration
             job, cursor, keys, pad_to, is_filler, step_size = delivery
-            if type(job.outcome) is not Made:
+            if type(job.outcome) is not FetchResult:
                 self.failed = job, cursor
                 raise job.outcome
-            made: Made = job.outcome
-            if made.bad_samples:
-                cursor = self._count_errors(job, made, cursor)
-            if made.size or not made.bad_samples:
+            result: FetchResult = job.outcome
+            if result.bad_samples:
+                cursor = self._count_errors(job, result, cursor)
+            if result.size or not result.bad_samples:
                 break
             progress.cursor, self._left_out = cursor, self._left_out + 1
 
-        journal = self.journal
-        if made.generator_uses and not self.crew.persistent:
-            journal.repeats.record(made.generator_uses, progress.epoch)
-        if self.crew.courier is not None:
-            made = self.crew.courier.receive(made)
-        item = made.batch if made.negatives is None else tuple(made.batch)
+        stats = self.stats
+        if result.generator_uses and not self.crew.persistent:
+            stats.repeats.record(result.generator_uses, progress.epoch)
+        if self.crew.prefetcher is not None:
+            result = self.crew.prefetcher.receive(result)
+        item = result.batch if result.negatives is None else tuple(result.batch)
         if self.with_info:
-            info = BatchInfo(keys, pad_to, progress, cursor, made.negatives, is_filler)
-            item = (item, info) if made.negatives is None else (*item, info)
-        self.step_size, self.overtaken = step_size or made.size, False
+            info = BatchInfo(keys, pad_to, progress, cursor, result.negatives, is_filler)
+            item = (item, info) if result.negatives is None else (*item, info)
+        self.step_size, self.overtaken = step_size or result.size, False
         self.yielded += 1
         if self.promised_samples is not None and self.yielded > self.promised_samples:
             warnings.warn(
@@ -103,27 +103,29 @@ class Epoch:
                 "If every worker yields the whole dataset, split it by get_worker_info().",
                 stacklevel=3,
             )
-        journal.batches += 1
-        journal.samples += 0 if is_filler else made.size
+        stats.batches += 1
+        stats.samples += 0 if is_filler else result.size
         now = time.perf_counter()
-        journal.waited += now - started
-        journal.elapsed += now - self._last_delivery
+        stats.waited += now - started
+        stats.elapsed += now - self._last_delivery
         self._last_delivery = now
         return job, cursor, item
 
-    def _count_errors(self, job: Job[Any], made: Made, cursor: Cursor) -> Cursor:
+    def _count_errors(self, job: Job[Any], result: FetchResult, cursor: Cursor) -> Cursor:
         # One bad row may be drawn as a negative any number of times.
-        new = [b for b in made.bad_samples if not (b.is_negative and b.key in self._bad_negatives)]
+        new = [
+            b for b in result.bad_samples if not (b.is_negative and b.key in self._bad_negatives)
+        ]
         self._bad_negatives.update(bad.key for bad in new if bad.is_negative)
-        self.journal.record(new)
+        self.stats.record(new)
         cursor = cursor._replace(errors=cursor.errors + len(new))
-        if not made.size:
-            self.journal.shortfall = (
+        if not result.size:
+            self.stats.shortfall = (
                 f"Epoch {self.progress.epoch} ended short of len(loader): "
                 "a batch in which every sample was bad was left out."
             )
         if cursor.errors > self.max_errors:
-            key, error, _ = made.bad_samples[-1]
+            key, error, _ = result.bad_samples[-1]
             self.failed = job, cursor
             raise RuntimeError(
                 f"{cursor.errors} samples have failed in this epoch, more than max_errors="
@@ -143,7 +145,7 @@ class Epoch:
         if not self.crew.persistent:
             self.crew.workers.close()
         if has_ended:
-            self.journal.repeats.finish(progress.epoch)
+            self.stats.repeats.finish(progress.epoch)
             self._warn_if_short()
             self.at_end()
 
@@ -162,8 +164,8 @@ class Epoch:
         is_estimate = plan is None or not plan.is_length_exact
         if is_estimate and self.stated and self.stated.settings == length_settings(settings):
             stated = max(stated, self.stated.batches)
-        if delivered < stated and not self.journal.has_warned_of_length:
-            self.journal.has_warned_of_length = True
+        if delivered < stated and not self.stats.has_warned_of_length:
+            self.stats.has_warned_of_length = True
             warnings.warn(
                 f"Epoch {self.progress.epoch} ended after {delivered} batches, but len(loader) was "
                 f"{stated}. {self._why_short()} A schedule that counts on the length will not end.",
@@ -183,7 +185,7 @@ class Epoch:
         return "The sampler gave fewer indices than its __len__ says."
 
 
-def length_settings(settings: Settings, batch_size: int | None = None) -> object:
+def length_settings(settings: LiveSettings, batch_size: int | None = None) -> object:
     """What the user may change that makes an earlier `len(loader)` out of date."""
     return batch_size or settings.batch_size, len(settings.edits.excluded())
 
@@ -230,7 +232,7 @@ class LoaderIterator(_BaseDataLoaderIter):
     # The names by which code written for torch reaches the workers.
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        loader._runtime.iterate(loader, rewound=self)
+        loader._session.iterate(loader, rewound=self)
 
     @property
     def _num_yielded(self) -> int:  # type: ignore[override]

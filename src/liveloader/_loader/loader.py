@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import torch
 from torch.utils.data import Dataset, Sampler
 
+from .._compat import xla
 from .._types import OnError
-from . import watchers, xla
+from . import watchers
 from .options import Options, checked
 from .rebuilders import on_reading_context, on_reading_init, on_reading_timeout, warn_if_superseded
 
@@ -16,16 +17,16 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
 
-    from .._cache import Cache
-    from .._edits import Edits
-    from .._negatives import Negatives
-    from .._plan import Weights
-    from .crew import Crew
-    from .groups import Group
-    from .info import BatchInfo
+    from .._cache.options import Cache
+    from .._edits.store import Edits
+    from .._negatives.options import Negatives
+    from .._plan.weights import Weights
+    from .batch_info import BatchInfo
     from .iterator import LoaderIterator
+    from .process_groups import Group
     from .report import Report
-    from .runtime import Runtime
+    from .session import Session
+    from .worker_setup import WorkerSetup
 
 T_co = TypeVar("T_co", covariant=True)
 _STOCK_CONTEXT: property = vars(torch.utils.data.DataLoader)["multiprocessing_context"]
@@ -75,8 +76,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     _pads_at_end = False
     _data_parallel_rank: tuple[int, int] | None = None  # a trainer's, for distributed=True
     _options: Options
-    _runtime: Runtime
-    _iterator: Crew | None  # type: ignore[assignment]
+    _session: Session
+    _iterator: WorkerSetup | None  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -160,24 +161,24 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self, next_epoch: int, weights: Weights | None = None, unsynced: Iterable[bytes] = ()
     ) -> None:
         # Most of the library, which a mere import need not pay for.
-        from .identities import check_fit
-        from .ranks import check_dealable
-        from .runtime import Runtime
+        from .._samplers.live_grouping import check_fit
+        from .ranks import check_shardable
+        from .session import Session
 
         check_fit(self)
-        check_dealable(self)
-        runtime = Runtime(self._options.edits, next_epoch, weights)
-        runtime.team.waiting += unsynced
-        vars(self).update(_runtime=runtime, _iterator=None)
+        check_shardable(self)
+        session = Session(self._options.edits, next_epoch, weights)
+        session.rank_sync.waiting += unsynced
+        vars(self).update(_session=session, _iterator=None)
         watchers.announce(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        started = "_runtime" in vars(self)
+        started = "_session" in vars(self)
         if started and name == "batch_size" and vars(self)["_DataLoader__initialized"]:
             warn_if_superseded(self, "batch_size")
-            self._runtime.resize(self, value)
+            self._session.resize(self, value)
         elif started and name in Options._fields and vars(type(self)).get("_owns_options"):
-            self._runtime.set_option(self, name, value)
+            self._session.set_option(self, name, value)
         else:
             super().__setattr__(name, value)
 
@@ -212,14 +213,14 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def _get_iterator(self) -> LoaderIterator:
         try:
-            return self._runtime.iterate(self)
+            return self._session.iterate(self)
         except Exception as error:
             xla.pass_on(error)
             raise
 
     def __len__(self) -> int:
         """The batches delivered this epoch and those to come. Between epochs, the next one's."""
-        return self._runtime.length(self, super().__len__)
+        return self._session.length(self, super().__len__)
 
     def replace(
         self, indices: Any, values: Any, field: Any = None, *, before_transform: bool | None = None
@@ -234,24 +235,24 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
                 augmenting it. False delivers the values as given. It must be stated if the
                 dataset is seen to be augmented at random.
         """
-        self._runtime.team.edit(self, "replace", indices, values, field, before_transform)
+        self._session.rank_sync.edit(self, "replace", indices, values, field, before_transform)
 
     def relabel(self, indices: Any, labels: Any) -> None:
         """Deliver these labels, as given, from the next batch on. One label may serve for all."""
-        self._runtime.team.edit(self, "relabel", indices, labels)
+        self._session.rank_sync.edit(self, "relabel", indices, labels)
 
     def exclude(self, indices: Any) -> None:
         """Leave these samples out from the next batch on. Batches close up over them."""
         from .ranks import warn_if_uneven
 
-        self._runtime.team.edit(self, "exclude", indices)
+        self._session.rank_sync.edit(self, "exclude", indices)
         warn_if_uneven(self)
 
     def revert(
         self, indices: Any, what: Literal["values", "labels", "exclusion"] | None = None
     ) -> None:
         """Undo the edits of these samples: all of them, or those of one kind."""
-        self._runtime.team.edit(self, "revert", indices, what)
+        self._session.rank_sync.edit(self, "revert", indices, what)
 
     def reweight(self, indices: Any, weights: Any) -> None:
         """Draw these samples with these weights from the next batch on. One may serve for all.
@@ -259,7 +260,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         It needs torch's `WeightedRandomSampler`, whose own `weights` are left as they are.
         """
         warn_if_superseded(self, "reweight")
-        self._runtime.team.edit(self, "reweight", indices, weights)
+        self._session.rank_sync.edit(self, "reweight", indices, weights)
 
     def sync(self) -> None:
         """Under `distributed=True`, apply all ranks' edits everywhere, and check that they agree.
@@ -267,21 +268,21 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         Every rank must call it at the same step. Where two edit one sample, the higher rank wins.
         Otherwise edits apply at once, and this does nothing.
         """
-        self._runtime.team.sync(self)
+        self._session.rank_sync.sync(self)
 
     def fetch(self, indices: Any, before_transform: bool = False, edited: bool = True) -> list[Any]:
         """Read these samples in this process, outside the epoch. They are the caller's."""
-        return self._runtime.editor.fetch(self, indices, before_transform, edited)
+        return self._session.editor.fetch(self, indices, before_transform, edited)
 
     def refresh(self) -> None:
         """Have a change made directly to the dataset show in the next batch."""
-        self._runtime.refresh(self)
+        self._session.refresh(self)
 
     def set_epoch(self, epoch: int) -> None:
         """Number the next epoch, and tell the samplers and datasets that have a `set_epoch`."""
         if isinstance(epoch, bool) or not hasattr(epoch, "__index__") or epoch < 0:
             raise ValueError(f"epoch should be an integer of 0 or more, but got {epoch!r}")
-        self._runtime.set_epoch(self, operator.index(epoch))
+        self._session.set_epoch(self, operator.index(epoch))
 
     def state_dict(self, after: BatchInfo | None = None, edits: bool = True) -> dict[str, Any]:
         """The loader's place, weights and edits, as tensors and plain containers.
@@ -291,15 +292,15 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
                 or several iterators are unfinished.
             edits: False leaves the edits out. Loading such a state leaves them as they are.
         """
-        from .state import place_of
+        from .checkpoint import place_of
 
         warn_if_superseded(self, "state_dict")
-        self._runtime.team.warn_if_waiting("in this state")
-        place = self._runtime.place() if after is None else place_of(after, self)
+        self._session.rank_sync.warn_if_waiting("in this state")
+        place = self._session.place() if after is None else place_of(after, self)
         return self._state_at(place, edits)
 
     def _state_at(self, place: Any, edits: bool = True) -> dict[str, Any]:
-        from .state import save
+        from .checkpoint import save
 
         return save(self, place, edits)
 
@@ -309,29 +310,29 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         Restores the epoch, position, seed, weights and edits, and never the batch size. If the
         state does not fit, this raises `ValueError` and changes nothing.
         """
-        from .state import load
+        from .checkpoint import load
 
         warn_if_superseded(self, "load_state_dict")
         load(self, state)
 
     def report(self) -> Report:
         """How each step runs and why, what was delivered, and which samples were bad."""
-        return self._runtime.report(self)
+        return self._session.report(self)
 
     def close(self) -> None:
         """End every running epoch, stop all workers and free the buffers.
 
         Batches already delivered stay valid, and the loader can be iterated again.
         """
-        self._runtime.close(self)
+        self._session.close(self)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the options of this loader, and none of its workers or running epochs."""
-        if "_runtime" not in vars(self):  # a subclass that never called our constructor
+        if "_session" not in vars(self):  # a subclass that never called our constructor
             return vars(self)
-        return {**vars(self), "_runtime": self._runtime.inheritance(), "_iterator": None}
+        return {**vars(self), "_session": self._session.inheritance(), "_iterator": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if "_runtime" in state:
-            self._start_afresh(*state["_runtime"])
+        if "_session" in state:
+            self._start_afresh(*state["_session"])

@@ -9,12 +9,12 @@ import torch
 from torch.utils.data import BatchSampler, IterableDataset
 
 from .._types import OnError
-from .groups import Group, as_group
+from .process_groups import Group, as_group
 
 if TYPE_CHECKING:
-    from .._cache import Cache
-    from .._edits import Edits
-    from .._negatives import Negatives
+    from .._cache.options import Cache
+    from .._edits.store import Edits
+    from .._negatives.options import Negatives
 
 
 class Options(NamedTuple):
@@ -43,7 +43,7 @@ def checked(loader: Any, name: str, value: Any) -> Any:
     if name == "device" and value is not None:
         return _device(value)
     if name == "cache" and value is not None:
-        from .._cache import as_cache
+        from .._cache.options import as_cache
 
         return as_cache(value)
     if name == "negatives" and value is not None:
@@ -97,7 +97,7 @@ def _device(given: Any) -> torch.device:
 
 
 def _check_negatives(loader: Any, negatives: Any) -> None:
-    from .._negatives import Negatives, is_indexed
+    from .._negatives.options import Negatives, is_indexed
 
     if not isinstance(negatives, Negatives):
         raise ValueError(f"negatives should be None or Negatives(k), but got {negatives!r}")
@@ -112,7 +112,7 @@ def _check_negatives(loader: Any, negatives: Any) -> None:
 
 def _edits(loader: Any, edits: Any) -> Edits:
     """`edits`, or new ones in place of None."""
-    from .._edits import Edits
+    from .._edits.store import Edits
 
     if edits is None:
         return Edits()

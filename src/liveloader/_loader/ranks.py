@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 from torch.utils.data import BatchSampler, IterableDataset
 
-from .._adapters import file_of
-from .._arrays import numbers_of
-from .._messages import name_key
-from .._plan import NOT_RANDOM, Rank, is_weighted, nested_samplers
-from .groups import Group, all_gather, seed_across_groups, whole_world
+from .._plan.sampler_state import NOT_RANDOM, nested_samplers
+from .._plan.sharding import Rank
+from .._plan.weights import is_weighted
+from .._tree.split_transform import file_of
+from .._util.arrays import numbers_of
+from .._util.messages import name_key
+from .process_groups import Group, all_gather, seed_across_groups, whole_world
 
 if TYPE_CHECKING:
     from .loader import DataLoader
@@ -91,7 +93,7 @@ def lacks_common_order(loader: DataLoader[Any]) -> bool:
     return is_pair and type(_sampler(loader)) not in NOT_RANDOM
 
 
-def check_dealable(loader: DataLoader[Any], shared_seed: int | None = None) -> None:
+def check_shardable(loader: DataLoader[Any], shared_seed: int | None = None) -> None:
     """Raise unless the loader's epochs can be dealt over ranks in equal steps."""
     options, groups = loader._options, loader.batch_sampler
     if not options.distributed:
@@ -128,7 +130,7 @@ def check_dealable(loader: DataLoader[Any], shared_seed: int | None = None) -> N
 def facts_of(loader: DataLoader[Any], epoch: int) -> dict[str, Any]:
     """What must be the same on all ranks, by its name in an error."""
     dataset: Any = loader.dataset
-    length, settings = len(dataset) if hasattr(dataset, "__len__") else 0, loader._runtime.settings
+    length, settings = len(dataset) if hasattr(dataset, "__len__") else 0, loader._session.settings
     groups, sampler = loader.batch_sampler, _sampler(loader)
     weights = numbers_of(sampler.weights).tobytes() if is_weighted(sampler) else b""
     paths = (file_of(dataset, index) for index in range(0, length, length // _COMPARED_FILES + 1))

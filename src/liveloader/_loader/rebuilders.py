@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _LIGHTNINGS = "lightning", "lightning_fabric", "pytorch_lightning"
 _TO_RESUME = "To resume, use the loader's state_dict() and load_state_dict()."
-_WAYS_OUT = {
+_REMEDIES = {
     "accelerate": "Train on liveloader.upgrade(prepared), which brings them back.",
     "ray": (
         "Make the loader with distributed=True, and pass add_dist_sampler=False to "
@@ -40,7 +40,7 @@ def on_reading_timeout(loader: DataLoader[Any], timeout: float) -> float:
     """All who rebuild a loader as torch's class read this."""
     module, function = _reader()
     package = module.partition(".")[0]
-    if package not in _WAYS_OUT:
+    if package not in _REMEDIES:
         return timeout
     is_skipping = package == "accelerate" and "skip" in function
     if is_skipping and loader._options.distributed:
@@ -50,7 +50,7 @@ def on_reading_timeout(loader: DataLoader[Any], timeout: float) -> float:
         )
     warnings.warn(
         f"{package.title()} replaces this loader with torch's, which has none of liveloader's "
-        f"speed, options and edits. {_TO_RESUME if is_skipping else _WAYS_OUT[package]}",
+        f"speed, options and edits. {_TO_RESUME if is_skipping else _REMEDIES[package]}",
         stacklevel=3,
     )
     traced = Traced(timeout)
@@ -62,7 +62,7 @@ def on_reading_context(loader: DataLoader[Any]) -> None:
     """Lightning Fabric reads this before it calls our class again, with another sampler."""
     module = _reader()[0]
     if module.partition(".")[0] in _LIGHTNINGS and "fabric" in module:
-        loader._runtime.is_superseded = True
+        loader._session.is_superseded = True
 
 
 def on_reading_init(loader: DataLoader[Any]) -> None:
@@ -72,7 +72,7 @@ def on_reading_init(loader: DataLoader[Any]) -> None:
 
 
 def warn_if_superseded(loader: DataLoader[Any], action: str) -> None:
-    if loader._runtime.is_superseded:
+    if loader._session.is_superseded:
         warnings.warn(
             f"Training runs on a copy of this loader, which its {action} does not concern. Use the "
             "one that upgrade() or the trainer has made. With distributed=True, Lightning makes "

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .._messages import warn_caller
 from .._types import GeneratorUse
+from .._util.messages import warn_caller
 
 _EPOCHS = 3
 """An epoch that was left early may have been a peek, so it takes this many such to warn."""
@@ -85,9 +85,9 @@ def _bit_generator(state: dict[str, Any]) -> Any:
 def _message(paths: Sequence[str]) -> str:
     named, rest = ", ".join(paths[:_MAX_NAMED]), len(paths) - _MAX_NAMED
     named += f" and {rest} more" * (rest > 0)
-    subject = f"generators {named} give" if len(paths) > 1 else f"generator {named} gives"
+    target = f"generators {named} give" if len(paths) > 1 else f"generator {named} gives"
     return (
-        f"The random {subject} the same numbers in every epoch, because each epoch's worker "
+        f"The random {target} the same numbers in every epoch, because each epoch's worker "
         "processes start from the same state. Draw from the global generators (random, np.random "
         "or torch), or seed yours in worker_init_fn from get_worker_info().seed. seed= reaches "
         "only the global generators and those of the dataset's Albumentations or MONAI pipelines."

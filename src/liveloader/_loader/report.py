@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from html import escape
 
-from .._edits import Edits
-from .._maker import Route
-from .._messages import html_table, name_key
+from .._edits.store import Edits
+from .._fetch.spec import ExecutionPath
 from .._types import BadSample
+from .._util.messages import html_table, name_key
 from .repeats import RepeatDetector
 
 _MAX_LISTED = 1000
@@ -43,10 +43,10 @@ class Report(str):
 
 
 @dataclass
-class Journal:
+class Statistics:
     """Kept by a loader's iterators."""
 
-    route: Route | None = None
+    execution: ExecutionPath | None = None
     workers: str = ""
     epochs: int = 0
     batches: int = 0
@@ -71,13 +71,19 @@ class Journal:
             if len(self.bad_samples) < _MAX_LISTED:
                 self.bad_samples[name_key(bad.key)] = bad
 
-    def report(self, route: Route, workers: str, edits: Edits, cache: object) -> Report:
-        title, width = f"Path: {route.path}, {workers}", max(len(n.step) for n in route.notes)
-        steps = [f"  {step:<{width}}  {how}" for step, how in route.notes]
+    def report(self, execution: ExecutionPath, workers: str, edits: Edits, cache: object) -> Report:
+        title, width = (
+            f"Path: {execution.path}, {workers}",
+            max(len(n.step) for n in execution.notes),
+        )
+        steps = [f"  {step:<{width}}  {how}" for step, how in execution.notes]
         lines = [*self._lines(), *([] if edits.is_empty() else [repr(edits)])]
         lines += [] if cache is None else [str(cache)]
         report = Report("\n".join([title, *steps, *lines]))
-        report.path, report._parts = route.path, (title, list(map(list, route.notes)), lines)
+        report.path, report._parts = (
+            execution.path,
+            (title, list(map(list, execution.notes)), lines),
+        )
         report.bad_samples = [(bad.key, bad.error) for bad in self.bad_samples.values()]
         report.waited, report.waiting_share = self.waited, self._waiting_share()
         return report

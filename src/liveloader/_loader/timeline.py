@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .._engine import Progress
-from .forecast import Forecast
+from .._engine.base import Progress
+from .forecast import LengthForecast
 
 
 @dataclass
-class Timeline:
+class EpochCounter:
     next_epoch: int
     latest: Progress | None = None
     """The epoch that was begun last, unless another has been set or restored since."""
@@ -19,7 +19,7 @@ class Timeline:
     """The epoch at whose end a loaded state was saved."""
     restored_seed: int | None = None
     """The base seed of the persistent workers that a loaded state was saved with."""
-    forecast: Forecast | None = None
+    forecast: LengthForecast | None = None
 
     @property
     def is_restored(self) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._catalog import factorize, joined, sorted_by, spans
+from .._tree.field_values import factorize, joined, sorted_by, spans
 from .._types import Array, Integers
 
 _MAX_STRETCHES = 1 << 27
@@ -23,7 +23,7 @@ class Fields(NamedTuple):
     source_items: Array | None = None
 
 
-class Layout:
+class PoolLayout:
     """Rows go by label, and then by item. A *place* is a row's rank in that order."""
 
     def __init__(self, length: int, fields: Fields, *, is_own: bool) -> None:

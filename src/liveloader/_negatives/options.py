@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from .._arrays import check_weights, numbers_of
-from .._messages import name_key, whole_number
+from .._util.arrays import check_weights, numbers_of
+from .._util.messages import name_key, whole_number
 
 Field = int | str
 

@@ -8,9 +8,9 @@ from collections.abc import Callable
 import numpy as np
 
 from .. import _kernels
-from .._randomness import mix
 from .._types import Array, Integers, NegativeInfo
-from .layout import Layout
+from .._util.rng import mix
+from .layout import PoolLayout
 from .options import Negatives
 
 _LINE = 2**52
@@ -31,7 +31,7 @@ def _kernel() -> Callable[..., None]:
 class Pool:
     """Lays the rows out on the line that `_kernels/negatives.py` describes. It never changes."""
 
-    def __init__(self, options: Negatives, layout: Layout, excluded: Integers) -> None:
+    def __init__(self, options: Negatives, layout: PoolLayout, excluded: Integers) -> None:
         self._options, self._layout, self._draw = options, layout, _kernel()
         self.is_shared, self.count = options.shared, options.k
         self._weights: Integers | None = None

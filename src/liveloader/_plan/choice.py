@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch.utils.data import RandomSampler, SequentialSampler
 
-from .arranged import iterates_as_shipped
-from .blocks import Blocked, BlockShuffler
-from .drawn import Drawn, Grouped
-from .orders import Order, Permuted, Sequential, Shuffled
-from .samplers import RANDOM_SAMPLERS
-from .weighted import Weighted
+from .orders.blocks import BlockShuffleOrder, BlockShuffler
+from .orders.identity import iterates_as_shipped
+from .orders.permutations import Order, SeededShuffleOrder, SequentialOrder, TorchShuffleOrder
+from .orders.sampler import BatchSamplerOrder, SamplerOrder
+from .orders.weighted import WeightedOrder
+from .sampler_state import RANDOM_SAMPLERS
 from .weights import Weights, is_weighted
 
 
@@ -26,18 +26,22 @@ def order_of(
     `length` is that of a saved epoch, during which the dataset may have grown.
     """
     if grouped:
-        return Grouped(sampler, seed)
+        return BatchSamplerOrder(sampler, seed)
     if type(sampler) is SequentialSampler:
-        return Sequential(length or len(sampler))
+        return SequentialOrder(length or len(sampler))
     if type(sampler) is RandomSampler and not sampler.replacement and sampler._num_samples is None:
         length = length or len(sampler)
-        return Shuffled(length, sampler.generator) if seed is None else Permuted(length, seed)
+        return (
+            TorchShuffleOrder(length, sampler.generator)
+            if seed is None
+            else SeededShuffleOrder(length, seed)
+        )
     if isinstance(sampler, BlockShuffler) and iterates_as_shipped(sampler):
-        return Blocked(sampler, seed)
+        return BlockShuffleOrder(sampler, seed)
     source = sampler
     if seed is not None and type(sampler) in RANDOM_SAMPLERS:
         source = copy.copy(sampler)
         vars(source)["generator"] = torch.Generator().manual_seed(seed)
     if is_weighted(sampler):
-        return Weighted(Drawn(source, seed, forgets=False), sampler, seed, weights)
-    return Drawn(source, seed)
+        return WeightedOrder(SamplerOrder(source, seed, forgets=False), sampler, seed, weights)
+    return SamplerOrder(source, seed)

@@ -7,25 +7,25 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._keys import as_indices
-from .._messages import name_keys
 from .._types import (
     Array,
-    Candidates,
     Cursor,
     Integers,
     Keys,
+    LiveSettings,
+    NegativeCandidates,
     NegativePool,
     OnError,
-    Settings,
     Task,
 )
-from .arranged import Arranged
-from .dealing import Rank, Share
-from .drawn import EMPTY_GROUP, Grouped
+from .._util.keys import as_indices
+from .._util.messages import name_keys
 from .holes import Holes
-from .live import Live
-from .orders import MAX_COUNTED, SPARES, Known, Order
+from .orders.identity import IdentityOrder
+from .orders.live import LiveOrder
+from .orders.permutations import MAX_COUNTED, SPARES, Order, RandomAccessOrder
+from .orders.sampler import EMPTY_GROUP, BatchSamplerOrder
+from .sharding import Rank, Shard
 
 Cut: TypeAlias = tuple[range | Integers, Keys, int]
 """Positions, their keys, and the position after them."""
@@ -39,7 +39,7 @@ _MAX_HOLES = 10_000_000
 class Plan:
     """The tasks of one epoch, under the settings and edits of the moment."""
 
-    def __init__(self, order: Order, settings: Settings, dataset: Any, rank: Rank) -> None:
+    def __init__(self, order: Order, settings: LiveSettings, dataset: Any, rank: Rank) -> None:
         self.order, self.settings, self._dataset, self.rank = order, settings, dataset, rank
         self.seed = 0
         self.seeded = self.pad_last = False
@@ -47,7 +47,7 @@ class Plan:
         self.max_errors = 0
         self.pool: NegativePool | None = None
         """Of negatives, as of the last `follow`."""
-        self._live = order if isinstance(order, Live) else None
+        self._live = order if isinstance(order, LiveOrder) else None
         self._edits_reach_negatives = False
         self._holes: Holes | None = None
         self._upcoming: tuple[object, int, Integers] | None = None
@@ -71,14 +71,14 @@ class Plan:
         spares = self.order.spares(SPARES) if self.on_error == "substitute" else ()
         settings = self.settings
         # Another thread may have changed the size since the batches were arranged.
-        size = self.order.batch_size if type(self.order) is Arranged else settings.batch_size
+        size = self.order.batch_size if type(self.order) is IdentityOrder else settings.batch_size
         pad_to, is_filler, step_size = size if self.pad_last else 0, False, 0
-        if type(self.order) is Grouped:
+        if type(self.order) is BatchSamplerOrder:
             cut = self._group(self.order, start, cursor)
         elif self.rank.world_size == 1:
             cut = self._step(start, size, cursor)
-        elif dealt := self._dealt(start, size, pad_to, cursor):
-            cut, share = dealt
+        elif sharded := self._sharded(start, size, pad_to, cursor):
+            cut, share = sharded
             pad_to = max(pad_to, share.pad_to * (share.pad_to > len(share.places)))
             is_filler, step_size = share.is_filler, share.step_size
         else:
@@ -97,12 +97,12 @@ class Plan:
             self.seeded,
             pad_to,
             spares,
-            settings.told,
+            settings.epoch_stamp,
             rank=self.rank.number,
             is_filler=is_filler,
             step_size=step_size,
         )
-        if len(spares) and type(self.order) is Arranged:
+        if len(spares) and type(self.order) is IdentityOrder:
             task = task._replace(group_size=self.order.group_size)
         if self.pool is not None:
             task = task._replace(negatives=self._negatives(task, self.pool))
@@ -119,15 +119,17 @@ class Plan:
             return None
         return positions, keys, int(positions[-1]) + 1
 
-    def _dealt(
+    def _sharded(
         self, start: int, size: int, pad_to: int, cursor: Cursor
-    ) -> tuple[Cut, Share] | None:
+    ) -> tuple[Cut, Shard] | None:
         """This rank's share of a step of all ranks."""
         order, whole = self.order, size * self.rank.world_size
-        if not isinstance(order, Known) or cursor.ahead or whole < _LOOKED_UP:
+        if not isinstance(order, RandomAccessOrder) or cursor.ahead or whole < _LOOKED_UP:
             if (step := self._step(start, whole, cursor)) is None:
                 return None
-            share = self.rank.share(len(step[1]), size if type(order) is Arranged else 1, pad_to)
+            share = self.rank.share(
+                len(step[1]), size if type(order) is IdentityOrder else 1, pad_to
+            )
             own = slice(share.places.start, share.places.stop)
             return (step[0][own], step[1][own], step[2]), share
         # The other ranks' keys are never computed.
@@ -140,21 +142,23 @@ class Plan:
         found = holes.positions_of(first + np.array([*share.places, count - 1]))
         return (found[:-1], order.at(found[:-1]), int(found[-1]) + 1), share
 
-    def _holes_in(self, order: Known) -> Holes:
+    def _holes_in(self, order: RandomAccessOrder) -> Holes:
         excluded = self.settings.edits.excluded()
         if self._holes is None or self._holes.excluded is not excluded:
             inside = excluded[excluded < order.length()]
             self._holes = Holes(excluded, order.positions_of(inside) if len(inside) else inside)
         return self._holes
 
-    def _negatives(self, task: Task, pool: NegativePool) -> Candidates:
+    def _negatives(self, task: Task, pool: NegativePool) -> NegativeCandidates:
         positions = as_indices(task.positions)
         assert positions is not None
         if len(task.spares):  # each needs its own, in case it becomes an anchor
             positions = np.append(positions, -1 - task.start * 256 - np.arange(len(task.spares)))
         extra = 0 if self.on_error == "raise" else max(_SPARE_NEGATIVES, pool.count)
         extra *= 4 ** task.widened[1]
-        return Candidates(pool.draw(self.seed, self._anchors(task), positions, extra), pool.count)
+        return NegativeCandidates(
+            pool.draw(self.seed, self._anchors(task), positions, extra), pool.count
+        )
 
     def widened(self, task: Task, *, samples: bool) -> Task:
         """`task` with four times the spare samples, or negatives, since its own have run out."""
@@ -198,13 +202,16 @@ class Plan:
     @property
     def length_needs_order(self) -> bool:
         """Whether only the keys themselves can tell how many of them are excluded."""
-        is_drawn = not isinstance(self.order, Known | Grouped) and self.order.is_predictable
+        is_drawn = (
+            not isinstance(self.order, RandomAccessOrder | BatchSamplerOrder)
+            and self.order.is_predictable
+        )
         return is_drawn and self._has_holes()
 
     @property
     def is_length_exact(self) -> bool:
         """Whether `batches` is sure to be right, unless all of a batch's samples are bad."""
-        if isinstance(self.order, Grouped):
+        if isinstance(self.order, BatchSamplerOrder):
             return False
         is_counted = not self.length_needs_order or self.order.length() <= MAX_COUNTED
         return self.order.is_predictable and is_counted
@@ -224,7 +231,7 @@ class Plan:
 
     def batches(self, cursor: Cursor, *, may_draw: bool = True) -> int:
         """The batches delivered and those to come. It is an upper bound where keys are unknown."""
-        if isinstance(self.order, Grouped):
+        if isinstance(self.order, BatchSamplerOrder):
             return self.order.length()
         left = self._wanted_left(cursor) if may_draw and self.length_needs_order else None
         if left is not None:
@@ -235,7 +242,7 @@ class Plan:
         length = self.order.length()
         spans = [(0, cursor.position), *cursor.ahead]
         left = length - cursor.delivered
-        if isinstance(self.order, Known) and self.settings.edits.excludes_any():
+        if isinstance(self.order, RandomAccessOrder) and self.settings.edits.excludes_any():
             excluded = self.settings.edits.excluded()
             left -= int((excluded < length).sum())
             if cursor.position or cursor.ahead:  # before that, the order may not be drawn yet
@@ -251,7 +258,7 @@ class Plan:
             return False
         return may_be_over and (bool(self._live) or self.cut(cursor.position, cursor) is None)
 
-    def _group(self, order: Grouped, start: int, cursor: Cursor) -> Cut | None:
+    def _group(self, order: BatchSamplerOrder, start: int, cursor: Cursor) -> Cut | None:
         first, delivered = start, dict(cursor.ahead)
         while True:
             first = delivered.get(first, first)
@@ -290,14 +297,14 @@ class Plan:
         return np.concatenate(positions), [key for piece in pieces for key in piece]
 
     def _check_holes(self, passed: int) -> None:
-        if passed > _MAX_HOLES and not isinstance(self.order, Known):
+        if passed > _MAX_HOLES and not isinstance(self.order, RandomAccessOrder):
             raise RuntimeError(
                 f"The sampler gave {_MAX_HOLES:,} indices without filling a batch, because they "
                 "are excluded. Revert some exclusions."
             )
 
     def _has_holes(self) -> bool:
-        return self.settings.edits.excludes_any() and type(self.order) is not Arranged
+        return self.settings.edits.excludes_any() and type(self.order) is not IdentityOrder
 
     def _are_wanted(self, keys: Keys) -> Array:
         return ~self.settings.edits.are_excluded(self.indices(keys))

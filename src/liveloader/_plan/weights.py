@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from torch.utils.data import WeightedRandomSampler
 
-from .._arrays import check_weights, numbers_of
 from .._types import Array, Integers
-from .tree import SumTree
+from .._util.arrays import check_weights, numbers_of
+from .orders.sum_tree import SumTree
 
 _LOGGED = 64
 TORCH_LIMIT = 1 << 24

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
-from .._catalog import as_values
-from .._messages import whole_number
-from .._plan import Blocked, Blocks, BlockShuffler
+from .._plan.orders.blocks import Blocks, BlockShuffleOrder, BlockShuffler
+from .._tree.field_values import as_values
+from .._util.messages import whole_number
 
 _PLAIN_BLOCK = 4096
 """The rows of a block, for a dataset that does not say how it is stored."""
@@ -45,7 +45,7 @@ class BlockShuffleSampler(BlockShuffler):
         return len(self.dataset)
 
     def __iter__(self) -> Iterator[int]:
-        running = self._running = self._loaded or _Pass(Blocked(self, None), 0)
+        running = self._running = self._loaded or _Pass(BlockShuffleOrder(self, None), 0)
         self._loaded = None
         while keys := running.order.keys(running.position, running.position + _LISTED).tolist():
             for key in keys:
@@ -61,7 +61,7 @@ class BlockShuffleSampler(BlockShuffler):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next iteration goes on after the last index that had been given."""
-        order = Blocked(self, None)
+        order = BlockShuffleOrder(self, None)
         order.restore(state["order"], state["position"])
         self._running = None
         self._loaded = None if state["order"] is None else _Pass(order, state["position"])
@@ -72,7 +72,7 @@ class BlockShuffleSampler(BlockShuffler):
 
 
 class _Pass:
-    def __init__(self, order: Blocked, position: int) -> None:
+    def __init__(self, order: BlockShuffleOrder, position: int) -> None:
         self.order, self.position = order, position
 
 

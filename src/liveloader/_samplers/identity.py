@@ -9,12 +9,14 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from .._catalog import CAMERA, LABEL, Relabelling, as_values, is_same, stored_values
-from .._messages import whole_number
-from .._plan import Arranger, draw_seed
-from .._randomness import on_main_thread
+from .._plan.orders.identity import Arranger
+from .._plan.orders.permutations import draw_seed
+from .._tree.field_values import as_values, is_same
+from .._tree.stored_fields import CAMERA, LABEL, Relabelling, stored_values
 from .._types import Array, Integers
-from .identities import Identities, Rules
+from .._util.messages import whole_number
+from .._util.rng import on_main_thread
+from .identity_batches import Identities, Rules
 from .positions import warn_if_ambiguous
 
 _NONE = np.empty(0, np.int64)

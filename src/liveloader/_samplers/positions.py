@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from .._adapters import private_generators_kept
-from .._catalog import CAMERA, Relabelling, factorize, stored_values
-from .._messages import name_key, warn_caller
-from .._randomness import undisturbed
+from .._tree.field_values import factorize
+from .._tree.private_generators import private_generators_kept
+from .._tree.stored_fields import CAMERA, Relabelling, stored_values
 from .._types import Array
-from .._values import as_numbers, digest, leaves
+from .._util.messages import name_key, warn_caller
+from .._util.rng import preserve_rng
+from .._util.values import as_numbers, digest, leaves
 
 _GROUPS = 4
 _AS_STORED = Relabelling(exact=False)
@@ -29,7 +30,7 @@ def warn_if_ambiguous(dataset: Any, name: str, position: int, values: Array, wan
     has_records = stored_values(dataset, CAMERA, _AS_STORED) is not None
     if isinstance(dataset, list | tuple) or not has_records:
         return
-    with undisturbed(), private_generators_kept(dataset):
+    with preserve_rng(), private_generators_kept(dataset):
         found = dict(_read(dataset, position, _indices_to_compare(values, wanted)))
     marks = {index: _mark(value) for index, value in found.items()}
     if (pair := _disagreement(values, marks)) is None:

@@ -58,7 +58,7 @@ class Job(Generic[TaskT]):
         self.done = True
 
 
-class Workers(ABC):
+class WorkerPool(ABC):
     """Runs jobs. Dropping the last reference stops it, as `close` does."""
 
     def __init__(self, count: int, prefetch_factor: int) -> None:

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from .._tensors import converted, is_ordinary
-from .._types import Made
+from .._types import FetchResult
+from .._util.tensors import converted, is_ordinary
 
 
-class Courier:
+class DevicePrefetcher:
     """`send` may run on any thread, and `receive` runs on the one that will use the batch."""
 
     def __init__(self, device: torch.device, pins_objects: bool) -> None:
@@ -35,12 +35,12 @@ class Courier:
     def sends_ahead(self) -> bool:
         return self._stream is not None
 
-    def send(self, made: Made) -> Made:
+    def send(self, result: FetchResult) -> FetchResult:
         assert self._backend is not None
         # Without this a new thread would pin on device 0, and cost every rank a context there.
         with self._backend.device(self.device), self._backend.stream(self._stream):
-            batch = _mapped(made.batch, self._send_leaf)
-            return made._replace(batch=batch, copied=self._stream.record_event())
+            batch = _mapped(result.batch, self._send_leaf)
+            return result._replace(batch=batch, copied=self._stream.record_event())
 
     def _send_leaf(self, leaf: Any) -> Any:
         if not _is_plain_memory(leaf):
@@ -55,11 +55,11 @@ class Courier:
         moved = plain.pin_memory().to(self.device, non_blocking=True)
         return moved if type(tensor) is Tensor else moved.as_subclass(type(tensor))
 
-    def receive(self, made: Made) -> Made:
+    def receive(self, result: FetchResult) -> FetchResult:
         stream = None
-        if made.copied is not None and self._backend is not None:
+        if result.copied is not None and self._backend is not None:
             stream = self._backend.current_stream(self.device)
-            stream.wait_event(made.copied)
+            stream.wait_event(result.copied)
 
         def arrive(leaf: Any) -> Any:
             if not _can_move(leaf):
@@ -74,12 +74,14 @@ class Courier:
                 return converted(leaf, lambda tensor: tensor.to(self.device, **options))
             return leaf.to(self.device, **options)
 
-        return made._replace(batch=_mapped(made.batch, arrive))
+        return result._replace(batch=_mapped(result.batch, arrive))
 
 
-def courier_to(device: torch.device | None, pins_objects: bool) -> Courier | None:
+def prefetcher_for(device: torch.device | None, pins_objects: bool) -> DevicePrefetcher | None:
     """With `pins_objects`, what cannot be copied ahead is pinned as under `pin_memory=True`."""
-    return None if device is None or device.type == "cpu" else Courier(device, pins_objects)
+    return (
+        None if device is None or device.type == "cpu" else DevicePrefetcher(device, pins_objects)
+    )
 
 
 @functools.cache

@@ -2,16 +2,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .._types import Maker
-from .base import Job, TaskT, WorkerLost, Workers
+from .._types import Fetcher
+from .base import Job, TaskT, WorkerLost, WorkerPool
 
 
-class Inline(Workers):
+class InlinePool(WorkerPool):
     """Makes each batch on the caller's thread, at the moment that it is asked for."""
 
-    def __init__(self, maker: Maker) -> None:
+    def __init__(self, fetcher: Fetcher) -> None:
         super().__init__(count=1, prefetch_factor=0)
-        self._maker = maker
+        self._fetcher = fetcher
         self._closed = self._is_midway = False
 
     @property
@@ -29,7 +29,7 @@ class Inline(Workers):
             raise WorkerLost(0)
         self._is_midway = True
         try:
-            job.outcome = self._maker(job.task)
+            job.outcome = self._fetcher(job.task)
         except Exception as error:
             job.outcome = error
         job.done, self._is_midway = True, False

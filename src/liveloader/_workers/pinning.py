@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from .._types import Made
+from .._types import FetchResult
 
 
 def limit_intraop_threads() -> None:
@@ -26,7 +26,7 @@ def limit_intraop_threads() -> None:
 
 def choose_pinning(
     wanted: bool, deprecated_device: str, has_workers: bool
-) -> Callable[[Made], Made] | None:
+) -> Callable[[FetchResult], FetchResult] | None:
     """What pins a batch, on any thread. None, with torch's warnings, where torch would not pin."""
     if not wanted:
         return None
@@ -44,11 +44,11 @@ def choose_pinning(
     # Without workers the caller's thread pins, and its current device is not ours to change.
     index = torch.accelerator.current_device_index() if has_workers else None
 
-    def pin(made: Made) -> Made:
+    def pin(result: FetchResult) -> FetchResult:
         # A new thread starts on device 0, and pinning there would cost every rank a context on it.
         if index is not None and torch.accelerator.current_device_index() != index:
             torch.accelerator.set_device_index(index)
-        return made._replace(batch=pin_memory(made.batch, accelerator.type))
+        return result._replace(batch=pin_memory(result.batch, accelerator.type))
 
     return pin
 

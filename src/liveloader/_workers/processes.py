@@ -12,12 +12,12 @@ from typing import Any
 
 import torch.multiprocessing
 
-from .._randomness import mix
-from .._types import Made
-from .base import GRACE, Job, TaskT, WorkerLost, Workers, end_thread_at_exit, timeout_error
-from .child import Launch
-from .handle import Handle
+from .._types import FetchResult
+from .._util.rng import mix
+from .base import GRACE, Job, TaskT, WorkerLost, WorkerPool, end_thread_at_exit, timeout_error
 from .pinning import limit_intraop_threads
+from .process_handle import ProcessHandle
+from .worker_main import WorkerSpec
 
 _PULSE = 0.25
 """Seconds between checks for a dead worker whose connection some other process holds open."""
@@ -26,25 +26,25 @@ _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 """Unlike epoll, poll keeps nothing in the kernel that a forked child would share."""
 
 
-class Processes(Workers):
+class ProcessPool(WorkerPool):
     """Each worker does its own jobs in turn, so its random streams are those of torch's worker."""
 
     def __init__(
         self,
-        launch: Launch,
+        worker_spec: WorkerSpec,
         prefetch_factor: int,
         timeout: float,
         context: Any,
-        pin: Callable[[Made], Made] | None,
+        pin: Callable[[FetchResult], FetchResult] | None,
     ) -> None:
-        super().__init__(launch.num_workers, prefetch_factor)
-        self._timeout, self._launch, self._replaced = timeout, launch, 0
-        self._crew = crew = _Crew(context or torch.multiprocessing, pin)
+        super().__init__(worker_spec.num_workers, prefetch_factor)
+        self._timeout, self._worker_spec, self._replaced = timeout, worker_spec, 0
+        self._crew = crew = _WorkerProcesses(context or torch.multiprocessing, pin)
         # This runs before multiprocessing's own exit handler, which would send SIGTERM and wait.
         self._finalizer = Finalize(self, crew.stop, exitpriority=0)
         try:
             end_thread_at_exit()
-            crew.start(launch)
+            crew.start(worker_spec)
             end_thread_at_exit()
         except BaseException:
             self.close()
@@ -84,25 +84,25 @@ class Processes(Workers):
             left = last_arrival + self._timeout - now if self._timeout else _PULSE
             if left <= 0:
                 awaited = sorted({job.worker for job in jobs})
-                detail = "\n".join(crew.handles[worker].whereabouts() for worker in awaited)
+                detail = "\n".join(crew.handles[worker].describe() for worker in awaited)
                 raise timeout_error(self._timeout, detail.rstrip())
             arrived = crew.progress(min(left, _PULSE))
         return None
 
     def discard(self, job: Job[Any]) -> None:
-        self._crew.handles[job.worker].discard(job, call_off=True)
+        self._crew.handles[job.worker].discard(job, cancel=True)
 
     def discard_all(self) -> None:
         # torch's persistent workers finish what they were given, and draw random numbers for it.
         for handle in self._crew.handles:
             for job in list(handle.jobs.values()):
-                handle.discard(job, call_off=False)
+                handle.discard(job, cancel=False)
 
     def replace(self, worker: int, *, new_seed: bool) -> None:
-        launch, self._replaced = self._launch, self._replaced + 1
+        worker_spec, self._replaced = self._worker_spec, self._replaced + 1
         if new_seed:  # or it would repeat the draws of the worker before it
-            launch = launch._replace(base_seed=mix(launch.base_seed, self._replaced))
-        self._crew.replace(worker, launch)
+            worker_spec = worker_spec._replace(base_seed=mix(worker_spec.base_seed, self._replaced))
+        self._crew.replace(worker, worker_spec)
 
     def close(self) -> None:
         self._crew.closed = True
@@ -111,27 +111,27 @@ class Processes(Workers):
             self._finalizer.cancel()  # only now, so that it makes up for an interrupted stop
 
 
-class _Crew:
-    """The processes and their connections. It outlives `Processes` just long enough to stop."""
+class _WorkerProcesses:
+    """The processes and their connections. It outlives `ProcessPool` just long enough to stop."""
 
-    def __init__(self, context: Any, pin: Callable[[Made], Made] | None) -> None:
+    def __init__(self, context: Any, pin: Callable[[FetchResult], FetchResult] | None) -> None:
         self._context, self._pin = context, pin
-        self.handles: list[Handle] = []
+        self.handles: list[ProcessHandle] = []
         self.closed = False
         self.next_check = 0.0
-        self._retired: list[Handle] = []
+        self._retired: list[ProcessHandle] = []
         """Replaced workers, whose connections only the thread that polls may close."""
         self._selector = _Selector()
-        self._selected: list[tuple[Handle, bool]] = []
+        self._selected: list[tuple[ProcessHandle, bool]] = []
         self._starting, self._polling = threading.RLock(), threading.RLock()
         self._pinner: threading.Thread | None = None
         self._pinned = threading.Semaphore(0)
 
-    def start(self, launch: Launch) -> None:
+    def start(self, worker_spec: WorkerSpec) -> None:
         with self._starting:
-            for worker in range(0 if self.closed else launch.num_workers):
+            for worker in range(0 if self.closed else worker_spec.num_workers):
                 self._hand_over(down_to=_MAX_UNSENT)
-                self.handles.append(Handle(self._context, worker, launch))
+                self.handles.append(ProcessHandle(self._context, worker, worker_spec))
             self._hand_over(down_to=0)
             if self._pin is not None:
                 pinner = threading.Thread(target=self._pin_arrivals, name="liveloader-pin")
@@ -139,13 +139,13 @@ class _Crew:
                 pinner.start()
                 self._pinner = pinner
 
-    def replace(self, worker: int, launch: Launch) -> None:
+    def replace(self, worker: int, worker_spec: WorkerSpec) -> None:
         with self._starting:
             if not self.closed:
                 old = self.handles[worker]
                 old.ask_to_stop()
                 old.reap(0)
-                self.handles[worker] = Handle(self._context, worker, launch)
+                self.handles[worker] = ProcessHandle(self._context, worker, worker_spec)
                 self._retired.append(old)
 
     def _hand_over(self, down_to: int) -> None:
@@ -168,16 +168,18 @@ class _Crew:
         while not self.closed:
             self._poll(_PULSE, self._finish_pinned)
 
-    def _finish_pinned(self, handle: Handle, job: Job[Any], answer: Any) -> None:
+    def _finish_pinned(self, handle: ProcessHandle, job: Job[Any], answer: Any) -> None:
         assert self._pin is not None
         outcome = handle.unpack(answer)
         try:
-            job.finish(self._pin(outcome) if isinstance(outcome, Made) else outcome)
+            job.finish(self._pin(outcome) if isinstance(outcome, FetchResult) else outcome)
         except Exception as error:
             job.finish(error)
         self._pinned.release()
 
-    def _poll(self, patience: float, finish: Callable[[Handle, Job[Any], Any], None]) -> bool:
+    def _poll(
+        self, patience: float, finish: Callable[[ProcessHandle, Job[Any], Any], None]
+    ) -> bool:
         finished = False
         with self._polling:
             if self.closed:
@@ -227,5 +229,5 @@ class _Crew:
                 handle.release()
 
 
-def _finish(handle: Handle, job: Job[Any], answer: Any) -> None:
+def _finish(handle: ProcessHandle, job: Job[Any], answer: Any) -> None:
     job.finish(answer)

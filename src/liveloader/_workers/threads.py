@@ -8,10 +8,10 @@ from multiprocessing.util import Finalize
 from queue import SimpleQueue
 from typing import Any
 
-from .._messages import name_keys
-from .._randomness import WorkerThread
-from .._types import Bundler, Made, Maker, NeedsCaller
-from .base import GRACE, Job, TaskT, Workers, end_thread_at_exit, timeout_error
+from .._types import BundlingFetcher, Fetcher, FetchResult, NeedsCaller
+from .._util.messages import name_keys
+from .._util.rng import WorkerThread
+from .base import GRACE, Job, TaskT, WorkerPool, end_thread_at_exit, timeout_error
 from .pinning import limit_intraop_threads
 
 _BUNDLE_SECONDS = 0.002
@@ -20,7 +20,7 @@ _MAX_BUNDLE = 16
 _MAX_BUNDLE_BYTES = 8 << 20
 
 
-class Threads(Workers):
+class ThreadPool(WorkerPool):
     """For a maker that releases the GIL and runs none of the user's code.
 
     The threads share one queue, since which of them makes a batch has no bearing on it.
@@ -28,26 +28,26 @@ class Threads(Workers):
 
     def __init__(
         self,
-        maker: Maker,
+        fetcher: Fetcher,
         count: int,
         prefetch_factor: int,
         timeout: float,
-        pin: Callable[[Made], Made] | None,
+        pin: Callable[[FetchResult], FetchResult] | None,
     ) -> None:
         super().__init__(count, prefetch_factor)
         self._timeout = timeout
-        self._shop = shop = _Shop(maker, pin)
+        self._state = state = _ThreadState(fetcher, pin)
         # Unlike weakref.finalize, this does nothing in a forked child, yet runs at a worker's exit.
-        self._finalizer = Finalize(self, shop.stop, exitpriority=0)
+        self._finalizer = Finalize(self, state.stop, exitpriority=0)
         end_thread_at_exit()
         for _ in range(count):
-            thread = WorkerThread(target=shop.serve, name="liveloader", daemon=True)
+            thread = WorkerThread(target=state.serve, name="liveloader", daemon=True)
             thread.start()
-            shop.threads.append(thread)
+            state.threads.append(thread)
 
     @property
     def closed(self) -> bool:
-        return self._shop.closed
+        return self._state.closed
 
     def submit(self, task: TaskT, worker: int) -> Job[TaskT]:
         return self.submit_bundle([task], worker)[0]
@@ -56,8 +56,8 @@ class Threads(Workers):
         unfinished = threading.Lock()
         unfinished.acquire()
         jobs = [Job(task, worker, unfinished) for task in tasks]
-        self._shop.queue.put(jobs)
-        self.bundle_size = self._shop.bundle_size
+        self._state.queue.put(jobs)
+        self.bundle_size = self._state.bundle_size
         return jobs
 
     def wait(self, jobs: Sequence[Job[Any]]) -> Job[Any] | None:
@@ -73,7 +73,7 @@ class Threads(Workers):
                 return None
         if type(job.outcome) is NeedsCaller:
             try:
-                job.outcome = self._shop.pinned(self._shop.maker(job.task))
+                job.outcome = self._state.pinned(self._state.fetcher(job.task))
             except Exception as error:
                 job.outcome = error
         return job
@@ -82,20 +82,20 @@ class Threads(Workers):
         job.done = True
 
     def close(self) -> None:
-        self._shop.closed = True
+        self._state.closed = True
         self._finalizer()
 
 
-class _Shop:
-    """What the threads hold. It is apart from `Threads`, so that dropping that stops them."""
+class _ThreadState:
+    """What the threads hold. It is apart from `ThreadPool`, so that dropping that stops them."""
 
-    def __init__(self, maker: Maker, pin: Callable[[Made], Made] | None) -> None:
+    def __init__(self, fetcher: Fetcher, pin: Callable[[FetchResult], FetchResult] | None) -> None:
         self.queue: SimpleQueue[list[Job[Any]] | None] = SimpleQueue()
         self.bundle_size = 1
         self.threads: list[threading.Thread] = []
         self.closed = False
-        self.maker, self._pin = maker, pin
-        self._bundler = maker if isinstance(maker, Bundler) else None
+        self.fetcher, self._pin = fetcher, pin
+        self._bundler = fetcher if isinstance(fetcher, BundlingFetcher) else None
 
     def serve(self) -> None:
         limit_intraop_threads()
@@ -105,8 +105,8 @@ class _Shop:
             del jobs  # or their batches would stay on loan while this thread is idle
         self.queue.put(None)  # for the next thread, which may not even have started yet
 
-    def pinned(self, made: Made) -> Made:
-        return made if self._pin is None else self._pin(made)
+    def pinned(self, result: FetchResult) -> FetchResult:
+        return result if self._pin is None else self._pin(result)
 
     def _do(self, jobs: list[Job[Any]]) -> None:
         started, bundled = time.thread_time(), None
@@ -116,7 +116,7 @@ class _Shop:
         for number, job in enumerate(jobs):
             try:
                 job.finish(
-                    self.pinned(self.maker(job.task) if bundled is None else bundled[number])
+                    self.pinned(self.fetcher(job.task) if bundled is None else bundled[number])
                 )
             except BaseException as error:
                 job.finish(error)

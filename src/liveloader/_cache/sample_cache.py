@@ -1,0 +1,143 @@
+"""One loader's use of a cache."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import uuid
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from .._types import Array, CacheableWork
+from .arena import Arena, ArenaHeader, room_for
+from .backends import DiskBackend, home_for
+from .cached_samples import CachedSamples
+from .options import Cache
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.blake2b(text.encode("utf-8", "surrogatepass"), digest_size=16).digest()
+
+
+def _empty(size: int) -> Array:
+    return np.empty(size, np.uint8)
+
+
+class SampleCache:
+    """The loader names the shelves that its pipeline needs, and then opens them all as one arena.
+
+    A worker process uses the arena that its parent opened. No failure here ever fails a batch.
+    """
+
+    def __init__(self, options: Cache) -> None:
+        self.options = options
+        self.run = uuid.uuid4().hex
+        """Stands for the identity of a source that has none."""
+        self._wanted: set[str] = set()
+        self._name: str | None = None
+        self._opened: tuple[DiskBackend, Arena] | None = None
+        self.is_full = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_opened": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._open()
+
+    def begin(self) -> None:
+        self._wanted = set()
+
+    def namespace(self, description: str) -> CacheNamespace:
+        """For the work that `description` spells out in full."""
+        self._wanted.add(description)
+        return CacheNamespace(self, _digest(description).hex())
+
+    def kept(self, work: CacheableWork) -> CachedSamples:
+        return CachedSamples(work, self)
+
+    def open(self) -> None:
+        name = _digest("\n".join(sorted(self._wanted))).hex() if self._wanted else None
+        if name != self._name:
+            self._name, self._opened = name, None
+        self._open()
+
+    def renew(self) -> None:
+        """Forget what came from a source with no identity."""
+        self.run = uuid.uuid4().hex
+
+    def _open(self) -> None:
+        held, self._opened, self.is_full = self._opened and self._opened[1], None, True
+        if self._name is not None:
+            with self._forgiving():
+                home = home_for(self.options.dir, self.options.size)
+                with home.locked():
+                    self._opened, self.is_full = (home, home.open(self._name, held)), False
+
+    @contextlib.contextmanager
+    def _forgiving(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._give_up(error)
+
+    def _give_up(self, error: OSError) -> None:
+        self.is_full = True
+        where = self.options.dir or "memory"
+        warnings.warn(f"The cache in {where} takes no more this epoch: {error}", stacklevel=3)
+
+    def get(self, key: bytes, stamp: bytes, empty: Callable[[int], Array]) -> Array | None:
+        if self._opened is None:
+            return None
+        (home, arena), data = self._opened, None
+        try:  # for every sample, so without the cost of a context manager
+            if (found := arena.find(key)) is not None:
+                data = arena.data(*found, empty) if found[1].stamp == stamp else None
+                if data is None:
+                    with home.locked():
+                        if (header := arena.header()) and arena.find(key) == found:
+                            arena.retire(header, *found)
+        except OSError as error:
+            self._give_up(error)
+        return data
+
+    def put(self, key: bytes, stamp: bytes, data: Array) -> None:
+        if self._opened is None or self.is_full:
+            return
+        (home, arena), size = self._opened, room_for(len(data))
+        with self._forgiving(), home.locked():
+            if (header := arena.header()) is None or arena.find(key):
+                return
+            if home.make_room(arena, header.end, size):
+                arena.add(header, key, stamp, data)
+            elif 10 * size < self.options.size:  # or else it is just one huge sample
+                self.is_full = True
+
+    def __str__(self) -> str:
+        if not self._wanted:
+            return "Cache: no step is both worth keeping and known to be deterministic"
+        header = (self._opened and self._opened[1].header()) or ArenaHeader(b"", 0, 0, 0, 0)
+        return (
+            f"Cache: {header.entries:,} samples, {header.end / 1e6:,.1f} of "
+            f"{self.options.size / 1e6:,.1f} MB, in {self.options.dir or 'memory'}"
+        )
+
+
+class CacheNamespace:
+    def __init__(self, sample_cache: SampleCache, name: str) -> None:
+        self._sample_cache, self._name = sample_cache, name
+
+    @property
+    def is_full(self) -> bool:
+        return self._sample_cache.is_full
+
+    def get(
+        self, sample: str, version: str, empty: Callable[[int], Array] = _empty
+    ) -> Array | None:
+        return self._sample_cache.get(_digest(self._name + sample), _digest(version), empty)
+
+    def put(self, sample: str, version: str, data: Array) -> None:
+        self._sample_cache.put(_digest(self._name + sample), _digest(version), data)

@@ -1,0 +1,114 @@
+"""Running a probe in a process of its own, so that nothing it reads or draws changes in ours."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import multiprocessing
+import os
+import signal
+import stat
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from .target import Target
+
+Probe = Callable[[Target], Iterator[Any]]
+_MAX_UNSHARED = 16 << 20
+
+
+class Unfinished(RuntimeError):
+    """A probe raised, crashed or ran out of time."""
+
+
+def run_apart(probe: Probe, target: Target, patience: float) -> Iterator[Any]:
+    """What `probe` yields. It has `patience` seconds in all."""
+    can_fork = sys.platform == "linux" and not target.is_on_a_device()
+    context: Any = multiprocessing.get_context("fork" if can_fork else "spawn")
+    ours, theirs = context.Pipe(duplex=False)
+    process = context.Process(target=_serve, args=(probe, target, theirs))
+    with ours, theirs, _file_offsets_kept():
+        process.start()
+        theirs.close()
+        deadline = time.monotonic() + patience
+        try:
+            while ours.poll(max(0.0, deadline - time.monotonic())):
+                if isinstance(message := ours.recv(), Unfinished):
+                    raise message
+                if message is None:
+                    return
+                yield message
+            raise Unfinished(f"it took over {patience:.0f} s")
+        except EOFError:
+            process.join(1)
+            raise Unfinished(f"its process died, with exit code {process.exitcode}") from None
+        finally:
+            with contextlib.suppress(OSError, AttributeError):
+                os.killpg(process.pid, signal.SIGKILL)  # with the loaders' workers
+            process.kill()
+            process.join()
+
+
+def _serve(probe: Probe, target: Target, connection: Any) -> None:
+    if hasattr(os, "setpgid"):
+        os.setpgid(0, 0)
+        threading.Thread(target=_die_with_parent, daemon=True).start()
+    torch.set_num_threads(1)  # OpenMP's pool does not survive a fork
+    warnings.simplefilter("ignore")
+    try:
+        _unshare(target)
+        for message in probe(target):
+            connection.send(message)
+        connection.send(None)
+    except Exception as error:
+        connection.send(Unfinished(describe(error)))
+
+
+def _die_with_parent() -> None:
+    if (parent := multiprocessing.parent_process()) is not None:
+        parent.join()
+        os.killpg(0, signal.SIGKILL)
+
+
+def _unshare(target: Target) -> None:
+    """Datasets keep an epoch or counters in shared memory, where a fork is no protection."""
+    for each in target.objects():
+        if isinstance(each, torch.Tensor) and each.is_cpu and each.layout == torch.strided:
+            if each.is_shared() and each.nbytes <= _MAX_UNSHARED:
+                each.data = each.detach().clone().share_memory_()
+        elif type(each).__module__ == "multiprocessing.sharedctypes" and hasattr(each, "_obj"):
+            each._obj = type(each._obj).from_buffer_copy(each._obj)
+
+
+def describe(error: BaseException) -> str:
+    """Without any traceback. The message of a worker's error is at the end of its own."""
+    lines = str(error).strip().splitlines()
+    if lines and lines[0].startswith("Caught "):
+        return lines[-1].rstrip(".")
+    epoch_stamp = itertools.takewhile(lambda line: not line.startswith(" "), lines[:3])
+    return f"{type(error).__name__}: {' '.join(epoch_stamp)}".rstrip(".:")
+
+
+@contextlib.contextmanager
+def _file_offsets_kept() -> Iterator[None]:
+    """A forked process shares them, and a dataset may be reading from an open file."""
+    offsets = {}
+    if sys.platform == "linux":
+        for descriptor in map(int, os.listdir("/proc/self/fd")):
+            with contextlib.suppress(OSError):
+                if stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
+                    offsets[descriptor] = status, os.lseek(descriptor, 0, os.SEEK_CUR)
+    try:
+        yield
+    finally:
+        for descriptor, (status, offset) in offsets.items():
+            with contextlib.suppress(OSError):
+                now = os.fstat(descriptor)
+                if os.path.samestat(status, now) and status.st_size == now.st_size:  # not a log
+                    os.lseek(descriptor, offset, os.SEEK_SET)

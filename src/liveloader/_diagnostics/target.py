@@ -1,0 +1,142 @@
+"""The loader under examination. Probes, which each have a process, may do to it what they like."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, RandomSampler, SequentialSampler
+
+from .._cloning.copying import clone
+from .._cloning.errors import CannotClone
+from .._loader.loader import DataLoader
+from .._tree.search import objects_in
+
+T = TypeVar("T")
+TorchLoader = torch.utils.data.DataLoader
+_INNER_NAMES = ("base_dataloader", "_dataloader", "dataloader", "loader", "_loader")
+_PLAIN = {
+    "with_info": False,
+    "negatives": None,
+    "distributed": False,
+    "device": None,
+    "pad_last": False,
+}
+_BATCH_SECONDS, _LEAST_BATCH = 0.25, 4
+"""Slow samples are tried in smaller batches, so that the checks still take seconds."""
+_MAX_DRAWN = 1_000_000
+
+
+class Target:
+    """A loader, or the one inside a wrapper. Any other iterable is known by its batches alone."""
+
+    def __init__(self, given: Any, training: bool) -> None:
+        self.loader: Any = _innermost(given)
+        self.training = training
+        self.is_torchs = isinstance(self.loader, TorchLoader)
+        self.is_ours = isinstance(self.loader, DataLoader)
+        self.dataset: Any = self.loader.dataset if self.is_torchs else None
+        self.is_stream = isinstance(self.dataset, IterableDataset)
+        self.is_indexed = self.is_torchs and not self.is_stream
+        self.sample_seconds = 0.0
+        """What one takes to make, once that is known."""
+
+    def is_on_a_device(self) -> bool:
+        return any(isinstance(each, torch.Tensor) and not each.is_cpu for each in self.objects())
+
+    def objects(self) -> Iterator[Any]:
+        return objects_in(self.dataset, lambda value: None)
+
+    def twin(self) -> Any:
+        """One that neither meets other ranks nor disturbs the original's workers."""
+        if not self.is_torchs:
+            return self.loader
+        changes: dict[str, Any] = {"pin_memory": False, **(_PLAIN if self.is_ours else {})}
+        size, affordable = (
+            self.loader.batch_size or 0,
+            _BATCH_SECONDS / (self.sample_seconds or 1e-9),
+        )
+        if size > max(affordable, _LEAST_BATCH) and self._plain_sampler() is not None:
+            changes["batch_size"] = max(int(affordable), _LEAST_BATCH)
+        try:
+            twin = clone(self.loader, **changes)
+        except CannotClone:
+            twin = copy.copy(self.loader)
+            vars(twin).update(_iterator=None, pin_memory=False)
+        if "_synchronized" in vars(twin):  # upgraded after Accelerate
+            twin._synchronized = [], None
+        return twin
+
+    def _plain_sampler(self) -> Any:
+        sampler = getattr(self.loader.batch_sampler, "sampler", None)
+        return sampler if type(sampler) in (SequentialSampler, RandomSampler) else None
+
+    def reader(
+        self, keys: Sequence[Any] | None, look: Callable[[Any], Any] | None, **changes: Any
+    ) -> Any:
+        """A loader with the subject's workers. It has `look` collate each of `keys` alone."""
+        names = "worker_init_fn", "multiprocessing_context", "persistent_workers"
+        options = {name: getattr(self.loader, name) for name in names}
+        options.update(num_workers=min(2, self.loader.num_workers), collate_fn=look, sampler=keys)
+        options.update(batch_size=None if self.loader.batch_sampler is None else 1)
+        if self.is_ours:
+            names = "seed", "fuse", "edits"
+            options.update({name: getattr(self.loader._options, name) for name in names})
+        return (DataLoader if self.is_ours else TorchLoader)(self.dataset, **options | changes)
+
+    def groups(self) -> Iterator[list[Any]]:
+        """The keys of each batch."""
+        if self.loader.batch_sampler is None:
+            return ([key] for key in self.loader.sampler)
+        return map(list, self.loader.batch_sampler)
+
+    def some_keys(self, most: int) -> list[Any]:
+        """Of those that an epoch may read, in no order."""
+        keys: Sequence[Any]
+        if (sampler := self._plain_sampler()) is not None:
+            keys = range(len(sampler.data_source))
+        else:
+            drawn = within(itertools.chain.from_iterable(self.groups()), 0.3)
+            keys = list(itertools.islice(drawn, _MAX_DRAWN))
+        count = len(keys)
+        order = np.random.default_rng(0).choice(count, min(count, most), replace=False).tolist()
+        # The ends come first, since a wrong length shows there.
+        places = list(dict.fromkeys([0, count - 1, *order]))[: len(order)]
+        excluded = set(self.loader._options.edits.excluded().tolist()) if self.is_ours else ()
+        return [keys[place] for place in places if not (excluded and keys[place] in excluded)]
+
+    def is_for_training(self) -> bool:
+        """As stated, or as its shuffling suggests."""
+        if self.training or not self.is_indexed:
+            return self.training
+        first, second = (repr(list(itertools.islice(self.groups(), 16))) for _ in range(2))
+        sampler = getattr(self.loader.batch_sampler, "sampler", None)
+        return first != second or getattr(sampler, "shuffle", False) is True
+
+
+def within(items: Iterable[T], seconds: float, at_least: int = 1) -> Iterator[T]:
+    """As many as come in this time, counted from the first."""
+    deadline = None
+    for count, item in enumerate(items, start=1):
+        deadline = deadline or time.monotonic() + seconds
+        yield item
+        if count >= at_least and time.monotonic() > deadline:
+            return
+
+
+def _innermost(given: Any) -> Any:
+    if isinstance(given, torch.utils.data.Dataset | str | bytes) or not isinstance(given, Iterable):
+        raise TypeError(
+            f"Expected a loader, but got a {type(given).__name__}. Put a dataset into the "
+            "DataLoader that you train with, and pass that."
+        )
+    for name in _INNER_NAMES:
+        inner = getattr(given, "__dict__", {}).get(name)
+        if isinstance(inner, TorchLoader):
+            return _innermost(inner)
+    return given

@@ -1,0 +1,113 @@
+"""One field's value for every sample, as the loader would deliver it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._fetch.reading import edited_sample, edits_by_row
+from .._tree.field_values import as_values, equal_values, is_same, joined
+from .._tree.stored_fields import LABEL, Relabelling, stored_values
+from .._types import Array, Integers
+from .._util.fields import INPUT
+from .._util.rng import preserve_rng
+from .probe import SampleProbe
+from .store import Edits
+
+
+class EditedField:
+    """`stored`, with the edits over it. After an edit it looks only at the edited samples."""
+
+    def __init__(self, probe: SampleProbe, field: Any, stored: Array) -> None:
+        self._probe, self._field, self.stored = probe, field, stored
+        self._latest: tuple[Edits | None, int, Array] = None, 0, stored
+
+    def values(self, edits: Edits) -> Array:
+        """The same array until a value changes."""
+        known, revision, values = self._latest
+        revision, changes = edits.changes_since(revision if known is edits else edits.revision)
+        if known is not edits or changes is None:
+            indices = np.arange(len(values))
+        else:
+            indices = np.array([i for i in changes if i < len(values)], dtype=np.int64)
+        if not is_same(current := self._at(edits, indices), values[indices]):
+            values = _with(values, indices, current)
+        self._latest = edits, revision, values
+        return values
+
+    def _at(self, edits: Edits, indices: Integers) -> Array:
+        values, patches = self.stored[indices], edits.patches(indices)
+        unknown: list[int] = []
+        for patch in patches:
+            if patch.before_transform and (self._field == INPUT or not self._probe.keeps_fields()):
+                unknown += patch.rows.tolist()
+            elif (edited := patch.values_of(self._field)) is not None:
+                values = _with(values, patch.rows, as_values(edited))
+        if not unknown:
+            return values
+        dataset, by_row = self._probe.dataset, edits_by_row(patches)
+        with preserve_rng():  # only the transform can tell what becomes of these
+            read = [edited_sample(dataset, int(indices[r]), by_row[r], tuple) for r in unknown]
+        return _with(values, np.array(unknown), as_values(sample[self._field] for sample in read))
+
+
+def _with(values: Array, indices: Integers, new: Array) -> Array:
+    """A copy with some entries changed, of a type that holds them all."""
+    both = joined([values, new]) if values.dtype != new.dtype else np.append(values, new)
+    both[indices] = both[len(values) :]
+    return both[: len(values)]
+
+
+def agrees(probe: SampleProbe, field: Any, values: Array) -> bool:
+    """Whether a few samples do hold these values."""
+    probes = {index: sample for index, sample in probe.probes() if index < len(values)}
+    found = as_values(sample[field] for sample in probes.values())
+    return bool(equal_values(found, values[list(probes)]).all())
+
+
+class FieldReader:
+    """Finds fields of a dataset where it stores them, or else by reading all of it once."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self._scanned: dict[Any, Array] = {}
+
+    def read(self, probe: SampleProbe, fields: Sequence[Any], label: Any) -> list[Array]:
+        found = {field: self._find(probe, field, field == label) for field in fields}
+        if missing := [field for field, values in found.items() if values is None]:
+            self._scanned.update(zip(missing, self._scan(missing), strict=True))
+        return [self._scanned[f] if (values := found[f]) is None else values for f in fields]
+
+    def _find(self, probe: SampleProbe, field: Any, is_label: bool) -> Array | None:
+        for name in (field, LABEL) if is_label else (field,):
+            values = stored_values(self._dataset, name, Relabelling())
+            if values is not None and agrees(probe, field, values):
+                return values
+        values = self._scanned.get(field)
+        is_whole = values is not None and len(values) == len(self._dataset)
+        return values if values is not None and is_whole and agrees(probe, field, values) else None
+
+    def _scan(self, fields: Sequence[Any]) -> list[Array]:
+        columns: list[list[Any]] = [[] for _ in fields]
+        failures: list[str] = []
+        with preserve_rng():
+            for index in range(len(self._dataset)):
+                try:
+                    sample = self._dataset[index]
+                except Exception as error:  # it may be excluded, or skipped under on_error
+                    failures.append(f"index {index}, with {type(error).__name__}: {error}")
+                    sample = dict.fromkeys(fields)
+                for column, field in zip(columns, fields, strict=True):
+                    value = sample[field]
+                    column.append(value.tolist() if hasattr(value, "tolist") else value)
+        if failures:
+            warnings.warn(
+                f"{len(failures)} samples could not be read while looking for the fields {fields}, "
+                f"so differ and unseen do not hold for them. The first was at {failures[0]}. "
+                "loader.refresh() reads them again.",
+                stacklevel=2,
+            )
+        return [as_values(column) for column in columns]

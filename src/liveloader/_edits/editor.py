@@ -1,0 +1,274 @@
+"""Checking a caller's edits in full, and only then storing them."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+import torch
+from torch.utils.data import _DatasetKind
+
+from .._fetch.reading import edited_sample, edits_by_row, overlaid
+from .._loader.epochs import sampler_of
+from .._plan.weights import is_weighted
+from .._tree.parts import part_finder
+from .._tree.split_transform import split_at_transform
+from .._types import Array, Integers
+from .._util.arrays import check_weights, numbers_of
+from .._util.fields import TARGET, with_field
+from .._util.keys import as_indices
+from .._util.messages import name_key, warn_caller
+from .._util.rng import fork_rng, mix, on_main_thread, seed_globals
+from .._util.tensors import converted
+from .freezing import freezing_warning
+from .probe import SampleProbe
+from .schema import check_count
+from .store import Layer
+from .targets import EditTarget, target_labels, target_values
+
+if TYPE_CHECKING:
+    from .._loader.loader import DataLoader
+
+_LAYERS: dict[str | None, tuple[Layer, ...]] = {
+    None: ("before", "after", "labels", "exclusion"),
+    "values": ("before", "after"),
+    "labels": ("labels",),
+    "exclusion": ("exclusion",),
+}
+
+
+Commit: TypeAlias = Callable[[], None]
+_MAX_ALONE = 256
+_FETCH = -1
+"""In the place of an epoch, for the seeds of `fetch`."""
+
+
+class Editor:
+    """Checks values against a sample of the dataset, or of each part of a `ConcatDataset`.
+
+    The methods that edit only check, and give a function that stores the edit.
+    """
+
+    def __init__(self) -> None:
+        self._fetches = itertools.count()
+        self._has_warned = False
+        self.forget()
+
+    def forget(self) -> None:
+        """The dataset may have changed."""
+        self._targets: dict[tuple[Any, ...], EditTarget] = {}
+        self._probe: dict[int, SampleProbe] = {}
+        self._finder: list[Callable[[Integers], Integers] | None] = []
+
+    def replace(
+        self, loader: DataLoader[Any], given: Any, values: Any, field: Any, before: bool | None
+    ) -> Commit:
+        indices, length, single = _checked(loader, given, "replace")
+        how = (target_values, loader._options.label_field, field, before)
+        return self._put(loader, how, indices, [values] if single else values, length)
+
+    def relabel(self, loader: DataLoader[Any], given: Any, labels: Any) -> Commit:
+        indices, length, single = _checked(loader, given, "relabel")
+        if single or getattr(labels, "ndim", None) == 0 or isinstance(labels, (int, float, str)):
+            labels = [labels] * len(indices)
+        return self._put(
+            loader, (target_labels, loader._options.label_field), indices, labels, length
+        )
+
+    def _put(
+        self,
+        loader: DataLoader[Any],
+        how: tuple[Any, ...],
+        indices: Integers,
+        values: Any,
+        length: int,
+    ) -> Commit:
+        """`how` is a function that gives an aim, and its arguments after the templates."""
+        check_count(values, len(indices))
+        if not len(indices):
+            return _nothing
+        dataset, writes = loader.dataset, []
+        for part, its_indices, its_values in self._by_part(dataset, indices, values):
+            if (part, how) not in self._targets:
+                near = int(its_indices[0])
+                probe = self._probe.setdefault(part, SampleProbe(dataset, near))
+                self._targets[part, how] = how[0](probe, *how[1:])
+                if how[0] is target_values:
+                    self._warn_if_frozen(self._targets[part, how], near, *how[1::2])
+            target = self._targets[part, how]
+            try:
+                writes.append((target, its_indices, target.convert(its_indices, its_values)))
+            except (TypeError, ValueError):
+                if len(its_indices) > _MAX_ALONE:
+                    raise
+                writes += _one_by_one(dataset, how, its_indices, its_values)
+
+        def commit() -> None:
+            with loader._options.edits.lock:
+                for target, its_indices, arrays in writes:
+                    loader._options.edits.put(
+                        target.place, its_indices, arrays, length, target.hidden
+                    )
+
+        return commit
+
+    def _warn_if_frozen(
+        self, target: EditTarget, index: int, label_field: Any, before: bool | None
+    ) -> None:
+        """Once for a loader. Values that are meant to be delivered as given are left alone."""
+        if self._has_warned or not (before is None or before):
+            return
+        probe, field = target.probe, target.place.field
+        if not before and field is not None and field == probe.label_field(label_field):
+            return
+        if warning := freezing_warning(probe.dataset, index, field, bool(before)):
+            self._has_warned = True
+            warn_caller(warning)
+
+    def _by_part(
+        self, dataset: Any, indices: Integers, values: Any
+    ) -> list[tuple[int, Integers, Any]]:
+        self._finder = self._finder or [part_finder(dataset)]
+        if (part_of := self._finder[0]) is None:
+            return [(0, indices, values)]
+        parts = part_of(indices)
+        order = parts.argsort(kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(parts[order])) + 1)
+        return [(int(parts[rows[0]]), indices[rows], _picked(values, rows)) for rows in groups]
+
+    def exclude(self, loader: DataLoader[Any], given: Any) -> Commit:
+        indices, length, _ = _checked(loader, given, "exclude")
+        return (
+            functools.partial(loader._options.edits.exclude, indices, length)
+            if len(indices)
+            else _nothing
+        )
+
+    def revert(self, loader: DataLoader[Any], given: Any, what: str | None) -> Commit:
+        if what not in _LAYERS:
+            raise ValueError(f"what should be one of {list(_LAYERS)}, but got {what!r}")
+        indices = _checked(loader, given, "revert", or_below=loader._options.edits.length)[0]
+        return functools.partial(loader._options.edits.revert, indices, _LAYERS[what])
+
+    def reweight(self, loader: DataLoader[Any], given: Any, weights: Any) -> Commit:
+        sampler = sampler_of(loader)
+        if not is_weighted(sampler):
+            raise TypeError(
+                f"reweight needs torch's WeightedRandomSampler, but this loader has a "
+                f"{type(sampler).__name__}. Pass sampler=WeightedRandomSampler(weights, count)."
+            )
+        indices = _checked(loader, given, "reweight")[0]
+        numbers = numbers_of(weights)
+        if numbers.dtype.kind not in "biuf":
+            raise TypeError(f"weights should be real numbers, but got {name_key(weights)}")
+        if numbers.ndim and numbers.shape not in ((len(indices),), (len(indices), 1)):
+            raise ValueError(f"got {len(indices)} indices but weights of shape {numbers.shape}")
+        if not len(indices):
+            return _nothing
+        if (last := indices.max()) >= len(sampler.weights):
+            raise IndexError(f"index {last} is beyond the sampler's {len(sampler.weights)} weights")
+        numbers = np.broadcast_to(numbers.reshape(-1).astype(np.float64), indices.shape)
+        check_weights(numbers, "weights", indices, all_of_them=False)
+        excluded = loader._options.edits.excluded()
+        return functools.partial(loader._session.weights.put, sampler, indices, numbers, excluded)
+
+    def fetch(self, loader: DataLoader[Any], given: Any, before: bool, edited: bool) -> list[Any]:
+        indices = _checked(loader, given, "fetch")[0]
+        if loader._options.seed is None or not on_main_thread():
+            return self._fetch(loader, indices, before, edited)
+        with fork_rng():
+            seed_globals(mix(loader._options.seed, _FETCH, next(self._fetches)))
+            return self._fetch(loader, indices, before, edited)
+
+    def _fetch(
+        self, loader: DataLoader[Any], indices: Integers, before: bool, edited: bool
+    ) -> list[Any]:
+        dataset = loader.dataset
+        edits = edits_by_row(loader._options.edits.patches(indices)) if edited else {}
+        samples = []
+        for row, index in enumerate(indices.tolist()):
+            own = edits.get(row, ())
+            if before:
+                opened = split_at_transform(dataset, index)
+                sample = overlaid(opened.read, [edit for edit in own if edit[0].before_transform])
+                for patch, number in own if opened.keeps_target else ():
+                    if patch.field == TARGET and isinstance(sample, tuple):
+                        sample = with_field(sample, TARGET, patch.value(number))
+            else:
+                read = functools.partial(dataset.__getitem__, index)
+                sample = edited_sample(dataset, index, own, read)
+            samples.append(detached(sample))
+        return samples
+
+
+def _nothing() -> None:
+    pass
+
+
+def _checked(
+    loader: DataLoader[Any], given: Any, action: str, or_below: int = 0
+) -> tuple[Integers, int, bool]:
+    """The indices; the dataset's length; and whether a single index was given, in no list."""
+    dataset: Any = loader.dataset
+    if loader._dataset_kind == _DatasetKind.Iterable or not hasattr(dataset, "__len__"):
+        raise TypeError(
+            f"{action} goes by index, so it needs a map-style dataset with a length, which a "
+            f"{type(dataset).__name__} is not. Change the dataset itself, between epochs."
+        )
+    indices, single = as_indices(given), False
+    if indices is None:
+        single = isinstance(given, int) or getattr(given, "ndim", None) == 0
+        if single or (isinstance(given, Iterable) and not hasattr(given, "ndim")):
+            given = [given] if single else list(given)
+            indices = as_indices(given)
+    if indices is None and hasattr(given, "__len__") and not len(given):
+        indices = np.empty(0, np.int64)
+    if indices is None:
+        raise TypeError(
+            f"{action} takes a flat sequence of integer indices, but got {name_key(given)}. "
+            "For a mask, pass info.indices[mask]."
+        )
+    length = len(dataset)
+    if np.count_nonzero(outside := indices.view(np.uint64) >= max(length, or_below)):
+        index = indices[outside][0]
+        raise IndexError(f"index {index} is out of range for a dataset of {length} samples")
+    return indices, length, single
+
+
+def _one_by_one(
+    dataset: Any, how: tuple[Any, ...], indices: Integers, values: Any
+) -> Iterator[tuple[EditTarget, Integers, list[Array]]]:
+    """Check each value against its own sample, in case the dataset's samples are not all alike."""
+    for row in np.arange(len(indices))[:, None]:
+        target: EditTarget = how[0](SampleProbe(dataset, int(indices[row[0]])), *how[1:])
+        yield target, indices[row], target.convert(indices[row], _picked(values, row))
+
+
+def _picked(values: Any, rows: Integers) -> Any:
+    if isinstance(values, Mapping):
+        return {key: _picked(batch, rows) for key, batch in values.items()}
+    return values[rows] if hasattr(values, "ndim") else [values[row] for row in rows]
+
+
+def _copy_on_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("cpu", copy=True)
+
+
+def detached(value: Any, *, to_cpu: bool = False) -> Any:
+    """A copy that shares no tensor, array or image with the dataset."""
+    if isinstance(value, torch.Tensor):
+        return converted(value, _copy_on_cpu if to_cpu else lambda each: each.clone(), deep=True)
+    if isinstance(value, dict | list):
+        value = copy.copy(value)
+        for key in list(value) if isinstance(value, dict) else range(len(value)):
+            value[key] = detached(value[key], to_cpu=to_cpu)
+        return value
+    if isinstance(value, tuple):
+        values = tuple(detached(each, to_cpu=to_cpu) for each in value)
+        return type(value)(*values) if hasattr(value, "_fields") else values
+    copies = isinstance(value, np.ndarray) or str(type(value).__module__).startswith("PIL.")
+    return value.copy() if copies else value

@@ -1,0 +1,69 @@
+"""Noticing a replacement that takes the place of something random, and so freezes it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from .._tree.private_generators import private_generators_kept
+from .._tree.search import random_step_in
+from .._tree.split_transform import split_at_transform
+from .._util.fields import INPUT
+from .._util.rng import frozen_state, global_draws, on_main_thread, preserve_rng
+from .._util.values import digest
+
+_READS, _READS_IF_DRAWING = 3, 24
+"""A flip or a gate often leaves two reads alike."""
+
+
+def freezing_warning(dataset: Any, index: int, field: Any, before: bool) -> str | None:
+    """What to say if the field differs from read to read, at the point where a value goes in."""
+    with contextlib.suppress(Exception):  # what is replaced may well be broken
+        opened = split_at_transform(dataset, index) if before else None
+        source = dataset if opened is None else opened.source
+        read = functools.partial(dataset.__getitem__, index) if opened is None else opened.read
+        if _is_random(source, read, field):
+            return _message(source, index, field, before)
+    return None
+
+
+def _is_random(source: Any, read: Callable[[], Any], field: Any) -> bool:
+    with preserve_rng(), private_generators_kept(source) as generators:
+
+        def states() -> object:  # on another thread, training's own draws would show too
+            return on_main_thread() and global_draws(), list(map(frozen_state, generators))
+
+        def differs(reads: int) -> bool:
+            return any(next(digests) != first for _ in range(reads))
+
+        start = states()
+        digests = (digest(read() if field is None else read()[field]) for _ in itertools.count())
+        first = next(digests)
+        if differs(_READS - 1):
+            return True
+        if states() == start:
+            return False
+        # A library's step may apply too seldom to show, and is presumably meant for the input.
+        is_augmented = field in (None, INPUT) and random_step_in(source) is not None
+        return is_augmented or differs(_READS_IF_DRAWING - _READS)
+
+
+def _message(source: Any, index: int, field: Any, before: bool) -> str:
+    what = f"the sample at index {index}"
+    what = what if field is None else f"field {field!r} of {what}"
+    remedy = (
+        "have it return unaugmented samples, move its random steps into the transform of "
+        "liveloader.TransformedDataset(dataset, transform), and pass before_transform=True. To "
+        "deliver the values as given, pass before_transform=False."
+    )
+    if before:
+        cause = "before_transform=True puts values in after it, so they"
+    else:
+        cause = "The values that replace it"
+    return (
+        f"{type(source).__name__}.__getitem__ makes {what} at random. {cause} stay frozen as far "
+        f"as that randomness goes. To keep augmenting them, {remedy}"
+    )

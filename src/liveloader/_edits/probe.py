@@ -1,0 +1,158 @@
+"""What a dataset's samples look like, as found by reading a few."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from .._tree.search import random_step_in
+from .._tree.split_transform import split_at_transform
+from .._tree.stored_fields import LABEL_KEYS
+from .._types import Array, Integers
+from .._util.messages import add_note
+from .._util.rng import fork_rng, global_states, on_main_thread, preserve_rng
+from .schema import Template
+
+_PROBES = 8
+
+
+class SampleProbe:
+    """Reads in the caller's process, and leaves its random states as they were."""
+
+    def __init__(self, dataset: Any, near: int) -> None:
+        self.dataset, self._near = dataset, near
+        self._samples: dict[bool, Any] = {}
+        self._probe: dict[tuple[bool, Any], Template] = {}
+        self._ragged: set[tuple[bool, Any, int]] = set()
+        self._probes: list[tuple[int, Any]] | None = None
+        self._random_step: list[str | None] = []
+
+    def sample(self, before: bool) -> Any:
+        """That at `near`, unless it is broken."""
+        if before not in self._samples:
+            if before:
+                split_at_transform(self.dataset, self._near)
+            self._samples[before] = next(self._readable(before, [self._near, *self._spread()]))
+        return self._samples[before]
+
+    def field(self, field: Any, before: bool, name: str = "field") -> Any:
+        """`field`, checked, and counted from the front."""
+        if field is None:
+            return None
+        if (found := self.find_field(field, before)) is None:
+            fields = self.field_names(before)
+            has = f"have the fields {fields}" if fields else "have no fields"
+            raise ValueError(f"{name}={field!r} is not a field of the samples, which {has}")
+        return found
+
+    def field_names(self, before: bool = False) -> list[Any]:
+        sample = self.sample(before)
+        if isinstance(sample, Mapping):
+            return list(sample)
+        return list(range(len(sample))) if isinstance(sample, tuple | list) else []
+
+    def find_field(self, field: Any, before: bool = False) -> Any:
+        """None if there is no such field. A named tuple's go by position."""
+        sample, fields = self.sample(before), self.field_names(before)
+        if field in (names := getattr(sample, "_fields", ())):
+            return names.index(field)
+        if type(field) is int and field < 0 and not isinstance(sample, Mapping):
+            field += len(fields)
+        known = field in fields and not isinstance(field, bool)
+        return fields[fields.index(field)] if known else None
+
+    def probes(self) -> Iterator[tuple[int, Any]]:
+        """A few samples from all over the dataset, with their indices."""
+        if self._probes is None:
+            self._probes = list(self._read(False, self._spread()))
+        return iter(self._probes)
+
+    def label_field(self, given: Any) -> Any:
+        if given is not None:
+            return self.field(given, False, "label_field")
+        sample = self.sample(False)
+        if isinstance(sample, tuple | list) and len(sample) == 2:
+            return 1
+        keys = [key for key in LABEL_KEYS if key in sample] if isinstance(sample, Mapping) else []
+        return keys[0] if len(keys) == 1 else None
+
+    def template(self, before: bool, field: Any) -> Template:
+        if (before, field) not in self._probe:
+            self._probe[before, field] = _template(self.sample(before), field)
+        return self._probe[before, field]
+
+    def check_shapes(
+        self, before: bool, field: Any, indices: Integers, arrays: list[Array]
+    ) -> None:
+        """A value must have the dataset's shape, or where that varies its number of dimensions."""
+        template = self._probe[before, field]
+        for leaf, row, shape in template.odd_shapes(arrays):
+            wanted, index = template.shapes[leaf], int(indices[row])
+            if len(shape) != len(wanted) or not self._varies(before, field, leaf, index):
+                what = "the value" if field is None else f"the value of field {field!r}"
+                raise ValueError(
+                    f"{what} for index {index} has the shape {shape}, but the dataset gives "
+                    f"{wanted} {'before' if before else 'after'} its transform"
+                )
+
+    def _varies(self, before: bool, field: Any, leaf: int, index: int) -> bool:
+        if (before, field, leaf) not in self._ragged:
+            wanted = self._probe[before, field].shapes[leaf : leaf + 1]
+            samples = self._readable(before, [index, *self._spread()])
+            if all(_template(s, field).shapes[leaf : leaf + 1] == wanted for s in samples):
+                return False
+            self._ragged.add((before, field, leaf))
+        return True
+
+    def keeps_fields(self) -> bool:
+        """Whether the fields are known to come out of the transform in their own places."""
+        opened = split_at_transform(self.dataset, self._near)
+        return opened.keeps_target and isinstance(self.sample(True), tuple)
+
+    def random_step(self) -> str | None:
+        """The name of a transform that is seen to be random."""
+        if not self._random_step:
+            drawn = "your transform" if self._transform_draws() else None
+            self._random_step.append(random_step_in(self.dataset) or drawn)
+        return self._random_step[0]
+
+    def _transform_draws(self) -> bool:
+        if not on_main_thread():  # where training's own draws would show too
+            return False
+        with contextlib.suppress(Exception), fork_rng():
+            opened = split_at_transform(self.dataset, self._near)
+            sample, before = opened.read(), global_states()
+            opened.finish(sample)
+            after = global_states()
+            return repr(before[:2]) != repr(after[:2]) or not torch.equal(before[2], after[2])
+        return False
+
+    def _spread(self) -> range:
+        length = len(self.dataset)
+        return range(0, length, max(1, length // _PROBES) | 1)
+
+    def _readable(self, before: bool, indices: Iterable[int]) -> Iterator[Any]:
+        return (sample for _, sample in self._read(before, indices))
+
+    def _read(self, before: bool, indices: Iterable[int]) -> Iterator[tuple[int, Any]]:
+        failure, found = None, False
+        for index in indices:
+            try:
+                with preserve_rng():
+                    read = split_at_transform(self.dataset, index).read if before else None
+                    sample = read() if read else self.dataset[index]
+            except Exception as error:
+                failure = failure or error
+            else:
+                found = True
+                yield index, sample
+        if failure is not None and not found:
+            add_note(failure, "Raised while reading a sample, to learn its fields and types.")
+            raise failure
+
+
+def _template(sample: Any, field: Any) -> Template:
+    return Template.of(sample if field is None else sample[field], is_sample=field is None)

@@ -1,0 +1,262 @@
+"""Making batches from a recognised dataset."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._tree.identify import Unrecognised
+from .._types import Array, Fetcher, FetchResult, Integers, NeedsCaller, Patch, Task, listed
+from .._util.fields import only_fields
+from .._util.keys import as_indices
+from .._util.rng import WorkerThread, on_main_thread
+from .buffers import BufferPool
+from .reading import Reading, transformed
+from .sources.base import Draws, Input, Source
+
+_LARGE_ROW = 8 << 10
+
+
+def _fill(
+    source: Source, task: Task, size: int, buffers: BufferPool, wanted: Sequence[int] | None = None
+) -> tuple[Integers, Draws, list[Any]] | None:
+    """The rows and draws of a task, and for each form an array of `size` values at least.
+
+    Forms that are not `wanted` get None.
+
+    None if the keys are such that only the dataset itself can answer, or say what is wrong.
+    """
+    rows = task.keys if isinstance(task.keys, np.ndarray) else as_indices(task.keys)
+    positions = as_indices(task.positions)
+    if rows is None or positions is None or not len(rows):
+        return None
+    count = len(rows)
+    outs: list[Any] = [None] * len(source.forms)
+    for number in range(len(outs)) if wanted is None else wanted:
+        form = source.forms[number]
+        outs[number] = buffers.empty((max(count, size), *form.shape), form.array_type)
+    real = [None if out is None else out[:count] for out in outs] if size else outs
+    draws = Draws(task.seed, positions, {})
+    try:
+        source.fill(rows, None, real, draws)
+    except IndexError:
+        return None
+    return rows, draws, outs
+
+
+class FusedFetcher:
+    """Goes from the stored values straight to the collated batch."""
+
+    def __init__(
+        self,
+        source: Source,
+        fields: Sequence[Any] | None,
+        buffers: BufferPool,
+        by_sample: Fetcher,
+        *,
+        has_steps: bool,
+    ) -> None:
+        self._has_steps = has_steps
+        """If not, nothing is drawn, and any numbers will do for positions."""
+        self._source, self._buffers, self._by_sample = source, buffers, by_sample
+        self._leaves = _leaves_by_field(source.layout)
+        self._layout = source.layout if fields is None else only_fields(source.layout, fields)
+        self._wanted = [number for field in fields or [None] for number in self._leaves[field]]
+        has_strings = any(form.array_type.hasobject for form in source.forms)
+        self._flat = self._layout == (None,) * len(self._wanted) and not has_strings
+        forms = [source.forms[number] for number in self._wanted]
+        self._row_bytes = sum(math.prod(form.shape) * form.array_type.itemsize for form in forms)
+
+    def stacks(self) -> bool:
+        """Whether torch's collation of these values would give what this gives."""
+        return all(self._source.forms[number].stacks() for number in self._wanted)
+
+    def __call__(self, task: Task) -> FetchResult:
+        if task.is_isolated:
+            return self._fall_back(task)
+        filled = _fill(self._source, task, task.pad_to, self._buffers, self._wanted)
+        if filled is None or filled[1].failures:
+            return self._fall_back(task)
+        rows, draws, outs = filled
+        try:
+            for patch in task.patches:
+                _apply(self._source, self._leaves, patch, rows, draws, outs)
+        except (Unrecognised, IndexError):
+            return self._fall_back(task)
+        if draws.failures:
+            return self._fall_back(task)
+        if task.pad_to > len(rows):
+            for number in self._wanted:
+                outs[number][len(rows) :] = outs[number][len(rows) - 1]
+        return self._result(outs, slice(None), len(rows))
+
+    def together(self, tasks: Sequence[Task]) -> list[FetchResult] | None:
+        """A sample depends on its position alone, so the tasks can be done as one, and cut up."""
+        if any(task.patches or task.pad_to > len(task.keys) for task in tasks):
+            return None
+        keys = _joined(task.keys for task in tasks)
+        positions = _joined(task.positions for task in tasks) if self._has_steps else keys
+        whole = tasks[0]._replace(keys=keys, positions=positions)
+        filled = _fill(self._source, whole, 0, self._buffers, self._wanted)
+        if filled is None or filled[1].failures:
+            return None
+        ends = itertools.accumulate((len(task.keys) for task in tasks), initial=0)
+        return [self._result(filled[2], slice(a, b), b - a) for a, b in itertools.pairwise(ends)]
+
+    def bytes_of(self, task: Task) -> int:
+        return self._row_bytes * len(task.keys)
+
+    def _result(self, outs: list[Any], rows: slice, size: int) -> FetchResult:
+        forms = self._source.forms
+        values = [forms[number].batch(outs[number][rows]) for number in self._wanted]
+        return FetchResult(values if self._flat else _collated(self._layout, iter(values)), size)
+
+    def _fall_back(self, task: Task) -> FetchResult:
+        """For bad samples, and what only the dataset can answer."""
+        return self._by_sample(task._replace(seeded=task.seeded and on_main_thread()))
+
+
+def _apply(
+    source: Source,
+    leaves: dict[Any, range],
+    patch: Patch,
+    rows: Integers,
+    draws: Draws,
+    outs: list[Any],
+) -> None:
+    """Write a patch into the arrays of a batch. Raises `Unrecognised` if it does not fit them."""
+    edited, slots = patch.rows, patch.slots
+    if edited[-1] >= len(rows):  # spares
+        edited, slots = edited[edited < len(rows)], slots[edited < len(rows)]
+    fields = leaves.get(patch.field, ())
+    if len(fields) != len(patch.leaves):
+        raise Unrecognised("the samples had other fields when they were edited")
+    for field, values in zip(fields, patch.leaves, strict=True):
+        if (out := outs[field]) is None:
+            continue
+        if patch.before_transform and len(edited):
+            chosen = np.empty(len(rows), np.int64)
+            chosen[edited] = slots
+            inputs = Input(field, values, chosen)
+            source.fill(rows[edited], edited, outs, draws._replace(inputs=inputs))
+        elif not patch.before_transform:
+            if (values.shape[1:], values.dtype) != (out.shape[1:], out.dtype):
+                raise Unrecognised("a replacement has another shape or type than the batch")
+            _copy_rows(values, slots, out, edited)
+
+
+def _joined(parts: Iterable[Any]) -> Integers:
+    """`np.concatenate` would hand the GIL over for each part."""
+    joined = bytearray().join(as_indices(part).data for part in parts)  # type: ignore[union-attr]
+    return np.frombuffer(joined, np.int64)
+
+
+def _copy_rows(values: Array, slots: Integers, out: Array, rows: Integers) -> None:
+    if out.nbytes < _LARGE_ROW * len(out):
+        out[rows] = values[slots]
+    else:  # which would copy twice
+        for row, slot in zip(rows.tolist(), slots.tolist(), strict=True):
+            out[row] = values[slot]
+
+
+def _leaves_by_field(layout: Any) -> dict[Any, range]:
+    """The places of each field's values among those of a sample. None stands for all."""
+    if layout is None:
+        return {None: range(1)}
+    places, start = {}, 0
+    for field, part in layout.items() if isinstance(layout, dict) else enumerate(layout):
+        count = len(_leaves_by_field(part)[None])
+        places[field], start = range(start, start + count), start + count
+    return {**places, None: range(start)}
+
+
+def _collated(layout: Any, values: Iterator[Any]) -> Any:
+    if layout is None:
+        return next(values)
+    if isinstance(layout, dict):
+        return {name: _collated(part, values) for name, part in layout.items()}
+    batches = [_collated(part, values) for part in layout]
+    # torch zips tuples, and leaves strings in whatever it finds them in.
+    return [
+        tuple(b) if part is None and type(b) is list else b
+        for part, b in zip(layout, batches, strict=True)
+    ]
+
+
+class FusedReader:
+    """Does the fused part for the whole task, and leaves the user's steps to each sample.
+
+    Where it backs up a `FusedFetcher`, it `fuses_inputs`: a value that was replaced before the
+    transform is then augmented as that would have done, whatever else its batch holds.
+    """
+
+    def __init__(
+        self, source: Source, buffers: BufferPool, dataset: Any, *, fuses_inputs: bool
+    ) -> None:
+        self._source, self._buffers, self._dataset = source, buffers, dataset
+        self._leaves = _leaves_by_field(source.layout) if fuses_inputs else None
+
+    def __call__(self, task: Task) -> Reading:
+        read_alone = functools.partial(self._read_alone, task)
+        read_replaced = self._leaves and functools.partial(self._read_replaced, task, self._leaves)
+        filled = None if task.is_isolated else _fill(self._source, task, 0, self._buffers)
+        if filled is None:  # one key at fault must not change how the others are read
+            pairs = list(zip(listed(task.keys), map(int, task.positions), strict=True))
+            return Reading(pairs, lambda pair: read_alone(*pair), read_alone, read_replaced or None)
+        return Reading(self._items(*filled), self._read, read_alone, read_replaced or None)
+
+    def _items(self, rows: Integers, draws: Draws, outs: list[Any]) -> list[Any]:
+        columns = [form.values(out) for form, out in zip(self._source.forms, outs, strict=True)]
+        values = map(iter, zip(*columns, strict=True))
+        items: list[Any] = list(zip(rows.tolist(), values, strict=True))
+        for slot, error in draws.failures.items():
+            items[slot] = error
+        return items
+
+    def _read(self, item: Any) -> Any:
+        if isinstance(item, Exception):
+            raise item
+        return self._source.sample(*item)
+
+    def _read_alone(self, task: Task, key: Any, position: int) -> Any:
+        filled = _fill(self._source, _of_one(task, key, position), 0, self._buffers)
+        if filled is None:
+            _leave_worker_thread()
+            return self._dataset[key]
+        return self._read(self._items(*filled)[0])
+
+    def _read_replaced(self, task: Task, leaves: dict[Any, range], row: int, position: int) -> Any:
+        key, forms = task.key_at(row), self._source.forms
+        picked = [patch.picked(np.array([row])) for patch in task.patches if patch.before_transform]
+        patches = [patch for patch in picked if len(patch.rows)]
+        replaced = {number for patch in patches for number in leaves.get(patch.field, ())}
+        kept = [number for number in range(len(forms)) if number not in replaced]
+        if filled := _fill(self._source, _of_one(task, key, position), 0, self._buffers, kept):
+            rows, draws, outs = filled
+            for number in replaced:
+                outs[number] = np.empty((1, *forms[number].shape), forms[number].array_type)
+            try:
+                for patch in patches:
+                    _apply(self._source, leaves, patch, rows, draws, outs)
+            except (Unrecognised, IndexError):
+                pass
+            else:
+                return self._read(self._items(rows, draws, outs)[0])
+        _leave_worker_thread()
+        return transformed(self._dataset, key, [(patch, 0) for patch in patches])
+
+
+def _of_one(task: Task, key: Any, position: int) -> Task:
+    return task._replace(keys=[key], positions=range(position, position + 1))
+
+
+def _leave_worker_thread() -> None:
+    """Precedes the dataset's own code, whose transforms draw from the global generators."""
+    if isinstance(threading.current_thread(), WorkerThread):
+        raise NeedsCaller

@@ -1,0 +1,240 @@
+"""Making batches sample by sample, as torch does."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+from .._tree.identify import reads_in_batches
+from .._tree.split_transform import file_of
+from .._types import (
+    FIRST_NEGATIVE,
+    MAX_WIDENINGS,
+    BadSample,
+    FetchResult,
+    OutOfSpares,
+    RowMonitor,
+    Task,
+)
+from .._util.fields import only_fields
+from .._util.messages import add_note, name_key, name_keys
+from .._util.rng import mix
+from .reading import Reader, Reading, edited_sample, edits_by_row, is_replaced_whole, needs_sample
+from .seeding import BATCH, SAMPLE, Seeding
+
+if TYPE_CHECKING:
+    from .spec import FetchSpec
+
+_REMEDY = 'To go on without such samples, pass on_error="skip" or "substitute".'
+
+
+def unshared(sample: Any) -> Any:
+    """A sample that a `collate_fn` may take apart without harm to the original."""
+    return copy.copy(sample) if isinstance(sample, dict | list) else sample
+
+
+def padded(samples: list[Any], size: int) -> list[Any]:
+    if size <= len(samples):
+        return samples
+    return [*samples, *(unshared(samples[-1]) for _ in range(size - len(samples)))]
+
+
+class SampleFetcher:
+    """Reads a task's samples, deals with the bad ones and hands the rest to `collate_fn`.
+
+    A *row* is a place among the task's keys, after which come its spares.
+    """
+
+    def __init__(
+        self,
+        spec: FetchSpec,
+        reader: Reader,
+        watch: RowMonitor,
+        compose_patches: AbstractContextManager[None],
+        seeding: Seeding,
+        *,
+        is_plain: bool,
+    ) -> None:
+        """Only where the reader `is_plain` may `__getitems__` take its place."""
+        self._spec, self._dataset, self._reader = spec, spec.dataset, reader
+        self._watch, self._compose_patches, self._seeding = watch, compose_patches, seeding
+        self._together = {
+            seeded: is_plain
+            and spec.batched
+            and reads_in_batches(spec.dataset, in_any_order=seeded)
+            for seeded in (False, True)
+        }
+
+    def __call__(self, task: Task) -> FetchResult:
+        if not task.seeded:
+            return self._make(task)
+        return self._seeding.run(functools.partial(self._make, task))
+
+    def _make(self, task: Task) -> FetchResult:
+        read = self._read_together if self._together[task.seeded] else self._read_singly
+        with self._compose_patches:
+            samples, rows, bad = read(task)
+        keys = None if rows is None else [task.key_at(row) for row in rows]
+        if bad and not keys:
+            return FetchResult(None, 0, [], bad)
+        if task.seeded:
+            self._seeding.seed(task.seed, BATCH, task.batch_number)
+        if (fields := self._spec.fields) is not None:
+            samples = [only_fields(sample, fields) for sample in samples]
+        try:
+            batch = self._spec.collate_fn(samples if self._spec.batched else samples[0])
+        except Exception as error:
+            add_note(error, f"Raised while collating the samples {name_keys(keys or task.keys)}.")
+            if task.patches:
+                add_note(error, "Some are edited. If the dataset has changed since, revert them.")
+            raise
+        return FetchResult(batch, len(task.keys if keys is None else keys), keys, bad, rows=rows)
+
+    def _read_singly(self, task: Task) -> tuple[Any, list[int] | None, list[BadSample]]:
+        """What to collate; its rows, unless they are just the task's keys; and the bad samples."""
+        items, read, read_instead, read_replaced = reading = self._reader(task)
+        edits = edits_by_row(task.patches) if task.patches else {}
+
+        def read_row(row: int, place: int | None = None) -> Any:
+            """`place` is the row in whose place this one is read."""
+            position = int(task.positions[row if place is None else place])
+            if task.seeded:
+                self._seeding.seed(task.seed, SAMPLE, position)
+            if task.fatal and not is_replaced_whole(edits.get(row, ())):
+                self._refuse_fatal(task, row)
+
+            def plainly() -> Any:
+                if place is None:
+                    return read(items[row])
+                key = task.key_at(row)
+                return self._dataset[key] if read_instead is None else read_instead(key, position)
+
+            if row not in edits:
+                return plainly()
+            replaced = read_replaced and functools.partial(read_replaced, row, position)
+            return edited_sample(self._dataset, task.key_at(row), edits[row], plainly, replaced)
+
+        if edits or task.seeded or task.fatal:
+            reading = Reading(range(len(items)), read_row)
+        samples, rows, bad = self._read_each(task, reading, read_row)
+        return padded(samples, task.pad_to) if samples else samples, rows, bad
+
+    def _read_together(self, task: Task) -> tuple[Any, list[int] | None, list[BadSample]]:
+        """Through `__getitems__`, whose result perhaps only `collate_fn` understands."""
+        edits = edits_by_row(task.patches)
+
+        def read_rows(rows: list[int]) -> Any:
+            if task.seeded:
+                self._seeding.seed(task.seed, SAMPLE, task.batch_number)
+            keys = [task.key_at(row) for row in rows]
+            if edits.keys().isdisjoint(rows):
+                return self._dataset.__getitems__(keys)
+            needed = [row for row in rows if needs_sample(edits.get(row, ()))]
+            found = self._dataset.__getitems__([task.key_at(r) for r in needed]) if needed else []
+            if not isinstance(found, list) or len(found) != len(needed):
+                raise TypeError(
+                    f"Edits need __getitems__ to return a list of samples, but it returned a "
+                    f"{type(found).__name__}. Revert them, or join the samples in collate_fn."
+                )
+            take = iter(found).__next__
+            return [
+                edited_sample(self._dataset, key, edits.get(row, ()), take)
+                for row, key in zip(rows, keys, strict=True)
+            ]
+
+        rows = list(range(len(task.keys)))
+        try:
+            if not task.is_isolated:
+                return read_rows(padded(rows, task.pad_to)), None, []
+        except Exception as error:
+            if self._spec.on_error == "raise":
+                add_note(
+                    error, f"Raised while reading the samples {name_keys(task.keys)}. {_REMEDY}"
+                )
+                raise
+
+        def read_alone(row: int, place: int | None = None) -> Any:
+            if task.fatal and not is_replaced_whole(edits.get(row, ())):
+                self._refuse_fatal(task, row)
+            return read_rows([row])
+
+        _, kept, bad = self._read_each(task, Reading(rows, read_alone), read_alone)
+        rows = rows if kept is None else kept
+        return read_rows(padded(rows, task.pad_to)) if rows else None, kept, bad
+
+    def _shown(self, task: Task, row: int) -> int:
+        """The number by which the training process knows a row."""
+        return FIRST_NEGATIVE + int(task.keys[row]) if self._spec.reads_negatives else row
+
+    def _refuse_fatal(self, task: Task, row: int) -> None:
+        if task.fatal and (cause := task.fatal.get(self._shown(task, row))):
+            raise RuntimeError(
+                f"DataLoader worker exited unexpectedly twice while reading this sample: {cause}"
+            )
+
+    def _read_each(
+        self, task: Task, reading: Reading, read_instead: Callable[[int, int], Any]
+    ) -> tuple[list[Any], list[int] | None, list[BadSample]]:
+        samples: list[Any] = []
+        errors: dict[int, Exception] = {}
+        read, shown = reading.read, None
+        if self._spec.reads_negatives:
+            shown = (self._shown(task, row) for row in range(len(task.keys)))
+        for item in self._watch(reading.items, shown):
+            try:
+                samples.append(read(item))
+            except Exception as error:
+                if self._spec.on_error == "raise":
+                    key = task.key_at(len(samples))
+                    which = name_key(key) + self._whence(key, error)
+                    add_note(error, f"Raised while reading the sample at index {which}. {_REMEDY}")
+                    raise
+                errors[len(samples)] = error.with_traceback(None)
+                samples.append(None)
+        if not errors:
+            return samples, None, []
+
+        rows = list(range(len(samples)))
+        good = [row for row in rows if row not in errors]
+        failed = [(task.key_at(row), error) for row, error in errors.items()]
+        bad = [
+            BadSample(key, f"{type(e).__name__}: {e}{self._whence(key, e)}") for key, e in failed
+        ]
+        if self._spec.on_error == "skip":
+            return [samples[row] for row in good], good, bad
+        for row, failure in errors.items():
+            rows[row], samples[row] = self._substitute(task, row, good, read_instead, failure)
+        return samples, rows, bad
+
+    def _whence(self, key: Any, error: Exception) -> str:
+        path = file_of(self._dataset, key)
+        return "" if path is None or path in str(error) else f", from {path}"
+
+    def _substitute(
+        self,
+        task: Task,
+        row: int,
+        good: Sequence[int],
+        read: Callable[[int, int], Any],
+        error: Exception,
+    ) -> tuple[int, Any]:
+        """A row and its sample, to stand in for a bad one. It is one that the sampler gave."""
+        spares = range(len(task.keys), len(task.keys) + len(task.spares))
+        # A group that has no good sample takes one spare for all, and so is still of one identity.
+        group = range(start := row - row % (task.group_size or 1), start + task.group_size)
+        first = mix(task.seed, int(task.positions[start])) % max(1, len(spares))
+        mates = [other for other in (*group[row - start :], *group) if other in good]
+        others = [*mates, *spares[first:], *spares[:first], *good]
+        for other in self._watch(others, others):
+            try:
+                return other, read(other, row)
+            except Exception:
+                continue
+        if task.widened[0] < MAX_WIDENINGS[0]:
+            raise OutOfSpares
+        key = name_key(task.key_at(row))
+        add_note(error, f"Raised at index {key}, and no sample tried in its place could be read.")
+        raise error

@@ -1,0 +1,209 @@
+"""Recognised datasets, as trees that fill a whole batch's arrays at once.
+
+A source works in two phases. `fill` runs none of the user's code, so any thread may call it.
+`sample` then puts one sample together, and runs the user's steps on it in torch's order.
+"""
+
+from __future__ import annotations
+
+import bisect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._transforms.dense.program import Program
+from ..._transforms.dense.stored import Stored, within
+from ..._transforms.pipeline import Pipeline
+from ..._transforms.value_specs import ValueSpec
+from ..._tree.identify import Unrecognised
+from ..._types import Array, Integers
+from .encoded_images import ImageColumn, ReplacementImages
+
+_SEED_STEP = 0x2545F4914F6CDD1D
+Outs = Sequence[Array | None]
+
+
+class Input(NamedTuple):
+    """What to give one field's transform: `values[rows[slot]]` for each slot."""
+
+    field: int
+    values: Array
+    rows: Integers
+
+
+class Draws(NamedTuple):
+    """What a batch's random numbers depend on. `positions` has an entry for each slot."""
+
+    seed: int
+    positions: Integers
+    failures: dict[int, Exception]
+    """It is given the error of each slot whose image cannot be read."""
+    inputs: Input | None = None
+    """If given, only this field is written, and from other values than the dataset's."""
+
+
+class SourceColumn(NamedTuple):
+    """One field of every sample."""
+
+    stored: Stored | ImageColumn
+    form: ValueSpec
+    program: Program | Pipeline | None = None
+    pictures: bool = False
+    """Whether the dataset makes PIL images of the stored values."""
+
+    def like(self, values: Array) -> Stored | ImageColumn:
+        """Replacements for the stored values, which for PIL images have their channels last."""
+        if isinstance(self.stored, ImageColumn):
+            if not isinstance(values[0], np.ndarray) or values[0].shape[2:] != (3,):
+                raise Unrecognised("a replacement is not an RGB image")
+            return ReplacementImages(values)
+        own = self.stored.array
+        held_as = self.form.array_type if self.program is None else own.dtype
+        if own.ndim == 4 and values.ndim == 3:
+            values = values[:, None]
+        elif self.pictures and values.ndim == 4:
+            values = np.moveaxis(values, 3, 1)
+        if values.shape[1:] != own.shape[1:] or values.dtype != held_as:
+            raise Unrecognised("a replacement has another shape or type than the stored values")
+        return Stored(values)
+
+
+class Source(ABC):
+    forms: list[ValueSpec]
+    """Of the values in a sample, in order."""
+    layout: Any
+    """A sample's tuples and dicts, with None for each value."""
+
+    @abstractmethod
+    def fill(self, rows: Integers, slots: Integers | None, outs: Outs, draws: Draws) -> None:
+        """Write samples `rows` to `slots` of `outs`, which has an array or None for each form.
+
+        No `slots` means all of them in turn.
+        """
+
+    @abstractmethod
+    def sample(self, row: int, values: Iterator[Any]) -> Any:
+        """Sample `row`, from the values that `fill` wrote for it."""
+
+
+class ColumnSource(Source):
+    """A column for each field. Samples are tuples, dicts, or with no `layout` single values."""
+
+    def __init__(self, columns: Sequence[SourceColumn], layout: Any) -> None:
+        self._columns, self.layout = columns, layout
+        self.forms = [column.form for column in columns]
+
+    def fill(self, rows: Integers, slots: Integers | None, outs: Outs, draws: Draws) -> None:
+        seed, positions, failures, inputs = draws
+        for field, (stored, _, program, _) in enumerate(self._columns):
+            if (out := outs[field]) is not None and (inputs is None or inputs.field == field):
+                if inputs is not None:
+                    stored, rows = self._columns[field].like(inputs.values), inputs.rows[slots]
+                elif isinstance(stored, Stored):
+                    stored, _lock = stored.current()
+                if isinstance(program, Pipeline):
+                    failures.update(program.write(stored, rows, slots, positions, seed, out))
+                elif isinstance(stored, Stored) and program is not None:
+                    program.write(stored, rows, slots, positions, seed, out)
+                elif isinstance(stored, Stored):
+                    stored.gather(rows, slots, out)
+            if program is not None:
+                seed = _later_seed(seed, 1)
+
+    def sample(self, row: int, values: Iterator[Any]) -> Any:
+        if type(self.layout) is tuple:
+            return tuple([next(values) for _ in self.layout])
+        return next(values) if self.layout is None else {key: next(values) for key in self.layout}
+
+
+class SubsetSource(Source):
+    """A `Subset`."""
+
+    def __init__(self, inner: Source, indices: Stored) -> None:
+        self._inner, self._indices = inner, indices
+        self.forms, self.layout = inner.forms, inner.layout
+
+    def fill(self, rows: Integers, slots: Integers | None, outs: Outs, draws: Draws) -> None:
+        indices, _lock = self._indices.current()
+        self._inner.fill(indices.array[rows].astype(np.int64, copy=False), slots, outs, draws)
+
+    def sample(self, row: int, values: Iterator[Any]) -> Any:
+        return self._inner.sample(self._index_of(row), values)
+
+    def _index_of(self, row: int) -> int:
+        indices, _lock = self._indices.current()
+        return int(indices.array[row])
+
+
+class ConcatSource(Source):
+    """A `ConcatDataset`."""
+
+    def __init__(self, parts: Sequence[Source], ends: Sequence[int]) -> None:
+        self.forms, self.layout = parts[0].forms, parts[0].layout
+        # Equal dicts may order their keys differently; their reprs do not.
+        if any(p.forms != self.forms or repr(p.layout) != repr(self.layout) for p in parts):
+            raise Unrecognised("its parts give samples of different types or shapes")
+        self._parts = parts
+        self._starts = [0, *ends]
+        self._ends = np.array(ends, dtype=np.int64)
+
+    def fill(self, rows: Integers, slots: Integers | None, outs: Outs, draws: Draws) -> None:
+        rows = within(rows, self._starts[-1])
+        ascending = rows.argsort()
+        rows, slots = rows[ascending], ascending if slots is None else slots[ascending]
+        bounds = np.concatenate([[0], rows.searchsorted(self._ends)])
+        for part in np.flatnonzero(np.diff(bounds)).tolist():
+            share = slice(bounds[part], bounds[part + 1])
+            self._parts[part].fill(rows[share] - self._starts[part], slots[share], outs, draws)
+
+    def sample(self, row: int, values: Iterator[Any]) -> Any:
+        row %= self._starts[-1]
+        part = bisect.bisect_right(self._starts, row) - 1
+        return self._parts[part].sample(row - self._starts[part], values)
+
+
+class StackSource(Source):
+    """A `StackDataset`: a tuple of samples, or with `names` a dict of them."""
+
+    def __init__(self, parts: Sequence[Source], names: Sequence[str] | None) -> None:
+        self._parts, self._names = parts, names
+        self.forms = [form for part in parts for form in part.forms]
+        self.layout = self._pack([part.layout for part in parts])
+
+    def _pack(self, items: list[Any]) -> Any:
+        return tuple(items) if self._names is None else dict(zip(self._names, items, strict=True))
+
+    def fill(self, rows: Integers, slots: Integers | None, outs: Outs, draws: Draws) -> None:
+        if draws.inputs is not None:
+            raise Unrecognised("the input of its transform is a whole sample")
+        for part in self._parts:
+            count = len(part.forms)
+            part.fill(rows, slots, outs[:count], draws)
+            outs, draws = outs[count:], draws._replace(seed=_later_seed(draws.seed, count))
+
+    def sample(self, row: int, values: Iterator[Any]) -> Any:
+        return self._pack([part.sample(row, values) for part in self._parts])
+
+
+class MappedSource(Source):
+    """A source whose samples then pass through the user's code."""
+
+    def __init__(self, inner: Source, steps: Sequence[Callable[[Any], Any]]) -> None:
+        self._inner, self._steps = inner, steps
+        self.forms, self.layout = inner.forms, inner.layout
+
+    def fill(self, rows: Integers, slots: Integers | None, outs: Outs, draws: Draws) -> None:
+        self._inner.fill(rows, slots, outs, draws)
+
+    def sample(self, row: int, values: Iterator[Any]) -> Any:
+        sample = self._inner.sample(row, values)
+        for step in self._steps:
+            sample = step(sample)
+        return sample
+
+
+def _later_seed(seed: int, columns: int) -> int:
+    """The seed of a later column, so that two views of one image are augmented independently."""
+    return (seed + columns * _SEED_STEP) % 2**63

@@ -1,0 +1,182 @@
+"""Images that have to be decoded, and that may differ in size."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import io
+import os
+import sys
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..._transforms.ragged.batch import Picture
+from ..._transforms.ragged.jpeg import open_picture, with_slack
+from ..._transforms.ragged.steps import Size
+from ..._tree.identify import Unrecognised, attribute, origin
+from ..._types import Array, CacheReader
+
+FOLDER = "torchvision.datasets.folder.DatasetFolder"
+_PROBES = 16
+
+
+class ImageColumn(ABC):
+    """RGB images by row."""
+
+    namespace: CacheReader | None = None
+    """Where the deterministic beginning of their pipeline is kept."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def open(self, row: int) -> Picture: ...
+
+    def identity(self, row: int) -> tuple[str, str]:
+        """Which image it is, and which version of it."""
+        raise NotImplementedError
+
+    def name(self, row: int) -> str:
+        return "an image"
+
+    def explained(self, row: int, error: Exception) -> Exception:
+        """The same kind of error, saying where it was."""
+        if getattr(error, "filename", None):
+            return error
+        reason = str(error).partition(" <_io.BytesIO")[0]
+        try:
+            named = type(error)(f"{self.name(row)}: {reason}")
+        except TypeError:
+            named = ValueError(f"{self.name(row)}: {reason}")
+        return named.with_traceback(error.__traceback__)
+
+
+class EncodedImages(ImageColumn):
+    @abstractmethod
+    def read(self, row: int) -> bytes: ...
+
+    @abstractmethod
+    def origin(self) -> str:
+        """What tells these from the photos of other datasets."""
+
+    def open(self, row: int) -> Picture:
+        return open_picture(self.read(row))
+
+    def common_size(self) -> Size:
+        """That of a few images from all over, if they have one."""
+        from PIL import Image
+
+        sizes = set()
+        for row in range(0, len(self), -(-len(self) // _PROBES)):
+            try:
+                with Image.open(io.BytesIO(self.read(row))) as image:
+                    sizes.add((image.height, image.width))
+            except Exception:  # it raises again when its turn comes
+                continue
+            if len(sizes) > 1:
+                return None
+        return sizes.pop() if sizes else None
+
+
+class FolderImages(EncodedImages):
+    def __init__(self, dataset: Any) -> None:
+        if not has_stock_loader(dataset):
+            raise Unrecognised("it has a loader of its own")
+        self._root, samples = attribute(dataset, "root"), attribute(dataset, "samples")
+        if type(samples) not in (list, tuple) or not samples or set(map(len, samples)) != {2}:
+            raise Unrecognised("its samples are not a list of paths and labels")
+        self._paths, self.labels = [path for path, _ in samples], [label for _, label in samples]
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def read(self, row: int) -> bytes:
+        with open(self._paths[row], "rb", buffering=0) as file:
+            return file.read()
+
+    def origin(self) -> str:
+        return os.path.abspath(str(self._root))
+
+    def identity(self, row: int) -> tuple[str, str]:
+        return file_identity(self._paths[row])
+
+    def name(self, row: int) -> str:
+        return str(self._paths[row])
+
+
+class FileColumnImages(EncodedImages):
+    """A `FileDataset`'s column of bytes."""
+
+    def __init__(self, dataset: Any, number: int) -> None:
+        self._dataset, self._number = dataset, number
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def read(self, row: int) -> bytes:
+        table, value = self._dataset._rows, np.empty(1, object)
+        table.gather(
+            np.array([row]),
+            [value if n == self._number else None for n in range(len(table.fields))],
+        )
+        data: bytes = value[0]
+        return data
+
+    def origin(self) -> str:
+        return f"{self._dataset.files[0]} {self._number}"
+
+    def identity(self, row: int) -> tuple[str, str]:
+        return repr(self._dataset.locate(row)), hashlib.sha256(self.read(row)).hexdigest()
+
+    def name(self, row: int) -> str:
+        return "{}, row {}".format(*self._dataset.locate(row))
+
+
+class ReplacementImages(ImageColumn):
+    def __init__(self, values: Array) -> None:
+        self._values = values
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def open(self, row: int) -> Picture:
+        return with_slack(self._values[row].tobytes(), self._values[row].shape)
+
+
+def has_stock_loader(dataset: Any) -> bool:
+    module = sys.modules[FOLDER.rpartition(".")[0]]
+    stock = [f"{module.__name__}.{name}" for name in ("default_loader", "pil_loader")]
+    is_stock = {origin(attribute(dataset, "loader")), origin(module.pil_loader)} <= set(stock)
+    return is_stock and sys.modules["torchvision"].get_image_backend() == "PIL"
+
+
+def file_identity(path: Any) -> tuple[str, str]:
+    """ctime also shows a change whose time of modification was set back."""
+    status = os.stat(path)
+    is_tidy = type(path) is str and path[0] == "/" and "/." not in path and "//" not in path
+    whole = path if is_tidy else os.fsdecode(os.path.abspath(path))  # which takes as long again
+    return whole, f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def decoding_settings() -> str:
+    """All that decides the pixels beside a file and the steps' parameters."""
+    settings: list[Any] = [_versions(), torch.get_default_dtype()]
+    with contextlib.suppress(ImportError):
+        from PIL import Image, ImageFile
+
+        settings += Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
+    return str(settings)
+
+
+@functools.cache
+def _versions() -> str:
+    from importlib import metadata
+
+    def version(name: str) -> str:
+        return next((found.version for found in metadata.distributions(name=name)), "")
+
+    return " ".join(map(version, ("liveloader", "pillow", "simplejpeg", "torch", "torchvision")))

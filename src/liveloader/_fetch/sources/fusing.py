@@ -1,0 +1,128 @@
+"""Giving a table's columns as many of the steps that act on them as can be fused."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..._transforms.compile import Fused, fused_program
+from ..._transforms.dense.borrowed import borrow
+from ..._transforms.dense.program import Program
+from ..._transforms.dense.stored import Stored
+from ..._transforms.frontends.dense_rules import converts
+from ..._transforms.frontends.parameters import is_v2
+from ..._transforms.frontends.ragged_rules import why_unfused
+from ..._transforms.pipeline import Pipeline
+from ..._transforms.value_specs import ValueKind, ValueSpec
+from ..._tree.identify import Note, Unrecognised
+from ..._tree.registry import is_declared_deterministic
+from ..._types import CacheProvider
+from ..._util.fields import INPUT
+from ..._util.messages import name_callable
+from ..cache_prefix import is_fixed
+from .base import SourceColumn
+from .encoded_images import EncodedImages, decoding_settings
+
+DECLARED = "it has code of yours that is declared deterministic, which only this path can cache"
+
+
+class Pending(NamedTuple):
+    """A transform of an outer dataset, on its way down to the column that it acts on."""
+
+    field: int | None
+    """None for one that takes the whole sample."""
+    steps: list[Any]
+    obstacle: str | None = None
+    """Why its first step was not fused."""
+
+
+class Fuser:
+    """Collects the programs and the notes of all of a dataset's tables."""
+
+    def __init__(self, cache: CacheProvider | None) -> None:
+        self._cache = cache
+        self.notes: list[Note] = []
+        self.programs: list[Program | Pipeline] = []
+
+    def fuse(
+        self, columns: list[SourceColumn], layout: Any, pending: list[Pending]
+    ) -> list[Pending]:
+        """Puts programs into `columns`, and gives what is left to do for each sample."""
+        # Steps fuse up to the first of the user's own that touches their field.
+        runs: dict[int, list[Any]] = {}
+        for field, steps, _ in itertools.takewhile(lambda entry: entry.field is not None, pending):
+            if field is not None and field < len(columns):
+                runs.setdefault(field, []).extend(steps)
+        if any(map(_begins_with_declared, runs.values())):
+            raise Unrecognised(DECLARED)
+        photos = [n for n, column in enumerate(columns) if isinstance(column.stored, EncodedImages)]
+        if is_dict := isinstance(layout, dict):
+            runs = _in_dict(columns, photos, runs.get(INPUT, []))
+        results: dict[int | None, tuple[int, str | None]] = {}
+        for number in sorted({*runs, *photos}):
+            columns[number], taken, obstacle = self._column(columns[number], runs.get(number, []))
+            results[INPUT if is_dict else number] = taken, obstacle
+
+        rest = []
+        for field, steps, _ in pending:
+            taken, obstacle = results.pop(field, (0, None))
+            if taken >= len(steps):
+                results[field] = taken - len(steps), obstacle
+            else:
+                rest.append(Pending(field, steps[taken:], obstacle))
+        return rest
+
+    def _column(
+        self, column: SourceColumn, steps: list[Any]
+    ) -> tuple[SourceColumn, int, str | None]:
+        """`column` after the first of `steps`; how many those are; and what stopped the rest."""
+        stored, form = column.stored, column.form
+        if form.kind not in (ValueKind.TENSOR, ValueKind.PIL_IMAGE) or len(form.shape) not in (
+            2,
+            3,
+        ):
+            return column, 0, why_unfused(steps[0]) or "its input is not an image"
+        if isinstance(stored, Stored) and len(form.shape) == 2:
+            stored = borrow(stored.values[:, None])
+        known = list(itertools.takewhile(lambda step: why_unfused(step) is None, steps))
+        program, result, taken, obstacle = (
+            self._photos(stored, known, form)
+            if isinstance(stored, EncodedImages)
+            else fused_program(known, form)
+        )
+        if program is None:
+            return column, 0, obstacle
+        if program not in self.programs:
+            self.programs.append(program)
+        self.notes += [Note(name_callable(step), "fused") for step in steps[:taken]]
+        return SourceColumn(stored, result, program, column.pictures), taken, obstacle
+
+    def _photos(self, photos: EncodedImages, steps: list[Any], form: ValueSpec) -> Fused:
+        fused = fused_program(steps, form, photos=True)
+        # Should a size differ after all, the batch is read as written, which must then be the same.
+        may_bet = any(map(converts, steps)) and all(map(is_fixed, steps))
+        if fused.program is None and may_bet and (size := photos.common_size()):
+            fused = fused_program(steps, form._replace(shape=(3, *size)), photos=True)
+        if not isinstance(fused.program, Pipeline):
+            raise Unrecognised("no step that we know brings its images to one size")
+        if self._cache is not None:
+            kept = fused.program.beginning
+            work = f"photos {photos.origin()} {kept} {decoding_settings()}"
+            photos.namespace = self._cache.namespace(work)
+            names = ["decoding", *map(name_callable, steps[: len(kept.steps)])]
+            self.notes.append(Note(", ".join(names), "kept in the cache"))
+        return fused
+
+
+def _begins_with_declared(steps: Sequence[Any]) -> bool:
+    """It decides the path with or without a cache, so that the two give the same batches."""
+    return is_declared_deterministic(next(itertools.dropwhile(is_fixed, steps), None))
+
+
+def _in_dict(
+    columns: Sequence[SourceColumn], photos: list[int], steps: list[Any]
+) -> dict[int, list[Any]]:
+    """v2 finds the one image in a dict, and passes over all else that is no tensor."""
+    is_alone = sum(column.form.dtype is not None for column in columns) == len(photos) == 1
+    return {photos[0]: list(itertools.takewhile(is_v2, steps))} if is_alone else {}

@@ -1,0 +1,114 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from .._types import Cursor, Integers, Keys
+from .._util.keys import as_indices
+from .._util.messages import name_keys
+
+if TYPE_CHECKING:
+    from .._engine.base import Progress
+
+_NO_NEGATIVES: list[torch.Tensor | None] = [None] * 3
+
+
+class BatchInfo:
+    """Says which samples a batch holds. A loader yields it with each batch under `with_info=True`.
+
+    Attributes:
+        epoch: The epoch of the batch, counted from 0.
+        position: How far into the epoch the iterator is after this batch, in samples.
+    """
+
+    # Neither a tuple nor a dataclass, since trainers would move those to their device.
+    __slots__ = (
+        "_indices",
+        "_keys",
+        "_mask",
+        "_negatives",
+        "_place",
+        "_real",
+        "_size",
+        "epoch",
+        "position",
+    )
+
+    def __init__(
+        self,
+        keys: Keys,
+        pad_to: int,
+        progress: Progress,
+        cursor: Cursor,
+        negatives: Integers | None = None,
+        is_filler: bool = False,
+    ) -> None:
+        self.epoch, self.position = progress.epoch, cursor.position
+        self._place = progress, cursor
+        self._keys, self._size = keys, max(pad_to, len(keys))
+        self._real = 0 if is_filler else len(keys)
+        self._indices: Any = None
+        self._mask: torch.Tensor | None = None
+        self._negatives: list[torch.Tensor | None] = _NO_NEGATIVES
+        if negatives is not None:
+            plan = progress.plan
+            assert plan is not None and plan.pool is not None
+            anchors = plan.indices(keys)
+            if pad_to > len(keys):
+                anchors = np.pad(anchors, (0, pad_to - len(keys)), "edge")
+            self._negatives = list(map(torch.from_numpy, plan.pool.describe(anchors, negatives)))
+
+    @property
+    def indices(self) -> torch.Tensor:
+        """The dataset index of each row: int64, on the CPU. Padding repeats the last real one.
+
+        Keys that are not integers come as a list. For an iterable dataset, the rows are numbered
+        in the order of their delivery.
+        """
+        if self._indices is None:
+            padding = self._size - len(self._keys)
+            rows = self._keys if isinstance(self._keys, np.ndarray) else as_indices(self._keys)
+            if rows is None:
+                self._indices = [*self._keys, *list(self._keys[-1:]) * padding]
+            else:
+                padded = np.pad(rows, (0, padding), "edge") if padding else rows.copy()
+                self._indices = torch.from_numpy(padded)
+        return self._indices  # type: ignore[no-any-return]
+
+    @property
+    def mask(self) -> torch.Tensor:
+        """True for each real row, and false for padding. On the CPU."""
+        if self._mask is None:
+            self._mask = torch.from_numpy(np.arange(self._size) < self._real)
+        return self._mask
+
+    @property
+    def negative_indices(self) -> torch.Tensor | None:
+        """The negatives' rows in their source: int64, `[B, k]`, or `[k]` if they are shared."""
+        return self._negatives[0]
+
+    @property
+    def negative_log_q(self) -> torch.Tensor | None:
+        """The log of the chance that one draw gives each negative: float32, of the same shape.
+
+        It is among the rows that are valid for the anchor, or among all if they are shared.
+        """
+        return self._negatives[1]
+
+    @property
+    def negative_mask(self) -> torch.Tensor | None:
+        """`[B, k]`, and false where a shared negative is not valid for a row."""
+        return self._negatives[2]
+
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        """A copy describes the batch, and has no tie to the running epoch."""
+        return None, {name: getattr(self, name) for name in self.__slots__ if name != "_place"}
+
+    def __repr__(self) -> str:
+        padding = self._size - self._real
+        return (
+            f"BatchInfo(epoch={self.epoch}, position={self.position}, "
+            f"indices={name_keys(self._keys)}{f', padding={padding}' if padding else ''})"
+        )

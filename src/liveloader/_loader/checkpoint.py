@@ -1,0 +1,315 @@
+"""Saving and loading a loader's place and edits. docs/randomness.md describes the format."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.data import IterableDataset
+
+from .._edits.probe import SampleProbe
+from .._edits.saving import load_edits, save_edits
+from .._edits.schema import Schema
+from .._edits.store import Edits
+from .._engine.base import Progress
+from .._plan.orders.identity import IdentityOrder
+from .._plan.orders.permutations import RandomAccessOrder, draw_seed
+from .._plan.sampler_state import restore_sampler, save_sampler
+from .._tree.search import with_set_epoch
+from .._tree.streams import resumes_by_state, shard_of
+from .._types import Cursor, ReplayRecord, WorkerStreamState, is_stateful
+from .batch_info import BatchInfo
+from .epochs import dataset_epochs, new_progress, sampler_of
+from .plain_values import checksum, from_plain, to_plain
+from .ranks import lacks_common_order
+from .timeline import EpochCounter
+
+if TYPE_CHECKING:
+    from .loader import DataLoader
+
+FORMAT, VERSION = "liveloader.state", 2
+_CHECKED = ("length", "seed", "epoch", "finished", "position", "progress", "generators")
+_ADDED = {1: (), 2: ("weights",)}
+"""The keys that each version has beyond those."""
+
+
+def save(
+    loader: DataLoader[Any], place: tuple[Progress, Cursor] | None, with_edits: bool
+) -> dict[str, Any]:
+    session = loader._session
+    epoch, seed, progress = session.epochs.next_epoch, loader._options.seed, None
+    shared_seed = session.rank_sync.seed
+    finished = session.epochs.restored_after is not None
+    epoch_stamp = session.settings.epoch_stamp
+    set_epochs = epoch_stamp[1] if epoch_stamp[0] else None, dataset_epochs(loader)
+    if place is not None:
+        finished = place[0].is_over(place[1])
+        epoch = place[0].epoch + finished
+        if not finished:
+            seed, shared_seed = place[0].seed, place[0].shared_seed
+            progress = _save_progress(loader, *place)
+            set_epochs = place[0].told_epoch, place[0].dataset_epochs
+    between_epochs = progress is None or progress["order"] is None
+    generators = _save_generators(loader, shared_seed, between_epochs=between_epochs)
+    state = {
+        "length": _length(loader),
+        "seed": seed,
+        "epoch": epoch,
+        "finished": finished,
+        "position": 0 if place is None or finished else place[1].position,
+        "progress": progress,
+        "generators": {**generators, "set_epoch": set_epochs[0], "dataset_epochs": set_epochs[1]},
+        "weights": session.weights.save(),
+    }
+    state = to_plain(state, "the state of the sampler or dataset")
+    edits, edits_sum = _save_edits(loader._options.edits) if with_edits else (None, checksum(None))
+    total = checksum([state[key] for key in (*_CHECKED, *_ADDED[VERSION])], edits_sum)
+    return {"format": FORMAT, "version": VERSION, **state, "edits": edits, "checksum": total}
+
+
+def place_of(info: BatchInfo, loader: DataLoader[Any]) -> tuple[Progress, Cursor]:
+    place = getattr(info, "_place", None)
+    if place is None or place[0].settings is not loader._session.settings:
+        raise ValueError(
+            f"after= takes the info that this loader yielded with a batch, but got {info!r}. "
+            "Make the loader with with_info=True."
+        )
+    return place  # type: ignore[no-any-return]
+
+
+def _length(loader: DataLoader[Any]) -> int | None:
+    dataset: Any = loader.dataset
+    sized = hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
+    return len(dataset) if sized else None
+
+
+def _save_progress(loader: DataLoader[Any], progress: Progress, cursor: Cursor) -> dict[str, Any]:
+    order = None if progress.plan is None else progress.plan.order
+    saved = None if order is None else order.save(cursor.position)
+    # What differs from rank to rank is left out, so that any rank's state serves all.
+    is_sharded = progress.plan is not None and progress.plan.rank.world_size > 1
+    if is_sharded and isinstance(saved, dict) and "rank" in saved:
+        saved = {**saved, "rank": 0}
+    return {
+        "batches": cursor.batches,
+        "all_batches": order.batches_done(cursor) if isinstance(order, IdentityOrder) else None,
+        "errors": 0 if is_sharded else cursor.errors,
+        "ahead": cursor.ahead,
+        "lanes": cursor.streams and [stream[:3] for stream in cursor.streams],
+        "replays": cursor.streams and [stream.replay for stream in cursor.streams],
+        "shard": shard_of(loader.dataset) if order is None else None,
+        "num_workers": progress.num_workers if order is None else None,
+        "base_seed": progress.base_seed if progress.seed is None else None,
+        "pipe_seed": progress.pipe_seed,
+        "order_kind": None if order is None else order.kind,
+        "order_length": order.length() if isinstance(order, RandomAccessOrder) else None,
+        "order": saved,
+    }
+
+
+def _save_generators(
+    loader: DataLoader[Any], shared: int | None, *, between_epochs: bool
+) -> dict[str, Any]:
+    """What later epochs depend on. Within an epoch, its order knows about the sampler."""
+    generator, sampler = loader.generator, sampler_of(loader)
+    own = generator is not None and generator is not torch.default_generator
+    is_used = own and loader._options.seed is None and shared is None
+    return {
+        "shared": shared,
+        "loader": generator.get_state() if is_used else None,
+        "workers": loader._session.kept_seed(loader) if between_epochs and shared is None else None,
+        "sampler": save_sampler(sampler) if between_epochs else None,
+        "sampler_state": sampler.state_dict() if between_epochs and is_stateful(sampler) else None,
+    }
+
+
+def _save_edits(edits: Edits) -> tuple[Any, int]:
+    """Remembered, since Accelerate asks for a state at every batch."""
+
+    def convert() -> tuple[Any, int]:
+        plain = to_plain(save_edits(edits), "the edits. Pass edits=False to leave them out")
+        return plain, checksum(plain)
+
+    plain, total = edits.derive("saved", convert)
+    return [dict(column) for column in plain], total
+
+
+def load(loader: DataLoader[Any], state: Any) -> None:
+    _check_format(state)
+    keys = *_CHECKED, *_ADDED[state["version"]]
+    try:
+        intact = checksum([state[key] for key in keys], checksum(state["edits"]))
+        if intact != state["checksum"]:
+            raise ValueError("its contents do not match their checksum")
+    except (KeyError, TypeError, ValueError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"This state is damaged: {cause}. Load an earlier one.") from error
+    try:
+        apply = _prepare(loader, from_plain({key: state[key] for key in (*keys, "edits")}))
+    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        raise ValueError(f"This state does not fit this loader: {error}.") from error
+    apply()
+
+
+def _check_format(state: Any) -> None:
+    if not isinstance(state, Mapping) or state.get("format") != FORMAT:
+        found = (
+            f"the keys {list(state)[:8]}" if isinstance(state, Mapping) else type(state).__name__
+        )
+        raise ValueError(f"Expected what a liveloader's state_dict() returns, but got {found}.")
+    version = state.get("version")
+    if type(version) is int and version > VERSION:
+        raise ValueError(
+            f"This state is of format version {version}, which is newer than the version "
+            f"{VERSION} that this release reads. Upgrade liveloader."
+        )
+    if type(version) is not int or version not in _ADDED:
+        raise ValueError(f"This state is damaged: there is no format version {version!r}.")
+
+
+def _prepare(loader: DataLoader[Any], state: dict[str, Any]) -> Callable[[], None]:
+    """Do all that can fail, and give what is then left to do."""
+    session, length = loader._session, _length(loader)
+    if state["length"] != length:
+        raise ValueError(
+            f"it was saved over a dataset of length {state['length']}, and this one has {length}. "
+            "Load it into a loader over the same data"
+        )
+    shared_seed = state["generators"].get("shared")
+    if state["seed"] is None and shared_seed is None and lacks_common_order(loader):
+        raise ValueError(
+            "it was saved without seed=, so its ranks could not agree on later epochs. Resume it "
+            "with distributed=True"
+        )
+    progress = None if state["progress"] is None else _load_progress(loader, state, shared_seed)
+
+    def dataset_schema(index: int, before: bool, field: Any) -> Schema:
+        return SampleProbe(loader.dataset, index).template(before, field).schema
+
+    edits = None
+    if state["edits"] is not None:
+        edits = load_edits(state["edits"], dataset_schema)
+    generators, sampler = state["generators"], sampler_of(loader)
+    load_weights = session.weights.prepare_load(state.get("weights"), sampler)
+    if generators["loader"] is not None and loader.generator is not None:
+        torch.Generator(loader.generator.device).set_state(generators["loader"])
+
+    def apply() -> None:
+        session.close(loader)
+        if not state["finished"]:  # or else the next epoch's number is the user's to give
+            if (epoch_stamp := generators.get("set_epoch")) is not None:
+                session.tell_epoch(loader, epoch_stamp)
+            _restore_dataset_epochs(loader, generators.get("dataset_epochs"), progress)
+        if generators["sampler_state"] is not None and is_stateful(sampler):
+            sampler.load_state_dict(generators["sampler_state"])
+        restore_sampler(sampler, generators["sampler"] or [])
+        if generators["loader"] is not None and loader.generator is not None:
+            loader.generator.set_state(generators["loader"])
+        load_weights()
+        session.rank_sync.seed = shared_seed
+        loader._set_options(seed=state["seed"])
+        ended = state["epoch"] - 1 if state["finished"] else None
+        session.epochs = EpochCounter(state["epoch"], None, progress, ended, generators["workers"])
+        if edits is not None:
+            loader._options.edits.reset(edits, length or 0)
+            session.rank_sync.waiting = []
+
+    return apply
+
+
+def _load_progress(
+    loader: DataLoader[Any], state: dict[str, Any], shared_seed: int | None
+) -> Progress:
+    saved, position = state["progress"], state["position"]
+    progress = new_progress(
+        loader, state["epoch"], state["seed"], shared_seed, saved["order_length"]
+    )
+    order = None if progress.plan is None else progress.plan.order
+    if saved["order_kind"] != (kind := None if order is None else order.kind):
+        raise ValueError(
+            f"it was saved in the middle of a {saved['order_kind'] or 'streamed'} epoch, and this "
+            f"loader's are {kind or 'streamed'}. Give the loader the same shuffle or sampler"
+        )
+    streams = None
+    if order is None or progress.plan is None:
+        streams = _load_streams(loader, saved)
+    else:
+        order.restore(_with_first_key(saved), position)
+        progress.plan.seed = saved["base_seed"] or 0
+    ahead = tuple((start, stop) for start, stop in saved["ahead"])
+    progress.cursor = Cursor(position, saved["batches"], ahead, streams, saved["errors"])
+    if isinstance(order, IdentityOrder):
+        order.carry(progress.cursor, saved.get("all_batches") or saved["batches"])
+    progress.base_seed, progress.pipe_seed = saved["base_seed"], saved["pipe_seed"]
+    progress.told_epoch = state["generators"].get("set_epoch")
+    return progress
+
+
+def _with_first_key(progress: dict[str, Any]) -> Any:
+    """The saved order. An older state omits that the base seed was drawn before the first key."""
+    order = progress["order"]
+    if not isinstance(order, dict) or "first_key" in order or "witnesses" not in order:
+        return order
+    if order["globals"] is None or progress["base_seed"] is None:
+        return order
+    generator = torch.Generator().set_state(order["globals"][2])
+    if draw_seed(generator) != progress["base_seed"]:
+        return order
+    return {**order, "first_key": [order["sampler"], [None, None, generator.get_state()]]}
+
+
+def _restore_dataset_epochs(
+    loader: DataLoader[Any], epochs: Sequence[int | None] | None, progress: Progress | None
+) -> None:
+    """Give each dataset the `epoch` that it had, since its `set_epoch` may be called directly."""
+    datasets = list(with_set_epoch([loader.dataset]))
+    if epochs is None and progress is not None:  # an older state has it in the dataset's own
+        states = [stream.snapshot[1] for stream in progress.cursor.streams or () if stream.snapshot]
+        epochs = [state.get("epoch") for state in states[:1] if isinstance(state, dict)]
+    if epochs is not None and len(epochs) == len(datasets):
+        for dataset, epoch, current in zip(datasets, epochs, dataset_epochs(loader), strict=True):
+            if type(epoch) is int and current not in (None, epoch):
+                dataset.set_epoch(epoch)
+    if progress is not None:
+        progress.dataset_epochs = dataset_epochs(loader)
+
+
+def _load_streams(loader: DataLoader[Any], saved: dict[str, Any]) -> tuple[WorkerStreamState, ...]:
+    if saved["num_workers"] != loader.num_workers:
+        raise ValueError(
+            f"each worker has its own copy of an iterable dataset, so it needs num_workers="
+            f"{saved['num_workers']} as when it was saved, and not {loader.num_workers}"
+        )
+    name, (rank, world_size) = type(loader.dataset).__name__, shard_of(loader.dataset)
+    saved_rank, saved_size = saved.get("shard") or (rank, world_size)
+    if saved_size != world_size:
+        raise ValueError(
+            f"it was saved in the middle of an epoch on {saved_size} ranks, each with its own "
+            f"share of the iterable dataset, and there are {world_size} now. Resume on "
+            f"{saved_size}, once the process group is made, or from the end of an epoch"
+        )
+    # Another rank has read other samples, though as many.
+    replays = saved.get("replays") if saved_rank == rank else None
+    streams = tuple(
+        WorkerStreamState(*stream)._replace(
+            replay=ReplayRecord(*replays[number]) if replays else ReplayRecord()
+        )
+        for number, stream in enumerate(saved["lanes"])
+    )
+    if not resumes_by_state(loader.dataset, for_other_rank=saved_rank != rank):
+        streams = tuple(stream._replace(snapshot=None) for stream in streams)
+    if skipped := sum(stream.samples for stream in streams if stream.snapshot is None):
+        warnings.warn(
+            f"{name} gave no state_dict that holds its exact place, so its first {skipped:,} "
+            "samples will be read again and dropped. That is right if it repeats its order.",
+            stacklevel=6,
+        )
+    elif saved_rank != rank:
+        warnings.warn(
+            f"Rank {rank} resumes its {name} from the state_dict of rank {saved_rank}. That is "
+            "right only if that state is the same on all ranks. If not, save a state on each.",
+            stacklevel=6,
+        )
+    return streams

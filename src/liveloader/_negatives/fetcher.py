@@ -1,0 +1,132 @@
+"""Making a batch's negatives beside it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._types import (
+    MAX_WIDENINGS,
+    BadSample,
+    Fetcher,
+    FetchResult,
+    Integers,
+    OutOfSpareNegatives,
+    Task,
+    listed,
+)
+from .._util.keys import as_indices
+from .._util.messages import add_note, name_key
+from .._util.rng import mix
+from .fold import Folding
+
+_READING = 0x52454144
+"""Keeps the negatives' augmentation apart from the anchors'."""
+
+
+class NegativeSpec(NamedTuple):
+    """What the negatives are read from, and how they are collated."""
+
+    source: Any
+    fields: Sequence[Any] | None
+    collate_fn: Callable[[Any], Any]
+    shared: bool
+    rule: str
+    """What an anchor's negatives must be, in words."""
+
+
+class NegativesFetcher:
+    """Reads the negatives as one flat batch, and then folds it."""
+
+    def __init__(
+        self, spec: NegativeSpec, anchors: Fetcher, negatives: Fetcher, fold: Folding
+    ) -> None:
+        self._spec, self._anchors, self._negatives, self._fold = spec, anchors, negatives, fold
+
+    def __call__(self, task: Task) -> FetchResult:
+        result = self._anchors(task)
+        if result.bad_samples and not result.size:
+            return result
+        assert task.negatives is not None
+        drawn, count = task.negatives.indices, task.negatives.wanted
+        rows, positions = self._rows(task, result)
+        streams = np.add.outer(positions * count, np.arange(count)).reshape(-1)
+        chosen = np.arange(drawn.size).reshape(drawn.shape)[rows, :count]
+        bad: dict[Any, BadSample] = {}
+        while True:
+            indices = drawn.take(chosen)
+            if indices.min() < 0:
+                raise self._shortage(task, int(chosen.flat[indices.argmin()]) // drawn.shape[1])
+            negatives = self._read(task, indices.reshape(-1), chosen.reshape(-1), streams)
+            if not negatives.bad_samples:
+                break
+            # A row's spares take over from those that cannot be read.
+            bad.update((b.key, b._replace(is_negative=True)) for b in negatives.bad_samples)
+            unusable = np.isin(drawn[rows], [-1, *bad])
+            if (~unusable).sum(axis=1).min() < count:
+                if task.widened[1] < MAX_WIDENINGS[1]:
+                    raise OutOfSpareNegatives
+                raise _unreadable(negatives.bad_samples[0])
+            columns = unusable.argsort(axis=1, kind="stable")[:, :count]
+            chosen = (np.arange(len(drawn))[rows] * drawn.shape[1])[:, None] + columns
+        shared = self._spec.shared
+        batch = negatives.batch if shared else self._fold(negatives.batch, len(indices), count)
+        return result._replace(
+            batch=(result.batch, batch),
+            bad_samples=[*result.bad_samples, *bad.values()],
+            negatives=indices[0] if shared else indices,
+        )
+
+    def _rows(self, task: Task, result: FetchResult) -> tuple[Integers | slice, Integers]:
+        """The rows of the negatives that go with the batch, and the positions that they serve."""
+        positions = as_indices(task.positions)
+        assert positions is not None
+        if self._spec.shared:
+            return slice(1), positions[:1]
+        if result.rows is None and task.pad_to <= result.size:
+            return slice(result.size), positions
+        rows = np.arange(result.size) if result.rows is None else np.array(result.rows)
+        if result.size < len(positions):
+            positions = positions[rows]
+        if (padding := task.pad_to - result.size) > 0:
+            return np.pad(rows, (0, padding), "edge"), np.pad(positions, (0, padding), "edge")
+        return rows, positions
+
+    def _read(
+        self, task: Task, indices: Integers, chosen: Integers, streams: Integers
+    ) -> FetchResult:
+        assert task.negatives is not None
+        patches = [patch.picked(chosen) for patch in task.negatives.patches]
+        flat = Task(task.start, task.stop, streams, indices, mix(task.seed, _READING), task.seeded)
+        flat = flat._replace(is_isolated=task.is_isolated, fatal=task.fatal)
+        try:
+            return self._negatives(
+                flat._replace(rank=task.rank, patches=[p for p in patches if len(p.rows)])
+            )
+        except Exception as error:
+            add_note(error, "This was among a batch's negatives.")
+            raise
+
+    def _shortage(self, task: Task, row: int) -> ValueError:
+        assert task.negatives is not None
+        found, wanted = np.count_nonzero(task.negatives.indices[row] >= 0), task.negatives.wanted
+        anchor = name_key([*listed(task.keys), *listed(task.spares)][row])
+        whom = "this batch" if self._spec.shared else f"the anchor at index {anchor}"
+        if found:
+            return ValueError(
+                f"Only {found} valid negatives exist for {whom}, but replacement=False needs "
+                f"{wanted} distinct ones. Lower k, or allow replacement."
+            )
+        return ValueError(
+            f"No valid negative exists for {whom}: no row of the source {self._spec.rule}. "
+            "Exclude the anchor, or loosen the rule."
+        )
+
+
+def _unreadable(bad: BadSample) -> RuntimeError:
+    return RuntimeError(
+        f"The negative at index {bad.key} could not be read ({bad.error}), and nor could those "
+        "drawn to take its place. Repair the data, or exclude the bad samples."
+    )

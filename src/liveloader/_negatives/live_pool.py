@@ -1,0 +1,164 @@
+"""Fitting a `Negatives` to a loader's dataset, and keeping its pool in step with the edits."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch.utils.data import default_collate
+
+from .._edits.edited_fields import EditedField, FieldReader
+from .._edits.probe import SampleProbe
+from .._edits.store import Edits
+from .._tree.field_values import factorize, is_same, joined
+from .._types import Array, Integers, LiveSettings
+from .fetcher import NegativeSpec
+from .layout import Fields, PoolLayout
+from .options import Negatives, field_list
+from .pool import Pool
+
+if TYPE_CHECKING:
+    from .._loader.loader import DataLoader
+
+_NONE = np.empty(0, np.int64)
+
+
+class LivePool:
+    """Gives the pool of the moment, which is the same object until it changes."""
+
+    def __init__(self, options: Negatives, dataset: Any, settings: LiveSettings) -> None:
+        self.options, self._dataset, self._settings = options, dataset, settings
+        self._source = dataset if options.source is None else options.source
+        self.is_own = self._source is dataset
+        self._readers = FieldReader(dataset), FieldReader(self._source)
+        self._edited: list[EditedField | None] = []
+        self._of_source: list[Array | None] = []
+        self._length = 0
+        self._checked: tuple[Edits, int, Pool] | None = None
+        self._built: tuple[Fields, PoolLayout, Integers, Pool] | None = None
+
+    def refresh(self, loader: DataLoader[Any]) -> None:
+        """Take in the dataset and the source as they are now."""
+        options, length = self.options, len(self._source)
+        if options.weights is not None and len(options.weights) != length:
+            raise ValueError(
+                f"Negatives got {len(options.weights)} weights for a source of {length} rows"
+            )
+        differ, unseen = field_list(options.differ), field_list(options.unseen)
+        if options.shared and (differ or unseen) and not loader._options.with_info:
+            warnings.warn(
+                "Shared negatives follow differ and unseen only through info.negative_mask. "
+                "Pass with_info=True to get it.",
+                stacklevel=2,
+            )
+        labels = users = items = source_labels = source_items = None
+        if (differ or unseen) and len(self._dataset):
+            own, label = SampleProbe(self._dataset, 0), loader._options.label_field
+            fields = [_field(own, name, label, "the dataset") for name in differ[:1] + unseen[:2]]
+            found = self._readers[0].read(own, fields, own.label_field(label))
+            edited = [EditedField(own, *each) for each in zip(fields, found, strict=True)]
+            if differ:
+                labels, source_labels = edited[0], self._source_values(differ, found[0], own)
+            if unseen:
+                users, items = edited[-2:]
+                source_items = self._source_values(unseen[1:], found[-1], own)
+        self._edited, self._of_source = [labels, users, items], [source_labels, source_items]
+        self._length, self._checked = length, None
+
+    def _source_values(self, names: list[Any], own_values: Array, own: SampleProbe) -> Array | None:
+        """Those of the source's field `names[-1]`. None if the source is the dataset."""
+        if self.is_own:
+            if len(set(names)) > 1:
+                raise ValueError(f"{names[1]!r} names a field of source=, but there is none")
+            return None
+        if not len(self._source):
+            return own_values[:0]
+        probe = SampleProbe(self._source, 0)
+        sample, name, is_guess = probe.sample(False), names[-1], len(names) == 1
+        if not isinstance(sample, Mapping | tuple | list):
+            raise ValueError(
+                f"differ and unseen need samples of source= that have fields, but they are of type "
+                f"{type(sample).__name__}. For a tensor of ids, pass TensorDataset(ids)."
+            )
+        if is_guess and len(sample) == 1 and not isinstance(sample, Mapping):
+            name = 0
+        field = _field(probe, name, None, "source=")
+        (values,) = self._readers[1].read(probe, [field], probe.label_field(None))
+        codes, count = factorize(joined([own_values, values]))
+        is_anchors, is_source = np.zeros((2, count), dtype=bool)
+        is_anchors[codes[: len(own_values)]] = is_source[codes[len(own_values) :]] = True
+        # A position means the same in both only if their samples are laid out alike.
+        doubtful = isinstance(names[0], int) and len(sample) > 1
+        unlike = len(sample) != len(own.sample(False))
+        if is_guess and doubtful and (unlike or 2 * is_source[is_anchors].sum() < is_anchors.sum()):
+            raise ValueError(
+                f"Field {field} of source= does not look like field {names[0]} of the dataset. "
+                "Name the source's field last, as in unseen=(0, 1, 0) or differ=(1, 0)."
+            )
+        if len(own_values) and not (is_source & is_anchors).any():
+            warnings.warn(
+                f"No value of field {field!r} of source=, such as {values.item(0)!r}, is among "
+                f"the dataset's, such as {own_values.item(0)!r}. So differ or unseen rules "
+                "nothing out. Check that both hold the same kind of value.",
+                stacklevel=2,
+            )
+        return values
+
+    def __call__(self) -> Pool:
+        edits: Edits = self._settings.edits  # type: ignore[assignment]
+        checked, revision = self._checked, edits.revision
+        if checked is None or checked[:2] != (edits, revision):
+            checked = self._checked = edits, revision, self._pool(edits)
+        return checked[2]
+
+    def _pool(self, edits: Edits) -> Pool:
+        own = [None if field is None else field.values(edits) for field in self._edited]
+        fields = Fields(*own, *self._of_source)
+        excluded = edits.excluded() if self.is_own else _NONE
+        known, layout, was_excluded, pool = self._built or (fields, None, excluded, None)
+        if layout is None or layout.length != self._length or not all(map(is_same, known, fields)):
+            layout, pool = PoolLayout(self._length, fields, is_own=self.is_own), None
+        if pool is None or not is_same(was_excluded, excluded):
+            pool = Pool(self.options, layout, excluded)
+        self._built = fields, layout, excluded, pool
+        return pool
+
+
+def negative_spec(loader: DataLoader[Any]) -> NegativeSpec | None:
+    options = loader._options.negatives
+    if options is None:
+        return None
+    source = loader.dataset if options.source is None else options.source
+    probe, label = SampleProbe(source, 0), loader._options.label_field
+    label = label if source is loader.dataset else None
+    fields = [_field(probe, name, label, "the source") for name in field_list(options.fields)]
+    collate_fn = options.collate_fn or default_collate
+    if options.collate_fn is None and not fields and loader.collate_fn is not default_collate:
+        own = SampleProbe(loader.dataset, 0)
+        if source is loader.dataset or own.field_names() == probe.field_names():
+            collate_fn = loader.collate_fn
+    rules = {
+        "is another than its own": source is loader.dataset and not options.shared,
+        "is not excluded": source is loader.dataset,
+        "has a positive weight": options.weights is not None,
+        f"differs in {options.differ!r}": options.differ is not None and not options.shared,
+        "holds an item that its user has not seen": options.unseen and not options.shared,
+    }
+    rule = " and ".join(text for text, applies in rules.items() if applies) or "exists"
+    return NegativeSpec(source, fields or None, collate_fn, options.shared, rule)
+
+
+def _field(probe: SampleProbe, name: Any, label_field: Any, holder: str) -> Any:
+    """The position or key that `name` stands for."""
+    field = probe.find_field(name)
+    if field is None and name == "label":
+        field = probe.label_field(label_field)
+    if field is None:
+        remedy = " Name its position, or pass label_field= to the loader." * (name == "label")
+        raise ValueError(
+            f"Negatives names the field {name!r}, but the samples of {holder} have the fields "
+            f"{probe.field_names()}.{remedy}"
+        )
+    return field

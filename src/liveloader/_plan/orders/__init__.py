@@ -1,0 +1,1 @@
+"""The orders, which give an epoch's dataset keys by position."""

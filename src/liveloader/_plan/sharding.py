@@ -1,0 +1,37 @@
+"""One rank's share of a step. All ranks cut the same steps, so their cursors are the same."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Shard(NamedTuple):
+    """Places among the samples of a step."""
+
+    places: range
+    pad_to: int
+    is_filler: bool
+    """Whether the step had nothing left for this rank, which then repeats another's samples."""
+    step_size: int
+
+
+class Rank(NamedTuple):
+    number: int = 0
+    world_size: int = 1
+    pads_at_end: bool = False
+    """Whether a short step fills rank after rank, so that all padding follows all real rows."""
+
+    def share(self, samples: int, unit: int, pad_to: int) -> Shard:
+        """Samples are dealt in runs of `unit`, and ranks get as equal shares as those allow."""
+        runs = samples // unit
+        each, extra = divmod(runs, self.world_size)
+        most = max(each + (extra > 0), pad_to // unit)
+        first = self.number * each + min(self.number, extra)
+        count = each + (self.number < extra)
+        if self.pads_at_end:
+            first = self.number * most
+            count = max(0, min(most, runs - first))
+        if not count:
+            first = self.number % runs
+        places = range(first * unit, (first + max(1, count)) * unit)
+        return Shard(places, most * unit, not count, samples)

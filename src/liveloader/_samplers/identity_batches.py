@@ -1,0 +1,206 @@
+"""Arranging samples into batches of P identities with K instances each.
+
+A *group* is the K instances of one identity in a batch. A *cell* is an identity's samples from one
+camera. An identity with more groups than it needs goes through its samples in several *laps*.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import zlib
+from typing import NamedTuple
+
+import numpy as np
+
+from .._tree.field_values import factorize, ranks, sorted_by, spans
+from .._types import Array, Integers
+from .assignment import deal_seats, share_out, shuffled_within
+
+_CHUNK = 1 << 14
+"""About so many samples are grouped at a time, which keeps the work in the cache."""
+
+
+class Rules(NamedTuple):
+    instances: int
+    covers_samples: bool
+    num_batches: int | None
+
+
+class _Due(NamedTuple):
+    """What an epoch has yet to deliver."""
+
+    seen: Array | None
+    """For each member, whether it was delivered."""
+    samples: Integers
+    """For each cell."""
+    groups: Integers
+    """For each identity."""
+
+
+def _check_batch_size(size: int, instances: int, identities: int) -> None:
+    """Raise unless batches of this size can be made, and name the nearest values that work."""
+    largest = identities * instances
+    if size % instances == 0 and size <= largest:
+        return
+    if largest == 0:
+        raise ValueError("No identity is left: every sample is excluded or has the ignore_label.")
+    below = min(size // instances * instances, largest)
+    sizes = [s for s in (below, below + instances) if 0 < s <= largest]
+    fitting = [k for k in range(1, size + 1) if size % k == 0 and size // k <= identities]
+    nearest = [k for k in fitting if k < instances][-1:] + [k for k in fitting if k > instances][:1]
+    problem = f"is not a multiple of num_instances={instances}"
+    if instances > size:
+        problem = f"is smaller than num_instances={instances}"
+    elif size % instances == 0:
+        problem = (
+            f"with num_instances={instances} needs {size // instances} identities, "
+            f"but there are only {identities}"
+        )
+    raise ValueError(
+        f"batch_size={size} {problem}. Use batch_size={' or '.join(map(str, sizes))}, "
+        f"or num_instances={' or '.join(map(str, nearest))}."
+    )
+
+
+class Identities:
+    """The samples `rows`, sorted by identity and camera: a `Grouping`."""
+
+    def __init__(self, rules: Rules, rows: Integers, labels: Array, cameras: Array | None) -> None:
+        self._rules, self._length = rules, len(labels)
+        cells, self._count = factorize(labels if len(rows) == len(labels) else labels[rows])
+        owners = np.arange(self._count)
+        if cameras is not None:
+            identities, (lenses, lens_count) = cells, factorize(cameras[rows])
+            cells, cell_count = factorize(identities * lens_count + lenses)
+            owners = np.empty(cell_count, np.int64)
+            owners[cells] = identities
+        self._members, self._cell_sizes = sorted_by(cells, rows, self._length)
+        self._cell_starts = np.cumsum(self._cell_sizes) - self._cell_sizes
+        self._cell_counts = np.bincount(owners)
+        self._first_cells = np.cumsum(self._cell_counts) - self._cell_counts
+        self._sizes = self._by_identity(self._cell_sizes)
+
+    @functools.cached_property
+    def fingerprint(self) -> int:
+        total = zlib.crc32(ascii(tuple(self._rules)).encode())
+        for numbers in (self._members, self._cell_sizes, self._cell_counts):
+            total = zlib.crc32(numbers.astype("<i8").data, total)
+        return total
+
+    def check(self, batch_size: int) -> None:
+        _check_batch_size(batch_size, self._rules.instances, self._count)
+
+    def batches(self, batch_size: int, delivered: Integers, done: int) -> int:
+        return self._batches(batch_size, self._due(delivered), done)
+
+    def arrange(self, batch_size: int, delivered: Integers, done: int, seed: int) -> Array:
+        due, instances = self._due(delivered), self._rules.instances
+        batches = self._batches(batch_size, due, done)
+        if not batches:
+            return np.empty(0, np.int64)
+        random = np.random.default_rng(seed)
+        total = batches * batch_size // instances
+        order = random.permutation(self._count)
+        needed = np.minimum(due.groups[order], batches)
+        levels = needed, np.minimum(needed + -(-total // self._count), batches)
+        counts = share_out(np.array([total]), np.array([self._count]), levels, random)
+        seats = deal_seats(counts, batches, random)
+        groups, firsts = np.empty((2, self._count), np.int64)
+        groups[order], firsts[order] = counts, np.cumsum(counts) - counts
+
+        # The groups land all over this array, so it pays to keep it small and to move rows whole.
+        narrow = np.min_scalar_type(self._length)
+        arranged = np.empty(total, np.dtype((np.void, instances * narrow.itemsize)))
+        chosen = np.flatnonzero(groups)
+        work = np.cumsum(self._sizes[chosen] + groups[chosen] * instances) // (2 * _CHUNK)
+        cuts = [0, *(np.flatnonzero(np.diff(work)) + 1).tolist(), len(chosen)]
+        for start, stop in itertools.pairwise(cuts):
+            some = chosen[start:stop]
+            places = seats[spans(firsts[some], groups[some])]
+            rows = self._groups(some, groups[some], due, random).astype(narrow)
+            arranged.put(places, rows.view(arranged.dtype))
+        return arranged.view(narrow)
+
+    def _by_identity(self, of_cells: Integers) -> Integers:
+        return np.add.reduceat(of_cells, self._first_cells)
+
+    def _due(self, delivered: Integers) -> _Due:
+        seen, unseen = None, self._cell_sizes
+        if len(delivered):
+            flags = np.zeros(max(self._length, delivered.max() + 1), dtype=bool)
+            flags[delivered] = True
+            seen = flags[self._members]
+            unseen = np.add.reduceat(~seen, self._cell_starts, dtype=np.int64)
+        if self._rules.covers_samples:
+            return _Due(seen, unseen, -(-self._by_identity(unseen) // self._rules.instances))
+        untouched = self._by_identity(unseen) == self._sizes
+        return _Due(seen, np.zeros_like(unseen), untouched.astype(np.int64))
+
+    def _batches(self, batch_size: int, due: _Due, done: int) -> int:
+        if self._rules.num_batches is not None:
+            return max(0, self._rules.num_batches - done)
+        # An identity comes once in a batch, so the largest may need more than all would fill.
+        filled = -(-int(due.groups.sum()) * self._rules.instances // batch_size)
+        return max(filled, int(due.groups.max(initial=0)))
+
+    def _groups(
+        self, identities: Integers, counts: Integers, due: _Due, random: np.random.Generator
+    ) -> Integers:
+        """`counts` groups for each of `identities`, a row for each."""
+        instances = self._rules.instances
+        cells = spans(self._first_cells[identities], self._cell_counts[identities])
+        longest = -(-self._sizes[identities] // instances)
+        if has_cameras := len(cells) > len(identities):
+            # With a group for each sample of its busiest camera, no group needs a camera twice.
+            starts = np.cumsum(self._cell_counts[identities]) - self._cell_counts[identities]
+            longest = np.maximum(longest, np.maximum.reduceat(self._cell_sizes[cells], starts))
+        laps = -(-counts // longest)
+        lap, owners, longest = ranks(laps), np.repeat(identities, laps), np.repeat(longest, laps)
+        groups = np.minimum(longest, np.repeat(counts, laps) - lap * longest)
+
+        slots = groups * instances
+        cells, shares = self._first_cells[owners], slots
+        if has_cameras:
+            covers = (lap == 0) & (groups >= due.groups[owners])
+            cells, shares = self._camera_shares(owners, groups, covers, due, random)
+        line = self._lined_up(cells, shares, due.seen, random)
+        # Dealt round, a camera's run reaches the most groups, and a sample's repeats none twice.
+        firsts = spans(np.cumsum(slots) - slots, groups)
+        steps = np.repeat(groups, groups)[:, None] * np.arange(instances)
+        sharded: Integers = line[firsts[:, None] + steps]
+        return sharded
+
+    def _camera_shares(
+        self,
+        owners: Integers,
+        groups: Integers,
+        covers: Array,
+        due: _Due,
+        random: np.random.Generator,
+    ) -> tuple[Integers, Integers]:
+        """Each lap's cells, and how many of its slots they get."""
+        counts, slots = self._cell_counts[owners], groups * self._rules.instances
+        laps = np.repeat(np.arange(len(owners)), counts)
+        cells = spans(self._first_cells[owners], counts)[shuffled_within(laps, random)]
+        sizes, repeats = self._cell_sizes[cells], (slots // self._sizes[owners])[laps]
+        levels = (
+            due.samples[cells] * covers[laps],  # what the epoch must cover
+            np.minimum(sizes, groups[laps]),  # a camera in more groups
+            groups[laps],  # and in all of them, though a sample comes again
+            sizes * np.maximum(repeats, 1),  # the rest, evenly
+            sizes * (repeats + 1),
+        )
+        return cells, share_out(slots, counts, levels, random)
+
+    def _lined_up(
+        self, cells: Integers, shares: Integers, seen: Array | None, random: np.random.Generator
+    ) -> Integers:
+        """Each cell's share of its samples, those not `seen` first, with repeats side by side."""
+        sizes = self._cell_sizes[cells]
+        places = spans(self._cell_starts[cells], sizes)
+        runs = np.repeat(2 * np.arange(len(cells)), sizes)
+        places = places[shuffled_within(runs if seen is None else runs + seen[places], random)]
+        each, extra = np.divmod(shares, sizes)
+        times = np.repeat(each, sizes) + (ranks(sizes) < np.repeat(extra, sizes))
+        return np.repeat(self._members[places], times)

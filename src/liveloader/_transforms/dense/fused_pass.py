@@ -1,0 +1,224 @@
+"""One kernel call: any number of moves, then a table."""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ... import _kernels
+from ..._types import Array, Integers
+from ..._util.arrays import as_array
+from .ops import COLUMNS, ROWS, IndexMap
+from .stored import Stored
+
+_TOLERANCE = 1e-6
+_STREAMING_BYTES = 512 << 10
+"""A batch of this size would not stay in a core's cache anyway."""
+_NONE = np.empty(0, dtype=np.int64)
+_FIRST = np.zeros(1, dtype=np.int64)
+_NO_FORMULA = np.empty(0, dtype=np.float32)
+
+kernels_loaded = _kernels.is_loaded
+
+
+def ramp(channels: int) -> Tensor:
+    """An image with every byte in every channel. Converted, it is a table."""
+    return torch.arange(256, dtype=torch.uint8, device="cpu").repeat(channels, 1, 1)
+
+
+def load_kernels() -> None:
+    """Get the usual kernel, from bytes to float32, ready in this process."""
+    FusedPass((1, 1, 1), torch.uint8, [], None, ramp(1).float()).prepare()
+
+
+class FusedPass:
+    """Moves images of one shape, then looks their bytes up in `table`, if there is one.
+
+    Unless `exact`, a multiply-add that is within 1e-6 of the table may stand in for it.
+    """
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        moves: Sequence[IndexMap],
+        fill: Tensor | None,
+        table: Tensor | None,
+        *,
+        exact: bool = False,
+    ) -> None:
+        channels, *sizes = shape
+        self.moves = _merged(moves, sizes)
+        for move in moves:
+            sizes[move.axis] = move.size
+        self.shape = (channels, *sizes)
+        self.dtype = dtype if table is None else table.dtype
+        self.array_type = as_array(torch.empty(1, dtype=self.dtype, device="cpu")).dtype
+        self._exact = exact
+
+        self._source_type = np.dtype(f"u{dtype.itemsize}")
+        self._fill = np.zeros(channels, self._source_type)
+        if fill is not None:
+            self._fill[:] = as_array(fill).view(self._source_type)
+        # Whatever the type, a value is only copied, so one kernel serves all types of a size.
+        to_floats = table is not None and self.dtype == torch.float32
+        self._out_type = np.dtype("f4" if to_floats else f"u{self.dtype.itemsize}")
+        self._formula = _NO_FORMULA if to_floats else None
+        self._table = np.empty(0, self._out_type)
+        if table is not None:
+            self._table = as_array(table).flatten().view(self._out_type)
+
+        last_first = self.moves[::-1]
+        self._moves, self._maps = _pack(last_first, *sizes)
+        self._odds = np.array([-1.0 if m.odds is None else m.odds for m in last_first])
+        self._scratch = _Scratch(len(self.moves), self.shape, self._source_type)
+        self._augment: Callable[..., None] | None = None
+
+    def prepare(self) -> None:
+        """Compile or load the kernel, and choose between table and formula."""
+        if self._augment is None:
+            augment = self._load()
+            if self._formula is not None:
+                self._formula = _fit(self._table.tobytes(), self._exact)
+            self._augment = augment
+
+    def _load(self) -> Callable[..., None]:
+        nothing = Stored(np.empty((0, 1, 1, 1), self._source_type)).flat()
+        images = _kernels.load(
+            "images",
+            lambda images: self._run(images.augment, *nothing, _NONE, _NONE, _NONE, 0, _NO_FORMULA),
+        )
+        augment: Callable[..., None] = images.augment
+        return augment
+
+    def write(
+        self,
+        stored: Stored,
+        rows: Integers,
+        slots: Integers | None,
+        positions: Integers,
+        seed: int,
+        out: Array,
+    ) -> None:
+        """Write `stored[rows]` to `out[slots]`, drawing from `seed` and `positions[slots]`."""
+        if self._augment is None:
+            self.prepare()
+        slots = _NONE if slots is None else slots
+        self._run(self._augment, *stored.flat(), rows, slots, positions, seed, out)
+
+    def apply(self, pixels: Array, layout: Integers, choices: Sequence[int]) -> Array:
+        """One image, from flat read-only `pixels`. `choices` go with `self.moves`."""
+        if self._augment is None:
+            self.prepare()
+        out = np.empty(self.shape, self.array_type)
+        self._scratch.choices[:] = choices[::-1]
+        self._run(self._augment, pixels, layout, _FIRST, _NONE, _NONE, 0, out)
+        return out
+
+    def _run(
+        self,
+        augment: Any,
+        source: Array,
+        layout: Integers,
+        rows: Integers,
+        slots: Integers,
+        positions: Integers,
+        seed: int,
+        out: Array,
+    ) -> None:
+        scratch = self._scratch
+        augment(
+            source,
+            layout,
+            rows,
+            slots,
+            positions,
+            seed,
+            scratch.choices,
+            self._moves,
+            self._odds,
+            self._maps,
+            self._fill,
+            self._formula,
+            self._table,
+            np.frombuffer(out, self._out_type),
+            out.nbytes >= _STREAMING_BYTES and rows is not _FIRST,
+            self.shape[1],
+            scratch.pixels,
+            scratch.image,
+        )
+
+
+class _Scratch(threading.local):
+    def __init__(self, moves: int, shape: Sequence[int], source_type: np.dtype[Any]) -> None:
+        self.choices = np.empty(moves, dtype=np.int64)
+        self.pixels = np.empty(shape[1] + shape[2], dtype=np.int64)
+        self.image = np.empty(math.prod(shape), source_type)
+
+
+def single_layout(channel_stride: int, y_stride: int, x_stride: int) -> Integers:
+    """The layout of one image, for `FusedPass.apply`."""
+    return np.array([1, 0, 0, channel_stride, y_stride, x_stride], dtype=np.int64)
+
+
+def _merged(moves: Sequence[IndexMap], sizes: Sequence[int]) -> list[IndexMap]:
+    """`moves` with each fixed one folded into the next on its axis, and one at least per axis."""
+    fixed = {axis: IndexMap.fixed(axis, np.arange(sizes[axis])) for axis in (ROWS, COLUMNS)}
+    merged = []
+    for move in moves:
+        if move.axis in fixed:
+            move = move.after(fixed.pop(move.axis))
+        if move.draws:
+            merged.append(move)
+        else:
+            fixed[move.axis] = move
+    return [*merged, *fixed.values()]
+
+
+def _pack(last_first: Sequence[IndexMap], height: int, width: int) -> tuple[Integers, Integers]:
+    """The kernel's `moves` and `maps`."""
+    spans = {ROWS: (0, height), COLUMNS: (height, height + width)}
+    rows, start, seen = [], 0, set()
+    for move in last_first:
+        rows.append((*spans[move.axis], move.axis not in seen, start, move.choices, move.spacing))
+        seen.add(move.axis)
+        start += len(move.map)
+    maps = np.concatenate([move.map for move in last_first])
+    return np.array(rows, dtype=np.int64), maps.astype(np.int64)
+
+
+@functools.lru_cache(maxsize=64)
+def _fit(table_bytes: bytes, exact: bool) -> Array:
+    """A formula that the kernel itself shows to give this float32 table, or an empty one."""
+    table = np.frombuffer(table_bytes, np.float32).reshape(-1, 256).astype(np.float64)
+    if not np.isfinite(table).all():
+        return _NO_FORMULA
+    probe = FusedPass((1, 1, 256), torch.uint8, [], None, ramp(1).float())
+    probe._augment = probe._load()
+    every_byte = np.frombuffer(bytes(range(256)), np.uint8)
+
+    def fits(formula: Array, wanted: Array) -> bool:
+        probe._formula = formula
+        got = probe.apply(every_byte, single_layout(0, 0, 1), (0, 0)).ravel()
+        # Merely scaled values are often multiplied back and truncated, so they must be exact.
+        tolerance = 0.0 if exact or wanted[0] == 0 else _TOLERANCE
+        inside = wanted.min() <= got.min() and got.max() <= wanted.max()
+        return bool(inside and np.abs(got - wanted).max() <= tolerance)
+
+    formulas = []
+    for wanted in table:
+        secant = (wanted[255] - wanted[0]) / 255
+        slopes = [secant, wanted[1] - wanted[0], secant * (1 - 2**-24), secant * (1 - 2**-23)]
+        candidates = np.array([[s, s - float(np.float32(s)), wanted[0]] for s in slopes], "f4")
+        formula = next((formula for formula in candidates if fits(formula, wanted)), None)
+        if formula is None:
+            return _NO_FORMULA
+        formulas.append(formula)
+    return np.concatenate(formulas)

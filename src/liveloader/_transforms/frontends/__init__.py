@@ -1,0 +1,1 @@
+"""Parsing each library's transforms into the loader's own ops."""

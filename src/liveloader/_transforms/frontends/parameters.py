@@ -1,0 +1,87 @@
+"""Reading the parameters that many steps share."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+from torch import Tensor
+
+from ..._kernels import codes
+from ..._tree.identify import V2, Unrecognised
+from ..ragged.warps import Interpolation
+from ..value_specs import ValueKind, image_kind
+
+_FILTERS = {
+    **dict.fromkeys(["nearest", 0], codes.NEAREST),
+    **dict.fromkeys(["bilinear", 2], codes.BILINEAR),
+    **dict.fromkeys(["bicubic", 3], codes.BICUBIC),
+    "nearest-exact": codes.NEAREST_EXACT,
+}
+"""By torchvision's names and Pillow's numbers."""
+
+
+def is_v2(step: Any) -> bool:
+    return type(step).__module__.startswith(V2)
+
+
+def image_size(step: Any, example: Any) -> tuple[int, int]:
+    """The height and width of an image that `step` moves in the usual way."""
+    kind = image_kind(example)
+    # v1 drops the type of a tv_tensors.Image, or keeps it, depending on what it draws.
+    usual = kind in (ValueKind.TENSOR, ValueKind.PIL_IMAGE) or (
+        kind is ValueKind.TV_IMAGE and is_v2(step)
+    )
+    if not usual or (isinstance(example, Tensor) and example.ndim != 3):
+        raise Unrecognised("its input is not an image that we handle")
+    return tuple(example.shape[1:]) if isinstance(example, Tensor) else example.size[::-1]  # type: ignore[return-value]
+
+
+def given_fill(step: Any, example: Any) -> Any:
+    if not is_v2(step):
+        return step.fill
+    if any(str(getattr(key, "__module__", "")).startswith("PIL.") for key in step._fill):
+        raise Unrecognised("its fill depends on the class of a PIL image")
+    return step._fill.get(type(example), step._fill.get("others"))
+
+
+def pair(values: Any) -> tuple[float, float]:
+    first, second = values
+    return float(first), float(second)
+
+
+def library_of(example: Any) -> int:
+    return codes.PILLOW if image_kind(example) is ValueKind.PIL_IMAGE else codes.TORCH
+
+
+def filter_of(mode: Any) -> int:
+    name = getattr(mode, "value", mode)
+    if name not in _FILTERS:
+        raise Unrecognised(f"there is no kernel for its interpolation, {name}")
+    return _FILTERS[name]
+
+
+def filters_of(modes: Any) -> tuple[int, ...]:
+    return tuple(map(filter_of, modes if isinstance(modes, list | tuple) else [modes]))
+
+
+def as_fill(fill: Any) -> tuple[float, ...] | None:
+    if fill is None:
+        return None
+    values = [fill] if isinstance(fill, numbers.Real) else list(fill)
+    if len(values) not in (1, 3) or not all(
+        isinstance(v, numbers.Real) and 0 <= float(v) <= 255 for v in values
+    ):
+        raise Unrecognised("its fill is not of bytes")
+    return tuple(map(float, values * (3 // len(values))))
+
+
+def fill_of(step: Any, example: Any) -> tuple[float, ...] | None:
+    return as_fill(given_fill(step, example))
+
+
+def sampling_of(step: Any, example: Any) -> Interpolation:
+    kind, library = filter_of(step.interpolation), library_of(example)
+    if kind == codes.NEAREST_EXACT or (kind, library) == (codes.BICUBIC, codes.TORCH):
+        raise Unrecognised("there is no kernel for its interpolation")
+    return Interpolation((kind,), library, fill_of(step, example))

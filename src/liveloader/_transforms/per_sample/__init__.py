@@ -1,0 +1,1 @@
+"""Running known transforms on one image, with torch's own random numbers."""

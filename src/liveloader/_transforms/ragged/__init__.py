@@ -1,0 +1,1 @@
+"""Running transforms on a batch of 8-bit images of any size."""

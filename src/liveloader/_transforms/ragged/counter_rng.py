@@ -1,0 +1,56 @@
+"""Random numbers as a function of a seed, a sample's position and a step's place."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._types import Array, Integers
+from ..._util.rng import GOLDEN, mix, scramble
+from .kernels import tables
+
+_place_within = functools.cache(mix)
+
+
+class CounterRNG(NamedTuple):
+    streams: Array
+    """One for each image."""
+    place: int = 0
+
+    @classmethod
+    def of(cls, seed: int, positions: Integers) -> CounterRNG:
+        return cls(
+            scramble(positions.astype(np.uint64) * np.uint64(GOLDEN) + np.uint64(mix(seed, 7)))
+        )
+
+    def part(self, number: int) -> CounterRNG:
+        """Independent dice, for one of the steps within a step."""
+        return CounterRNG(self.streams, _place_within(self.place, number))
+
+    def roll(self, rows: Integers, count: int) -> Array:
+        """`[count, rows]` numbers from 0 up to 1. Another call gives the same ones."""
+        numbers = np.empty((count, len(rows)))
+        tables().roll(self.streams, rows, self.place, numbers)
+        return numbers
+
+
+def between(rolled: Array, bounds: tuple[float, float]) -> Array:
+    return bounds[0] + rolled * (bounds[1] - bounds[0])
+
+
+def below(rolled: Array, limit: int | Integers) -> Integers:
+    return (rolled * limit).astype(np.int64)
+
+
+def weighted(rolled: Array, weights: Array) -> Integers:
+    ends = np.cumsum(weights)
+    chosen: Integers = ends.searchsorted(rolled * ends[-1], "right")
+    return chosen
+
+
+def normal(first: Array, second: Array) -> Array:
+    """Box and Muller's."""
+    values: Array = np.sqrt(-2 * np.log1p(-first)) * np.cos(2 * np.pi * second)
+    return values

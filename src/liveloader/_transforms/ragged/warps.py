@@ -1,0 +1,99 @@
+"""Rotation, affine and perspective steps.
+
+A matrix takes a point of the output to the input. Pixel centres lie at the halves, and y is down.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._types import Array, Integers
+from .batch import RaggedImageBatch
+from .counter_rng import CounterRNG, below, between
+from .steps import Step
+
+_NONE = (0.0, 0.0)
+
+
+class Interpolation(NamedTuple):
+    filters: tuple[int, ...]
+    """Each image takes one of them."""
+    library: int
+    fill: tuple[float, ...] | None
+
+    def warp(self, images: RaggedImageBatch, rows: Integers, matrices: Any, rolled: Array) -> None:
+        """`matrices` are six or eight entries, each a number or an array with one for each row."""
+        parameters = np.zeros((len(rows), 14))
+        for place, entry in enumerate(matrices):
+            parameters[:, place] = entry
+        parameters[:, 8] = np.take(self.filters, below(rolled, len(self.filters)))
+        parameters[:, 9:] = self.library, self.fill is not None, *(self.fill or (0, 0, 0))
+        images.run("warp", rows, parameters)
+
+
+def undoing(turn: Any, shear: Any, scale: Any, shift: Any, centre: Any) -> list[Any]:
+    """The matrix that undoes a shear, a clockwise turn, a scaling and a shift; in radians."""
+    slant, lean = np.tan(shear[0]), turn - shear[1]
+    xx, yx = np.cos(lean) / np.cos(shear[1]), np.sin(lean) / np.cos(shear[1])
+    xy, yy = -xx * slant - np.sin(turn), -yx * slant + np.cos(turn)
+    a, b, c, d = yy / scale, -xy / scale, -yx / scale, xx / scale  # the determinant is 1
+    x, y = centre[0] + shift[0], centre[1] + shift[1]
+    return [a, b, centre[0] - a * x - b * y, c, d, centre[1] - c * x - d * y]
+
+
+@dataclass(frozen=True)
+class Affine(Step):
+    sampling: Interpolation
+    degrees: tuple[float, float]
+    """Clockwise."""
+    centre: tuple[float, float] | None
+    shift: tuple[float, float] = _NONE
+    """The most across and down, as shares of the size."""
+    scale: tuple[float, float] = (1.0, 1.0)
+    shear: tuple[tuple[float, float], tuple[float, float]] = (_NONE, _NONE)
+    KERNELS = ("warp",)
+
+    def apply(self, images: RaggedImageBatch, rows: Integers, rng: CounterRNG) -> None:
+        rolled, (heights, widths) = rng.roll(rows, 7), images.sizes(rows)
+        turn = np.radians(between(rolled[0], self.degrees))
+        shear = [np.radians(between(rolled[1 + axis], self.shear[axis])) for axis in range(2)]
+        shift = np.rint((2 * rolled[3:5] - 1) * (self.shift[0] * widths, self.shift[1] * heights))
+        centre = self.centre or (widths / 2, heights / 2)
+        matrices = undoing(turn, shear, between(rolled[5], self.scale), shift, centre)
+        self.sampling.warp(images, rows, matrices, rolled[6])
+
+
+@dataclass(frozen=True)
+class Perspective(Step):
+    """Moves each corner inwards, by up to `distortion` of half the size."""
+
+    sampling: Interpolation
+    distortion: float
+    KERNELS = ("warp",)
+
+    def apply(self, images: RaggedImageBatch, rows: Integers, rng: CounterRNG) -> None:
+        rolled, sizes = rng.roll(rows, 9), np.stack(images.sizes(rows)[::-1])
+        is_far = np.array([[0, 0], [1, 0], [1, 1], [0, 1]])[..., None]
+        most = (self.distortion * (sizes // 2)).astype(np.int64)
+        corners = is_far * (sizes - 1)
+        moved = corners + (1 - 2 * is_far) * below(rolled[:8].reshape(4, 2, -1), most + 1)
+        self.sampling.warp(images, rows, homography(moved, corners), rolled[8])
+
+
+def homography(points: Array, targets: Array) -> Array:
+    """The eight entries by image, from `[4, (x, y), images]` points and where they go."""
+    points, targets = points.transpose(2, 0, 1), targets.transpose(2, 0, 1)
+    equations = np.zeros((len(points), 4, 2, 8))
+    for axis in range(2):
+        equations[:, :, axis, 3 * axis : 3 * axis + 2], equations[:, :, axis, 3 * axis + 2] = (
+            points,
+            1,
+        )
+        equations[:, :, axis, 6:] = -targets[:, :, axis, None] * points
+    square, sides = equations.reshape(-1, 8, 8), targets.reshape(-1, 8, 1).astype(float)
+    square[np.linalg.det(square) == 0] = np.eye(8)  # three corners in a line, on a tiny image
+    entries: Array = np.linalg.solve(square, sides)[..., 0].T
+    return entries

@@ -1,0 +1,129 @@
+"""Finding the objects that a dataset can call, without running any of its code."""
+
+from __future__ import annotations
+
+import itertools
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+from torch.utils.data import Dataset
+
+_DEPTH = 8
+_ITEMS = 32
+"""How far into a list or dict the search looks. Longer ones hold data."""
+_MAX_OBJECTS = 1000
+_LEAVES = (str, bytes, int, float, type, types.ModuleType, types.NoneType)
+_RESEEDERS = {"albumentations": "set_random_seed", "monai": "set_random_state"}
+_AUGMENTERS = ("torchvision.transforms", "timm.data", "albumentations", "kornia", "monai")
+_RANDOM_WORDS = ("Rand", "Jitter", "Aug", "Gauss", "Elastic", "JPEG")
+Reference: TypeAlias = tuple[str, Any, Any]
+"""A step in an attribute path, as a format and its argument; and the object that it leads to."""
+
+
+def objects_in(dataset: Any, enter: Callable[[Any], list[Any] | None]) -> Iterator[Any]:
+    """Those within a few references, nearest first. `enter` may say what an object leads to."""
+
+    def follow(value: Any) -> list[Reference]:
+        inner = enter(value)
+        return references(value) if inner is None else [("", "", each) for each in inner]
+
+    return (value for _, value in named_objects_in({"": dataset}, follow))
+
+
+def named_objects_in(
+    roots: Mapping[str, Any], follow: Callable[[Any], list[Reference]]
+) -> Iterator[tuple[str, Any]]:
+    """The objects within a few references of `roots`, nearest first, with their attribute paths."""
+    level, seen = list(roots.items()), {id(root): root for root in roots.values()}
+    for _ in range(_DEPTH):
+        deeper = []
+        for path, value in level:
+            yield path, value
+            if len(seen) > _MAX_OBJECTS:
+                continue
+            for form, name, inner in follow(value):
+                if id(inner) not in seen and not issubclass(type(inner), _LEAVES):
+                    seen[id(inner)] = inner
+                    deeper.append((path + form.format(name), inner))
+        level = deeper
+
+
+def reseeders_in(dataset: Any) -> list[Callable[[int], Any]]:
+    """For each pipeline that has a generator of its own, the method that seeds it."""
+
+    def reseeder(value: Any) -> Any:
+        name = _RESEEDERS.get(str(type(value).__module__).partition(".")[0], "")
+        return getattr(value, name) if hasattr(type(value), name) else None
+
+    found = objects_in(dataset, lambda value: [] if reseeder(value) else None)
+    return list(filter(None, map(reseeder, found)))
+
+
+def random_step_in(dataset: Any) -> str | None:
+    """The name of a library's random transform that the dataset holds."""
+    for value in objects_in(dataset, lambda value: None):
+        for kind in type(value).__mro__:
+            if str(kind.__module__).startswith(_AUGMENTERS) and kind.__name__ != "Randomizable":
+                named = any(word in kind.__name__ for word in _RANDOM_WORDS)
+                odds = vars(value).get("p", 1) if hasattr(value, "__dict__") else 1
+                if named or (isinstance(odds, float) and 0 < odds < 1):
+                    return type(value).__name__
+    return None
+
+
+def propagate_set_epoch(datasets: Iterable[Any], epoch: int) -> bool:
+    """Call `set_epoch` on these datasets and on those inside them. True if any has the method."""
+    epoch_stamp = False
+    for dataset in with_set_epoch(datasets):
+        dataset.set_epoch(epoch)
+        epoch_stamp = True
+    return epoch_stamp
+
+
+def with_set_epoch(datasets: Iterable[Any]) -> Iterator[Any]:
+    """These datasets and those inside them, as far as they have a `set_epoch` method."""
+    waiting, seen = list(datasets), set()
+    while waiting:
+        current = waiting.pop()
+        if id(current) in seen:
+            continue
+        seen.add(id(current))
+        if callable(getattr(type(current), "set_epoch", None)):
+            yield current
+        for name, value in getattr(current, "__dict__", {}).items():
+            if name == "datasets" and isinstance(value, dict | list | tuple):
+                waiting.extend(value.values() if isinstance(value, dict) else value)
+            elif name == "dataset" or isinstance(value, Dataset):
+                waiting.append(value)
+
+
+def references(value: Any) -> list[Reference]:
+    """What `value` can call, found without running any of its code."""
+    kind = type(value)
+    if kind in (list, tuple):
+        return [("[{}]", place, item) for place, item in enumerate(value[:_ITEMS])]
+    if issubclass(kind, dict):
+        items = enumerate(itertools.islice(dict.items(value), _ITEMS))
+        return [
+            ("[{!r}]", key, item) if type(key) in (str, int) else ("[<key {}>]", place, item)
+            for place, (key, item) in items
+        ]
+    if kind is types.FunctionType:
+        code = value.__code__
+        named = [(".<global {}>", name, value.__globals__.get(name)) for name in code.co_names]
+        cells = zip(code.co_freevars, value.__closure__ or (), strict=True)
+        return named + [
+            (".<closure {}>", name, cell.cell_contents)
+            for name, cell in cells
+            if cell != types.CellType()
+        ]
+    try:
+        members = list(object.__getattribute__(value, "__dict__").items())
+    except AttributeError:
+        members = []
+    if not str(kind.__module__).startswith(("torch", "numpy", "builtins")):
+        members += [
+            (name, v) for name, v in vars(kind).items() if name == "__getitem__" or name[0] != "_"
+        ]
+    return [(".{}", name, member) for name, member in members]

@@ -1,0 +1,132 @@
+"""Where datasets keep their labels and other small fields."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import operator
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
+
+from .._types import Array
+from .._util.rng import preserve_rng
+from .field_values import as_values, factorize, is_same, joined
+
+LABEL_KEYS = ("label", "labels", "target")
+
+
+class _Role(enum.Enum):
+    """A field that goes by its meaning, and not by a position or a key."""
+
+    LABEL = 1
+    CAMERA = 2
+
+
+LABEL, CAMERA = _Role.LABEL, _Role.CAMERA
+
+
+class Relabelling(NamedTuple):
+    """How labels pass through each `target_transform`, which is called for the distinct ones."""
+
+    exact: bool = True
+    """Whether one that raises or is random makes them unknown. If not, it is passed over."""
+    kept: tuple[Any, ...] = ()
+    """Labels that stay as they are."""
+
+    def __call__(self, transform: Callable[[Any], Any], labels: Array) -> Array | None:
+        codes, count = factorize(labels)
+        examples = np.empty(count, np.int64)
+        examples[codes] = np.arange(len(codes))
+        distinct = labels[examples].tolist()
+        with contextlib.suppress(Exception), preserve_rng():
+            first, second = (
+                as_values([label if label in self.kept else transform(label) for label in distinct])
+                for _ in range(2)
+            )
+            if is_same(first, second):
+                return first[codes]
+        return None if self.exact else labels
+
+
+def stored_values(dataset: Any, field: Any, relabelling: Relabelling) -> Array | None:
+    """The values of `field` for all samples, or None if only reading them could tell."""
+    values = _own_values(dataset, field, relabelling)
+    if values is None or len(values) != len(dataset):
+        return None
+    transform = getattr(dataset, "target_transform", None)
+    return (
+        values if transform is None or field not in (LABEL, 1) else relabelling(transform, values)
+    )
+
+
+def _own_values(dataset: Any, field: Any, relabelling: Relabelling) -> Array | None:
+    def inner(part: Any) -> Array | None:
+        return stored_values(part, field, relabelling)
+
+    reader = getattr(getattr(type(dataset), "__getitem__", None), "__module__", None)
+    if reader == "torchvision.datasets.folder" and field in (LABEL, 1):
+        return _of_samples(dataset.samples, field)  # its `targets` are a copy, which goes stale
+    if field is LABEL and (targets := _targets(dataset)) is not None:
+        return as_values(targets)
+    if hasattr(type(dataset), "_stored_values"):  # one of ours
+        values: Array | None = dataset._stored_values(field, inner)
+        return values
+    if isinstance(dataset, Subset):
+        values = inner(dataset.dataset)
+        return None if values is None else values[as_values(dataset.indices)]
+    if isinstance(dataset, ConcatDataset):
+        parts = [values for part in dataset.datasets if (values := inner(part)) is not None]
+        return joined(parts) if len(parts) == len(dataset.datasets) else None
+    if isinstance(dataset, TensorDataset | StackDataset):
+        columns = dataset.tensors if isinstance(dataset, TensorDataset) else dataset.datasets
+        key = key_of(columns, field)
+        held = key is not None and isinstance(columns[key], Tensor | np.ndarray | list | tuple)
+        return as_values(columns[key]) if held else None
+    if isinstance(dataset, list | tuple):
+        return _of_samples(dataset, field)
+    for name in ("data", "dataset"):  # where re-identification libraries keep their records
+        records = getattr(dataset, name, None)
+        if isinstance(records, list | tuple) and records and _is_record(records[0]):
+            return _of_samples(records, field)
+    return None
+
+
+def _targets(dataset: Any) -> Any:
+    of_torchvision = any(kind.__module__.startswith("torchvision.") for kind in type(dataset).mro())
+    for name in ("targets", "labels", "_labels") if of_torchvision else ("targets",):
+        targets = getattr(dataset, name, None)
+        if hasattr(targets, "__len__") and len(targets) == len(dataset):  # type: ignore[arg-type]
+            return None if isinstance(targets, Mapping) else targets
+    return None
+
+
+def _of_samples(samples: Sequence[Any], field: Any) -> Array | None:
+    key = key_of(samples[0], field) if samples else None
+    return None if key is None else as_values(map(operator.itemgetter(key), samples))
+
+
+def key_of(sample: Any, field: Any) -> Any:
+    """The position or key at which samples like this one hold `field`, or None."""
+    if isinstance(sample, Mapping):
+        found = [key for key in (LABEL_KEYS if field is LABEL else [field]) if key in sample]
+        return found[0] if len(found) == 1 else None
+    if not isinstance(sample, tuple | list):
+        return None
+    if isinstance(field, _Role):
+        return field.value if _is_record(sample) or (field is LABEL and len(sample) == 2) else None
+    if field in (names := getattr(sample, "_fields", ())):
+        return names.index(field)
+    return field if isinstance(field, int) and -len(sample) <= field < len(sample) else None
+
+
+def _is_record(value: Any) -> bool:
+    """Whether this is torchreid's `(path, person, camera, ...)`. A video has many paths."""
+    if not isinstance(value, tuple | list) or len(value) < 3:
+        return False
+    path = value[0][0] if isinstance(value[0], tuple | list) and value[0] else value[0]
+    return isinstance(path, str | os.PathLike)

@@ -1,0 +1,1 @@
+"""Small helpers that any package may import: arrays, keys, seeds and messages."""

@@ -1,0 +1,82 @@
+"""Looking into samples and batches of any make."""
+
+from __future__ import annotations
+
+import dataclasses
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from .._types import Array
+from .arrays import numbers_of
+
+_MIN_SIDE = 8
+_CHANNELS = (1, 3)
+
+
+def leaves(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Each value within containers, after the keys that lead to it."""
+    items: Any
+    if isinstance(value, Mapping):
+        items = value.items()
+    elif isinstance(value, list | tuple):
+        items = enumerate(value)
+    elif dataclasses.is_dataclass(value) and hasattr(value, "__dict__"):
+        items = vars(value).items()
+    elif callable(getattr(type(value), "to_dict", None)):  # such as PyG's Data
+        items = value.to_dict().items()
+    else:
+        yield path, value
+        return
+    for key, item in items:
+        yield from leaves(item, (*path, key))
+
+
+def as_numbers(leaf: Any) -> Array | None:
+    if isinstance(leaf, Tensor):
+        is_plain = not (leaf.is_sparse or leaf.is_nested or leaf.is_quantized or leaf.is_meta)
+        return numbers_of(leaf) if is_plain else None
+    is_picture = type(leaf).__module__.startswith("PIL.")
+    if is_picture or isinstance(leaf, np.ndarray | np.number | float | int):
+        numbers = np.asarray(leaf)
+        return numbers if numbers.dtype.kind in "biufc" else None
+    return None
+
+
+def as_image(leaf: Any) -> Array | None:
+    """`[C, H, W]`, if it has the shape of an image. Only a PIL one may lack the channels."""
+    numbers = as_numbers(leaf)
+    if numbers is None or numbers.dtype.kind == "c":
+        return None
+    if numbers.ndim == 2 and type(leaf).__module__.startswith("PIL."):
+        numbers = numbers[None]
+    if numbers.ndim == 3 and len(numbers) not in _CHANNELS:
+        numbers = np.moveaxis(numbers, 2, 0)
+    is_image = numbers.ndim == 3 and len(numbers) in _CHANNELS
+    return numbers if is_image and min(numbers.shape[1:]) >= _MIN_SIDE else None
+
+
+def first_image(sample: Any) -> tuple[Any, Array] | None:
+    """As the sample holds it, and as an array."""
+    for _, leaf in leaves(sample):
+        if (image := as_image(leaf)) is not None:
+            return leaf, image
+    return None
+
+
+def digest(value: Any) -> int:
+    """The same for equal numbers and text. Other objects do not count."""
+    total = 0
+    for _, leaf in leaves(value):
+        if (numbers := as_numbers(leaf)) is not None:
+            total = zlib.crc32(numbers.tobytes(), total)
+        elif isinstance(leaf, str | bytes):
+            total = zlib.crc32(ascii(leaf).encode(), total)
+    return total
+
+
+def name_field(path: tuple[Any, ...]) -> str:
+    return "sample" + "".join(f"[{key!r}]" for key in path)

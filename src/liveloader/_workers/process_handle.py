@@ -1,0 +1,308 @@
+"""One worker process, as its parent sees it."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+from .._types import FIRST_NEGATIVE, FetchResult, Task
+from .._util.messages import add_note, name_key, name_keys
+from . import signals, worker_main
+from .base import Death, Job
+from .channel import Channel
+from .errors import explain_unpicklable
+from .serialization import PackedBatch, dump_task
+from .shared_memory import SegmentLeases, SegmentUpdate
+from .status import IDLE, NO_ROW, WorkerStatus
+
+_STACK_PATIENCE = 0.5
+
+_parent_ends: weakref.WeakSet[Any] = weakref.WeakSet()
+_starting = threading.RLock()
+"""From Python 3.12, filelock refuses a fork while another thread is in one."""
+
+
+def _after_fork() -> None:
+    global _starting
+    _starting = threading.RLock()
+    # A copy in any forked child would keep a worker from noticing that its parent has gone.
+    for end in list(_parent_ends):
+        end.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+class _SentLater:
+    """Pickles a launch while the process starts, when locks and queues allow it, and keeps it.
+
+    Python's own hand-over blocks for ever if the child dies before it has read a large dataset.
+    """
+
+    def __init__(self, worker_spec: worker_main.WorkerSpec) -> None:
+        self.worker_spec = worker_spec
+        self.pickled: bytes | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.pickled = bytes(ForkingPickler.dumps(self.worker_spec))
+        return bool, ()  # the child gets False in its place
+
+
+@contextlib.contextmanager
+def _children_allowed() -> Iterator[None]:
+    """Python forbids a daemon to have children, lest they be orphaned. Ours die with it."""
+    config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+    daemon = config.pop("daemon", False)
+    try:
+        yield
+    finally:
+        if daemon:
+            config["daemon"] = daemon
+
+
+class ProcessHandle:
+    """Sends one worker its jobs and receives its answers.
+
+    An interrupt in the middle of either may have lost some bytes, so the worker is then given up.
+    """
+
+    def __init__(self, context: Any, worker: int, worker_spec: worker_main.WorkerSpec) -> None:
+        self.worker = worker
+        self.is_lost = False
+        self.death: Death | None = None
+        self._status = WorkerStatus()
+        self._leases = SegmentLeases()
+        self.jobs: dict[int, Job[Any]] = {}
+        """Those that were neither collected nor discarded, by ticket."""
+        self._unanswered: dict[int, Any] = {}
+        """The tasks of discarded jobs too, since one of those may kill the worker."""
+        self._count = self._last_answered = 0
+
+        connection, far_connection = socket.socketpair()
+        self._lifeline, far_lifeline = socket.socketpair()
+        self._stacks, far_stacks = context.Pipe(duplex=False)
+        _parent_ends.update((connection, self._lifeline, self._stacks))
+        connection.setblocking(False)
+        self.channel = Channel(connection)
+        catches = signals.catches_sigterm()
+        endpoints = worker_main.WorkerEndpoints(
+            worker, far_connection, far_lifeline, far_stacks, self._status, os.getpid(), catches
+        )
+        with far_connection, far_lifeline, far_stacks:
+            try:
+                self.process = self._start(context, endpoints, worker_spec)
+            except BaseException:
+                self.release()
+                raise
+
+    def _start(
+        self,
+        context: Any,
+        endpoints: worker_main.WorkerEndpoints,
+        worker_spec: worker_main.WorkerSpec,
+    ) -> Any:
+        self._method = context.get_start_method()
+        later = None if self._method == "fork" else _SentLater(worker_spec)
+        process = context.Process(
+            target=worker_main.main, args=(endpoints, later or worker_spec), daemon=True
+        )
+        try:
+            with _starting, signals.interrupts_blocked(self._method), _children_allowed():
+                process.start()
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            if later is None:
+                raise
+            roots = {
+                "dataset": worker_spec.spec.dataset,
+                "collate_fn": worker_spec.spec.collate_fn,
+                "worker_init_fn": worker_spec.worker_init_fn,
+            }
+            raise explain_unpicklable(error, roots, self._method) from error
+        if later is not None:
+            self._send(later.pickled)
+        return process
+
+    def submit(self, task: Any) -> Job[Any]:
+        self._count += 1
+        job = Job(task, self.worker, self._count)
+        try:
+            pickled = dump_task(task)
+        except Exception as error:
+            add_note(error, "Raised while pickling a sampler's keys, to send them to a worker.")
+            job.finish(error)
+        else:
+            self.jobs[job.ticket], self._unanswered[job.ticket] = job, task
+            self._send((job.ticket, self._last_answered, self._leases.returned(), pickled))
+        return job
+
+    def _send(self, message: object) -> None:
+        self._write(self.channel.send, message)
+
+    def flush(self, patience: float = 0) -> None:
+        self._write(self.channel.flush, patience)
+
+    def _write(self, method: Callable[[Any], None], argument: object) -> None:
+        try:
+            if not self.is_lost:
+                method(argument)
+        except BaseException as error:
+            if not isinstance(error, OSError) or error.errno is None:
+                self.is_lost = True
+                raise
+            self.channel.unsent.clear()  # its death is reported to whoever waits next
+
+    def collect(self, job: Job[Any]) -> None:
+        """Turn the answer to a finished job into its outcome."""
+        if not isinstance(job.outcome, FetchResult | Exception):
+            try:
+                job.outcome = self.unpack(job.outcome)
+            except BaseException:  # its memory may have gone back to the worker already
+                job.done, job.outcome, self.is_lost = False, None, True
+                raise
+        self.jobs.pop(job.ticket, None)
+
+    def discard(self, job: Job[Any], *, cancel: bool) -> None:
+        outcome, job.outcome = job.outcome, None
+        if self.jobs.get(job.ticket) is job:  # and not one of the worker that this has replaced
+            del self.jobs[job.ticket]
+            if cancel:
+                self._status.cancel(job.ticket)
+            self._throw_away(outcome)
+
+    def _throw_away(self, outcome: object) -> None:
+        if type(outcome) is PackedBatch:
+            for number in outcome.segments():
+                self._leases.give_back(number)
+
+    def receive(self, finish: Callable[[ProcessHandle, Job[Any], Any], None]) -> bool:
+        """Pass each answer that has arrived to `finish`. True if there was one for a wanted job."""
+        finished = False
+        try:
+            for ticket, packed, failure, update in self.channel.receive():
+                if any(update):
+                    self._leases.hear(SegmentUpdate(*update), self.channel.files)
+                self._last_answered = ticket
+                del self._unanswered[ticket]
+                answer = failure or (packed and PackedBatch(*packed))
+                if job := self.jobs.get(ticket):
+                    finish(self, job, answer)
+                    finished = True
+                else:
+                    self._throw_away(answer)
+        except EOFError:
+            self.record_death()
+        except OSError as error:
+            self.death, self.is_lost = Death(str(error), str(error), None, None), True
+        except BaseException:
+            self.is_lost = True
+            raise
+        return finished
+
+    def unpack(self, answer: Any) -> FetchResult | Exception:
+        if type(answer) is not PackedBatch:
+            return answer.rebuild()  # type: ignore[no-any-return]
+        try:
+            return FetchResult(*answer.open(self._leases))
+        except Exception as error:
+            add_note(error, f"Raised while unpickling a batch from worker {self.worker}.")
+            return error
+
+    def describe(self) -> str:
+        """What the worker is doing, with its stack."""
+        self._read_stacks()
+        stack = ""
+        if signals.SHOW_STACK is not None and self.process.is_alive():
+            os.kill(self.process.pid, signals.SHOW_STACK)
+            deadline = time.monotonic() + _STACK_PATIENCE
+            while time.monotonic() < deadline:
+                time.sleep(0.02)
+                more = self._read_stacks()
+                if stack and not more:
+                    break
+                stack += more
+        return f"Worker {self.worker} (pid {self.process.pid}) is {self._activity()}.\n{stack}"
+
+    def record_death(self) -> None:
+        """Note how the worker died and what it was doing, unless it was asked to stop."""
+        if self.is_lost:
+            return
+        self.process.join(1)
+        code = self.process.exitcode
+        if code is None:
+            cause, advice = "it closed its connection", ""
+        elif code >= 0:
+            cause = f"it ended with exit code {code}"
+            advice = "" if self._last_answered or self._method == "fork" else _NO_MAIN_GUARD
+        else:
+            name = next((known.name for known in signal.Signals if known == -code), -code)
+            cause = f"it is killed by signal: {signal.strsignal(-code)} ({name})"
+            advice = _OUT_OF_MEMORY if name == "SIGKILL" else ""
+        tasks = [j.task for j in list(self.jobs.values()) if type(j.task) is Task and not j.done]
+        held = " and ".join(name_keys(task.keys) for task in tasks)
+        message = (
+            f"DataLoader worker (pid(s) {self.process.pid}) exited unexpectedly: {cause}. "
+            f"It was {self._activity()}{f', and held the samples {held}' if held else ''}. "
+            f"{advice or 'To debug a dataset, run it with num_workers=0.'}\n{self._read_stacks()}"
+        )
+        ticket, row = self._status.place()
+        task = self._unanswered.get(ticket)
+        self.death = Death(message.rstrip(), cause, task, None if row == NO_ROW else row)
+        self.is_lost = True
+
+    def _activity(self) -> str:
+        ticket, row = self._status.place()
+        if ticket == IDLE:
+            return "between batches" if self._last_answered else "starting"
+        task = self._unanswered.get(ticket)
+        if not isinstance(task, Task):
+            return "making a batch"
+        if row >= FIRST_NEGATIVE:
+            return f"reading the negative at index {row - FIRST_NEGATIVE}"
+        if row == NO_ROW:
+            return f"making a batch of the samples {name_keys(task.keys)}"
+        return f"reading the sample at index {name_key(task.key_at(row))}"
+
+    def _read_stacks(self) -> str:
+        if signals.SHOW_STACK is None or self._stacks.closed or not self._stacks.poll():
+            return ""
+        return os.read(self._stacks.fileno(), 1 << 16).decode(errors="replace")
+
+    def ask_to_stop(self) -> None:
+        self.is_lost = True
+        self._status.cancel_all()
+        self.channel.hang_up()
+
+    def reap(self, patience: float) -> None:
+        self.process.join(max(0, patience))
+        if self.process.is_alive():
+            self.process.kill()
+            self.process.join(1)
+
+    def release(self) -> None:
+        self.channel.socket.close()
+        self._lifeline.close()
+        self._stacks.close()
+        while self.channel.files:
+            os.close(self.channel.files.pop())
+        self._leases.close()
+
+
+_OUT_OF_MEMORY = (
+    "That is how the system ends a process when memory runs out: "
+    "try a smaller num_workers, prefetch_factor or batch_size."
+)
+_NO_MAIN_GUARD = (
+    "Its own error is printed above. A new worker imports your main module, "
+    'so start training under `if __name__ == "__main__":`.'
+)

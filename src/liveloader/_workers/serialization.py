@@ -1,0 +1,191 @@
+"""Taking a batch from a worker to its parent.
+
+Default collation stacks straight into shared memory. Other large buffers are copied there once,
+and the rest of the batch is pickled around them.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import functools
+import io
+import math
+import pickle
+from collections.abc import Callable, Sequence
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data._utils import collate
+
+from .._types import Array, StreamTask, Task, listed
+from .._util.arrays import IN_NUMPY, is_dense
+from .._util.tensors import is_ordinary, reduced_around
+from .channel import MAX_FILES
+from .shared_memory import Segment, SegmentLeases, SegmentPool
+
+_SMALL = 32 << 10
+"""Fewer bytes than this cross sooner through the socket."""
+_ALIGNMENT = 64
+
+
+class PackedBatch(NamedTuple):
+    pickled: bytes | None
+    """None if the pickle is large, and so the last of the regions."""
+    regions: list[tuple[int, int, int]]
+    """Segment, start and stop of each of the pickle's buffers."""
+
+    def segments(self) -> dict[int, int]:
+        """How many bytes of each segment are used."""
+        used: dict[int, int] = {}
+        for number, _, stop in self.regions:
+            used[number] = max(stop, used.get(number, 0))
+        return used
+
+    def open(self, leases: SegmentLeases) -> Any:
+        if self.pickled is not None and not self.regions:
+            return pickle.loads(self.pickled)
+        roots = {number: leases.lend(number, used) for number, used in self.segments().items()}
+        buffers: list[Any] = [roots[number][start:stop] for number, start, stop in self.regions]
+        pickled = buffers.pop() if self.pickled is None else self.pickled
+        return pickle.loads(pickled, buffers=buffers)
+
+
+def _rebuild(buffer: Any, dtype: str, shape: tuple[int, ...], strides: Any) -> Tensor:
+    return torch.frombuffer(buffer, dtype=getattr(torch, dtype)).as_strided_(shape, strides)
+
+
+class _Pickler(pickle.Pickler):
+    """Gives dense tensors as buffers, and only the part of their storage that they cover."""
+
+    def reducer_override(self, value: Any) -> Any:
+        kind: Any = type(value)
+        if kind is Tensor and is_dense(value) and not vars(value):
+            return self._reduce_dense(value)
+        # Libraries register here what may cross between processes, as torch does for CUDA tensors.
+        reduce = ForkingPickler._extra_reducers.get(kind)  # type: ignore[attr-defined]
+        if isinstance(value, Tensor) and value.is_cpu:
+            if reduce is not None and kind.__module__.partition(".")[0] != "torch":
+                return reduce(value)
+            if is_ordinary(value) and is_dense(value) and kind not in copyreg.dispatch_table:
+                return reduced_around(value, value.as_subclass(Tensor)) or NotImplemented
+            return NotImplemented
+        if kind is np.ndarray and not value.flags.writeable:  # it would arrive read-only
+            return value.copy(order="K").__reduce_ex__(5)
+        return NotImplemented if reduce is None or kind is torch.TypedStorage else reduce(value)
+
+    def _reduce_dense(self, tensor: Tensor) -> Any:
+        if not tensor.numel():
+            return functools.partial(torch.empty, dtype=tensor.dtype), (tensor.shape,)
+        if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+            tensor = tensor.clone()  # dense, with its dimensions in the same order
+        if tensor.dtype in IN_NUMPY and tensor.is_contiguous():
+            array = tensor.numpy()
+        else:
+            array = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
+        buffer, dtype = pickle.PickleBuffer(array.data), str(tensor.dtype).removeprefix("torch.")
+        return _rebuild, (buffer, dtype, tuple(tensor.shape), tensor.stride())
+
+
+def dumps(value: Any, keep_inside: Callable[[pickle.PickleBuffer], bool] | None = None) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file, protocol=5, buffer_callback=keep_inside).dump(value)
+    return file.getvalue()
+
+
+def dump_task(task: Task | StreamTask) -> bytes:
+    """As built-in types only: pickle spends microseconds on looking up any other."""
+    if isinstance(task, StreamTask):
+        return dumps((False, *task))
+    start, stop, positions, keys, *rest = task
+    span = (positions.start, positions.stop) if isinstance(positions, range) else positions
+    return dumps((True, start, stop, span, listed(keys), *rest))
+
+
+def load_task(pickled: bytes) -> Task | StreamTask:
+    indexed, *fields = pickle.loads(pickled)
+    if not indexed:
+        return StreamTask(*fields)
+    start, stop, span, *rest = fields
+    return Task(start, stop, range(*span) if isinstance(span, tuple) else span, *rest)
+
+
+class Packer:
+    """A worker's side. Without a pool, everything goes through the socket."""
+
+    def __init__(self, pool: SegmentPool | None) -> None:
+        self._pool = pool
+        self._stacked: list[Segment] = []
+
+    def take_over_collation(self) -> None:
+        """Have `default_collate` stack into our memory, whoever calls it in this process."""
+        current = collate.default_collate_fn_map[Tensor]
+        if current is collate.collate_tensor_fn or isinstance(
+            getattr(current, "__self__", None), Packer
+        ):
+            collate.default_collate_fn_map[Tensor] = self._stack
+
+    def _stack(self, batch: Sequence[Tensor], *, collate_fn_map: Any = None) -> Any:
+        first = batch[0]
+        if first.is_nested or first.layout != torch.strided or not first.is_cpu:
+            return collate.collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
+        # As in torch's workers, the output is given, and so has the type of the first sample.
+        shape = (len(batch), *first.shape)
+        size = math.prod(shape) * first.element_size()
+        if self._pool and size >= _SMALL and len(self._stacked) < MAX_FILES - 1:
+            segment, root = self._pool.take(size)
+            self._stacked.append(segment)
+            out = torch.frombuffer(root[:size], dtype=first.dtype).view(shape)
+        else:
+            out = torch.empty(shape, dtype=first.dtype, device="cpu")
+        return torch.stack(batch, out=out)  # type: ignore[arg-type]
+
+    def begin(self) -> None:
+        self._stacked = []
+
+    def pack(self, value: Any) -> tuple[PackedBatch, list[Segment]]:
+        """The parcel for `value`, and the segments that it uses."""
+        if self._pool is None:
+            return PackedBatch(dumps(value), []), []
+        buffers: list[Array] = []
+
+        def keep_inside(buffer: pickle.PickleBuffer) -> bool:
+            raw = buffer.raw()
+            if len(raw) >= _SMALL:
+                buffers.append(np.frombuffer(raw, np.uint8))
+            return len(raw) < _SMALL
+
+        pickled = dumps(value, keep_inside)
+        if is_large := len(pickled) >= _SMALL:
+            buffers.append(np.frombuffer(pickled, np.uint8))
+        if not buffers:
+            return PackedBatch(pickled, []), []
+        regions, segments = self._place(buffers, self._pool)
+        return PackedBatch(None if is_large else pickled, regions), segments
+
+    def _place(
+        self, buffers: list[Array], pool: SegmentPool
+    ) -> tuple[list[tuple[int, int, int]], list[Segment]]:
+        """Find each buffer in the segment that it was stacked into, or copy it to a common one."""
+        places: list[tuple[Segment | None, int]] = []
+        copied = 0
+        for buffer in buffers:
+            address = buffer.ctypes.data
+            home = next((s for s in self._stacked if 0 <= address - s.address < s.size), None)
+            if home is None:
+                places.append((None, copied))
+                copied += -(-len(buffer) // _ALIGNMENT) * _ALIGNMENT
+            else:
+                places.append((home, address - home.address))
+
+        common, root = pool.take(copied) if copied else (None, None)
+        regions, used = [], {}
+        for buffer, (home, start) in zip(buffers, places, strict=True):
+            if home is None:
+                assert common is not None and root is not None
+                home, root[start : start + len(buffer)] = common, buffer
+            used[home.number] = home
+            regions.append((home.number, start, start + len(buffer)))
+        return regions, list(used.values())

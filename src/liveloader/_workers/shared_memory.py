@@ -1,0 +1,203 @@
+"""Shared memory: a worker writes batches into segments, and its parent lends them to the caller.
+
+A segment is an anonymous file, so it needs no /dev/shm and is gone with its last mapping. Its
+descriptor crosses over once and is then closed at both ends, so kept batches hold no files open.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import itertools
+import mmap
+import os
+import tempfile
+import weakref
+from collections import deque
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._types import Array
+from .._util.libc import MAP_FAILED, has_memory_files, libc, memory_file
+
+MAX_LOANS = 64
+"""The segments that callers in one process may hold. Further batches are copied out."""
+_MAX_IDLE = 4
+
+
+def _map(descriptor: int, size: int) -> Any:
+    """A buffer over a whole file."""
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    address = libc().mmap(None, size, access, mmap.MAP_SHARED, descriptor, 0)
+    if address == MAP_FAILED:
+        code = ctypes.get_errno()
+        raise OSError(code, f"{os.strerror(code)}: could not map {size} bytes for a batch")
+    memory = (ctypes.c_ubyte * size).from_address(address)
+    weakref.finalize(memory, libc().munmap, address, size).atexit = False
+    return memory
+
+
+def _anonymous_file() -> int:
+    if has_memory_files():
+        with contextlib.suppress(OSError):
+            return memory_file("liveloader")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+class SegmentUpdate(NamedTuple):
+    """What a worker did to its segments since its last message."""
+
+    created: list[tuple[int, int]]
+    """Number and size. Their descriptors travel with the message."""
+    dropped: list[int]
+
+
+_NO_UPDATE = SegmentUpdate([], [])
+
+
+class Segment:
+    """A worker's side of a segment."""
+
+    def __init__(self, number: int, size: int) -> None:
+        self.number, self.size = number, size
+        self.descriptor: int | None = _anonymous_file()
+        """Until the parent has been sent it."""
+        try:
+            os.ftruncate(self.descriptor, size)
+            self._memory = _map(self.descriptor, size)
+        except OSError:
+            self.close_descriptor()
+            raise
+        self.address = ctypes.addressof(self._memory)
+        self.with_parent = False
+        self._root: weakref.ref[Array] | None = None
+
+    @property
+    def idle(self) -> bool:
+        # A collate_fn may keep a batch, to mix it into the next.
+        return not self.with_parent and (self._root is None or self._root() is None)
+
+    def use(self) -> Array:
+        root = np.frombuffer(self._memory, np.uint8)
+        self._root = weakref.ref(root)
+        return root
+
+    def close_descriptor(self) -> None:
+        if self.descriptor is not None:
+            os.close(self.detach_descriptor())
+
+    def detach_descriptor(self) -> int:
+        """Give the descriptor to the caller, who must close it."""
+        descriptor, self.descriptor = self.descriptor, None
+        assert descriptor is not None
+        return descriptor
+
+
+class SegmentPool:
+    """A worker's segments."""
+
+    def __init__(self) -> None:
+        self._segments: dict[int, Segment] = {}
+        self._numbers = itertools.count()
+        self._dropped: list[int] = []
+
+    def take(self, size: int) -> tuple[Segment, Array]:
+        """A segment of at least `size` bytes, which is in use while the array has a view."""
+        # Pages that are never touched cost nothing, and round sizes suit batches that vary.
+        size = 1 << (size - 1).bit_length()
+        fitting = [s for s in self._segments.values() if s.idle and size <= s.size <= 4 * size]
+        if fitting:
+            segment = min(fitting, key=lambda segment: segment.size)
+        else:
+            segment = Segment(next(self._numbers), size)
+            self._segments[segment.number] = segment
+        return segment, segment.use()
+
+    def take_back(self, returned: Iterable[tuple[int, bool]]) -> None:
+        """Hear which segments the parent is done with, and whether each may be used again."""
+        for number, reusable in returned:
+            self._segments[number].with_parent = False
+            if not reusable:
+                self._drop(self._segments[number])
+
+    def update(self, sent: Iterable[Segment]) -> tuple[SegmentUpdate, list[Segment]]:
+        """Hand `sent` over. Gives what to tell the parent, and the segments new to it."""
+        if not (self._segments or self._dropped):
+            return _NO_UPDATE, []
+        new = []
+        for segment in sent:
+            segment.with_parent = True
+            if segment.descriptor is not None:
+                new.append(segment)
+        busy = sum(segment.with_parent for segment in self._segments.values())
+        idle = [segment for segment in self._segments.values() if segment.idle]
+        for segment in idle[: -max(_MAX_IDLE, busy)]:
+            self._drop(segment)
+        dropped, self._dropped = self._dropped, []
+        return SegmentUpdate([(segment.number, segment.size) for segment in new], dropped), new
+
+    def _drop(self, segment: Segment) -> None:
+        del self._segments[segment.number]
+        if segment.descriptor is None:
+            self._dropped.append(segment.number)
+        segment.close_descriptor()
+
+
+_forks = 0
+_loans: dict[int, Any] = {}
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_count_fork)
+
+
+class SegmentLeases:
+    """The parent's side of one worker's segments."""
+
+    def __init__(self) -> None:
+        self._mapped: dict[int, Any] = {}
+        self._returned: deque[tuple[int, bool]] = deque()
+
+    def hear(self, update: SegmentUpdate, descriptors: deque[int]) -> None:
+        for number in update.dropped:
+            self._mapped.pop(number, None)
+        for number, size in update.created:
+            descriptor = descriptors.popleft()
+            try:
+                self._mapped[number] = _map(descriptor, size)
+            finally:
+                os.close(descriptor)
+
+    def lend(self, number: int, used: int) -> Array:
+        """The first `used` bytes of a segment, which stay as they are while any view lives."""
+        root = np.frombuffer(self._mapped[number], np.uint8, used)
+        if len(_loans) >= MAX_LOANS:
+            private = root.copy()
+            self.give_back(number)
+            return private
+        forks, returned = _forks, self._returned
+
+        def on_last_view(loan: Any) -> None:
+            del _loans[id(loan)]
+            returned.append((number, forks == _forks))  # a child forked since may still read it
+
+        loan = weakref.ref(root, on_last_view)
+        _loans[id(loan)] = loan
+        return root
+
+    def give_back(self, number: int) -> None:
+        self._returned.append((number, True))
+
+    def returned(self) -> list[tuple[int, bool]]:
+        return [self._returned.popleft() for _ in range(len(self._returned))]
+
+    def close(self) -> None:
+        self._mapped.clear()

@@ -1,0 +1,161 @@
+"""The life of a worker process."""
+
+from __future__ import annotations
+
+import gc
+import os
+import pickle
+import random
+import socket
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch.utils.data._utils import worker as torch_worker
+
+from .._types import Fetcher, RowMonitor
+from .._util.messages import add_note
+from . import signals
+from .channel import PASSES_FILES, Channel
+from .errors import WorkerError
+from .serialization import PackedBatch, Packer, load_task
+from .shared_memory import Segment, SegmentPool
+from .status import IDLE, Cancelled, WorkerStatus
+
+
+class FetcherFactory(Protocol):
+    @property
+    def dataset(self) -> Any: ...
+
+    @property
+    def collate_fn(self) -> Any: ...
+
+    def __call__(self, watch: RowMonitor) -> Fetcher: ...
+
+
+class WorkerSpec(NamedTuple):
+    """What every worker of a loader starts from."""
+
+    spec: FetcherFactory
+    num_workers: int
+    base_seed: int
+    worker_init_fn: Callable[[int], None] | None
+
+
+class WorkerEndpoints(NamedTuple):
+    """What connects one worker with its parent."""
+
+    worker: int
+    connection: socket.socket
+    lifeline: socket.socket
+    stacks: Any
+    """The end of a pipe for stack dumps, whose many small writes would fill a socket."""
+    status: WorkerStatus
+    parent: int
+    parent_catches_sigterm: bool
+
+
+def main(endpoints: WorkerEndpoints, worker_spec: WorkerSpec | Literal[False]) -> None:
+    """Serve jobs until the parent hangs up. Without `launch`, the first message is that."""
+    for connection in (endpoints.connection, endpoints.lifeline):
+        connection.setblocking(True)  # whatever socket.setdefaulttimeout() was told
+    signals.settle_in(
+        endpoints.lifeline,
+        endpoints.stacks.fileno(),
+        endpoints.parent,
+        endpoints.parent_catches_sigterm,
+    )
+    gc.freeze()  # collecting would copy the parent's pages, and finalise objects that are its own
+    channel = Channel(endpoints.connection)
+    pool = SegmentPool()
+    packer = Packer(pool if PASSES_FILES else None)
+    in_transit: deque[tuple[int, int]] = deque()  # descriptors, each after its job's number
+    try:
+        messages = _messages(channel)
+        fetcher = _start(endpoints, worker_spec or next(messages), packer)
+        for job, heard, returned, task in messages:
+            # macOS may drop a descriptor that its sender closes before it has arrived.
+            while in_transit and in_transit[0][0] <= heard:
+                os.close(in_transit.popleft()[1])
+            pool.take_back(returned)
+            outcome, segments = _work(endpoints, job, task, fetcher, packer)
+            update, created = pool.update(segments)
+            files = [segment.detach_descriptor() for segment in created]
+            # Plain tuples, because they pickle several times faster.
+            packed, failure = (outcome, None) if type(outcome) is PackedBatch else (None, outcome)
+            channel.send((job, packed and tuple(packed), failure, tuple(update)), files)
+            in_transit.extend((job, file) for file in files)
+    except (EOFError, ConnectionError):
+        pass
+    finally:
+        torch_worker._worker_info = None
+
+
+def _messages(channel: Channel) -> Iterator[Any]:
+    while True:
+        yield from channel.receive()
+
+
+def _start(
+    endpoints: WorkerEndpoints, worker_spec: WorkerSpec | bytes, packer: Packer
+) -> Fetcher | WorkerError:
+    """Set the process up as torch does, in torch's order."""
+    try:
+        torch.set_num_threads(1)
+        spec, count, base_seed, worker_init_fn = _unpickled(worker_spec)
+        seed = base_seed + endpoints.worker
+        random.seed(seed)
+        torch.manual_seed(seed)
+        entropy = [endpoints.worker, base_seed & 0xFFFFFFFF, base_seed >> 32, 0]
+        np.random.seed(np.random.SeedSequence(entropy).generate_state(4))
+        torch_worker._worker_info = torch_worker.WorkerInfo(
+            id=endpoints.worker, num_workers=count, seed=seed, dataset=spec.dataset
+        )
+        packer.take_over_collation()
+        if worker_init_fn is not None:
+            worker_init_fn(endpoints.worker)
+        return spec(endpoints.status.watch)
+    except Exception as error:
+        return WorkerError.of(error, endpoints.worker)
+
+
+def _unpickled(worker_spec: WorkerSpec | bytes) -> WorkerSpec:
+    try:
+        return pickle.loads(worker_spec) if isinstance(worker_spec, bytes) else worker_spec
+    except Exception as error:
+        add_note(
+            error,
+            "Raised while a new worker unpickled the dataset and the loader's functions. It must "
+            "be able to import them: move those of a notebook or prompt into a module.",
+        )
+        raise
+
+
+def _work(
+    endpoints: WorkerEndpoints,
+    job: int,
+    task: bytes,
+    fetcher: Fetcher | WorkerError,
+    packer: Packer,
+) -> tuple[PackedBatch | WorkerError | None, list[Segment]]:
+    if isinstance(fetcher, WorkerError):
+        return fetcher, []
+    if endpoints.status.is_cancelled(job):
+        return None, []
+    endpoints.status.show(job)
+    try:
+        packer.begin()
+        result = fetcher(load_task(task))
+        try:
+            return packer.pack(tuple(result))
+        except Exception as error:
+            add_note(error, "Raised while pickling a batch, to send it to the training process.")
+            raise
+    except Cancelled:
+        return None, []
+    except Exception as error:
+        return WorkerError.of(error, endpoints.worker), []
+    finally:
+        endpoints.status.show(IDLE)
