@@ -21,10 +21,11 @@ _LAZY = {
     "TransformersMixin": "._integrations.transformers",
     "contact_sheet": "._diagnostics.sheet",
     "diagnose": "._diagnostics.diagnosing",
+    "register_dataset": "._tree.registry",
+    "register_transform": "._transforms.registry",
     "upgrade": "._cloning.upgrading",
     **dict.fromkeys(["Diagnosis", "Finding"], "._diagnostics.results"),
     **dict.fromkeys(["clone", "register_loader"], "._cloning.copying"),
-    **dict.fromkeys(["register_dataset", "register_transform"], "._tree.registry"),
 }
 
 if TYPE_CHECKING:
@@ -40,7 +41,8 @@ if TYPE_CHECKING:
     from ._negatives.options import Negatives
     from ._samplers.blocks import BlockShuffleSampler
     from ._samplers.identity import RandomIdentitySampler
-    from ._tree.registry import register_dataset, register_transform
+    from ._transforms.registry import register_transform
+    from ._tree.registry import register_dataset
 else:
 
     def __getattr__(name):

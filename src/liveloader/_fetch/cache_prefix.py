@@ -13,19 +13,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from .._transforms.containers import flatten
-from .._transforms.frontends.dense_rules import converts
 from .._transforms.per_sample.chain import Chain
-from .._tree.identify import (
-    FILES,
-    TORCH_DATASETS,
-    TRANSFORMED,
-    Note,
-    Unrecognised,
-    getitem_owner,
-    library_name,
-)
+from .._transforms.registry import is_declared_deterministic
+from .._transforms.table import is_conversion, is_deterministic
+from .._tree.identify import FILES, TORCH_DATASETS, TRANSFORMED, Note, getitem_owner
 from .._tree.parts import part_and_index
-from .._tree.registry import equivalent_dataset, is_declared_deterministic
+from .._tree.registry import equivalent_dataset
 from .._tree.search import random_step_in
 from .._types import CacheableWork, CacheProvider
 from .._util.fields import INPUT, TARGET, on_field
@@ -34,17 +27,7 @@ from .sources.columns import ARRAYS, VISION_DATASETS
 from .sources.encoded_images import FOLDER, decoding_settings, file_identity, has_stock_loader
 
 Read: TypeAlias = Callable[[Any], Any]
-_FIXED = {"Resize", "CenterCrop", "Pad", "Grayscale", "RGB", "FiveCrop", "TenCrop"}
 _IN_MEMORY = {*VISION_DATASETS, f"{TORCH_DATASETS}.TensorDataset"} - {FOLDER}
-
-
-def is_fixed(step: Any) -> bool:
-    """Whether it is a stock step that is never random, or is registered as some."""
-    try:
-        stock = flatten(step, translated=True)
-        return all(converts(own) or library_name(own).rpartition(".")[2] in _FIXED for own in stock)
-    except Unrecognised:
-        return False
 
 
 class _CachedStep(NamedTuple):
@@ -58,7 +41,7 @@ class _CachedStep(NamedTuple):
         """A declaration does not reach a step that is seen to be random."""
         is_declared = vouched or is_declared_deterministic(function)
         is_believed = is_declared and random_step_in(function) is None
-        return cls(field, function, is_believed or is_fixed(function))
+        return cls(field, function, is_believed or is_deterministic(function))
 
     def touches(self, other: _CachedStep) -> bool:
         return None in (self.field, other.field) or self.field == other.field
@@ -147,7 +130,7 @@ def _split(steps: Sequence[_CachedStep]) -> tuple[list[_CachedStep], list[_Cache
     for step in steps:
         (kept if step.deterministic and not any(map(step.touches, rest)) else rest).append(step)
     # Conversions are quick, and floats would take four times the room.
-    while kept and converts(kept[-1].function):
+    while kept and is_conversion(kept[-1].function):
         rest.insert(0, kept.pop())
     return kept, rest
 

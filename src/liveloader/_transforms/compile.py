@@ -17,7 +17,7 @@ from .dense.program import Program
 from .frontends.dense_rules import lower, paints, why_unknown
 from .frontends.ragged_rules import lower_pixels
 from .pipeline import Pipeline
-from .ragged.steps import Size, Step
+from .ragged.ops import Size, Step
 from .value_specs import ValueKind, ValueSpec
 
 _REMEMBERED = 64
@@ -35,20 +35,20 @@ class Fused(NamedTuple):
 _remembered: dict[object, Fused] = {}
 
 
-def fused_program(steps: Sequence[Any], form: ValueSpec, *, photos: bool = False) -> Fused:
-    """For stock `steps`, on images of this form. `photos` of no one size have a shape of zeros."""
+def fused_program(steps: Sequence[Any], form: ValueSpec, *, encoded: bool = False) -> Fused:
+    """For stock `steps`, on images of this form. `encoded` of no one size have a shape of zeros."""
     try:
         # A pickle holds every parameter, where a repr leaves some out. It is only ever compared.
         held = pickle.dumps([_parameters(step) for step in steps])
-        key = held, form, photos, torch.get_default_dtype(), _subclass_returned(steps)
+        key = held, form, encoded, torch.get_default_dtype(), _subclass_returned(steps)
         fused = _remembered.get(key)
         own_steps = steps if fused else copy.deepcopy(steps)
     except (pickle.PicklingError, AttributeError, TypeError, RuntimeError):
-        return _fuse(steps, form, photos)
+        return _fuse(steps, form, encoded)
     if fused is None:
         if len(_remembered) >= _REMEMBERED:
             _remembered.clear()
-        fused = _remembered[key] = _fuse(own_steps, form, photos)
+        fused = _remembered[key] = _fuse(own_steps, form, encoded)
     return fused
 
 
@@ -65,7 +65,7 @@ def _parameters(step: Any) -> Any:
     return step, [_parameters(own) for each in inner for own in flatten(each, translated=True)]
 
 
-def _fuse(steps: Sequence[Any], form: ValueSpec, photos: bool) -> Fused:
+def _fuse(steps: Sequence[Any], form: ValueSpec, encoded: bool) -> Fused:
     size: Size = (form.shape[-2], form.shape[-1]) if all(form.shape) else None
     shape = form.shape if size else (form.shape[0], *_ANY_SIZE)
     example = form.value(np.zeros(shape, form.array_type))
@@ -75,12 +75,12 @@ def _fuse(steps: Sequence[Any], form: ValueSpec, photos: bool) -> Fused:
     ops, taken, result, stopped = lower(steps[len(head) :], example)
     left = steps[len(head) + taken :]
     stopped = obstacle if left and why_unknown(left[0]) and not paints(left[0]) else stopped
-    if not (taken or head or photos):
+    if not (taken or head or encoded):
         return Fused(None, form, 0, stopped)
     between = ValueSpec.of_image(example)
     assert between.dtype is not None
     program = Program(ops, between.shape, between.dtype)
-    whole = Pipeline(head, between.shape, program) if head or photos else program
+    whole = Pipeline(head, between.shape, program) if head or encoded else program
     return Fused(
         whole, ValueSpec.of_image(result) if taken else between, len(head) + taken, stopped
     )

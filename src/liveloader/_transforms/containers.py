@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from .._tree.identify import V1, V2, Unrecognised, library_name
-from .._tree.registry import equivalent_step
+from .._tree.identify import Unrecognised
+from .identify import V1, V2, library_name
+from .registry import equivalent_step
 
 COMPOSES = (f"{V1}.Compose", f"{V2}._container.Compose")
 _SEQUENTIAL = "torch.nn.modules.container.Sequential"

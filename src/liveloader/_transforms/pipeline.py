@@ -11,10 +11,10 @@ from .._fetch.sources.encoded_images import ImageColumn
 from .._types import Array, Integers
 from .dense.program import Program
 from .dense.stored import Stored, within
-from .ragged.batch import Picture, RaggedImageBatch, ScratchMemory
+from .ragged.batch import RaggedImageBatch, ScratchMemory, SourceImage
 from .ragged.counter_rng import CounterRNG
 from .ragged.kernels import load_kernel
-from .ragged.steps import Step, Steps
+from .ragged.ops import Step, Steps
 
 _CHUNK_BYTES = 10 << 20
 """Images go through all steps a few at a time, so that they stay in the processor's cache."""
@@ -26,11 +26,11 @@ class Pipeline:
     def __init__(self, steps: Sequence[Step], shape: Sequence[int], ending: Program) -> None:
         """`shape` is `[C, H, W]`, between the steps and the ending."""
         fixed = next((n for n, step in enumerate(steps) if step.is_random()), len(steps))
-        self.beginning, self._rest = Steps(tuple(steps[:fixed])), Steps(tuple(steps[fixed:]))
+        self.prefix, self._rest = Steps(tuple(steps[:fixed])), Steps(tuple(steps[fixed:]))
         self._shape, self._ending = shape, ending
 
     def prepare(self) -> None:
-        for name in sorted({"arrange", *self.beginning.kernels(), *self._rest.kernels()}):
+        for name in sorted({"arrange", *self.prefix.kernels(), *self._rest.kernels()}):
             load_kernel(name)
         self._ending.prepare()
 
@@ -67,7 +67,7 @@ class Pipeline:
 
     def _begin(self, images: RaggedImageBatch, rows: Integers) -> None:
         if len(rows):
-            self.beginning.apply(images, rows, CounterRNG(images.rows))
+            self.prefix.apply(images, rows, CounterRNG(images.rows))
 
     def _from_memory(self, stored: Stored, rows: Integers) -> RaggedImageBatch:
         """The first few rows, after the deterministic steps."""
@@ -78,7 +78,7 @@ class Pipeline:
 
     def _from_photos(self, photos: ImageColumn, rows: Integers) -> RaggedImageBatch:
         """Likewise."""
-        pictures: list[Picture] = []
+        pictures: list[SourceImage] = []
         fresh: dict[int, tuple[str, str]] = {}
         namespace, size, least = photos.namespace, 0, int(np.prod(self._shape))
         for place, row in enumerate(rows.tolist()):
@@ -105,7 +105,7 @@ class Pipeline:
         return images
 
 
-def _space_taken(picture: Picture, *, is_fresh: bool) -> int:
+def _space_taken(picture: SourceImage, *, is_fresh: bool) -> int:
     """What comes from a cache in memory is read where it lies."""
     is_in_place = not is_fresh and isinstance(picture, np.ndarray) and not picture.flags.writeable
     return 0 if is_in_place or isinstance(picture, Exception) else picture.size

@@ -5,14 +5,6 @@ from __future__ import annotations
 import inspect
 from typing import Any, NamedTuple
 
-from torch.nn.modules import module as modules
-
-from .._compat.versions import can_use
-
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-_GLOBAL_HOOKS = ("_global_forward_hooks", "_global_forward_pre_hooks")
-_LIBRARIES = ("torch.", "torchvision.", "timm.data.", "liveloader.")
-V1, V2 = "torchvision.transforms.transforms", "torchvision.transforms.v2"
 TORCH_DATASETS = "torch.utils.data.dataset"
 TRANSFORMED = "liveloader._datasets.transformed.TransformedDataset"
 FILES = "liveloader._files.dataset.FileDataset"
@@ -38,24 +30,6 @@ def origin(function: Any) -> str:
 def getitem_owner(dataset: Any) -> str:
     """The full name of the class whose `__getitem__` a dataset uses."""
     return origin(getattr(type(dataset), "__getitem__", None)).removesuffix(".__getitem__")
-
-
-def library_name(step: Any) -> str:
-    """The full name of a transform's class, if the transform does just what that class does."""
-    kind = type(step)
-    if not str(kind.__module__).startswith(_LIBRARIES):
-        base = next((b for b in kind.__mro__ if str(b.__module__).startswith("torchvision.")), None)
-        raise Unrecognised(f"a subclass of {base.__name__}" if base else "your own code")
-    attributes = getattr(step, "__dict__", {})
-    if not can_use("torch", modules, *_GLOBAL_HOOKS, otherwise="Transforms run as written."):
-        raise Unrecognised("this version of torch does not show whether it has hooks")
-    if any(map(attributes.get, _HOOKS)) or any(getattr(modules, name) for name in _GLOBAL_HOOKS):
-        raise Unrecognised("it has hooks")
-    for name in ("__call__", "forward", "transform", "make_params", "get_params"):
-        method = getattr(kind, name, None)
-        if name in attributes or (method and not origin(method).startswith(_LIBRARIES)):
-            raise Unrecognised(f"its {name} was replaced")
-    return f"{kind.__module__}.{kind.__name__}"
 
 
 def attribute(dataset: Any, name: str) -> Any:

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..._transforms.ragged.batch import Picture
-from ..._transforms.ragged.jpeg import open_picture, with_slack
-from ..._transforms.ragged.steps import Size
+from ..._transforms.ragged.batch import SourceImage
+from ..._transforms.ragged.jpeg import open_image, with_slack
+from ..._transforms.ragged.ops import Size
 from ..._tree.identify import Unrecognised, attribute, origin
 from ..._types import Array, CacheReader
 
@@ -34,7 +34,7 @@ class ImageColumn(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def open(self, row: int) -> Picture: ...
+    def open(self, row: int) -> SourceImage: ...
 
     def identity(self, row: int) -> tuple[str, str]:
         """Which image it is, and which version of it."""
@@ -63,8 +63,8 @@ class EncodedImages(ImageColumn):
     def origin(self) -> str:
         """What tells these from the photos of other datasets."""
 
-    def open(self, row: int) -> Picture:
-        return open_picture(self.read(row))
+    def open(self, row: int) -> SourceImage:
+        return open_image(self.read(row))
 
     def common_size(self) -> Size:
         """That of a few images from all over, if they have one."""
@@ -143,7 +143,7 @@ class ReplacementImages(ImageColumn):
     def __len__(self) -> int:
         return len(self._values)
 
-    def open(self, row: int) -> Picture:
+    def open(self, row: int) -> SourceImage:
         return with_slack(self._values[row].tobytes(), self._values[row].shape)
 
 

@@ -10,17 +10,15 @@ from ..._transforms.compile import Fused, fused_program
 from ..._transforms.dense.borrowed import borrow
 from ..._transforms.dense.program import Program
 from ..._transforms.dense.stored import Stored
-from ..._transforms.frontends.dense_rules import converts
-from ..._transforms.frontends.parameters import is_v2
-from ..._transforms.frontends.ragged_rules import why_unfused
+from ..._transforms.identify import is_v2
 from ..._transforms.pipeline import Pipeline
+from ..._transforms.registry import is_declared_deterministic
+from ..._transforms.table import is_conversion, is_deterministic, why_no_kernel
 from ..._transforms.value_specs import ValueKind, ValueSpec
 from ..._tree.identify import Note, Unrecognised
-from ..._tree.registry import is_declared_deterministic
 from ..._types import CacheProvider
 from ..._util.fields import INPUT
 from ..._util.messages import name_callable
-from ..cache_prefix import is_fixed
 from .base import SourceColumn
 from .encoded_images import EncodedImages, decoding_settings
 
@@ -82,10 +80,10 @@ class Fuser:
             2,
             3,
         ):
-            return column, 0, why_unfused(steps[0]) or "its input is not an image"
+            return column, 0, why_no_kernel(steps[0]) or "its input is not an image"
         if isinstance(stored, Stored) and len(form.shape) == 2:
             stored = borrow(stored.values[:, None])
-        known = list(itertools.takewhile(lambda step: why_unfused(step) is None, steps))
+        known = list(itertools.takewhile(lambda step: why_no_kernel(step) is None, steps))
         program, result, taken, obstacle = (
             self._photos(stored, known, form)
             if isinstance(stored, EncodedImages)
@@ -99,25 +97,25 @@ class Fuser:
         return SourceColumn(stored, result, program, column.pictures), taken, obstacle
 
     def _photos(self, photos: EncodedImages, steps: list[Any], form: ValueSpec) -> Fused:
-        fused = fused_program(steps, form, photos=True)
+        fused = fused_program(steps, form, encoded=True)
         # Should a size differ after all, the batch is read as written, which must then be the same.
-        may_bet = any(map(converts, steps)) and all(map(is_fixed, steps))
+        may_bet = any(map(is_conversion, steps)) and all(map(is_deterministic, steps))
         if fused.program is None and may_bet and (size := photos.common_size()):
-            fused = fused_program(steps, form._replace(shape=(3, *size)), photos=True)
+            fused = fused_program(steps, form._replace(shape=(3, *size)), encoded=True)
         if not isinstance(fused.program, Pipeline):
             raise Unrecognised("no step that we know brings its images to one size")
         if self._cache is not None:
-            kept = fused.program.beginning
+            kept = fused.program.prefix
             work = f"photos {photos.origin()} {kept} {decoding_settings()}"
             photos.namespace = self._cache.namespace(work)
-            names = ["decoding", *map(name_callable, steps[: len(kept.steps)])]
+            names = ["decoding", *map(name_callable, steps[: len(kept.ops)])]
             self.notes.append(Note(", ".join(names), "kept in the cache"))
         return fused
 
 
 def _begins_with_declared(steps: Sequence[Any]) -> bool:
     """It decides the path with or without a cache, so that the two give the same batches."""
-    return is_declared_deterministic(next(itertools.dropwhile(is_fixed, steps), None))
+    return is_declared_deterministic(next(itertools.dropwhile(is_deterministic, steps), None))
 
 
 def _in_dict(

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from ..._transforms.containers import flatten
 from ..._transforms.dense.program import Program
 from ..._transforms.dense.stored import Stored, load_taking_kernel
-from ..._transforms.frontends.ragged_rules import why_unfused
 from ..._transforms.per_sample.chain import Chain
 from ..._transforms.pipeline import Pipeline
+from ..._transforms.table import why_no_kernel
 from ..._tree.identify import (
     FILES,
     TORCH_DATASETS,
@@ -107,7 +107,7 @@ class _Translator:
     def _transformed(self, dataset: Any, pending: list[Pending]) -> Source:
         joint = attribute(dataset, "joint")
         own = [*([] if joint is None else [Pending(None, [joint])]), *_transforms_of(dataset)]
-        if dataset.deterministic and any(why_unfused(s) for entry in own for s in entry.steps):
+        if dataset.deterministic and any(why_no_kernel(s) for entry in own for s in entry.steps):
             raise Unrecognised(DECLARED)
         pending = [*own, *pending]
         return self.translate(attribute(dataset, "dataset"), pending)
@@ -145,7 +145,7 @@ class _Translator:
         for field, steps, obstacle in rest:
             functions.append(on_field(field, steps[0] if field is None else Chain(steps)))
             for step in steps:
-                reason = why_unfused(step) or obstacle or "it follows a step that runs per sample"
+                reason = why_no_kernel(step) or obstacle or "it follows a step that runs per sample"
                 self.notes.append(Note(name_callable(step), f"per sample: {reason}"))
                 obstacle = None
             self.runs_user_code = True

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from ..._kernels import codes
-from ..._tree.identify import V2, Unrecognised
+from ..._tree.identify import Unrecognised
 from ..._types import Array, Integers
+from ..identify import V2, is_v2
 from ..ragged.counter_rng import CounterRNG, below
+from ..ragged.ops import Step
 from ..ragged.policies import Action, Policy
-from ..ragged.steps import Step
-from .parameters import is_v2, sampling_of
+from .parameters import sampling_of
 
 _ENHANCEMENTS = {
     "Brightness": codes.BRIGHTNESS,

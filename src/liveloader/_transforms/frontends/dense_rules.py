@@ -15,13 +15,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._tree.identify import V1, V2, Unrecognised, library_name
+from ..._tree.identify import Unrecognised
 from ..._types import Integers
 from ..._util.arrays import as_array
 from ..dense.ops import COLUMNS, ROWS, ConvertOp, IndexMap, Op
+from ..identify import V1, V2, is_v2, library_name
 from ..value_specs import ValueKind, ValueSpec, image_kind, planes_of
 from .erase_rules import PAINTS
-from .parameters import given_fill, image_size, is_v2
+from .parameters import given_fill, image_size
 
 Rule = Callable[[Any, Any], tuple[list[Op], Any]]
 """`rule(step, example)` gives the step's ops and an example of its output."""

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._tree.identify import V1, V2, Unrecognised
+from ..._tree.identify import Unrecognised
 from ..._util.arrays import as_array
 from ..dense.ops import EraseOp, Op
+from ..identify import V1, V2
 from ..ragged.erasing import Erase
 from .parameters import image_size
 

@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from ..._kernels import codes
-from ..._tree.identify import V2, Unrecognised
+from ..._tree.identify import Unrecognised
+from ..identify import is_v2
 from ..ragged.warps import Interpolation
 from ..value_specs import ValueKind, image_kind
 
@@ -19,10 +20,6 @@ _FILTERS = {
     "nearest-exact": codes.NEAREST_EXACT,
 }
 """By torchvision's names and Pillow's numbers."""
-
-
-def is_v2(step: Any) -> bool:
-    return type(step).__module__.startswith(V2)
 
 
 def image_size(step: Any, example: Any) -> tuple[int, int]:

@@ -13,16 +13,17 @@ from typing import Any
 import torch
 
 from ..._kernels import codes
-from ..._tree.identify import V1, V2, Unrecognised, library_name
+from ..._tree.identify import Unrecognised
 from ..containers import flatten
+from ..identify import V1, V2, is_v2, library_name
 from ..ragged.colour import Adjust, Blur, Grey, Jitter
 from ..ragged.geometry import Crop, Flip, Pad, Resize, ResizedCrop
-from ..ragged.steps import Choice, Step, Steps, maybe
+from ..ragged.ops import Choice, Step, Steps, maybe
 from ..ragged.warps import Affine, Perspective
 from ..value_specs import image_kind, planes_of
 from . import auto_augment, timm
 from .dense_rules import converts, paints, why_unknown
-from .parameters import fill_of, filter_of, image_size, is_v2, library_of, pair, sampling_of
+from .parameters import fill_of, filter_of, image_size, library_of, pair, sampling_of
 
 Rule = Callable[[Any, Any], Step]
 """`rule(step, example)`"""

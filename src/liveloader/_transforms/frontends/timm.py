@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from ..._kernels import codes
-from ..._tree.identify import Unrecognised, library_name, origin
+from ..._tree.identify import Unrecognised, origin
 from ..._types import Array, Integers
+from ..identify import library_name
 from ..ragged.counter_rng import CounterRNG, below, normal
 from ..ragged.geometry import ResizedCrop
+from ..ragged.ops import Step
 from ..ragged.policies import Action, Policy
-from ..ragged.steps import Step
 from ..ragged.warps import Interpolation
 from ..value_specs import planes_of
 from .parameters import as_fill, filters_of, library_of, pair

@@ -13,15 +13,16 @@ from typing import Any
 import numpy as np
 
 from ..._kernels import codes
-from ..._tree.identify import V1, V2, Unrecognised, library_name
-from ..frontends.parameters import filter_of, is_v2
+from ..._tree.identify import Unrecognised
+from ..frontends.parameters import filter_of
 from ..frontends.ragged_rules import JITTERS
+from ..identify import V1, V2, is_v2, library_name
 from ..ragged.batch import RaggedImageBatch, ScratchMemory
 from ..ragged.colour import Adjust
 from ..ragged.counter_rng import CounterRNG
 from ..ragged.geometry import Resize
 from ..ragged.jpeg import with_slack
-from ..ragged.steps import Step
+from ..ragged.ops import Step
 from ..value_specs import ValueKind, image_kind
 
 Apply = Callable[[Any], Any]

@@ -13,7 +13,7 @@ from ..._types import Array, Integers
 from .jpeg import Jpeg
 from .kernels import load_kernel, tables
 
-Picture: TypeAlias = "Array | Jpeg | Exception"
+SourceImage: TypeAlias = "Array | Jpeg | Exception"
 """An array is `[H, W, C]`, with `SLACK` readable bytes after it."""
 _BLOCK, _KEPT_BLOCKS = 16 << 20, 4
 _BLANK = np.zeros(3 + SLACK, np.uint8)[:3].reshape(1, 1, 3)
@@ -77,7 +77,7 @@ class RaggedImageBatch:
         return images
 
     @classmethod
-    def of_pictures(cls, pictures: Sequence[Picture], space: ScratchMemory) -> RaggedImageBatch:
+    def of_pictures(cls, pictures: Sequence[SourceImage], space: ScratchMemory) -> RaggedImageBatch:
         arrays = [
             space.take(p.size).reshape(p.shape)
             if isinstance(p, Jpeg)

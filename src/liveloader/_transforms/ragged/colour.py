@@ -10,7 +10,7 @@ from ..._kernels.codes import SATURATION
 from ..._types import Array, Integers
 from .batch import RaggedImageBatch
 from .counter_rng import CounterRNG, between
-from .steps import Step
+from .ops import Step
 
 _TABLE_BYTES = 1024
 

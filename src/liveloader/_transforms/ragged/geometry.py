@@ -13,7 +13,7 @@ from ..._kernels.codes import CONSTANT, PILLOW
 from ..._types import Array, Integers
 from .batch import RaggedImageBatch
 from .counter_rng import CounterRNG, below, between
-from .steps import Size, Step
+from .ops import Size, Step
 
 ATTEMPTS = 10
 

@@ -76,7 +76,7 @@ def _stopping_works() -> bool:
     return True
 
 
-def open_picture(data: bytes) -> Array | Jpeg:
+def open_image(data: bytes) -> Array | Jpeg:
     """Raises what Pillow would, unless the fault shows only in decoding."""
     from PIL import Image
 

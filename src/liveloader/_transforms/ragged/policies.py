@@ -14,7 +14,7 @@ from ..._types import Array, Integers
 from .batch import RaggedImageBatch
 from .colour import adjust
 from .counter_rng import CounterRNG
-from .steps import Step
+from .ops import Step
 from .warps import Interpolation, undoing
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from ..._types import Array, Integers
 from .batch import RaggedImageBatch
 from .counter_rng import CounterRNG, below, between
-from .steps import Step
+from .ops import Step
 
 _NONE = (0.0, 0.0)
 

@@ -37,22 +37,22 @@ class Step(ABC):
 
 @dataclass(frozen=True)
 class Steps(Step):
-    steps: tuple[Step, ...] = ()
+    ops: tuple[Step, ...] = ()
 
     def apply(self, images: RaggedImageBatch, rows: Integers, rng: CounterRNG) -> None:
-        for number, step in enumerate(self.steps):
+        for number, step in enumerate(self.ops):
             step.apply(images, rows, rng.part(number))
 
     def size_after(self, size: Size) -> Size:
-        for step in self.steps:
+        for step in self.ops:
             size = step.size_after(size)
         return size
 
     def is_random(self) -> bool:
-        return any(step.is_random() for step in self.steps)
+        return any(step.is_random() for step in self.ops)
 
     def kernels(self) -> set[str]:
-        return {name for step in self.steps for name in step.kernels()}
+        return {name for step in self.ops for name in step.kernels()}
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,31 @@
+"""Telling a library's unchanged transform from one that only looks like it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._compat.torch_hooks import why_hooks_may_run
+from .._tree.identify import Unrecognised, origin
+
+_LIBRARIES = ("torch.", "torchvision.", "timm.data.", "liveloader.")
+V1, V2 = "torchvision.transforms.transforms", "torchvision.transforms.v2"
+
+
+def library_name(transform: Any) -> str:
+    """Return the name of a transform's class, if the transform does just what that class does."""
+    kind = type(transform)
+    if not str(kind.__module__).startswith(_LIBRARIES):
+        base = next((b for b in kind.__mro__ if str(b.__module__).startswith("torchvision.")), None)
+        raise Unrecognised(f"a subclass of {base.__name__}" if base else "your own code")
+    if reason := why_hooks_may_run(transform):
+        raise Unrecognised(reason)
+    attributes = getattr(transform, "__dict__", {})
+    for name in ("__call__", "forward", "transform", "make_params", "get_params"):
+        method = getattr(kind, name, None)
+        if name in attributes or (method and not origin(method).startswith(_LIBRARIES)):
+            raise Unrecognised(f"its {name} was replaced")
+    return f"{kind.__module__}.{kind.__name__}"
+
+
+def is_v2(transform: Any) -> bool:
+    return type(transform).__module__.startswith(V2)
