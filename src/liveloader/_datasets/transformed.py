@@ -65,9 +65,3 @@ class TransformedDataset(Dataset[Any]):
         if self.target_transform is not None:
             sample = map_field(sample, TARGET, self.target_transform)
         return sample
-
-    def _stored_values(self, field: Any, find: Callable[[Any], Any]) -> Any:
-        return find(self.dataset)
-
-    def _blocks(self, find: Callable[[Any], Any]) -> Any:
-        return find(self.dataset)

@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .._tree.parts import part_finder
-from .._tree.split_transform import file_of
+from .._tree.parts import file_of, part_finder
 from .._tree.stored_fields import LABEL, key_of
 from .._util.values import as_numbers
 from .results import Finding

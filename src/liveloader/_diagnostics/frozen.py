@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._tree.split_transform import file_of
+from .._tree.parts import file_of
 from .._util.rng import global_draws
 from .._util.values import as_image, digest, first_image, leaves
 from .results import Finding

@@ -11,7 +11,7 @@ import numpy as np
 from torch.utils.data import default_collate
 
 from .._cloning.upgrading import upgrade
-from .._tree.split_transform import file_of
+from .._tree.parts import file_of
 from .._types import Array
 from .._util.messages import name_key, name_keys
 from .._util.values import as_image, as_numbers, leaves, name_field

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -24,6 +23,7 @@ from .._util.keys import as_indices
 from .._util.messages import name_key, warn_caller
 from .._util.rng import fork_rng, mix, on_main_thread, seed_globals
 from .._util.tensors import converted
+from .._util.values import tree_map
 from .freezing import freezing_warning
 from .probe import SampleProbe
 from .schema import check_count
@@ -259,16 +259,13 @@ def _copy_on_cpu(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def detached(value: Any, *, to_cpu: bool = False) -> Any:
-    """A copy that shares no tensor, array or image with the dataset."""
-    if isinstance(value, torch.Tensor):
-        return converted(value, _copy_on_cpu if to_cpu else lambda each: each.clone(), deep=True)
-    if isinstance(value, dict | list):
-        value = copy.copy(value)
-        for key in list(value) if isinstance(value, dict) else range(len(value)):
-            value[key] = detached(value[key], to_cpu=to_cpu)
-        return value
-    if isinstance(value, tuple):
-        values = tuple(detached(each, to_cpu=to_cpu) for each in value)
-        return type(value)(*values) if hasattr(value, "_fields") else values
-    copies = isinstance(value, np.ndarray) or str(type(value).__module__).startswith("PIL.")
-    return value.copy() if copies else value
+    """Return a copy that shares no tensor, array or image with the dataset."""
+
+    def copied(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return converted(leaf, _copy_on_cpu if to_cpu else lambda each: each.clone(), deep=True)
+        copies = isinstance(leaf, np.ndarray) or str(type(leaf).__module__).startswith("PIL.")
+        return leaf.copy() if copies else leaf
+
+    # The copy of any other mapping may write through to the original, or to a file.
+    return tree_map(copied, value, lambda v: isinstance(v, Mapping) and not isinstance(v, dict))

@@ -10,7 +10,7 @@ import torch
 
 from .._tree.search import random_step_in
 from .._tree.split_transform import split_at_transform
-from .._tree.stored_fields import LABEL_KEYS
+from .._tree.stored_fields import label_key
 from .._types import Array, Integers
 from .._util.messages import add_note
 from .._util.rng import fork_rng, global_states, on_main_thread, preserve_rng
@@ -73,11 +73,7 @@ class SampleProbe:
     def label_field(self, given: Any) -> Any:
         if given is not None:
             return self.field(given, False, "label_field")
-        sample = self.sample(False)
-        if isinstance(sample, tuple | list) and len(sample) == 2:
-            return 1
-        keys = [key for key in LABEL_KEYS if key in sample] if isinstance(sample, Mapping) else []
-        return keys[0] if len(keys) == 1 else None
+        return label_key(self.sample(False))
 
     def template(self, before: bool, field: Any) -> Template:
         if (before, field) not in self._probe:

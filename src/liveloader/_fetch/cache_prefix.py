@@ -6,7 +6,6 @@ up to the first that is not, run once.
 
 from __future__ import annotations
 
-import copy
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -16,18 +15,18 @@ from .._transforms.containers import flatten
 from .._transforms.per_sample.chain import Chain
 from .._transforms.registry import is_declared_deterministic
 from .._transforms.table import is_conversion, is_deterministic
-from .._tree.identify import FILES, TORCH_DATASETS, TRANSFORMED, Note, getitem_owner
-from .._tree.parts import part_and_index
-from .._tree.registry import equivalent_dataset
+from .._tree.identify import Note
+from .._tree.nodes import Concat, Map, Node, Select
+from .._tree.resolve import FILES, FOLDER, IN_MEMORY_IMAGES, TENSORS, resolve
 from .._tree.search import random_step_in
 from .._types import CacheableWork, CacheProvider
-from .._util.fields import INPUT, TARGET, on_field
+from .._util.fields import INPUT, on_field
 from .._util.messages import name_callable
-from .sources.columns import ARRAYS, VISION_DATASETS
-from .sources.encoded_images import FOLDER, decoding_settings, file_identity, has_stock_loader
+from .sources.columns import ARRAYS
+from .sources.encoded_images import decoding_settings, file_identity, has_stock_loader
 
 Read: TypeAlias = Callable[[Any], Any]
-_IN_MEMORY = {*VISION_DATASETS, f"{TORCH_DATASETS}.TensorDataset"} - {FOLDER}
+_SEQUENCES = (*ARRAYS, list, tuple)
 
 
 class _CachedStep(NamedTuple):
@@ -53,35 +52,26 @@ class CachedReader:
     def __init__(self, dataset: Any, cache: CacheProvider) -> None:
         self._cache = cache
         self.notes: list[Note] = []
-        read = self._reader(dataset, [], vouched=False)
+        read = self._reader(resolve(dataset), [], vouched=False)
         self.read = read if self.notes else None
 
-    def _reader(self, dataset: Any, steps: list[_CachedStep], vouched: bool) -> Read:
+    def _reader(self, node: Node, steps: list[_CachedStep], vouched: bool) -> Read:
         """`steps` are those of the datasets around it. One may have `vouched` for all within."""
-        dataset = equivalent_dataset(dataset)
-        owner = getitem_owner(dataset)
-        if owner == f"{TORCH_DATASETS}.Subset":
-            inner = self._reader(dataset.dataset, steps, vouched)
-            return lambda index: inner(dataset.indices[index])
-        if owner == f"{TORCH_DATASETS}.ConcatDataset":
-            parts = [self._reader(part, steps, vouched) for part in dataset.datasets]
-            return functools.partial(_from_parts, parts, dataset)
-        if owner == TRANSFORMED:
-            vouched = vouched or dataset.deterministic
-            joint = [] if dataset.joint is None else [_CachedStep.of(None, dataset.joint, vouched)]
-            steps = [*joint, *_own_steps(dataset, vouched), *steps]
-            return self._reader(dataset.dataset, steps, vouched)
+        if isinstance(node, Select):
+            inner = self._reader(node.child(), steps, vouched)
+            return lambda index: inner(node.indices[index])
+        if isinstance(node, Concat):
+            parts = [self._reader(child, steps, vouched) for child in node.children()]
+            return functools.partial(_from_parts, parts, node)
+        if isinstance(node, Map):
+            vouched = vouched or node.deterministic
+            return self._reader(node.child(), [*_own_steps(node, vouched), *steps], vouched)
 
-        read = dataset.__getitem__
-        if owner in VISION_DATASETS:
-            steps, dataset = [*_own_steps(dataset, vouched), *steps], copy.copy(dataset)
-            dataset.transform = dataset.target_transform = None
-            read = dataset.__getitem__
-        elif owner == FILES and dataset._images:
-            read, steps = (
-                dataset._stored_sample,
-                [_CachedStep(INPUT, dataset._images, True), *steps],
-            )
+        dataset, owner = node.untransformed(), node.owner
+        read, steps = dataset.__getitem__, [*_own_steps(node, vouched), *steps]
+        if owner == FILES and dataset._images:
+            read = dataset._stored_sample
+            steps.insert(0, _CachedStep(INPUT, dataset._images, True))
         kept, rest = _split(steps)
         identify, source = self._identity(dataset, owner, vouched)
         if source is None or not (identify or kept):
@@ -102,7 +92,7 @@ class CachedReader:
             source = (str(dataset.root), dataset.loader) if is_known or vouched else None
             return functools.partial(_of_file, dataset), source
         is_table = owner == FILES and hasattr(dataset._rows, "gather")
-        if is_table or owner in _IN_MEMORY or type(dataset) in (*ARRAYS, list, tuple):
+        if is_table or owner in (TENSORS, *IN_MEMORY_IMAGES) or type(dataset) in _SEQUENCES:
             return None, (len(dataset), len(self.notes))
         # Nothing tells which files it reads, so what it gives holds for this run only.
         is_believed = vouched and random_step_in(dataset) is None
@@ -116,10 +106,11 @@ def _of_file(dataset: Any, index: Any) -> tuple[str, str]:
     return name, f"{version} {label!r}"
 
 
-def _own_steps(dataset: Any, vouched: bool) -> list[_CachedStep]:
-    given = {INPUT: dataset.transform, TARGET: dataset.target_transform}
+def _own_steps(node: Node, vouched: bool) -> list[_CachedStep]:
     return [
-        _CachedStep.of(field, step, vouched) for field in given for step in flatten(given[field])
+        _CachedStep.of(field, step, vouched)
+        for field, transform in node.transforms()
+        for step in ([transform] if field is None else flatten(transform))
     ]
 
 
@@ -150,6 +141,6 @@ def _through(read: Read, functions: Sequence[Callable[[Any], Any]], index: Any) 
     return sample
 
 
-def _from_parts(parts: Sequence[Read], dataset: Any, index: int) -> Any:
-    part, index = part_and_index(dataset, range(len(dataset))[index])
+def _from_parts(parts: Sequence[Read], node: Concat, index: int) -> Any:
+    part, index = node.part_and_index(range(len(node.dataset))[index])
     return parts[part](index)

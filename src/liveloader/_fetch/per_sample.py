@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from .._tree.identify import reads_in_batches
-from .._tree.split_transform import file_of
+from .._tree.parts import file_of, reads_in_batches
 from .._types import (
     FIRST_NEGATIVE,
     MAX_WIDENINGS,

@@ -178,10 +178,10 @@ class FileDataset(Dataset[Any]):
     def _stored_values(self, field: Any, find: Callable[[Any], Array | None]) -> Array | None:
         return self._rows.stored_values(field, find)
 
-    def _blocks(self, find: Callable[[Any], Any]) -> tuple[Integers, None]:
+    def _block_sizes(self) -> Integers:
         """The rows of each file, or of its equal parts if it is large."""
         sizes = []
         for rows, most in zip(self._rows.lengths, self._rows.block_rows, strict=True):
             count = -(-rows // most)
             sizes += [(rows + part) // count for part in range(count)]
-        return np.array(sizes, np.int64), None
+        return np.array(sizes, np.int64)

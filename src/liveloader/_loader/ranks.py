@@ -14,7 +14,7 @@ from torch.utils.data import BatchSampler, IterableDataset
 from .._plan.sampler_state import NOT_RANDOM, nested_samplers
 from .._plan.sharding import Rank
 from .._plan.weights import is_weighted
-from .._tree.split_transform import file_of
+from .._tree.parts import file_of
 from .._util.arrays import numbers_of
 from .._util.messages import name_key
 from .process_groups import Group, all_gather, seed_across_groups, whole_world

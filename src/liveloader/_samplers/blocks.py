@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Subset
 
 from .._plan.orders.blocks import Blocks, BlockShuffleOrder, BlockShuffler
 from .._tree.field_values import as_values
+from .._tree.nodes import Concat, Map, Node, Select
+from .._tree.resolve import resolve_by_class
 from .._util.messages import whole_number
 
 _PLAIN_BLOCK = 4096
@@ -67,7 +68,7 @@ class BlockShuffleSampler(BlockShuffler):
         self._loaded = None if state["order"] is None else _Pass(order, state["position"])
 
     def _blocks(self) -> Blocks:
-        sizes, members = _blocks_of(self.dataset)
+        sizes, members = _blocks_of(resolve_by_class(self.dataset))
         return Blocks(sizes[sizes > 0], members)
 
 
@@ -76,25 +77,25 @@ class _Pass:
         self.order, self.position = order, position
 
 
-def _blocks_of(dataset: Any) -> Blocks:
-    length = len(dataset)
-    if hasattr(type(dataset), "_blocks"):  # one of ours
-        blocks = Blocks(*dataset._blocks(_blocks_of))
-        if blocks.sizes.sum() == length:
+def _blocks_of(node: Node) -> Blocks:
+    length, own_sizes = len(node.dataset), getattr(type(node.dataset), "_block_sizes", None)
+    if own_sizes or isinstance(node, Map):
+        blocks = Blocks(own_sizes(node.dataset)) if own_sizes else _blocks_of(node.child())
+        if blocks.sizes.sum() == length:  # a subclass may have changed the length
             return blocks
-    elif isinstance(dataset, Subset) and length:
-        sizes, members = _blocks_of(dataset.dataset)
+    elif isinstance(node, Select) and length:
+        sizes, members = _blocks_of(node.child())
         block_of = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
         if members is not None:
             block_of[members] = block_of.copy()
-        picked = block_of[as_values(dataset.indices)]
+        picked = block_of[as_values(node.indices)]
         return Blocks(np.bincount(picked), picked.argsort(kind="stable"))
-    elif isinstance(dataset, ConcatDataset):
-        parts = [_blocks_of(part) for part in dataset.datasets]
+    elif isinstance(node, Concat):
+        parts = [_blocks_of(part) for part in node.children()]
         sizes = np.concatenate([part.sizes for part in parts])
         if all(part.members is None for part in parts):
             return Blocks(sizes)
         inner = [np.arange(p.sizes.sum()) if p.members is None else p.members for p in parts]
-        starts = [0, *dataset.cumulative_sizes]
+        starts = [0, *node.ends]
         return Blocks(sizes, np.concatenate([m + s for m, s in zip(inner, starts, strict=False)]))
     return Blocks(np.diff([*range(0, length, _PLAIN_BLOCK), length]))

@@ -1,8 +1,8 @@
-"""Which part of a `ConcatDataset` an index falls in. Each part may give types of its own."""
+"""Which part of a dataset and which file a sample comes from, and how the parts are read."""
 
 from __future__ import annotations
 
-import bisect
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -10,33 +10,31 @@ import numpy as np
 
 from .._types import Integers
 from .._util.keys import as_indices
-from .identify import TORCH_DATASETS, TRANSFORMED, getitem_owner
+from .identify import origin
+from .nodes import Concat, Map, Node, Select, Zip
+from .resolve import FILES, FOLDER, class_names, resolve, resolve_as_written
 
 PartOf: TypeAlias = Callable[[Integers], Integers]
-"""Gives each index a number, which is the same for those of one innermost part."""
-
-
-def part_and_index(dataset: Any, index: int) -> tuple[int, int]:
-    """The number of the part that holds one sample, and its index there."""
-    index = index + len(dataset) if index < 0 else index
-    part = bisect.bisect_right(dataset.cumulative_sizes, index)
-    return part, index - (dataset.cumulative_sizes[part - 1] if part else 0)
+"""A function that gives each index a number, which is the same within one innermost part."""
 
 
 def part_finder(dataset: Any) -> PartOf | None:
-    """None if the dataset is all of a piece."""
-    owner = getitem_owner(dataset)
-    if owner == TRANSFORMED:
-        return part_finder(dataset.dataset)
-    if owner == f"{TORCH_DATASETS}.Subset" and (inner := part_finder(dataset.dataset)):
-        if (given := as_indices(dataset.indices)) is None:
+    """Return a function from indices to their parts, or None if nothing is concatenated."""
+    return _part_finder(resolve_as_written(dataset))
+
+
+def _part_finder(node: Node) -> PartOf | None:
+    if isinstance(node, Map):
+        return _part_finder(node.child())
+    if isinstance(node, Select) and (inner := _part_finder(node.child())):
+        if (given := as_indices(node.indices)) is None:
             return None
         picked = given.copy()  # the user may resize theirs
         return lambda indices: inner(picked[indices])
-    if owner != f"{TORCH_DATASETS}.ConcatDataset":
+    if not isinstance(node, Concat):
         return None
-    starts = np.array([0, *dataset.cumulative_sizes])
-    nested = {n: finder for n, part in enumerate(dataset.datasets) if (finder := part_finder(part))}
+    starts = np.array([0, *node.ends])
+    nested = {n: finder for n, part in enumerate(node.children()) if (finder := _part_finder(part))}
 
     def part_of(indices: Integers) -> Integers:
         indices = indices % starts[-1]
@@ -48,3 +46,26 @@ def part_finder(dataset: Any) -> PartOf | None:
         return firsts
 
     return part_of
+
+
+def file_of(dataset: Any, index: Any) -> str | None:
+    """Return the file that a sample comes from, or None if the dataset does not say."""
+    with contextlib.suppress(Exception):
+        path, index = resolve(dataset).locate(index)
+        kinds = class_names(source := path[-1].dataset)
+        if FOLDER in kinds or FILES in kinds:
+            return str(source.samples[index][0] if FOLDER in kinds else source.locate(index)[0])
+    return None
+
+
+def reads_in_batches(dataset: Any, *, in_any_order: bool) -> bool:
+    """Return whether `__getitems__` exists and may do more than read the keys one by one."""
+    if not (read := getattr(dataset, "__getitems__", None)):
+        return False
+    node = resolve_as_written(dataset)
+    if origin(read) != f"{node.owner}.__getitems__":
+        return True
+    # That of a `Zip` or a `FileDataset` only reads them in another order.
+    if isinstance(node, Select) or (isinstance(node, Zip) and in_any_order):
+        return any(reads_in_batches(c.dataset, in_any_order=in_any_order) for c in node.children())
+    return not (node.owner == FILES and in_any_order)

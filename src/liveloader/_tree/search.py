@@ -9,6 +9,9 @@ from typing import Any, TypeAlias
 
 from torch.utils.data import Dataset
 
+from .nodes import Concat, Zip
+from .resolve import WRAPPERS
+
 _DEPTH = 8
 _ITEMS = 32
 """How far into a list or dict the search looks. Longer ones hold data."""
@@ -82,7 +85,10 @@ def propagate_set_epoch(datasets: Iterable[Any], epoch: int) -> bool:
 
 
 def with_set_epoch(datasets: Iterable[Any]) -> Iterator[Any]:
-    """These datasets and those inside them, as far as they have a `set_epoch` method."""
+    """Yield each dataset with a `set_epoch` method, from these down. States rely on the order."""
+    # Unknown wrappers are entered too: by the attributes that known ones use, and by type.
+    plural = {rule.inner for rule in WRAPPERS.values() if issubclass(rule.kind, (Concat, Zip))}
+    singular = {rule.inner for rule in WRAPPERS.values()} - plural
     waiting, seen = list(datasets), set()
     while waiting:
         current = waiting.pop()
@@ -92,9 +98,9 @@ def with_set_epoch(datasets: Iterable[Any]) -> Iterator[Any]:
         if callable(getattr(type(current), "set_epoch", None)):
             yield current
         for name, value in getattr(current, "__dict__", {}).items():
-            if name == "datasets" and isinstance(value, dict | list | tuple):
+            if name in plural and isinstance(value, dict | list | tuple):
                 waiting.extend(value.values() if isinstance(value, dict) else value)
-            elif name == "dataset" or isinstance(value, Dataset):
+            elif name in singular or isinstance(value, Dataset):
                 waiting.append(value)
 
 

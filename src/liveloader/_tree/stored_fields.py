@@ -11,13 +11,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
+from torch.utils.data import TensorDataset
 
 from .._types import Array
+from .._util.fields import TARGET
 from .._util.rng import preserve_rng
 from .field_values import as_values, factorize, is_same, joined
+from .nodes import Concat, Map, Node, Select, Zip
+from .resolve import resolve_by_class
 
-LABEL_KEYS = ("label", "labels", "target")
+_LABEL_KEYS = ("label", "labels", "target")
 
 
 class _Role(enum.Enum):
@@ -54,36 +57,41 @@ class Relabelling(NamedTuple):
 
 
 def stored_values(dataset: Any, field: Any, relabelling: Relabelling) -> Array | None:
-    """The values of `field` for all samples, or None if only reading them could tell."""
-    values = _own_values(dataset, field, relabelling)
-    if values is None or len(values) != len(dataset):
+    """Return the values of `field` for all samples, or None if only reading them could tell."""
+    return _values(resolve_by_class(dataset), field, relabelling)
+
+
+def _values(node: Node, field: Any, relabelling: Relabelling) -> Array | None:
+    values = _untransformed_values(node, field, relabelling)
+    if values is None or len(values) != len(node.dataset):
         return None
-    transform = getattr(dataset, "target_transform", None)
-    return (
-        values if transform is None or field not in (LABEL, 1) else relabelling(transform, values)
-    )
+    transform = getattr(node.dataset, node.rule.transforms.get(TARGET, "target_transform"), None)
+    if transform is None or field not in (LABEL, TARGET):
+        return values
+    return relabelling(transform, values)
 
 
-def _own_values(dataset: Any, field: Any, relabelling: Relabelling) -> Array | None:
-    def inner(part: Any) -> Array | None:
-        return stored_values(part, field, relabelling)
-
+def _untransformed_values(node: Node, field: Any, relabelling: Relabelling) -> Array | None:
+    dataset = node.dataset
     reader = getattr(getattr(type(dataset), "__getitem__", None), "__module__", None)
     if reader == "torchvision.datasets.folder" and field in (LABEL, 1):
         return _of_samples(dataset.samples, field)  # its `targets` are a copy, which goes stale
     if field is LABEL and (targets := _targets(dataset)) is not None:
         return as_values(targets)
-    if hasattr(type(dataset), "_stored_values"):  # one of ours
-        values: Array | None = dataset._stored_values(field, inner)
+    if hasattr(type(dataset), "_stored_values"):  # a FileDataset
+        values: Array | None = dataset._stored_values(
+            field, lambda samples: stored_values(samples, field, relabelling)
+        )
         return values
-    if isinstance(dataset, Subset):
-        values = inner(dataset.dataset)
-        return None if values is None else values[as_values(dataset.indices)]
-    if isinstance(dataset, ConcatDataset):
-        parts = [values for part in dataset.datasets if (values := inner(part)) is not None]
-        return joined(parts) if len(parts) == len(dataset.datasets) else None
-    if isinstance(dataset, TensorDataset | StackDataset):
-        columns = dataset.tensors if isinstance(dataset, TensorDataset) else dataset.datasets
+    if isinstance(node, Map | Select | Concat):
+        found = [_values(child, field, relabelling) for child in node.children()]
+        if len(parts := [part for part in found if part is not None]) < len(found):
+            return None
+        if isinstance(node, Select):
+            return parts[0][as_values(node.indices)]
+        return joined(parts) if isinstance(node, Concat) else parts[0]
+    if isinstance(node, Zip) or isinstance(dataset, TensorDataset):
+        columns = node.inner if isinstance(node, Zip) else dataset.tensors
         key = key_of(columns, field)
         held = key is not None and isinstance(columns[key], Tensor | np.ndarray | list | tuple)
         return as_values(columns[key]) if held else None
@@ -110,15 +118,22 @@ def _of_samples(samples: Sequence[Any], field: Any) -> Array | None:
     return None if key is None else as_values(map(operator.itemgetter(key), samples))
 
 
-def key_of(sample: Any, field: Any) -> Any:
-    """The position or key at which samples like this one hold `field`, or None."""
+def label_key(sample: Any) -> Any:
+    """Return 1 for a pair, the one usual name of a label for a mapping, and otherwise None."""
     if isinstance(sample, Mapping):
-        found = [key for key in (LABEL_KEYS if field is LABEL else [field]) if key in sample]
+        found = [key for key in _LABEL_KEYS if key in sample]
         return found[0] if len(found) == 1 else None
+    return TARGET if isinstance(sample, tuple | list) and len(sample) == 2 else None
+
+
+def key_of(sample: Any, field: Any) -> Any:
+    """Return the position or key at which samples like this one hold `field`, or None."""
+    if isinstance(field, _Role):
+        return field.value if _is_record(sample) else label_key(sample) if field is LABEL else None
+    if isinstance(sample, Mapping):
+        return field if field in sample else None
     if not isinstance(sample, tuple | list):
         return None
-    if isinstance(field, _Role):
-        return field.value if _is_record(sample) or (field is LABEL and len(sample) == 2) else None
     if field in (names := getattr(sample, "_fields", ())):
         return names.index(field)
     return field if isinstance(field, int) and -len(sample) <= field < len(sample) else None

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,30 @@ def leaves(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, 
         return
     for key, item in items:
         yield from leaves(item, (*path, key))
+
+
+def tree_map(function: Callable[[Any], Any], value: Any, is_leaf: Callable[[Any], bool]) -> Any:
+    """Return a copy of nested containers and dataclasses, with `function` applied to each leaf."""
+    if is_leaf(value):
+        return function(value)
+    if isinstance(value, Mapping | list):
+        mapped: Any = copy.copy(value) if isinstance(value, MutableMapping | list) else {}
+        for key, item in enumerate(value) if isinstance(value, list) else value.items():
+            mapped[key] = tree_map(function, item, is_leaf)
+        return mapped
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        mapped = copy.copy(value)
+        for name in (f.name for f in dataclasses.fields(value) if hasattr(value, f.name)):
+            # The dataclass may be frozen.
+            object.__setattr__(mapped, name, tree_map(function, getattr(value, name), is_leaf))
+        return mapped
+    if not isinstance(value, tuple):
+        return function(value)
+    items = [tree_map(function, item, is_leaf) for item in value]
+    try:
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    except TypeError:  # a subclass whose constructor takes other arguments
+        return tuple(items)
 
 
 def as_numbers(leaf: Any) -> Array | None:

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -15,6 +12,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from .._types import FetchResult
 from .._util.tensors import converted, is_ordinary
+from .._util.values import tree_map
 
 
 class DevicePrefetcher:
@@ -39,7 +37,7 @@ class DevicePrefetcher:
         assert self._backend is not None
         # Without this a new thread would pin on device 0, and cost every rank a context there.
         with self._backend.device(self.device), self._backend.stream(self._stream):
-            batch = _mapped(result.batch, self._send_leaf)
+            batch = tree_map(self._send_leaf, result.batch, _can_move)
             return result._replace(batch=batch, copied=self._stream.record_event())
 
     def _send_leaf(self, leaf: Any) -> Any:
@@ -74,7 +72,7 @@ class DevicePrefetcher:
                 return converted(leaf, lambda tensor: tensor.to(self.device, **options))
             return leaf.to(self.device, **options)
 
-        return result._replace(batch=_mapped(result.batch, arrive))
+        return result._replace(batch=tree_map(arrive, result.batch, _can_move))
 
 
 def prefetcher_for(device: torch.device | None, pins_objects: bool) -> DevicePrefetcher | None:
@@ -109,23 +107,3 @@ def _takes_non_blocking(kind: Any) -> bool:
     except (TypeError, ValueError):
         return kind.to is Tensor.to
     return any(p.name == "non_blocking" or p.kind is p.VAR_KEYWORD for p in parameters)
-
-
-def _mapped(value: Any, move: Callable[[Any], Any]) -> Any:
-    """`value` with `move` applied to all but the containers that have no `to` method."""
-    if _can_move(value):
-        return move(value)
-    if isinstance(value, Mapping):
-        moved = copy.copy(value) if isinstance(value, MutableMapping) else {}
-        for key, item in value.items():
-            moved[key] = _mapped(item, move)
-        return moved
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        twin = copy.copy(value)
-        for field in dataclasses.fields(value):  # it may be frozen
-            object.__setattr__(twin, field.name, _mapped(getattr(value, field.name), move))
-        return twin
-    if isinstance(value, list | tuple):
-        items = [_mapped(item, move) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return move(value)

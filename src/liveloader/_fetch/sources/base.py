@@ -118,7 +118,7 @@ class ColumnSource(Source):
         return next(values) if self.layout is None else {key: next(values) for key in self.layout}
 
 
-class SubsetSource(Source):
+class SelectSource(Source):
     """A `Subset`."""
 
     def __init__(self, inner: Source, indices: Stored) -> None:
@@ -164,7 +164,7 @@ class ConcatSource(Source):
         return self._parts[part].sample(row - self._starts[part], values)
 
 
-class StackSource(Source):
+class ZipSource(Source):
     """A `StackDataset`: a tuple of samples, or with `names` a dict of them."""
 
     def __init__(self, parts: Sequence[Source], names: Sequence[str] | None) -> None:

@@ -6,7 +6,7 @@ import array
 import contextlib
 import functools
 import marshal
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,11 +17,12 @@ from ..._transforms.dense.borrowed import borrow
 from ..._transforms.dense.stored import Stored
 from ..._transforms.value_specs import ValueKind, ValueSpec
 from ..._tree.identify import Unrecognised, attribute
+from ..._tree.resolve import ImageArrays
 from ..._types import Array
 from ..._util.arrays import check_storage, is_viewable
 from ..._util.keys import as_indices
 from .base import SourceColumn
-from .encoded_images import FOLDER, FolderImages, ImageColumn
+from .encoded_images import FolderImages, ImageColumn
 
 _ARRAYS = (np.ndarray, np.memmap)
 ARRAYS = (Tensor, *_ARRAYS)
@@ -126,7 +127,7 @@ def folder_columns(dataset: Any) -> list[SourceColumn]:
     return [photo_column(photos), label_column(photos.labels)]
 
 
-def _pictures(dataset: Any, holder: type, channel_axis: int | None) -> SourceColumn:
+def _pil_column(dataset: Any, holder: type, channel_axis: int | None) -> SourceColumn:
     """The bytes of which a stock `__getitem__` makes a PIL image."""
     data = attribute(dataset, "data")
     if holder is Tensor:
@@ -145,33 +146,14 @@ def _pictures(dataset: Any, holder: type, channel_axis: int | None) -> SourceCol
     return SourceColumn(borrow(planes), form, pictures=True)
 
 
-def _cifar(dataset: Any) -> list[SourceColumn]:
-    return [_pictures(dataset, np.ndarray, 3), label_column(attribute(dataset, "targets"))]
-
-
-def _mnist(dataset: Any) -> list[SourceColumn]:
-    return [_pictures(dataset, Tensor, None), integer_column(attribute(dataset, "targets"))]
-
-
-def _qmnist(dataset: Any) -> list[SourceColumn]:
-    targets = attribute(dataset, "targets")
-    if type(targets) is not Tensor or targets.ndim != 2:
-        raise Unrecognised("its targets are not the usual table")
-    compat = attribute(dataset, "compat")
-    labels = integer_column(targets[:, 0]) if compat else tensor_column(targets)
-    return [_pictures(dataset, Tensor, None), labels]
-
-
-def _svhn_or_stl10(dataset: Any) -> list[SourceColumn]:
-    return [_pictures(dataset, np.ndarray, 1), integer_column(attribute(dataset, "labels"))]
-
-
-VISION_DATASETS: dict[str, Callable[[Any], list[SourceColumn]]] = {
-    FOLDER: folder_columns,
-    "torchvision.datasets.cifar.CIFAR10": _cifar,
-    "torchvision.datasets.mnist.MNIST": _mnist,
-    "torchvision.datasets.mnist.QMNIST": _qmnist,
-    "torchvision.datasets.svhn.SVHN": _svhn_or_stl10,
-    "torchvision.datasets.stl10.STL10": _svhn_or_stl10,
-}
-"""The image and label columns of a dataset, by the class that defines its `__getitem__`."""
+def image_array_columns(dataset: Any, layout: ImageArrays) -> list[SourceColumn]:
+    """Return the image and label columns of a vision dataset that is held in memory."""
+    images = _pil_column(dataset, layout.holder, layout.channel_axis)
+    labels = attribute(dataset, layout.labels)
+    if layout.first_column_if:
+        if type(labels) is not Tensor or labels.ndim != 2:
+            raise Unrecognised(f"its {layout.labels} are not the usual table")
+        if not attribute(dataset, layout.first_column_if):
+            return [images, tensor_column(labels)]
+        labels = labels[:, 0]
+    return [images, integer_column(labels) if layout.casts_labels else label_column(labels)]

@@ -18,9 +18,9 @@ from ..._transforms.ragged.batch import SourceImage
 from ..._transforms.ragged.jpeg import open_image, with_slack
 from ..._transforms.ragged.ops import Size
 from ..._tree.identify import Unrecognised, attribute, origin
+from ..._tree.resolve import FOLDER
 from ..._types import Array, CacheReader
 
-FOLDER = "torchvision.datasets.folder.DatasetFolder"
 _PROBES = 16
 
 

@@ -11,30 +11,29 @@ from ..._transforms.dense.stored import Stored, load_taking_kernel
 from ..._transforms.per_sample.chain import Chain
 from ..._transforms.pipeline import Pipeline
 from ..._transforms.table import why_no_kernel
-from ..._tree.identify import (
-    FILES,
-    TORCH_DATASETS,
-    TRANSFORMED,
-    Note,
-    Unrecognised,
-    attribute,
-    getitem_owner,
-    origin,
-)
-from ..._tree.registry import equivalent_dataset
+from ..._tree.identify import Note, Unrecognised, attribute, origin
+from ..._tree.nodes import Concat, Leaf, Map, Node, Select, Zip
+from ..._tree.resolve import FILES, FOLDER, IN_MEMORY_IMAGES, TENSORS, resolve
 from ..._types import CacheProvider
-from ..._util.fields import INPUT, TARGET, on_field
+from ..._util.fields import on_field
 from ..._util.messages import name_callable
 from .base import (
     ColumnSource,
     ConcatSource,
     MappedSource,
+    SelectSource,
     Source,
     SourceColumn,
-    StackSource,
-    SubsetSource,
+    ZipSource,
 )
-from .columns import ARRAYS, VISION_DATASETS, array_column, stored_indices, tensor_column
+from .columns import (
+    ARRAYS,
+    array_column,
+    folder_columns,
+    image_array_columns,
+    stored_indices,
+    tensor_column,
+)
 from .files import FileSource, file_columns, file_table
 from .fusing import DECLARED, Fuser, Pending
 
@@ -53,7 +52,7 @@ def recognise(dataset: Any, cache: CacheProvider | None = None) -> Recognition:
     """A source that gives what `dataset` gives right now, or the reason why there is none."""
     translator = _Translator(cache)
     try:
-        source = translator.translate(dataset, [])
+        source = translator.translate(resolve(dataset), [])
     except Unrecognised as reason:
         return Recognition(None, (), True, [Note(translator.current, f"as written: {reason}")])
     notes = list(dict.fromkeys(translator.notes))
@@ -73,63 +72,63 @@ class _Translator:
         self.runs_user_code = self.reads_files = False
         self.current = ""
 
-    def translate(self, dataset: Any, pending: list[Pending]) -> Source:
-        given, dataset = dataset, equivalent_dataset(dataset)
-        if dataset is not given:
-            self.notes.append(Note(type(given).__name__, "registered as what follows"))
-        self.current = name = type(dataset).__name__
-        if type(dataset) in ARRAYS:
-            self.notes.append(Note(name, "read in whole batches"))
-            return self._table([array_column(dataset)], None, pending)
-        owner = getitem_owner(dataset)
-        if owner not in VISION_DATASETS and owner not in self._RULES:
+    def translate(self, node: Node, pending: list[Pending]) -> Source:
+        """Return the source for a node. `pending` has the transforms of the datasets around it."""
+        self._admit(node)
+        if isinstance(node, Select):
+            indices = stored_indices(node.indices)
+            return SelectSource(self.translate(node.child(), pending), indices)
+        if isinstance(node, Concat):
+            parts = [self.translate(child, pending) for child in node.children()]
+            self.current = type(node.dataset).__name__
+            if len(node.ends) != len(parts):
+                raise Unrecognised(f"its {node.rule.indices} do not match its {node.rule.inner}")
+            return ConcatSource(parts, node.ends)
+        if isinstance(node, Zip):
+            names = list(node.inner) if isinstance(node.inner, dict) else None
+            parts = [self.translate(child, []) for child in node.children()]
+            rest = [entry._replace(obstacle="it takes a whole sample") for entry in pending]
+            return self._finish(ZipSource(parts, names), rest)
+        own = _transforms_of(node)
+        if not isinstance(node, Map):
+            return self._leaf(node, [*own, *pending])
+        if node.deterministic and any(why_no_kernel(step) for entry in own for step in entry.steps):
+            raise Unrecognised(DECLARED)
+        return self.translate(node.child(), [*own, *pending])
+
+    def _admit(self, node: Node) -> None:
+        """Note a node in the report, or raise if its rule may not hold for the whole epoch."""
+        dataset, rule = node.dataset, node.rule
+        if dataset is not node.given:
+            self.notes.append(Note(type(node.given).__name__, "registered as what follows"))
+        self.current = type(dataset).__name__
+        is_known = rule.transforms or node.owner in (TENSORS, FILES) or type(dataset) in ARRAYS
+        if isinstance(node, Leaf) and not is_known:
             raise Unrecognised("its __getitem__ is not a stock one that we know")
         batched = getattr(dataset, "__getitems__", None)
-        if batched and origin(batched) != f"{owner}.__getitems__":
+        if batched and origin(batched) != f"{node.owner}.__getitems__":
             raise Unrecognised("it has a __getitems__ of its own")
-        self.notes.append(Note(name, "read in whole batches"))
-        if owner in VISION_DATASETS:
-            columns = VISION_DATASETS[owner](dataset)
-            return self._table(columns, (None, None), [*_transforms_of(dataset), *pending])
-        return self._RULES[owner](self, dataset, pending)
+        for name in filter(None, (rule.indices, *rule.transforms.values(), rule.inner)):
+            attribute(dataset, name)
+        self.notes.append(Note(self.current, "read in whole batches"))
 
-    def _tensors(self, dataset: Any, pending: list[Pending]) -> Source:
-        columns = [tensor_column(tensor) for tensor in attribute(dataset, "tensors")]
+    def _leaf(self, node: Node, pending: list[Pending]) -> Source:
+        dataset = node.dataset
+        if type(dataset) in ARRAYS:
+            return self._table([array_column(dataset)], None, pending)
+        if node.owner == FILES:
+            table, self.reads_files = file_table(dataset), True
+            self.optional_kernels.append(table.load_kernel)
+            columns, layout = file_columns(dataset), table.layout.tree
+            rest = self._fuser.fuse(columns, layout, pending)
+            return self._finish(FileSource(columns, layout, table), rest)
+        if node.owner == TENSORS:
+            columns = [tensor_column(tensor) for tensor in attribute(dataset, "tensors")]
+        elif node.owner == FOLDER:
+            columns = folder_columns(dataset)
+        else:
+            columns = image_array_columns(dataset, IN_MEMORY_IMAGES[node.owner])
         return self._table(columns, (None,) * len(columns), pending)
-
-    def _files(self, dataset: Any, pending: list[Pending]) -> Source:
-        table, self.reads_files = file_table(dataset), True
-        self.optional_kernels.append(table.load_kernel)
-        columns, layout = file_columns(dataset), table.layout.tree
-        rest = self._fuser.fuse(columns, layout, pending)
-        return self._finish(FileSource(columns, layout, table), rest)
-
-    def _transformed(self, dataset: Any, pending: list[Pending]) -> Source:
-        joint = attribute(dataset, "joint")
-        own = [*([] if joint is None else [Pending(None, [joint])]), *_transforms_of(dataset)]
-        if dataset.deterministic and any(why_no_kernel(s) for entry in own for s in entry.steps):
-            raise Unrecognised(DECLARED)
-        pending = [*own, *pending]
-        return self.translate(attribute(dataset, "dataset"), pending)
-
-    def _subset(self, dataset: Any, pending: list[Pending]) -> Source:
-        indices = stored_indices(attribute(dataset, "indices"))
-        return SubsetSource(self.translate(attribute(dataset, "dataset"), pending), indices)
-
-    def _concat(self, dataset: Any, pending: list[Pending]) -> Source:
-        parts = [self.translate(part, pending) for part in attribute(dataset, "datasets")]
-        self.current = type(dataset).__name__
-        ends = attribute(dataset, "cumulative_sizes")
-        if len(ends) != len(parts):
-            raise Unrecognised("its cumulative_sizes do not match its datasets")
-        return ConcatSource(parts, ends)
-
-    def _stack(self, dataset: Any, pending: list[Pending]) -> Source:
-        datasets = attribute(dataset, "datasets")
-        names = list(datasets) if isinstance(datasets, dict) else None
-        parts = [self.translate(part, []) for part in (datasets.values() if names else datasets)]
-        rest = [entry._replace(obstacle="it takes a whole sample") for entry in pending]
-        return self._finish(StackSource(parts, names), rest)
 
     def _table(self, columns: list[SourceColumn], layout: Any, pending: list[Pending]) -> Source:
         if len({len(column.stored) for column in columns}) != 1:
@@ -151,20 +150,10 @@ class _Translator:
             self.runs_user_code = True
         return MappedSource(source, functions) if functions else source
 
-    _RULES: dict[str, Callable[[_Translator, Any, list[Pending]], Source]] = {  # noqa: RUF012
-        f"{TORCH_DATASETS}.TensorDataset": _tensors,
-        f"{TORCH_DATASETS}.Subset": _subset,
-        f"{TORCH_DATASETS}.ConcatDataset": _concat,
-        f"{TORCH_DATASETS}.StackDataset": _stack,
-        TRANSFORMED: _transformed,
-        FILES: _files,
-    }
 
-
-def _transforms_of(dataset: Any) -> list[Pending]:
-    names = {INPUT: "transform", TARGET: "target_transform"}
+def _transforms_of(node: Node) -> list[Pending]:
     pending = [
-        Pending(field, flatten(attribute(dataset, name), translated=True))
-        for field, name in names.items()
+        Pending(field, [step] if field is None else flatten(step, translated=True))
+        for field, step in node.transforms()
     ]
     return [entry for entry in pending if entry.steps]
