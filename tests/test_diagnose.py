@@ -236,7 +236,7 @@ def test_unreadable_samples(findings):
 
 
 def test_a_sample_that_hangs_ends_it(findings, monkeypatch):
-    monkeypatch.setattr(diagnosing, "_PATIENCE", 1)
+    monkeypatch.setattr(diagnosing, "_TIMEOUT", 1)
     assert "took over 1 s" in findings(TorchLoader(Numbers(4, slow={2})))["unreadable-sample"]
 
 

@@ -26,7 +26,8 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    for name in ("arrays.CHUNK_BYTES", "arrow.CHUNK_BYTES", "arrow._SMALL_BATCH", "lines._BLOCK"):
+    sizes = "numpy_files.CHUNK_BYTES", "arrow.CHUNK_BYTES", "arrow._SMALL_BATCH", "lines._BLOCK"
+    for name in sizes:
         monkeypatch.setattr(f"liveloader._formats.{name}", 100)
 
 

@@ -1,4 +1,4 @@
-"""`python -m liveloader diagnose file.py:name`"""
+"""The command line: `python -m liveloader diagnose file.py:name`."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ def _find(target: str, parser: argparse.ArgumentParser) -> Any:
 
 
 def _run_file(path: Path) -> Any:
-    """As a module that workers can import too, unless its name is taken."""
+    """Import a file as a module that workers can import too, unless its name is taken."""
     sys.path.insert(0, str(path.resolve().parent))
     name = path.stem if path.stem not in sys.modules else f"diagnosed_{path.stem}"
     spec = importlib.util.spec_from_file_location(name, path)

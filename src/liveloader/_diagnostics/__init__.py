@@ -1,1 +1,1 @@
-"""What is slow or wrong in any loader."""
+"""`diagnose` and `contact_sheet`, which find what is slow or wrong in any loader."""

@@ -1,4 +1,4 @@
-"""Batches that cannot be put together, or that do not mix the data."""
+"""The probe for batches that cannot be collated, or that do not mix classes and files."""
 
 from __future__ import annotations
 
@@ -22,12 +22,14 @@ _SECONDS = 0.7
 _MAX_BATCHES = 200
 _MAX_KEYS = 1000
 _SHUFFLE = "Pass shuffle=True, or a sampler that mixes them."
+_INTERLEAVE = "Interleave the sources, and shuffle in a buffer."
 
 
-def look_at_batches(target: Target) -> Iterator[Finding]:
+def check_batches(target: Target) -> Iterator[Finding]:
     labels: list[list[Any]] = []
     try:
-        for batch in within(itertools.islice(target.twin(), _MAX_BATCHES), _SECONDS, at_least=3):
+        batches = itertools.islice(target.local_copy(), _MAX_BATCHES)
+        for batch in within(batches, _SECONDS, at_least=3):
             labels.append(_labels_in(batch, target, is_batch=True))
     except Exception as error:
         message = f"Making batch {len(labels)} raised {describe(error)}."
@@ -39,9 +41,7 @@ def look_at_batches(target: Target) -> Iterator[Finding]:
         read = target.dataset.__getitem__
         everywhere = _sampled(target, lambda k: _labels_in(read(k), target, is_batch=False)[0])
     if _are_unmixed(labels, everywhere):
-        remedy = (
-            _SHUFFLE if target.is_indexed else "Interleave the sources, and shuffle in a buffer."
-        )
+        remedy = _SHUFFLE if target.is_indexed else _INTERLEAVE
         message = "Most batches hold a single class, so each step pulls the model towards that one."
         yield Finding("sorted-labels", message, remedy)
     elif target.is_indexed:
@@ -65,13 +65,13 @@ def _by_file(target: Target) -> Iterator[Finding]:
 def _sampled(target: Target, value_of: Callable[[Any], Any]) -> list[Any]:
     values = []
     for key in within(target.some_keys(_MAX_KEYS), _SECONDS / 2, at_least=16):
-        with contextlib.suppress(Exception):  # the scan tells of those
+        with contextlib.suppress(Exception):  # `scan` reports unreadable samples
             values.append(value_of(key))
     return values
 
 
 def _labels_in(value: Any, target: Target, *, is_batch: bool) -> list[Any]:
-    """Of a batch or of one sample. None at all if it has no field that holds classes."""
+    """Return the class labels in a batch or sample, or an empty list if it has no label field."""
     field = target.loader._options.label_field if target.is_ours else None
     if callable(getattr(type(value), "to_dict", None)):  # PyG's graphs
         value, field = value.to_dict(), field or "y"
@@ -96,7 +96,7 @@ def _is_one_hot(numbers: Any) -> bool:
 
 
 def _are_unmixed(batches: Sequence[list[Any]], everywhere: Sequence[Any]) -> bool:
-    """Whether half of them hold one value each, which shuffling would rarely bring about."""
+    """Return whether half of the batches hold a single value, and shuffling cannot explain that."""
     if not batches or not everywhere or not (size := len(batches[0])):
         return False
     chance = sum((count / len(everywhere)) ** size for count in Counter(everywhere).values())

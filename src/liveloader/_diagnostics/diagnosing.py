@@ -1,29 +1,31 @@
+"""The public `diagnose` function, which runs each probe and collects the results."""
+
 from __future__ import annotations
 
 import contextlib
 from typing import Any
 
-from .batches import look_at_batches
+from .batches import check_batches
 from .frozen import find_frozen
 from .repetition import find_repetition
 from .results import Diagnosis, Finding, Rate, Scanned, StepTime
 from .samples import scan
-from .sheet import draw, pictures
+from .sheet import draw, read_images
 from .speed import measure
-from .steps import time_steps
-from .subprocesses import Probe, Unfinished, run_apart
+from .step_times import time_steps
+from .subprocesses import Probe, Unfinished, run_in_subprocess
 from .target import Target
 
-_PATIENCE = 45
-"""Seconds for one probe, which leaves room for compiling kernels or spawning workers."""
+_TIMEOUT = 45
+"""The time limit of one probe in seconds, with room to compile kernels or spawn workers."""
 _PROBES: dict[str, Probe] = {
     "Reading samples": scan,
     "Timing the steps": time_steps,
-    "Looking at batches": look_at_batches,
+    "Looking at batches": check_batches,
     "Looking for frozen augmentation": find_frozen,
     "Looking for repetition": find_repetition,
     "Measuring the speed": measure,
-    "Drawing samples": pictures,
+    "Drawing samples": read_images,
 }
 
 
@@ -33,17 +35,17 @@ def diagnose(loader: Any, training: bool = False) -> Diagnosis:
     The loader, its dataset and the random state are left as they were.
 
     Args:
-        loader: Ours, torch's, another library's, or any iterable of batches.
+        loader: liveloader's, torch's, another library's, or any iterable of batches.
         training: True also checks that batches mix the classes and the files.
     """
     target, diagnosis = Target(loader, training), Diagnosis()
     for name, probe in _PROBES.items():
-        if probe is pictures and not target.is_torchs:
+        if probe is read_images and not target.is_torch:
             continue
         target.sample_seconds = sum(step.seconds for step in diagnosis.steps)
         try:
-            for result in run_apart(probe, target, _PATIENCE):
-                _enter(result, diagnosis)
+            for result in run_in_subprocess(probe, target, _TIMEOUT):
+                _record(result, diagnosis)
         except Unfinished as reason:
             diagnosis.unfinished.append(f"{name} did not finish: {reason}.")
             if probe is scan:  # the others would hang or crash on the same sample
@@ -52,7 +54,7 @@ def diagnose(loader: Any, training: bool = False) -> Diagnosis:
     return diagnosis
 
 
-def _enter(result: Any, diagnosis: Diagnosis) -> None:
+def _record(result: Any, diagnosis: Diagnosis) -> None:
     if isinstance(result, Finding):
         kinds = [finding.kind for finding in diagnosis.findings]
         if result.kind != "unreadable-sample" or result.kind not in kinds:

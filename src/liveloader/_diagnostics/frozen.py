@@ -1,4 +1,4 @@
-"""Augmentation that was drawn once and stored."""
+"""The probe for frozen augmentation: images that were transformed once and stored."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from .._tree.parts import file_of
 from .._util.rng import global_draws
 from .._util.values import as_image, digest, first_image, leaves
 from .results import Finding
-from .steps import TRANSFORM_NAMES
+from .step_times import TRANSFORM_NAMES
 from .target import Target
 
 _READS = 4
 _LEAST, _GREATEST = -8, 8
-"""Normalised pixels lie well within these."""
+"""Bounds that the values of normalised pixels lie well within."""
 
 
 def find_frozen(target: Target) -> Iterator[Finding]:
@@ -27,12 +27,12 @@ def find_frozen(target: Target) -> Iterator[Finding]:
     objects, read = list(target.objects()), target.dataset.__getitem__
     held = (getattr(each, "__dict__", {}) for each in objects)
     has_transform = any(callable(each.get(name)) for each in held for name in TRANSFORM_NAMES)
-    # What a worker remembers of its samples goes with it.
+    # Samples that a worker caches are lost when the worker exits.
     forgets = target.loader.num_workers and not target.loader.persistent_workers
     is_stored, is_normalised = any(map(_holds_normalised_images, objects)), False
     loaded = _watch_loading()
     for key in target.some_keys(8):
-        with contextlib.suppress(Exception):  # the scan tells of those
+        with contextlib.suppress(Exception):  # `scan` reports unreadable samples
             first, before = first_image(read(key)), global_draws()
             outcomes = {_outcome(target, read(key)) for _ in range(_READS)}
             if first is None or len(outcomes) > 1 or global_draws() != before:
@@ -53,14 +53,14 @@ def find_frozen(target: Target) -> Iterator[Finding]:
 
 
 def _outcome(target: Target, sample: Any) -> int:
-    """With what collation gives, which may be where the augmentation is."""
+    """Return a digest of a sample and of its collation, since `collate_fn` may augment."""
     with contextlib.suppress(Exception):  # it may need a whole batch
         return digest([sample, target.loader.collate_fn([sample])])
     return digest(sample)
 
 
 def _watch_loading() -> list[bool]:
-    """From now on, tells of each file that NumPy or torch loads whether it has such images."""
+    """Patch `np.load` and `torch.load` to record whether each file holds normalised images."""
     loaded: list[bool] = []
 
     def watched(load: Callable[..., Any]) -> Callable[..., Any]:
@@ -80,7 +80,7 @@ def _is_normalised(image: Any) -> bool:
 
 
 def _holds_normalised_images(value: Any) -> bool:
-    """One image or many, in memory or in an HDF5 file."""
+    """Return whether a tensor, array or HDF5 dataset holds one or more normalised images."""
     is_array = isinstance(value, torch.Tensor | np.ndarray) or hasattr(type(value), "read_direct")
     if not is_array or value.ndim not in (3, 4) or not len(value):
         return False

@@ -1,4 +1,4 @@
-"""Workers and epochs that repeat each other."""
+"""The probe for workers and epochs that repeat each other's random numbers or samples."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ _DRAWS = 32
 _SECONDS = 1.0
 _MAX_STREAMED = 20_000
 _GLOBALS = random, np.random, torch.default_generator
-Marks = tuple[int, ...]
-"""Digests of the parts of something, each of which may repeat by itself."""
+Digests = tuple[int, ...]
+"""Digests of a sample's fields or of generator states, each compared by itself."""
 
 
 def find_repetition(target: Target) -> Iterator[Finding]:
@@ -55,13 +55,13 @@ def _own_generators(dataset: Any) -> list[Any]:
     return [each for each in objects_in(dataset, lambda _: None) if isinstance(each, GENERATORS)]
 
 
-def _states(generators: Sequence[Any]) -> Marks:
+def _states(generators: Sequence[Any]) -> Digests:
     states = (np.asarray(s) if torch.is_tensor(s) else s for s in map(state_of, generators))
     return tuple(zlib.crc32(pickle.dumps(state)) for state in states)
 
 
-def _after_reading(collate: Callable[[Any], Any], samples: Any) -> Marks:
-    """The sample, and the state in which it has left each generator."""
+def _after_reading(collate: Callable[[Any], Any], samples: Any) -> Digests:
+    """Return digests of a sample and of each generator's state after the sample was read."""
     with contextlib.suppress(Exception):  # it may be random too, or need a whole batch
         collate(samples)
     worker = get_worker_info()
@@ -71,27 +71,27 @@ def _after_reading(collate: Callable[[Any], Any], samples: Any) -> Marks:
 
 
 def _among_workers(target: Target, key: Any) -> Iterator[Finding]:
-    """Read one sample over and over. Whatever varies is random, and should never do so alike."""
+    """Read one sample repeatedly, and report random draws that workers or epochs share."""
     count = min(2, target.loader.num_workers)
     look = functools.partial(_after_reading, target.loader.collate_fn)
     reader, epochs = target.reader([key] * (count * _DRAWS), look), []
     for epoch in range(2):
         propagate_set_epoch([target.dataset], epoch)
-        marks = list(within(reader, _SECONDS, at_least=6 * count))
-        epochs.append([marks[worker::count] for worker in range(count)])
+        digests = list(within(reader, _SECONDS, at_least=6 * count))
+        epochs.append([digests[worker::count] for worker in range(count)])
     repeats = []
-    if count > 1 and _share_noise(*epochs[0]):
+    if count > 1 and _share_draws(*epochs[0]):
         repeats.append("in all workers")
-    if _share_noise(epochs[0][0], epochs[1][0]):
+    if _share_draws(epochs[0][0], epochs[1][0]):
         repeats.append("in every epoch")
     if repeats:
         message = f"The dataset draws the same random numbers {' and '.join(repeats)}."
         yield Finding("duplicated-randomness", message, _how_to_seed(target))
 
 
-def _share_noise(first: list[Marks], second: list[Marks]) -> bool:
-    for ours, theirs in zip(zip(*first, strict=False), zip(*second, strict=False), strict=False):
-        pairs = list(zip(ours, theirs, strict=False))
+def _share_draws(first: list[Digests], second: list[Digests]) -> bool:
+    for left, right in zip(zip(*first, strict=False), zip(*second, strict=False), strict=False):
+        pairs = list(zip(left, right, strict=False))
         unusual = len(pairs) - max(Counter(pairs).values())  # enough to rule out chance
         if unusual >= 4 and all(a == b for a, b in pairs):
             return True
@@ -131,16 +131,16 @@ def _reseeded(target: Target, key: Any) -> Iterator[Finding]:
 
 
 def _among_streams(target: Target) -> Iterator[Finding]:
-    """With one seed, copies that shuffle or augment show as equal. So would endless noise."""
+    """Report workers that deliver the same stream. All get one seed, so shuffled copies match."""
     alike = functools.partial(_init_alike, target.loader.worker_init_fn)
-    (first, second), has_ended = _beginnings(target, worker_init_fn=alike)
+    (first, second), has_ended = _stream_heads(target, worker_init_fn=alike)
     pairs = list(zip(first, second, strict=False))
     is_equal = len(set(pairs)) > 1 and all(a == b for a, b in pairs)
     if not (is_equal or len(set(first) & set(second)) > max(3, len(pairs) / 2)):
         return
     dataset, workers = target.dataset, target.loader.num_workers
     if not (has_ended or hasattr(dataset, "__len__")):
-        if not _overlap(*_beginnings(target)[0]):
+        if not _overlap(*_stream_heads(target)[0]):
             return
         if _own_generators(dataset):
             message = "All workers generate the same samples, from the same random numbers."
@@ -161,20 +161,20 @@ def _init_alike(init: Callable[[int], None] | None, worker: int) -> None:
     seed_globals(0)
 
 
-def _by_field(samples: Any) -> tuple[int, Marks]:
+def _by_field(samples: Any) -> tuple[int, Digests]:
     worker = get_worker_info()
     return 0 if worker is None else worker.id, tuple(digest(leaf) for _, leaf in leaves(samples))
 
 
-def _beginnings(target: Target, **changes: Any) -> tuple[list[list[Marks]], bool]:
-    """Those of two workers' streams, and whether that is all of them."""
+def _stream_heads(target: Target, **changes: Any) -> tuple[list[list[Digests]], bool]:
+    """Return digests of the first samples of two workers, and whether the stream has ended."""
     iterator = iter(target.reader(None, _by_field, persistent_workers=False, **changes))
     items = list(within(itertools.islice(iterator, _MAX_STREAMED), _SECONDS, at_least=16))
-    streams = [[marks for worker, marks in items if worker == own] for own in range(2)]
+    streams = [[digests for worker, digests in items if worker == own] for own in range(2)]
     return streams, next(iterator, None) is None
 
 
-def _overlap(first: list[Marks], second: list[Marks]) -> bool:
-    """Whether some field's values recur between the two far more than within one."""
+def _overlap(first: list[Digests], second: list[Digests]) -> bool:
+    """Return whether a field's values recur between two streams far more than within one."""
     fields = zip(zip(*first, strict=False), zip(*second, strict=False), strict=False)
     return any(len(set(a) & set(b)) > 6 + 8 * (len(a) - len(set(a))) for a, b in fields)

@@ -21,7 +21,7 @@ Kind = Literal[
     "unreadable-sample",
 ]
 _WIDTH, _BAR = 100, 24
-_WORTH_A_WORKER = 1.1
+_CLEAR_GAIN = 1.1
 
 
 class Finding(NamedTuple):
@@ -35,14 +35,14 @@ class Finding(NamedTuple):
 class StepTime(NamedTuple):
     name: str
     seconds: float
-    """For one sample."""
+    """The time that the step takes for one sample."""
 
 
 class Rate(NamedTuple):
     workers: int | None
     samples_per_second: float
     path: str | None
-    """On our engine, `report().path`."""
+    """The `report().path` of a liveloader DataLoader, or None for any other loader."""
     is_as_given: bool = False
 
 
@@ -53,7 +53,7 @@ class Scanned(NamedTuple):
 
 @dataclasses.dataclass(repr=False)
 class Diagnosis:
-    """What `diagnose` found. Printing it, or showing it in a notebook, tells all.
+    """The result of `diagnose`. Print it, or show it in a notebook, for the full report.
 
     Attributes:
         findings: Each has a `kind`, a `message` and a `remedy`.
@@ -71,27 +71,23 @@ class Diagnosis:
 
     @property
     def best_workers(self) -> int | None:
-        """The quickest count for the loader as it is. More workers have to be clearly quicker."""
+        """The best `num_workers` for the given loader: the fewest within 10% of the top rate."""
         own = [rate for rate in self.rates if (rate.path is None) == (self.rates[0].path is None)]
         fastest = max((rate.samples_per_second for rate in own), default=0)
-        good = [rate for rate in own if rate.samples_per_second * _WORTH_A_WORKER >= fastest]
+        good = [rate for rate in own if rate.samples_per_second * _CLEAR_GAIN >= fastest]
         return min((rate.workers for rate in good if rate.workers is not None), default=None)
 
     @property
     def gain(self) -> float | None:
-        """liveloader's rate over this loader's, with the same workers. None for one of ours."""
+        """liveloader's speed-up with the same workers, or None if the loader is liveloader's."""
         for rate in self.rates[1:]:
             if rate.workers == self.rates[0].workers and self.rates[0].samples_per_second:
                 return rate.samples_per_second / self.rates[0].samples_per_second
         return None
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values, which `json` can write."""
-        lists: dict[str, Any] = {
-            "findings": self.findings,
-            "steps": self.steps,
-            "rates": self.rates,
-        }
+        """Return the diagnosis as plain values, which `json` can write."""
+        lists = {name: getattr(self, name) for name in ("findings", "steps", "rates")}
         return {
             **{name: [entry._asdict() for entry in entries] for name, entries in lists.items()},
             "best_workers": self.best_workers,
@@ -123,7 +119,7 @@ class Diagnosis:
 
     def _advice(self) -> str:
         advice = [f"The best num_workers is {self.best_workers}."] * (len(self.rates) > 1)
-        if self.gain is not None and 1 / _WORTH_A_WORKER < self.gain < _WORTH_A_WORKER:
+        if self.gain is not None and 1 / _CLEAR_GAIN < self.gain < _CLEAR_GAIN:
             advice.append("liveloader would be about as fast.")
         elif self.gain is not None:
             advice.append(f"With one changed import it runs at {self.gain:.1f}× the rate.")

@@ -1,4 +1,4 @@
-"""Samples that raise, and values that no model can learn from."""
+"""The probe for samples that raise, and for values that no model can learn from."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ UNEQUAL_SHAPES = "Bring the samples to one shape and type, or pass a collate_fn.
 
 
 def scan(target: Target) -> Iterator[Finding | Scanned]:
-    """Read as many samples as the time allows, from all over the dataset."""
+    """Read samples from all over the dataset for a fixed time, and report errors and bad values."""
     values, errors = _Values(), dict[str, str]()
     count, total = 0, None
     if target.is_indexed:
@@ -37,12 +37,12 @@ def scan(target: Target) -> Iterator[Finding | Scanned]:
             total = len(target.dataset)
         reads = _by_key(target, keys, errors)
     else:
-        reads = _in_turn(target, errors)
+        reads = _by_iteration(target, errors)
     with contextlib.closing(reads):
         for names, batch, is_stacked in within(reads, _SECONDS):
             count += len(names)
-            values.take_in(names, batch, is_stacked)
-    if target.is_torchs:
+            values.add(names, batch, is_stacked)
+    if target.is_torch:
         yield Scanned(count + len(errors), total)
     if errors:
         where, error = next(iter(errors.items()))
@@ -61,11 +61,11 @@ def scan(target: Target) -> Iterator[Finding | Scanned]:
 
 
 Read = tuple[list[str], Any, bool]
-"""The names of some samples; the samples; and whether they are stacked, or else a list."""
+"""Samples that were read: their names, their values, and whether those are stacked or a list."""
 
 
 def _by_key(target: Target, keys: Any, errors: dict[str, str]) -> Generator[Read]:
-    """Through our loader, which gets through a recognised dataset a hundred times as fast."""
+    """Read samples through liveloader, which is far faster on a recognised dataset."""
     # Where all are bad nothing is delivered, so a limit has to end the reading.
     changes: dict[str, Any] = {"with_info": True, "on_error": "skip", "max_errors": _MAX_ERRORS}
     if target.loader.num_workers:  # the dataset may depend on that, or on its worker_init_fn
@@ -74,10 +74,10 @@ def _by_key(target: Target, keys: Any, errors: dict[str, str]) -> Generator[Read
     try:
         if loader.report().path == "fused":
             with contextlib.suppress(RuntimeError):  # a collate_fn may allow differing shapes
-                yield from _growing(target, loader, is_stacked=True)
+                yield from _in_growing_batches(target, loader, is_stacked=True)
                 return
         loader.collate_fn = _as_given
-        yield from _growing(target, loader, is_stacked=False)
+        yield from _in_growing_batches(target, loader, is_stacked=False)
     except RuntimeError:
         if len(loader.report().bad_samples) <= _MAX_ERRORS:
             raise
@@ -85,7 +85,7 @@ def _by_key(target: Target, keys: Any, errors: dict[str, str]) -> Generator[Read
         errors.update((_name(target, key), error) for key, error in loader.report().bad_samples)
 
 
-def _growing(target: Target, loader: Any, *, is_stacked: bool) -> Iterator[Read]:
+def _in_growing_batches(target: Target, loader: Any, *, is_stacked: bool) -> Iterator[Read]:
     started = time.monotonic()
     for batch, info in loader:
         yield _Names(target, info.indices), batch if loader.batch_size else [batch], is_stacked
@@ -99,7 +99,7 @@ def _as_given(samples: Any) -> Any:
 
 
 class _Names(list[Any]):
-    """Worked out only for a sample that is at fault."""
+    """The names of a batch's samples, each formatted only when a finding needs it."""
 
     def __init__(self, target: Target, keys: Any) -> None:
         super().__init__(keys if isinstance(keys, list) else keys.tolist())
@@ -115,11 +115,11 @@ def _name(target: Target, key: Any) -> str:
     return f"index {index}" + (f" ({file})" if file else "")
 
 
-def _in_turn(target: Target, errors: dict[str, str]) -> Generator[Read]:
+def _by_iteration(target: Target, errors: dict[str, str]) -> Generator[Read]:
     is_stream, count = target.is_stream, 0
     what = "sample" if is_stream else "batch"
     try:
-        for item in target.reader(None, _as_given) if is_stream else target.twin():
+        for item in target.reader(None, _as_given) if is_stream else target.local_copy():
             is_listed = is_stream and target.loader.batch_sampler is not None
             yield [f"{what} {count}"], item if is_listed else [item], False
             count += 1
@@ -131,12 +131,12 @@ class _Values:
     def __init__(self) -> None:
         self._not_finite: dict[str, str] = {}
         self._ranges: dict[str, Array] = {}
-        """For each field of float images, the least and the greatest of each channel."""
+        """The minimum and maximum of each channel, for each field of float images."""
         self._measured = 0
         self._shapes: dict[str, tuple[int, ...]] = {}
         self.odd_shape: str | None = None
 
-    def take_in(self, names: list[str], batch: Any, is_stacked: bool) -> None:
+    def add(self, names: list[str], batch: Any, is_stacked: bool) -> None:
         if not is_stacked and not (isinstance(batch, list) and len(batch) == len(names)):
             is_stacked = True  # a __getitems__ that makes the batch itself
         for path, leaf in leaves(batch):

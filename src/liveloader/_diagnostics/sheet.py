@@ -1,10 +1,10 @@
-"""The same samples over several epochs, side by side."""
+"""Contact sheets, which show the same samples over several epochs, side by side."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from .._types import Array
 from .._util.keys import as_indices
 from .._util.messages import name_key, whole_number
 from .._util.values import first_image
-from .subprocesses import run_apart
+from .subprocesses import run_in_subprocess
 from .target import Target, TorchLoader
 
 if TYPE_CHECKING:
@@ -24,15 +24,15 @@ if TYPE_CHECKING:
 _SHOWN, _MAX_TILES = 8, 1024
 _TILE, _GAP, _LEFT, _TOP, _FOOT = 96, 6, 60, 20, 22
 _RED, _NOT_FINITE = (209, 36, 47), (255, 0, 255)
-_PATIENCE = 120
+_TIMEOUT = 120
 Rows = tuple[list[str], list[list[Array | None]]]
-"""The names of some samples, and for each epoch their images."""
+"""The names of some samples, and their images in each epoch."""
 
 
 def contact_sheet(loader: Any, indices: Any = None, epochs: int = 4) -> Image:
-    """A PIL image with a column for each sample and a row for each epoch.
+    """Return a PIL image with a column for each sample and a row for each epoch.
 
-    A picture that is the same as in the epoch before has a red frame. The loader, its dataset and
+    An image that is the same as in the epoch before has a red frame. The loader, its dataset and
     the random state are left as they were.
 
     Args:
@@ -47,14 +47,15 @@ def contact_sheet(loader: Any, indices: Any = None, epochs: int = 4) -> Image:
         raise ImportError(message) from error
     is_dataset = isinstance(loader, torch.utils.data.Dataset)
     target = Target(TorchLoader(loader) if is_dataset else loader, training=False)
-    if not target.is_torchs or (target.is_stream and indices is not None):
+    if not target.is_torch or (target.is_stream and indices is not None):
         raise TypeError(f"A {type(loader).__name__} cannot be asked for the same samples again.")
     keys = None
     if indices is not None:
         keys = list(indices) if (given := as_indices(indices)) is None else given.tolist()
     if whole_number("epochs", epochs) * len(keys or range(_SHOWN)) > _MAX_TILES:
         raise ValueError(f"A sheet has room for {_MAX_TILES} pictures. Ask for fewer.")
-    (rows,) = run_apart(functools.partial(pictures, keys=keys, epochs=epochs), target, _PATIENCE)
+    probe = functools.partial(read_images, keys=keys, epochs=epochs)
+    (rows,) = run_in_subprocess(probe, target, _TIMEOUT)
     if (sheet := draw(rows)) is None:
         raise ValueError(
             "The samples hold no image: a PIL one, or an array of [C, H, W] or [H, W, C] with 1 or "
@@ -63,7 +64,7 @@ def contact_sheet(loader: Any, indices: Any = None, epochs: int = 4) -> Image:
     return sheet
 
 
-def pictures(target: Target, keys: Sequence[Any] | None = None, epochs: int = 4) -> Iterator[Rows]:
+def read_images(target: Target, keys: list[Any] | None = None, epochs: int = 4) -> Iterator[Rows]:
     if target.is_indexed and keys is None:
         keys = target.some_keys(_SHOWN)
     reader, rows = target.reader(keys, _image_in), []
@@ -83,7 +84,7 @@ def _image_in(samples: Any) -> Array | None:
 
 
 def draw(rows: Rows) -> Image | None:
-    """None if there is no image to draw."""
+    """Draw the contact sheet, or return None if the samples hold no image."""
     names, epochs = rows
     images = [image for row in epochs for image in row if image is not None]
     if not images:
@@ -92,7 +93,7 @@ def draw(rows: Rows) -> Image | None:
 
     step, repeats = _TILE + _GAP, 0
     size = max(_LEFT + step * len(names), 420), _TOP + step * len(epochs) + _FOOT
-    sheet, ends = Image.new("RGB", size, "white"), _ends_of(images)
+    sheet, ends = Image.new("RGB", size, "white"), _channel_ranges(images)
     pen = ImageDraw.Draw(sheet)
     for column, name in enumerate(names):
         pen.text((_LEFT + column * step, 4), ascii(name)[1:-1][:16], "black")
@@ -116,8 +117,8 @@ def draw(rows: Rows) -> Image | None:
     return sheet
 
 
-def _ends_of(images: list[Array]) -> Array:
-    """Each channel's least and greatest value in all of them, which undoes a Normalize."""
+def _channel_ranges(images: list[Array]) -> Array:
+    """Return each channel's minimum and maximum over all images, for undoing a Normalize."""
     planes = [np.broadcast_to(image, (3, *image.shape[1:])).reshape(3, -1) for image in images]
     finite = [np.where(np.isfinite(each), each.astype(np.float32), np.nan) for each in planes]
     least = np.fmin.reduce([np.fmin.reduce(each, axis=1) for each in finite])

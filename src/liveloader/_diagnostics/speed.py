@@ -1,4 +1,4 @@
-"""How fast the loader is, with other worker counts, and on our engine."""
+"""The probe that measures throughput: as given, with other worker counts, and on liveloader."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ _MAX_WORKERS, _SIZES_SEEN = 16, 100
 
 
 def measure(target: Target) -> Iterator[Rate]:
-    loader, given = target.twin(), target.loader.num_workers if target.is_torchs else None
-    size = _mean_size(loader) if target.is_torchs else None
+    loader, given = target.local_copy(), target.loader.num_workers if target.is_torch else None
+    size = _mean_size(loader) if target.is_torch else None
     if not (as_given := _rate(loader, given, size)).samples_per_second:
         raise ValueError("the loader yields no batch")
     yield as_given._replace(is_as_given=True)
@@ -54,7 +54,7 @@ def _rate(loader: Any, workers: int | None, size: float | None) -> Rate:
 
 
 def _samples_per_second(loader: Any, streams: int, size: float | None) -> float:
-    """Over whole epochs if they are short, and otherwise from when all workers have delivered."""
+    """Measure throughput over whole epochs if they are short, else after the workers' warm-up."""
     samples, began = 0.0, time.perf_counter()
     while True:
         warm, before = None, samples
@@ -72,7 +72,7 @@ def _samples_per_second(loader: Any, streams: int, size: float | None) -> float:
 
 
 def _mean_size(loader: Any) -> float | None:
-    """A batch's own shape may count boxes, nodes or tokens."""
+    """Return the mean batch size by the sampler, since a batch's shape may count tokens."""
     if loader.batch_sampler is None:
         return None
     sizes = [len(keys) for keys in itertools.islice(loader.batch_sampler, _SIZES_SEEN)]

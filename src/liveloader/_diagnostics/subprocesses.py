@@ -1,4 +1,4 @@
-"""Running a probe in a process of its own, so that nothing it reads or draws changes in ours."""
+"""Running a probe in a subprocess, so that its reads and random draws do not affect the caller."""
 
 from __future__ import annotations
 
@@ -27,24 +27,24 @@ class Unfinished(RuntimeError):
     """A probe raised, crashed or ran out of time."""
 
 
-def run_apart(probe: Probe, target: Target, patience: float) -> Iterator[Any]:
-    """What `probe` yields. It has `patience` seconds in all."""
+def run_in_subprocess(probe: Probe, target: Target, timeout: float) -> Iterator[Any]:
+    """Run `probe` in a subprocess and yield its results. Raise `Unfinished` after `timeout` s."""
     can_fork = sys.platform == "linux" and not target.is_on_a_device()
     context: Any = multiprocessing.get_context("fork" if can_fork else "spawn")
-    ours, theirs = context.Pipe(duplex=False)
-    process = context.Process(target=_serve, args=(probe, target, theirs))
-    with ours, theirs, _file_offsets_kept():
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_serve, args=(probe, target, sender))
+    with receiver, sender, _preserve_file_offsets():
         process.start()
-        theirs.close()
-        deadline = time.monotonic() + patience
+        sender.close()
+        deadline = time.monotonic() + timeout
         try:
-            while ours.poll(max(0.0, deadline - time.monotonic())):
-                if isinstance(message := ours.recv(), Unfinished):
+            while receiver.poll(max(0.0, deadline - time.monotonic())):
+                if isinstance(message := receiver.recv(), Unfinished):
                     raise message
                 if message is None:
                     return
                 yield message
-            raise Unfinished(f"it took over {patience:.0f} s")
+            raise Unfinished(f"it took over {timeout:.0f} s")
         except EOFError:
             process.join(1)
             raise Unfinished(f"its process died, with exit code {process.exitcode}") from None
@@ -77,7 +77,7 @@ def _die_with_parent() -> None:
 
 
 def _unshare(target: Target) -> None:
-    """Datasets keep an epoch or counters in shared memory, where a fork is no protection."""
+    """Copy the dataset's shared memory, such as an epoch counter, which a fork does not isolate."""
     for each in target.objects():
         if isinstance(each, torch.Tensor) and each.is_cpu and each.layout == torch.strided:
             if each.is_shared() and each.nbytes <= _MAX_UNSHARED:
@@ -87,17 +87,17 @@ def _unshare(target: Target) -> None:
 
 
 def describe(error: BaseException) -> str:
-    """Without any traceback. The message of a worker's error is at the end of its own."""
+    """Summarise an error without a traceback. A worker's error has its message on the last line."""
     lines = str(error).strip().splitlines()
     if lines and lines[0].startswith("Caught "):
         return lines[-1].rstrip(".")
-    epoch_stamp = itertools.takewhile(lambda line: not line.startswith(" "), lines[:3])
-    return f"{type(error).__name__}: {' '.join(epoch_stamp)}".rstrip(".:")
+    summary = itertools.takewhile(lambda line: not line.startswith(" "), lines[:3])
+    return f"{type(error).__name__}: {' '.join(summary)}".rstrip(".:")
 
 
 @contextlib.contextmanager
-def _file_offsets_kept() -> Iterator[None]:
-    """A forked process shares them, and a dataset may be reading from an open file."""
+def _preserve_file_offsets() -> Iterator[None]:
+    """Restore the offsets of open files on exit, since a forked process shares and moves them."""
     offsets = {}
     if sys.platform == "linux":
         for descriptor in map(int, os.listdir("/proc/self/fd")):

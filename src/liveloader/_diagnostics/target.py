@@ -1,4 +1,4 @@
-"""The loader under examination. Probes, which each have a process, may do to it what they like."""
+"""The loader being diagnosed. Each probe has its own process, and so may modify it freely."""
 
 from __future__ import annotations
 
@@ -28,23 +28,23 @@ _PLAIN = {
     "pad_last": False,
 }
 _BATCH_SECONDS, _LEAST_BATCH = 0.25, 4
-"""Slow samples are tried in smaller batches, so that the checks still take seconds."""
+"""Limits for shrinking the batches of slow samples, so that the checks still take seconds."""
 _MAX_DRAWN = 1_000_000
 
 
 class Target:
-    """A loader, or the one inside a wrapper. Any other iterable is known by its batches alone."""
+    """The loader to diagnose, unwrapped. Any other iterable is examined by its batches alone."""
 
     def __init__(self, given: Any, training: bool) -> None:
         self.loader: Any = _innermost(given)
         self.training = training
-        self.is_torchs = isinstance(self.loader, TorchLoader)
+        self.is_torch = isinstance(self.loader, TorchLoader)
         self.is_ours = isinstance(self.loader, DataLoader)
-        self.dataset: Any = self.loader.dataset if self.is_torchs else None
+        self.dataset: Any = self.loader.dataset if self.is_torch else None
         self.is_stream = isinstance(self.dataset, IterableDataset)
-        self.is_indexed = self.is_torchs and not self.is_stream
+        self.is_indexed = self.is_torch and not self.is_stream
         self.sample_seconds = 0.0
-        """What one takes to make, once that is known."""
+        """The time to make one sample, or 0 until it has been measured."""
 
     def is_on_a_device(self) -> bool:
         return any(isinstance(each, torch.Tensor) and not each.is_cpu for each in self.objects())
@@ -52,51 +52,49 @@ class Target:
     def objects(self) -> Iterator[Any]:
         return objects_in(self.dataset, lambda value: None)
 
-    def twin(self) -> Any:
-        """One that neither meets other ranks nor disturbs the original's workers."""
-        if not self.is_torchs:
+    def local_copy(self) -> Any:
+        """Return a copy of the loader that joins no collective and shares no workers with it."""
+        if not self.is_torch:
             return self.loader
         changes: dict[str, Any] = {"pin_memory": False, **(_PLAIN if self.is_ours else {})}
-        size, affordable = (
-            self.loader.batch_size or 0,
-            _BATCH_SECONDS / (self.sample_seconds or 1e-9),
-        )
+        size = self.loader.batch_size or 0
+        affordable = _BATCH_SECONDS / (self.sample_seconds or 1e-9)
         if size > max(affordable, _LEAST_BATCH) and self._plain_sampler() is not None:
             changes["batch_size"] = max(int(affordable), _LEAST_BATCH)
         try:
-            twin = clone(self.loader, **changes)
+            loader = clone(self.loader, **changes)
         except CannotClone:
-            twin = copy.copy(self.loader)
-            vars(twin).update(_iterator=None, pin_memory=False)
-        if "_synchronized" in vars(twin):  # upgraded after Accelerate
-            twin._synchronized = [], None
-        return twin
+            loader = copy.copy(self.loader)
+            vars(loader).update(_iterator=None, pin_memory=False)
+        if "_synchronized" in vars(loader):  # upgraded after Accelerate
+            loader._synchronized = [], None
+        return loader
 
     def _plain_sampler(self) -> Any:
         sampler = getattr(self.loader.batch_sampler, "sampler", None)
         return sampler if type(sampler) in (SequentialSampler, RandomSampler) else None
 
     def reader(
-        self, keys: Sequence[Any] | None, look: Callable[[Any], Any] | None, **changes: Any
+        self, keys: Sequence[Any] | None, collate_fn: Callable[[Any], Any] | None, **changes: Any
     ) -> Any:
-        """A loader with the subject's workers. It has `look` collate each of `keys` alone."""
+        """Return a loader with the same workers, which calls `collate_fn` on each sample."""
         names = "worker_init_fn", "multiprocessing_context", "persistent_workers"
         options = {name: getattr(self.loader, name) for name in names}
-        options.update(num_workers=min(2, self.loader.num_workers), collate_fn=look, sampler=keys)
-        options.update(batch_size=None if self.loader.batch_sampler is None else 1)
+        options.update(num_workers=min(2, self.loader.num_workers), collate_fn=collate_fn)
+        options.update(sampler=keys, batch_size=None if self.loader.batch_sampler is None else 1)
         if self.is_ours:
             names = "seed", "fuse", "edits"
             options.update({name: getattr(self.loader._options, name) for name in names})
         return (DataLoader if self.is_ours else TorchLoader)(self.dataset, **options | changes)
 
     def groups(self) -> Iterator[list[Any]]:
-        """The keys of each batch."""
+        """Iterate over the keys of each batch of an epoch."""
         if self.loader.batch_sampler is None:
             return ([key] for key in self.loader.sampler)
         return map(list, self.loader.batch_sampler)
 
     def some_keys(self, most: int) -> list[Any]:
-        """Of those that an epoch may read, in no order."""
+        """Return up to `most` keys that an epoch may read, chosen at random."""
         keys: Sequence[Any]
         if (sampler := self._plain_sampler()) is not None:
             keys = range(len(sampler.data_source))
@@ -111,7 +109,7 @@ class Target:
         return [keys[place] for place in places if not (excluded and keys[place] in excluded)]
 
     def is_for_training(self) -> bool:
-        """As stated, or as its shuffling suggests."""
+        """Return whether the loader is for training, as the user said or its shuffling suggests."""
         if self.training or not self.is_indexed:
             return self.training
         first, second = (repr(list(itertools.islice(self.groups(), 16))) for _ in range(2))
@@ -120,7 +118,7 @@ class Target:
 
 
 def within(items: Iterable[T], seconds: float, at_least: int = 1) -> Iterator[T]:
-    """As many as come in this time, counted from the first."""
+    """Yield items until `seconds` have passed since the first, and `at_least` have come."""
     deadline = None
     for count, item in enumerate(items, start=1):
         deadline = deadline or time.monotonic() + seconds

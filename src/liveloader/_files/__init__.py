@@ -1,1 +1,1 @@
-"""`FileDataset`: finding files, indexing them into a cache, and reading rows from there."""
+"""`FileDataset`: finding files, indexing them into a cache, and reading rows from them."""

@@ -1,3 +1,5 @@
+"""The public `FileDataset` class."""
+
 from __future__ import annotations
 
 import bisect
@@ -10,14 +12,14 @@ from typing import Any, TypeAlias
 import numpy as np
 from torch.utils.data import Dataset
 
-from .._formats.choice import format_of
+from .._formats.readers import format_of
 from .._formats.source import Parsing
 from .._types import Array, Integers
 from .._util.messages import add_note, whole_number
+from .arguments import as_strings, check_extensions, check_parsing, known_format
 from .finding import find_files
 from .images import DecodeImages
 from .index_store import IndexStore, default_folder
-from .options import check_extensions, check_parsing, known_format, words
 from .sequences import Sequences
 from .table import Table
 
@@ -28,31 +30,31 @@ class FileDataset(Dataset[Any]):
     """The rows of many files as one map-style dataset, without holding them in memory.
 
     It reads .npy, .npz, .pt, HDF5, Parquet, Arrow, CSV, TSV, JSON Lines, .txt and WebDataset's
-    .tar. What cannot be mapped where it lies is decoded once, into a cache.
+    .tar. Data that cannot be memory-mapped in place is decoded once, into a cache.
 
     Args:
         paths_or_glob: A path, folder, glob or fsspec URL, or a list of them. All their files are
             put in natural order.
-        columns: The only ones to read, in this order.
+        columns: The columns to read, in this order.
         reader: For any other format: `reader(path)` returns a sequence of the file's samples.
-        images: Columns of encoded images, to be given as Pillow's RGB images.
-        max_open: How many of those sequences a process keeps.
-        format: That of all files, whatever their extensions.
-        text_columns: Those that stay text, even if they look like numbers.
-        encoding: Of the text files that are not UTF-8 and have no byte-order mark.
-        delimiter: Between cells. By default the first lines tell.
-        decimal: "." or ",". By default a point, but with semicolons the numbers tell.
+        images: Columns of encoded images, to be decoded to RGB PIL images.
+        max_open: How many of `reader`'s sequences each process keeps open.
+        format: The format of all files, whatever their extensions.
+        text_columns: Columns that stay text, even if they look like numbers.
+        encoding: The encoding of text files that are not UTF-8 and have no byte-order mark.
+        delimiter: The cell separator. By default it is detected from the first lines.
+        decimal: "." or ",". By default a point; in files with semicolons it is detected.
         thousands: The mark between groups of digits.
         quoted: False if a quote is an ordinary character.
         escape: The character that makes the next one ordinary, such as Spark's backslash.
-        skip_lines: How many lie above the header, or else the data. By default a title is skipped.
-        names: The columns of files that have no header.
+        skip_lines: The number of lines above the header or data. By default a title is skipped.
+        names: The column names of files that have no header.
         missing: Further spellings of a missing number.
-        keep_blank_lines: Whether those of a .txt file are samples too.
+        keep_blank_lines: Whether the blank lines of a .txt file are samples too.
         max_decoded_bytes: The most that one file may expand to. By default 200 times its size, and
             at least 1 GiB.
-        cache_dir: By default $LIVELOADER_CACHE, or ~/.cache/liveloader.
-        storage_options: For fsspec, such as credentials.
+        cache_dir: The cache folder. By default $LIVELOADER_CACHE, or ~/.cache/liveloader.
+        storage_options: Options for fsspec, such as credentials.
     """
 
     def __init__(
@@ -80,8 +82,8 @@ class FileDataset(Dataset[Any]):
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         parsing = Parsing(
-            columns=words("columns", columns),
-            text_columns=words("text_columns", text_columns) or (),
+            columns=as_strings("columns", columns),
+            text_columns=as_strings("text_columns", text_columns) or (),
             encoding=encoding,
             delimiter=delimiter,
             decimal=decimal,
@@ -89,8 +91,8 @@ class FileDataset(Dataset[Any]):
             quoted=bool(quoted),
             escape=escape,
             skip_lines=skip_lines,
-            names=words("names", names),
-            missing=words("missing", missing) or (),
+            names=as_strings("names", names),
+            missing=as_strings("missing", missing) or (),
             keep_blank_lines=bool(keep_blank_lines),
         )
         check_parsing(parsing)
@@ -116,14 +118,14 @@ class FileDataset(Dataset[Any]):
             if reader is None
             else Sequences(files, cache, reader, max_open)
         )
-        wanted = words("images", images)
+        wanted = as_strings("images", images)
         fields = self._rows.fields if isinstance(self._rows, Table) else ()
         self._images = DecodeImages.of(wanted, fields) if wanted and fields else None
         self._paths = tuple(file.path for file in files)
         self._starts = [0, *itertools.accumulate(self._rows.lengths)]
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """Loaders prefer `__getitems__`, which would pass a subclass's `__getitem__` by."""
+        """Disable `__getitems__` in a subclass whose own `__getitem__` it would bypass."""
         super().__init_subclass__(**options)
         inherited = getattr(cls, "__getitems__", None) is FileDataset.__getitems__
         if inherited and cls.__getitem__ is not FileDataset.__getitem__:
@@ -131,11 +133,11 @@ class FileDataset(Dataset[Any]):
 
     @property
     def files(self) -> tuple[str, ...]:
-        """Their absolute paths or URLs, in the order of their rows."""
+        """The absolute paths or URLs of the files, in the order of their rows."""
         return self._paths
 
     def locate(self, index: int) -> tuple[str, int]:
-        """The file of a sample, and its row there, from 0."""
+        """Return the file that holds a sample, and the sample's zero-based row in that file."""
         row = self._row(index)
         number = bisect.bisect_right(self._starts, row) - 1
         return self._paths[number], row - self._starts[number]
@@ -179,7 +181,7 @@ class FileDataset(Dataset[Any]):
         return self._rows.stored_values(field, find)
 
     def _block_sizes(self) -> Integers:
-        """The rows of each file, or of its equal parts if it is large."""
+        """Return the size of each shuffle block: a file, or an equal part of a large file."""
         sizes = []
         for rows, most in zip(self._rows.lengths, self._rows.block_rows, strict=True):
             count = -(-rows // most)

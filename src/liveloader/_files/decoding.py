@@ -1,4 +1,4 @@
-"""Writing one file's entry, with each column in one type."""
+"""Decoding one source file into its cache entry, with one type for each column."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import IO, TypeAlias
 
 from .._formats.cells import Cells, Chunk, Name, no_cells
-from .._formats.choice import read_chunks
 from .._formats.column_types import Type, joined
+from .._formats.readers import read_chunks
 from .._formats.source import Malformed, SourceFile, folded
 from .entries import Writer
 from .file import File
@@ -17,12 +17,12 @@ Types: TypeAlias = Mapping[Name, Type]
 _TEXT = Type("text")
 
 
-def show(name: Name) -> str:
+def label(name: Name) -> str:
     return f"column {'.'.join(name)!r}" if name else "the rows"
 
 
-def settled(types: Types) -> dict[Name, Type]:
-    return {name: kind.settled() for name, kind in types.items()}
+def resolved(types: Types) -> dict[Name, Type]:
+    return {name: kind.resolved() for name, kind in types.items()}
 
 
 def decode(
@@ -33,7 +33,7 @@ def decode(
     targets: Types | None,
     advance: Callable[[int], None],
 ) -> None:
-    """Without `targets`, it bets on the first rows' types, and reads again if others show up."""
+    """Write a file's cache entry. Without `targets`, infer the types, rereading if they widen."""
     while True:
         stream.seek(0)
         stream.truncate()
@@ -42,7 +42,7 @@ def decode(
         seen, is_written = _write(chunks, source, writer, targets, stream.tell, advance)
         if is_written:
             return writer.finish(file, seen)
-        targets = settled(seen)
+        targets = resolved(seen)
 
 
 def _write(
@@ -54,7 +54,7 @@ def _write(
     advance: Callable[[int], None],
 ) -> tuple[Types, bool]:
     seen: Types = {}
-    is_bet, is_written, began = targets is None, True, False
+    is_guess, is_written, began = targets is None, True, False
     as_text = set(map(folded, source.parsing.text_columns))
     for raw in filter(None, chunks):
         rows = next(iter(raw.values())).rows
@@ -63,8 +63,8 @@ def _write(
             raise Malformed("its rows have no columns to choose from. Leave columns= out.")
         chunk = {name: no_cells(rows) for name in seen if name not in chunk} | chunk
         seen = _with(seen, chunk, began)
-        targets, began = settled(seen) if targets is None else targets, True
-        is_written = is_written and not (is_bet and settled(seen) != targets)
+        targets, began = resolved(seen) if targets is None else targets, True
+        is_written = is_written and not (is_guess and resolved(seen) != targets)
         if is_written:
             cells = {name: chunk.get(name) or no_cells(rows) for name in targets}
             writer.add(rows, {name: cells[name].packed(targets[name]) for name in targets})
@@ -85,7 +85,7 @@ def _with(seen: Types, chunk: Chunk, began: bool) -> Types:
         before = seen.get(name, Type("empty"))
         if (both := joined(before, cells.type) if began else cells.type) is None:
             raise Malformed(
-                f"no one type holds both the {before} and the {cells.type} of {show(name)}."
+                f"no one type holds both the {before} and the {cells.type} of {label(name)}."
             )
         types[name] = both
     return types

@@ -1,8 +1,8 @@
-"""The cache's file for one source file. It is a stored format.
+"""The on-disk format of a cache entry, which indexes one source file. It must stay readable.
 
     values that cannot be mapped where they are | the index, as JSON | a trailer
 
-The rows are cut into pieces. The index tells where each column of each piece lies.
+The rows are split into pieces, in each of which a column has one offset and stride.
 """
 
 from __future__ import annotations
@@ -20,25 +20,25 @@ from .._formats.cells import Name, Packed
 from .._formats.column_types import Type
 from .._formats.source import folded
 from .._types import Array
+from .addresses import address_of
 from .file import File
-from .memory import address_of
 
 VERSION = 1
 IN_CACHE, IN_SOURCE = 0, 1
 _MAGIC = b"liveloader rows%c" % VERSION
 _TRAILER = struct.Struct(f"<qQI{len(_MAGIC)}s")
-"""The source's ctime; the index's length and checksum; the magic."""
+"""The end of an entry: the source's ctime, the index's length and checksum, and the magic."""
 _ALIGNMENT = 64
 
 
 class ColumnLocation(NamedTuple):
-    """Row `r` of a piece is at `offset + r * stride` in the file `holder`."""
+    """Where a column of a piece lies: row `r` is at `offset + r * stride` in the file `holder`."""
 
     holder: int
     offset: int
     stride: int
     heap: int = IN_CACHE
-    """If values differ in size, a row is two int64: where its bytes start and stop in this."""
+    """The file with the bytes of variable-size values. Each row then holds a start and a stop."""
 
 
 class Entry(NamedTuple):
@@ -46,25 +46,25 @@ class Entry(NamedTuple):
     size: int
     checksum: int
     pieces: list[int]
-    """The rows in each."""
+    """The number of rows in each piece."""
     types: dict[Name, Type]
     places: Array
-    """By column, piece and field of `ColumnLocation`."""
+    """The `ColumnLocation`s as an array of shape [columns, pieces, 4]."""
 
 
 def checksum_of(memory: Array) -> int | None:
-    """That of a mapped entry."""
+    """Return the checksum in a mapped entry's trailer, or None if the entry is too short."""
     trailer = memory[-_TRAILER.size :].tobytes()
     return _TRAILER.unpack(trailer)[2] if len(trailer) == _TRAILER.size else None
 
 
 def load_entry(path: str, file: File) -> Entry | None:
-    """None unless it is there, whole, and was made of the file as it is now."""
+    """Read an entry's index, or return None if the entry is missing, damaged or stale."""
     try:
         with open(path, "rb") as stream:
             end = stream.seek(-_TRAILER.size, os.SEEK_END)
-            touched, length, checksum, magic = _TRAILER.unpack(stream.read(_TRAILER.size))
-            if (magic, touched) != (_MAGIC, file.touched) or length > end:
+            ctime, length, checksum, magic = _TRAILER.unpack(stream.read(_TRAILER.size))
+            if (magic, ctime) != (_MAGIC, file.ctime) or length > end:
                 return None
             stream.seek(end - length)
             text = stream.read(length)
@@ -83,7 +83,7 @@ def load_entry(path: str, file: File) -> Entry | None:
 
 
 class Writer:
-    """`source` is the memory of the source file, if values may stay in it."""
+    """Writer of one cache entry. Values that are views of the mapped `source` are not copied."""
 
     def __init__(self, stream: IO[bytes], source: Array | None) -> None:
         self._stream, self._source = stream, source
@@ -114,7 +114,7 @@ class Writer:
     def _write_records(
         self, rows: int, columns: Mapping[Name, tuple[Array, int]]
     ) -> dict[Name, ColumnLocation]:
-        """A row's small values lie side by side, so that reading them touches memory once."""
+        """Write small columns interleaved by row, so that reading a row touches memory once."""
         record = np.dtype([("", data.dtype, data.shape[1:]) for data, _ in columns.values()])
         records = np.empty(rows, record)
         for field, (data, _) in zip(record.names or (), columns.values(), strict=True):
@@ -157,7 +157,7 @@ class Writer:
             "places": [n for name in types for piece in self._places for n in piece[name]],
         }
         text = json.dumps(index, separators=(",", ":")).encode()
-        if size:  # after a power cut, a whole index must not vouch for values that were lost
+        if size:  # after a power cut, a whole index must not point at values that were lost
             self._stream.flush()
             os.fsync(self._stream.fileno())
-        self._stream.write(text + _TRAILER.pack(file.touched, len(text), zlib.crc32(text), _MAGIC))
+        self._stream.write(text + _TRAILER.pack(file.ctime, len(text), zlib.crc32(text), _MAGIC))

@@ -1,4 +1,4 @@
-"""What a column's values are in a sample."""
+"""How stored columns become the values and the dicts of a sample."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ class Field(NamedTuple):
     stored: Type
     holder: Holder
     shape: tuple[int, ...]
-    """Of a value in a batch's array."""
+    """The shape of one row's value within a batch's array."""
     array_type: np.dtype[Any]
     dtype: torch.dtype | None
     optional: bool
 
     @classmethod
     def of(cls, name: Name, seen: Type) -> Field:
-        stored = seen.settled()
+        stored = seen.resolved()
         dtype = getattr(torch, stored.dtype) if stored.dtype else None
         holder: Holder
         if stored.is_ragged():
@@ -44,13 +44,13 @@ class Field(NamedTuple):
         return cls(name, stored, holder, stored.shape, stored.array_type(), dtype, False)
 
     def row_size(self) -> int:
-        """In a file. A value of no fixed size is held as its start and stop."""
+        """Return the stored bytes per row. A variable-size value is stored as a start and stop."""
         if self.stored.is_ragged():
             return 16
         return self.array_type.itemsize * int(np.prod(self.shape))
 
     def decoder(self) -> Callable[[memoryview], Any]:
-        """From its bytes to a value of no fixed size."""
+        """Return the function that decodes a variable-size value from its bytes."""
         if self.stored.kind == "text":
             return lambda data: str(data, "utf-8", "surrogatepass")
         if self.stored.kind == "nested":
@@ -68,11 +68,11 @@ class Field(NamedTuple):
 
 
 class Layout:
-    """Puts the values of a row's fields together as a sample."""
+    """The nesting of a sample, which assembles a row's field values into dicts."""
 
     def __init__(self, fields: Sequence[Field]) -> None:
         self.tree = _tree([field.name for field in fields])
-        """A sample's dicts, with None for each value."""
+        """The nested dicts of a sample, with None in place of each value."""
         self._optional = [field.name[0] for field in fields if field.optional]
         self._is_flat = all(len(field.name) == 1 for field in fields)
 

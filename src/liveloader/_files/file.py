@@ -1,4 +1,4 @@
-"""A file as it was when it was found, and noticing that it no longer is."""
+"""A source file's size and version when it was found, and checks that it has not changed."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from .._util.rng import on_main_thread
 
 _ALWAYS_CHECKED = 8
 _PAUSE = 30
-"""After checking many files, go on for this many times as long before checking again."""
-_QUICK_CHECK, _HICCUP, _THREAD_HICCUP = 5e-3, 1e-4, 2e-3
-"""In seconds. A read that comes a hiccup later than usual left time to rewrite a file.
+"""The ratio of the time between checks of many files to the time that one check takes."""
+_QUICK_CHECK, _JITTER, _THREAD_JITTER = 5e-3, 1e-4, 2e-3
+"""Thresholds in seconds. A read that is late by the jitter left time to rewrite a file.
 
 Worker threads take turns at the GIL, so their reads come far less evenly.
 """
@@ -22,12 +22,12 @@ Worker threads take turns at the GIL, so their reads come far less evenly.
 
 class File(NamedTuple):
     path: str
-    """Absolute, or a URL."""
+    """The absolute path or the URL."""
     size: int
     version: str
-    """Its time of modification, or what a server gives in place of that."""
-    touched: int = 0
-    """Its ctime, which also shows a change whose time of modification was set back."""
+    """The modification time, or a server's equivalent such as an ETag."""
+    ctime: int = 0
+    """The ctime, which also reveals a change whose modification time was set back."""
     is_remote: bool = False
 
     @classmethod
@@ -37,13 +37,13 @@ class File(NamedTuple):
 
     @property
     def name(self) -> str:
-        """The last part of its path."""
+        """The last component of the path or URL."""
         if self.is_remote:
             return self.path.partition("::")[0].partition("?")[0].rpartition("/")[2]
         return os.path.basename(self.path)
 
     def check(self) -> None:
-        """A remote file is read from its copy, so a change to it does no harm."""
+        """Raise if a local file has changed. A remote file is read from its copy, so is safe."""
         if self.is_remote:
             return
         try:
@@ -61,7 +61,7 @@ class File(NamedTuple):
 
 
 class FileChangeCheck:
-    """Checks the files that are about to be read, in a small share of the time."""
+    """A rate-limited check that the files about to be read have not changed."""
 
     def __init__(self, files: Sequence[File]) -> None:
         self._files = files
@@ -73,8 +73,8 @@ class FileChangeCheck:
     def check(self, rows: Integers, files_of: Callable[[Integers], Integers]) -> None:
         few, now = min(len(rows), len(self._files)) <= _ALWAYS_CHECKED, time.perf_counter()
         interval, self._last = now - self._last, now
-        hiccup = _HICCUP if on_main_thread() else _THREAD_HICCUP
-        is_late = interval > self._usual + hiccup and self._cost < _QUICK_CHECK
+        jitter = _JITTER if on_main_thread() else _THREAD_JITTER
+        is_late = interval > self._usual + jitter and self._cost < _QUICK_CHECK
         self._usual = min(interval, 1.05 * self._usual + 1e-6)
         if few or is_late or now >= self._due:
             for number in set(files_of(rows).tolist()):

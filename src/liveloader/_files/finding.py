@@ -1,4 +1,4 @@
-"""From paths, folders, globs and URLs to files in natural order."""
+"""Expanding paths, folders, globs and URLs into a list of files in natural order."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from typing import Any
 
 from . import remote
 from .file import File
-from .names import in_any_case, is_hidden, is_meant, looks_like_data, natural_key
+from .names import ignoring_case, is_hidden, is_wanted, looks_like_data, natural_key
 
 
 def find_files(
     given: Any, is_readable: Callable[[str], bool], storage_options: Mapping[str, Any]
 ) -> list[File]:
-    """`is_readable` picks a folder's files by name. A file that is named or matched is taken."""
+    """List the files that `given` names. `is_readable` filters only the contents of folders."""
     is_many = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
     found: dict[str, File] = {}
     for place in given if is_many else [given]:
@@ -36,14 +36,14 @@ def find_files(
 def _files_at(
     place: str, is_readable: Callable[[str], bool], storage_options: Mapping[str, Any]
 ) -> list[File]:
-    passed_over = []
+    skipped = []
 
     def is_data(within_folder: str) -> bool:
         parts = within_folder.split("/")
         if any(map(is_hidden, parts)):
             return False
         if not is_readable(parts[-1]) and looks_like_data(parts[-1]):
-            passed_over.append(within_folder)
+            skipped.append(within_folder)
         return is_readable(parts[-1])
 
     if place.startswith("file://"):
@@ -54,9 +54,9 @@ def _files_at(
         paths, entered = _matches(os.path.expanduser(place)) if place else [], set[str]()
         files = [File.local(file) for path in paths for file in _within(path, is_data, entered)]
         exists = bool(paths)
-    if files and passed_over:
+    if files and skipped:
         warnings.warn(
-            f"{len(passed_over)} files in {place}, such as {passed_over[0]}, are of no format that "
+            f"{len(skipped)} files in {place}, such as {skipped[0]}, are of no format that "
             "FileDataset reads, and are left out. Give a glob to say which files are meant.",
             stacklevel=4,
         )
@@ -80,17 +80,17 @@ def _matches(pattern: str) -> list[str]:
         folder = os.path.dirname(folder)
     rest = pattern[len(folder) :]
     matches = (
-        glob.glob(glob.escape(folder) + in_any_case(rest), recursive=True)
+        glob.glob(glob.escape(folder) + ignoring_case(rest), recursive=True)
         if glob.has_magic(rest)
         else []
     )
     return [
-        os.path.abspath(path) for path in sorted(matches) if is_meant(path[len(folder) :], rest)
+        os.path.abspath(path) for path in sorted(matches) if is_wanted(path[len(folder) :], rest)
     ]
 
 
 def _within(path: str, is_data: Callable[[str], bool], entered: set[str]) -> Iterator[str]:
-    """A folder is entered once, though links may lead to it again."""
+    """Yield the data files under `path`, entering each folder once even if links repeat it."""
     if not os.path.isdir(path):
         yield path
     elif (real := os.path.realpath(path)) not in entered:

@@ -1,4 +1,4 @@
-"""Columns of encoded images."""
+"""Decoding columns of encoded images, for `FileDataset(images=...)`."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from .fields import Field
 
 @dataclass(frozen=True)
 class DecodeImages:
-    """Gives what torchvision's `ImageFolder` would for the same bytes."""
+    """A transform that decodes a sample's image columns as torchvision's `ImageFolder` would."""
 
     names: tuple[tuple[str, ...], ...]
 
     @classmethod
     def of(cls, wanted: Sequence[str], fields: Sequence[Field]) -> DecodeImages:
-        """A struct stands for the bytes in it, which is how Hugging Face stores images."""
+        """Resolve the column names. A struct means its `bytes` field, as in Hugging Face."""
         binary = [field.name for field in fields if field.stored.kind in ("bytes", "member")]
         names = {".".join(name): name for name in binary}
         names |= {name[0]: name for name in binary if name[1:] == ("bytes",)}

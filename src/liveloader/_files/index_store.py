@@ -1,4 +1,4 @@
-"""The folder of entries, which processes share."""
+"""The cache folder of index entries and downloaded files, which processes share."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from .._formats.choice import TEXT_FORMATS, compression_of, format_of
+from .._formats.readers import TEXT_FORMATS, compression_of, format_of
 from .._formats.source import Malformed, Parsing, SourceFile, check_size
 from . import remote
+from .addresses import map_file
 from .decoding import Types, decode
 from .entries import VERSION, Entry, load_entry
 from .file import File
-from .memory import map_file
 
 _LEAST_LIMIT = 1 << 30
 _MAX_RATIO = 200
@@ -27,7 +27,7 @@ _NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS}
 
 
 class Busy(Exception):
-    """Another process is making this entry."""
+    """Another process holds the lock on the cache entry."""
 
 
 def default_folder() -> str:
@@ -53,7 +53,7 @@ class IndexStore:
         return os.path.join(self.folder, hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32])
 
     def entry_path(self, file: File, targets: Types | None) -> str:
-        """It leaves out the file's version, so that a new entry replaces the stale one."""
+        """Return an entry's path. It omits the file's version, so new entries replace stale."""
         return self._path(file.path, self._options, targets and list(targets.items())) + ".rows"
 
     def find(self, file: File, targets: Types | None) -> Entry | None:
@@ -67,9 +67,9 @@ class IndexStore:
         *,
         wait: bool = True,
     ) -> Entry:
-        """`targets` are the types to store, if not the file's own."""
+        """Return a file's entry, building it if needed. `targets` override the inferred types."""
         path = self.entry_path(file, targets)
-        with self._explained(file), self._locked(path, wait):
+        with self._with_context(file), self._locked(path, wait):
             if entry := load_entry(path, file):
                 return entry
             with _replacing(path) as part, self._staged(file, path, advance) as local:
@@ -87,7 +87,7 @@ class IndexStore:
             return entry
 
     def copy(self, file: File, *, wait: bool = True) -> str:
-        """The path of a file on this machine, for a `reader`. A copy keeps the extensions."""
+        """Return a local path for a `reader`, downloading a remote file with its extensions."""
         if not file.is_remote:
             return file.path
         suffix = "".join(
@@ -95,7 +95,7 @@ class IndexStore:
         )
         path = self._path(file.path, file.size, file.version) + suffix[-64:]
         if not os.path.exists(path):
-            with self._explained(file), self._locked(path, wait):
+            with self._with_context(file), self._locked(path, wait):
                 if not os.path.exists(path):
                     with _replacing(path) as part:
                         remote.download(file, part, self._storage_options)
@@ -106,7 +106,7 @@ class IndexStore:
 
     @contextlib.contextmanager
     def _locked(self, path: str, wait: bool) -> Iterator[None]:
-        """The system releases the lock of a process that is killed."""
+        """Hold an entry's file lock, which the system releases if the process is killed."""
         import filelock
 
         os.makedirs(self.folder, 0o700, exist_ok=True)
@@ -119,9 +119,9 @@ class IndexStore:
 
     @contextlib.contextmanager
     def _staged(self, file: File, path: str, advance: Callable[[int], None]) -> Iterator[str]:
-        """The file on this machine, and unpacked."""
+        """Yield the path of a local, decompressed version of the file."""
         local = file.path
-        with _scratch(f"{path}.copy") as copy, _scratch(f"{path}.plain") as plain:
+        with _temporary(f"{path}.copy") as copy, _temporary(f"{path}.plain") as plain:
             if file.is_remote:
                 remote.download(file, local := copy, self._storage_options)
             if library := compression_of(file.name):
@@ -134,7 +134,7 @@ class IndexStore:
             yield local
 
     @contextlib.contextmanager
-    def _explained(self, file: File) -> Iterator[None]:
+    def _with_context(self, file: File) -> Iterator[None]:
         try:
             yield
         except Malformed as error:
@@ -165,8 +165,8 @@ def _private(path: str, flags: int) -> int:
 
 
 @contextlib.contextmanager
-def _scratch(path: str) -> Iterator[str]:
-    """Its name is fixed, so that the next run clears away what a killed one left."""
+def _temporary(path: str) -> Iterator[str]:
+    """Delete `path` on exit. Its name is fixed, so a later run cleans up after a killed one."""
     try:
         yield path
     finally:
@@ -176,6 +176,6 @@ def _scratch(path: str) -> Iterator[str]:
 
 @contextlib.contextmanager
 def _replacing(path: str) -> Iterator[str]:
-    with _scratch(f"{path}.part") as part:
+    with _temporary(f"{path}.part") as part:
         yield part
         os.replace(part, path)

@@ -1,4 +1,4 @@
-"""Working through many files on a few threads, and showing how far that has come."""
+"""Indexing many files on a thread pool, with a progress line."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
+from .addresses import trim_heap
 from .decoding import Types
 from .entries import Entry
 from .file import File
 from .index_store import Busy, IndexStore
-from .memory import trim_heap
 
-_MAX_THREADS = 8
+_MAX_THREADS, _CORES = 8, os.cpu_count() or 1
 _QUIET_SECONDS = 2.0
 _LOG_SECONDS = 15.0
 _TICK_SECONDS = 0.2
@@ -24,11 +24,11 @@ _Result = TypeVar("_Result")
 
 
 class _Stopped(BaseException):
-    """Ends a thread's work, after an error or a keyboard interrupt elsewhere."""
+    """Raised in an indexing thread to stop it after an error or interrupt elsewhere."""
 
 
 class IndexingProgress:
-    """A line on stderr once the work has taken a while: redrawn on a terminal, else repeated."""
+    """A progress line on stderr for slow indexing: redrawn on a terminal, otherwise repeated."""
 
     def __init__(self, files: int) -> None:
         self._files, self.done, self._rows, self.stopped = files, 0, 0, False
@@ -63,7 +63,7 @@ class IndexingProgress:
 def entries_of(
     files: Sequence[File], targets: Mapping[int, Types | None], cache: IndexStore
 ) -> dict[int, Entry]:
-    """Of the files whose numbers are in `targets`."""
+    """Load or build the cache entry of each file whose number is a key of `targets`."""
     found = {number: cache.find(files[number], targets[number]) for number in targets}
     missing = [number for number, entry in found.items() if entry is None]
 
@@ -74,18 +74,18 @@ def entries_of(
                 pyarrow.default_memory_pool().release_unused()
         return entry
 
-    made = dict(in_threads(make, missing, far=any(file.is_remote for file in files)))
+    made = dict(in_threads(make, missing, remote=any(file.is_remote for file in files)))
     if made:
         trim_heap()
     return {number: entry or made[number] for number, entry in found.items()}
 
 
 def in_threads(
-    work: Callable[[int, IndexingProgress, bool], _Result], numbers: Sequence[int], *, far: bool
+    work: Callable[[int, IndexingProgress, bool], _Result], numbers: Sequence[int], *, remote: bool
 ) -> Iterator[tuple[int, _Result]]:
-    """What another process is busy with comes last, so that ranks share the work out."""
+    """Run `work` for each file on threads. Locked files come last, so ranks share the work."""
     with IndexingProgress(len(numbers)) as progress:
-        pool = ThreadPoolExecutor(_MAX_THREADS if far else min(_MAX_THREADS, os.cpu_count() or 1))
+        pool = ThreadPoolExecutor(min(_MAX_THREADS, _MAX_THREADS if remote else _CORES))
         try:
             for blocking in (False, True):
                 futures = {

@@ -1,4 +1,4 @@
-"""The mapped files of one dataset. None is held open, and mappings are safe to inherit."""
+"""The memory maps of one dataset's files. They hold no descriptor, and survive a fork."""
 
 from __future__ import annotations
 
@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 
 from .._types import Array, Integers
+from .addresses import address_of, map_file
 from .decoding import Types
 from .entries import IN_SOURCE, Entry, checksum_of
 from .file import File
 from .index_store import IndexStore
-from .memory import address_of, map_file
 
 _MAX_MAPPED = 16384
-"""A quarter of the mappings that Linux allows a process."""
+"""The most mappings for one dataset: a quarter of what Linux allows a process."""
 
 
 class Mapped:
-    """Keeps what it has mapped for as long as anyone holds it, so that no thread's file vanishes.
+    """A set of mappings that stays valid while referenced, so no thread's file is unmapped.
 
     A slot is `2 * file + holder`.
     """
@@ -46,7 +46,7 @@ class Maps:
         return {**vars(self), "mapped": Mapped(2 * len(self._files))}
 
     def holding(self, slots: Integers) -> tuple[Mapped, Integers]:
-        """What keeps these slots mapped, and their addresses."""
+        """Map the slots' files. Return the object that keeps them mapped, and their addresses."""
         mapped = self.mapped
         if (addresses := mapped.addresses[slots]).all():
             return mapped, addresses

@@ -1,4 +1,4 @@
-"""What the names of files say: which are data, and their order."""
+"""Rules on file names: which files are data, and in what order they come."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 import re
 from typing import Any
 
-from .._formats.choice import format_of
+from .._formats.readers import format_of
 
 _EXTENSION = re.compile(r"(\.[A-Za-z0-9]+)+$")
 _HIDDEN = re.compile(r"[._]|~\$|cache-[0-9a-f]{16}.*\.arrow$")
@@ -15,7 +15,7 @@ _DESCRIPTION = re.compile(r"(info|state|dict|meta(data)?|config|index|schema)\.j
 
 
 def is_hidden(name: str) -> bool:
-    """Spark, Hugging Face, macOS and Office leave such files beside the data."""
+    """Return whether a name is of a side file, as Spark, Hugging Face, macOS and Office leave."""
     return bool(_HIDDEN.match(name))
 
 
@@ -23,8 +23,8 @@ def looks_like_data(name: str) -> bool:
     return bool(_OTHER_DATA.search(name)) and not _DESCRIPTION.search(name)
 
 
-def is_meant(path: str, pattern: str) -> bool:
-    """Whether a glob's match is not hidden, or else is hidden in a way that the glob spells out."""
+def is_wanted(path: str, pattern: str) -> bool:
+    """Return whether to keep a glob's match: a hidden one only if the pattern spells that out."""
     *folders, name = parts = path.replace(os.sep, "/").split("/")
     spelled = pattern.replace(os.sep, "/").split("/")
     if name.startswith("_") and format_of(name):
@@ -35,8 +35,8 @@ def is_meant(path: str, pattern: str) -> bool:
     )
 
 
-def in_any_case(pattern: str) -> str:
-    """So that *.csv does not silently leave out A.CSV."""
+def ignoring_case(pattern: str) -> str:
+    """Make a glob's extension case-insensitive, so that *.csv also matches A.CSV."""
 
     def either(letter: re.Match[str]) -> str:
         return f"[{letter[0].lower()}{letter[0].upper()}]"

@@ -1,4 +1,4 @@
-"""Listing and copying files through fsspec."""
+"""Listing and downloading remote files through fsspec."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from typing import Any, TypeVar
 from .._formats.source import optional_import
 from .._util.messages import add_note
 from .file import File
-from .names import in_any_case, is_meant
+from .names import ignoring_case, is_wanted
 
-_WAITS = (0.2, 1.0, 4.0)
-"""Seconds before each further attempt."""
-_FINAL = (FileNotFoundError, PermissionError, ImportError, TypeError, ValueError)
+_RETRY_DELAYS = (0.2, 1.0, 4.0)
+"""The seconds to wait before each retry."""
+_NOT_RETRIED = (FileNotFoundError, PermissionError, ImportError, TypeError, ValueError)
 _VERSIONS = (
     "ETag",
     "etag",
@@ -32,11 +32,9 @@ _Result = TypeVar("_Result")
 
 
 def files_at(
-    url: str,
-    is_data: Callable[[str], bool],
-    options: Mapping[str, Any],
+    url: str, is_data: Callable[[str], bool], options: Mapping[str, Any]
 ) -> tuple[list[File], bool]:
-    """The files, and whether anything at all is there."""
+    """Return the data files at a URL, and whether the URL matches anything at all."""
     system, path = _open(url, options)
     first, chained, rest = url.partition("::")
     # What fsspec strips, such as a host, is part of a file's address.
@@ -48,8 +46,8 @@ def files_at(
         system.invalidate_cache()
         matches = {} if re.search(wildcards, path) else _named(system, path)
         if not matches and re.search(rf"{wildcards}|\[", path):
-            matches = system.glob(in_any_case(path), detail=True)
-            matches = {name: matches[name] for name in matches if is_meant(name, path)}
+            matches = system.glob(ignoring_case(path), detail=True)
+            matches = {name: matches[name] for name in matches if is_wanted(name, path)}
         found = {}
         for name, info in matches.items():
             if info["type"] == "directory":
@@ -64,7 +62,7 @@ def files_at(
         whole: str = system.unstrip_protocol(name) if prefix is None else prefix + name
         return whole + chained + rest
 
-    found, exists = _persistently(listing, f"listing {url}")
+    found, exists = _with_retries(listing, f"listing {url}")
     return [_file(address(name), info) for name, info in found.items()], exists
 
 
@@ -81,27 +79,22 @@ def _named(system: Any, path: str) -> dict[str, Any]:
 def download(file: File, destination: str, options: Mapping[str, Any]) -> None:
     system, path = _open(file.path, options)
 
-    def copy() -> None:
+    def copy_if_unchanged() -> bool:
         system.invalidate_cache(path)
         system.get_file(path, destination)
         now = _file(file.path, system.info(path))
         if now.size != file.size or not _same(now, file):
-            raise _Changed
+            return False
         if file.size >= 0 and (size := os.path.getsize(destination)) != file.size:
             raise OSError(f"{size:,} of its {file.size:,} bytes arrived")
+        return True
 
-    try:
-        _persistently(copy, f"copying {file.path}")
-    except _Changed:
-        raise file.changed() from None
-
-
-class _Changed(ValueError):
-    pass
+    if not _with_retries(copy_if_unchanged, f"copying {file.path}"):
+        raise file.changed()
 
 
 def _same(now: File, before: File) -> bool:
-    """A listing and a single file's details need not give the same kind of version."""
+    """Compare two versions of a file. Versions of different kinds (ETag, mtime) count as equal."""
     kinds = {file.version.partition("=")[0] for file in (now, before)}
     return now.version == before.version or len(kinds) > 1
 
@@ -112,7 +105,7 @@ def _open(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
 
 
 def _file(url: str, info: Mapping[str, Any]) -> File:
-    """One that shows no version gets a new one each time, and so is never served stale."""
+    """Build a `File` from fsspec's info. Without a version it gets a random one, so never stale."""
     version = uuid.uuid4().hex
     if key := next(filter(info.get, _VERSIONS), None):
         value = info[key].timestamp() if isinstance(info[key], datetime) else info[key]
@@ -121,13 +114,13 @@ def _file(url: str, info: Mapping[str, Any]) -> File:
     return File(url, -1 if size is None else size, version, is_remote=True)
 
 
-def _persistently(action: Callable[[], _Result], doing: str) -> _Result:
-    waits = iter(_WAITS)
+def _with_retries(action: Callable[[], _Result], doing: str) -> _Result:
+    waits = iter(_RETRY_DELAYS)
     while True:
         try:
             return action()
         except Exception as error:
-            if isinstance(error, _FINAL) or (wait := next(waits, None)) is None:
+            if isinstance(error, _NOT_RETRIED) or (wait := next(waits, None)) is None:
                 add_note(error, f"Raised while {doing}.")
                 raise
             time.sleep(wait)

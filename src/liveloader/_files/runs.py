@@ -1,4 +1,4 @@
-"""Copying the fixed-size part of rows out of the pieces in which they lie."""
+"""Gathering the fixed-size fields of rows from mapped files, by runs of adjacent bytes."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ import numpy as np
 
 from .._kernels import load
 from .._types import Array, Integers
+from .addresses import read_at
 from .maps import Maps
-from .memory import read_at
 
 _MAX_RUN = 4096
 _kernel: Any = None
 
 
 def load_kernel() -> None:
-    """It is a few times as quick as NumPy, which serves until this is worth its second."""
+    """Load the gather kernel, which is a few times as fast as NumPy but takes a second to load."""
     global _kernel
 
     def first_use(module: ModuleType) -> None:
@@ -30,17 +30,17 @@ def load_kernel() -> None:
 
 
 class _ByteRun(NamedTuple):
-    """Fields that lie side by side in every piece, and are read together."""
+    """A group of fields that are adjacent in every piece, and so are read together."""
 
     places: Array
-    """By piece: its slot, origin and stride. Row `r` of the dataset is at `origin + r * stride`."""
+    """Each piece's slot, origin and stride. Row `r` of the dataset is at `origin + r * stride`."""
     fields: list[tuple[int, int, int]]
-    """The number of each, and its start and size within the run."""
+    """Each field's number, and its start and size within the run."""
 
 
 class Runs:
     def __init__(self, places: Array, sizes: Sequence[int], counts: Integers, maps: Maps) -> None:
-        """`places` has a slot, offset and stride by field and piece. `sizes` are by field."""
+        """Group fields into runs. `places` has a slot, offset and stride by field and piece."""
         self.ends, self._maps = np.cumsum(counts), maps
         self._runs: list[_ByteRun] = []
         neighbours: dict[bytes, list[int]] = {}
@@ -62,7 +62,7 @@ class Runs:
         return self.ends.searchsorted(rows, "right")
 
     def copy(self, rows: Integers, outs: Sequence[Array | None]) -> None:
-        """Fill the contiguous array of each field that has one. `rows` must be in range."""
+        """Copy `rows`, which must be in range, into each field's contiguous array, unless None."""
         for places, fields in self._runs:
             wanted = [(at, size, out) for n, at, size in fields if (out := outs[n]) is not None]
             if wanted and not (_kernel and self._copy_compiled(rows, places, wanted)):
@@ -79,7 +79,7 @@ class Runs:
         self, rows: Integers, places: Array, wanted: Sequence[tuple[int, int, Array]]
     ) -> None:
         slots, origins, strides = places.take(self.pieces_of(rows), axis=1)
-        _kept, bases = self._maps.holding(slots)
+        _keep_alive, bases = self._maps.holding(slots)
         first, (last, last_size, _) = wanted[0][0], wanted[-1]
         addresses, span = bases + origins + rows * strides + first, last + last_size - first
         if len(wanted) == 1:
@@ -91,5 +91,5 @@ class Runs:
 
 
 def _address(out: Array, size: int) -> int:
-    """Quicker than NumPy's way, and it refuses an array that is too small or not contiguous."""
+    """Return an array's address, faster than NumPy. Raise if it is too small or not contiguous."""
     return ctypes.addressof(ctypes.c_char.from_buffer(out, size - 1)) - size + 1  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""The rows of files that the user's own function opens."""
+"""The rows of a `FileDataset` whose files are opened by the user's `reader=`."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _SCANNED_ROWS = 256
 
 
 class Sequences:
-    """Each process keeps those that it used last. Handles are not safe to share across a fork."""
+    """The sequences that `reader=` returns, in an LRU cache per process, as forks cannot share."""
 
     def __init__(
         self, files: Sequence[File], cache: IndexStore, reader: Callable[[str], Any], max_open: int
@@ -29,7 +29,7 @@ class Sequences:
         self._columns: dict[Any, Array | None] = {}
         self.watch = FileChangeCheck(files)
         remote = [number for number, file in enumerate(files) if file.is_remote]
-        list(in_threads(lambda n, _, wait: cache.copy(files[n], wait=wait), remote, far=True))
+        list(in_threads(lambda n, _, wait: cache.copy(files[n], wait=wait), remote, remote=True))
         self.lengths: list[int] = []
         with IndexingProgress(len(files)) as progress:
             for file in files:  # in turn, since the user's function need not be safe in threads
@@ -72,7 +72,7 @@ class Sequences:
         return rows
 
     def samples(self, rows: Integers) -> list[Any]:
-        """File by file, those that are open first."""
+        """Read the samples at `rows` file by file, starting with the files that are open."""
         numbers = self._starts.searchsorted(rows, "right") - 1
         self.watch.check(rows, lambda rows: numbers)
         wanted: dict[int, list[int]] = {}
@@ -85,14 +85,13 @@ class Sequences:
                 try:
                     samples[place] = sequence[within[place]]
                 except Exception as error:
-                    add_note(
-                        error, f"Raised for row {within[place]} of {self._files[number].path}."
-                    )
+                    path = self._files[number].path
+                    add_note(error, f"Raised for row {within[place]} of {path}.")
                     raise
         return samples
 
     def stored_values(self, name: Any, find: Callable[[Any], Array | None]) -> Array | None:
-        """It has to read every sample, and does so once."""
+        """Return one field of all samples, which are read once, or None if they lack the field."""
         if name not in self._columns:
             parts, length = [], int(self._starts[-1])
             for start in range(0, length, _SCANNED_ROWS):

@@ -11,6 +11,7 @@ from .._formats.source import Parsing, matching
 from .._tree.field_values import as_values, joined
 from .._tree.stored_fields import key_of
 from .._types import Array, Integers
+from .common_schema import Schema, unify
 from .decoding import Types
 from .entries import Entry
 from .fields import Field, Layout
@@ -19,7 +20,6 @@ from .index_store import IndexStore
 from .indexing import entries_of
 from .maps import Maps
 from .runs import Runs, load_kernel
-from .schema import Schema, unify
 
 _SCANNED_ROWS = 8192
 _BLOCK_BYTES = 32 << 20
@@ -66,7 +66,7 @@ class Table:
         return self._files[self._runs.pieces_of(rows)]
 
     def gather(self, rows: Integers, outs: Sequence[Array | None]) -> None:
-        """Fill the contiguous array of each field that has one. `rows` must be in range."""
+        """Copy `rows`, which must be in range, into each field's contiguous array, unless None."""
         self.watch.check(rows, self._files_of)
         ragged = {number: out for number in self._heaps if (out := outs[number]) is not None}
         spans = {number: np.empty((len(rows), 2), np.int64) for number in ragged}
@@ -104,15 +104,15 @@ class Table:
 def _index(
     files: Sequence[File], cache: IndexStore, parsing: Parsing
 ) -> tuple[Schema, dict[int, Entry], Mapping[int, Types]]:
-    """Also the entries of the files with rows, and the types of those that had to be converted."""
+    """Index the files. Return the schema, the non-empty entries, and converted files' types."""
     found = entries_of(files, dict.fromkeys(range(len(files))), cache)
     entries = {number: entry for number, entry in found.items() if entry.pieces}
     schema = unify(files, {number: entry.types for number, entry in entries.items()}, parsing)
-    common = [kind.settled() for kind in schema.types.values()]
+    common = [kind.resolved() for kind in schema.types.values()]
     targets = {
         number: dict(zip(names, common, strict=True))
         for number, names in schema.spellings.items()
-        if [entries[number].types[name].settled() for name in names] != common
+        if [entries[number].types[name].resolved() for name in names] != common
     }
     return schema, entries | entries_of(files, targets, cache), targets
 

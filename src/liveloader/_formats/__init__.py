@@ -1,1 +1,1 @@
-"""From a file to chunks of typed columns. A format's library is imported when it is first read."""
+"""Readers that turn a file into chunks of typed columns. Each imports its library on first use."""

@@ -1,4 +1,4 @@
-"""Parquet and Arrow's own files."""
+"""Readers of Parquet and Arrow IPC files."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from .._types import Array
 from .._util.messages import name_key
-from .cells import Cells, Chunk, Name, Packed, hollow_cells, no_cells, number_cells
+from .cells import Cells, Chunk, Name, Packed, no_cells, number_cells, untyped_list_cells
 from .column_types import Type
 from .numerals import Notation, strings_of
 from .source import CHUNK_BYTES, MAX_NESTING, SourceFile, too_deep
@@ -47,7 +47,7 @@ def read_parquet(source: SourceFile) -> Iterator[Chunk]:
 
 
 def _chosen(schema: Any, source: SourceFile) -> list[str]:
-    """pandas stores an unnamed index only in some files, so it is left out unless asked for."""
+    """Return the columns to read. pandas' unnamed index, which only some files have, is opt-in."""
     names = source.select(schema.names)
     return [n for n in names if source.parsing.columns or not n.startswith("__index_level_")]
 
@@ -77,7 +77,7 @@ def _chunks(batches: Iterable[Any], names: list[str]) -> Iterator[Chunk]:
 
 
 def _coalesced(batches: Iterable[Any]) -> Iterator[Any]:
-    """Small batches are joined, since each chunk costs the index some memory."""
+    """Join small record batches into tables, since each chunk adds to the index's memory."""
     waiting, size = [], 0
     for batch in filter(len, batches):
         waiting.append(batch)
@@ -120,11 +120,8 @@ def _leaf_cells(column: Any) -> Cells:
     if pa.types.is_null(kind):
         return no_cells(rows)
     if pa.types.is_duration(kind):
-        return _leaf_cells(
-            pc.divide(
-                column.cast(pa.int64()).cast(pa.float64(), safe=False), _PER_SECOND[kind.unit]
-            )
-        )
+        ticks = column.cast(pa.int64()).cast(pa.float64(), safe=False)
+        return _leaf_cells(pc.divide(ticks, _PER_SECOND[kind.unit]))
     if pa.types.is_decimal(kind):  # often ids, which a float would round
         return Notation().cells(pc.fill_null(column.cast(pa.large_string()), ""), None)
     if str(kind).partition("[")[0] in _BYTES:
@@ -135,8 +132,8 @@ def _leaf_cells(column: Any) -> Cells:
             column = pc.replace_substring_regex(
                 column, r"(\.\d*[1-9])0*(\D|$)|\.0+(\D|$)", r"\1\2\3"
             )
-        doubt = name_key(column.drop_null()[0].as_py()) if column.null_count < rows else ""
-        text = Type("text", lean=column.null_count - rows, doubt=doubt)
+        outlier = name_key(column.drop_null()[0].as_py()) if column.null_count < rows else ""
+        text = Type("text", votes=column.null_count - rows, outlier=outlier)
         return Cells(text, rows, column.to_pylist, strings=_strings(column, pa.large_string()))
     items, levels = column, []
     while isinstance(items.type, _LISTS) and not pa.types.is_map(items.type):
@@ -148,7 +145,7 @@ def _leaf_cells(column: Any) -> Cells:
     if not (is_number or pa.types.is_boolean(items.type) or pa.types.is_null(items.type)):
         return Cells(Type("nested"), rows, listed)
     if not len(items) or pa.types.is_null(items.type):
-        return hollow_cells(levels, listed)
+        return untyped_list_cells(levels, listed)
     return number_cells(*_numbers(items), levels, listed)
 
 

@@ -1,4 +1,4 @@
-"""One column of some rows of a file, and its conversion to the type of the whole column."""
+"""One column of a chunk of rows, and its conversion to the whole column's type."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ from .column_types import BFLOAT16, EXACT_AS_FLOAT, RAGGED, UNKNOWN, Type
 from .source import Malformed
 
 Name: TypeAlias = tuple[str, ...]
-"""The keys that lead to a value in a sample. There are none if it is the sample."""
+"""The path of keys to a value in a sample. It is empty if the value is the whole sample."""
 _BYTES = "\0bytes"
 
 
 class Packed(NamedTuple):
-    """An array with an entry for each row; or bytes, and where each row starts and stops."""
+    """A column ready to store: an array with an item per row, or bytes with a span per row."""
 
     data: Array
     spans: Integers | None = None
-    """Both ends are -1 for a row that has no such member."""
+    """Each row's start and stop in `data`. Both are -1 if the row lacks this tar member."""
 
     @classmethod
     def between(cls, data: Array, offsets: Array) -> Packed:
@@ -36,17 +36,17 @@ class Cells:
     type: Type
     rows: int
     listed: Callable[[], Sequence[Any]]
-    """The values as Python objects, with None for a gap."""
+    """A function that returns the values as Python objects, with None for missing ones."""
     numbers: Array | None = None
     gaps: Array | None = None
-    """Which of the `numbers` are missing."""
+    """A mask of the missing values among `numbers`."""
     offsets: Integers | None = None
-    """Where each list starts among the `numbers`, which then hold their items, and the end."""
+    """For a column of lists, where each list starts in `numbers`, followed by the last end."""
     strings: Packed | None = None
-    """The bytes of the values, or of their spelling."""
+    """The values as bytes; for numbers parsed from text, their original spelling."""
 
     def packed(self, target: Type) -> Packed:
-        """`target` is settled, and can hold these."""
+        """Convert the cells for storage as `target`, a resolved type that can hold them."""
         if target.kind == "number":
             return self._as_numbers(target)
         if self.strings is not None and target.kind != "nested":
@@ -80,7 +80,7 @@ class Cells:
 
 
 Chunk: TypeAlias = dict[Name, Cells]
-"""Some rows of a file, and at least one."""
+"""The columns of one or more consecutive rows of a file."""
 
 
 def no_cells(rows: int) -> Cells:
@@ -100,20 +100,20 @@ def is_huge(numbers: Array) -> bool:
 def number_cells(
     numbers: Array, gaps: Array | None, levels: Sequence[Array], listed: Callable[[], Sequence[Any]]
 ) -> Cells:
-    """Flat `numbers`, grouped into lists by the lengths at each level, the outermost first."""
+    """Build cells from flat `numbers` and the list lengths at each level, outermost first."""
     rows = len(levels[0]) if levels else len(numbers)
     shape = tuple(int(level[0]) if (level == level[0]).all() else RAGGED for level in levels)
     if RAGGED in shape[1:]:
         return Cells(Type("nested"), rows, listed)
     absent = 0 if gaps is None else int(gaps.sum())
-    lean = 0 if levels else rows - absent
-    kind = Type("number", numbers.dtype.name, shape, False, absent > 0, is_huge(numbers), lean)
+    votes = 0 if levels else rows - absent
+    kind = Type("number", numbers.dtype.name, shape, False, absent > 0, is_huge(numbers), votes)
     offsets = offsets_of(levels[0]) if levels else None
     return Cells(kind, rows, listed, numbers, gaps if absent else None, offsets)
 
 
-def hollow_cells(levels: Sequence[Array], listed: Callable[[], Sequence[Any]]) -> Cells:
-    """Lists with no item that would tell their type."""
+def untyped_list_cells(levels: Sequence[Array], listed: Callable[[], Sequence[Any]]) -> Cells:
+    """Build cells from lists that are empty or all null, and so have no known item type."""
     if gaps := int(levels[-1].sum()):
         cells = number_cells(np.zeros(gaps), np.ones(gaps, bool), levels, listed)
         return dataclasses.replace(cells, type=cells.type._replace(dtype=UNKNOWN))

@@ -1,4 +1,4 @@
-"""What a column holds, and the one type that holds what two parts of it do."""
+"""Column types, and the promotion of two types to one that holds both."""
 
 from __future__ import annotations
 
@@ -8,38 +8,38 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 RAGGED = -1
-"""The first dimension of lists whose lengths differ."""
+"""The marker, as a shape's first dimension, of lists whose lengths differ."""
 EXACT_AS_FLOAT = 2**53
 BFLOAT16 = "bfloat16"
 UNKNOWN = "unknown"
-"""The dtype of lists that hold nothing but gaps."""
+"""The dtype of lists that hold only missing values."""
 
 Kind = Literal["empty", "number", "text", "bytes", "member", "nested"]
-"""A member is bytes that a sample may lack. What is nested is any mix of lists and dicts."""
+"""The kinds of column. "member" is a tar member, and "nested" any mix of lists and dicts."""
 
 
 class Type(NamedTuple):
-    """What was seen of a column. The first three fields, once `settled`, are how it is stored."""
+    """A column's inferred type. Once `resolved`, its first three fields say how it is stored."""
 
     kind: Kind
     dtype: str = ""
     shape: tuple[int, ...] = ()
-    """Of one value. An empty column has one if it holds empty lists."""
+    """The shape of one value. It is (0,) for an "empty" column of empty lists."""
     declared: bool = False
-    """Whether it is an array, whose file states its shape and whose scalars are tensors too."""
+    """Whether the file declares the column as an array, so that its scalars are tensors too."""
     gaps: bool = False
     huge: bool = False
-    """Whether it has integers that would lose digits as floats."""
-    lean: int = 0
-    """Its values that look like numbers, less the others."""
-    doubt: str = ""
-    """A value that is not a number, and where it is."""
+    """Whether the column has integers that would lose digits as floats."""
+    votes: int = 0
+    """The number of values that look like numbers, minus the number of the others."""
+    outlier: str = ""
+    """An example of a value that is not a number, with its line, for warnings."""
 
-    def settled(self) -> Type:
-        return _settled(self.kind, self.dtype, self.shape, self.gaps, self.huge)
+    def resolved(self) -> Type:
+        return _resolved(self.kind, self.dtype, self.shape, self.gaps, self.huge)
 
     def is_ragged(self) -> bool:
-        """Whether values differ in size, so that a row holds where its value starts and stops."""
+        """Return whether values differ in size, so that each row stores a start and a stop."""
         return self.kind != "number" or RAGGED in self.shape
 
     def array_type(self) -> np.dtype[Any]:
@@ -52,7 +52,7 @@ class Type(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _settled(kind: Kind, dtype: str, shape: tuple[int, ...], gaps: bool, huge: bool) -> Type:
+def _resolved(kind: Kind, dtype: str, shape: tuple[int, ...], gaps: bool, huge: bool) -> Type:
     if kind == "empty":
         return Type("number", "float64", (RAGGED,)) if shape else Type("text")
     if kind != "number":
@@ -65,7 +65,7 @@ def _settled(kind: Kind, dtype: str, shape: tuple[int, ...], gaps: bool, huge: b
 
 
 def joined(first: Type, second: Type) -> Type | None:
-    """None if no type holds both."""
+    """Return the type that holds the values of both types, or None if there is none."""
     layout = first[:3] if first[:3] == second[:3] else _common_layout(first, second)
     if layout is None:
         return None
@@ -74,13 +74,13 @@ def joined(first: Type, second: Type) -> Type | None:
         first.declared or second.declared,
         _has_gaps(first, layout[2]) or _has_gaps(second, layout[2]),
         first.huge or second.huge,
-        first.lean + second.lean,
-        first.doubt or second.doubt,
+        first.votes + second.votes,
+        first.outlier or second.outlier,
     )
 
 
 def _has_gaps(part: Type, shape: tuple[int, ...]) -> bool:
-    """A missing list is an empty one, and so needs no NaN."""
+    """Return whether a part of a column needs NaN. A missing list is empty, so it needs none."""
     return not shape if part.kind == "empty" else part.gaps
 
 
@@ -97,8 +97,8 @@ def _common_layout(first: Type, second: Type) -> tuple[Kind, str, tuple[int, ...
     elif first.kind == second.kind == "number":
         shape = _common_shape(first, second)
         dtypes = {first.dtype, second.dtype} - {UNKNOWN} or {UNKNOWN}
-        mixes_truths = "bool" in dtypes and len(dtypes) > 1
-        if shape is not None and (first.declared or not mixes_truths):
+        mixes_bools = "bool" in dtypes and len(dtypes) > 1
+        if shape is not None and (first.declared or not mixes_bools):
             return "number", _promoted(dtypes), shape
     if first.declared or second.declared or {first.kind, second.kind} & {"bytes", "member"}:
         return None

@@ -1,6 +1,6 @@
-"""CSV and TSV.
+"""Readers of CSV and TSV files.
 
-pyarrow cuts the blocks that have no quotes. The standard library's reader takes the others, since
+pyarrow splits the blocks that have no quotes. The standard library's reader takes the others, since
 it refuses a misplaced quote, which pyarrow drops, and it counts the lines within quotes.
 """
 
@@ -26,7 +26,7 @@ _OTHER_MARK = {",": ".", ".": ","}
 class _Block(NamedTuple):
     columns: Sequence[Any]
     lines: Sequence[int]
-    """On which each row starts."""
+    """The line number on which each row starts."""
     next_line: int
 
 
@@ -59,16 +59,16 @@ def _read(source: SourceFile, usual_delimiter: str) -> Iterator[Chunk]:
 
     rest, first = itertools.chain(head[header.lines :], lines), header.lines + 1
     for block in blocks_of(rest):
-        cut = _cut_quickly(block, first, header) or _cut(block, rest, first, header)
-        columns, numbers, first = cut
+        split = _split_with_arrow(block, first, header)
+        columns, numbers, first = split or _split_with_csv(block, rest, first, header)
         if numbers and notation.decimal is None:
             notation.find_decimal([columns[place] for place in numeric], numbers)
         if numbers:
             yield {(name,): notation.cells(columns[n], numbers) for name, n in places.items()}
 
 
-def _cut_quickly(block: list[str], first: int, header: Header) -> _Block | None:
-    """None unless each line is just a row."""
+def _split_with_arrow(block: list[str], first: int, header: Header) -> _Block | None:
+    """Split a block into columns with pyarrow, or return None unless each line is a plain row."""
     (delimiter, quoted, escape, spaced), text = header.dialect, "".join(block)
     blank = f" \t\n{delimiter}"
     if spaced or escape or (quoted and '"' in text) or not all(line.strip(blank) for line in block):
@@ -87,8 +87,8 @@ def _cut_quickly(block: list[str], first: int, header: Header) -> _Block | None:
     return _Block(columns, range(first, first + len(block)), first + len(block))
 
 
-def _cut(block: list[str], rest: Iterator[str], first: int, header: Header) -> _Block:
-    """It takes from `rest` the lines of a last row that is still within quotes."""
+def _split_with_csv(block: list[str], rest: Iterator[str], first: int, header: Header) -> _Block:
+    """Split a block into columns with `csv`, reading on in `rest` to close a last row's quote."""
     reader = header.dialect.reader(itertools.chain(block, rest), strict=True)
     rows, numbers, width = [], [], len(header.names)
     while reader.line_num < len(block):

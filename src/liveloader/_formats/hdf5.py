@@ -1,4 +1,4 @@
-"""HDF5. Its library is used only for indexing, so no handle of it ever crosses a fork."""
+"""The reader of HDF5 files. h5py is used only while indexing, so no handle crosses a fork."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import h5py
 import numpy as np
 
 from .._types import Array
-from .arrays import Rows, chunks_of
 from .cells import Chunk
+from .numpy_files import Rows, chunks_of
 from .source import Malformed, SourceFile
 
 
@@ -26,7 +26,7 @@ def read_hdf5(source: SourceFile) -> Iterator[Chunk]:
 
 
 def _target(file: Any, name: str) -> Any:
-    """None for a link that leads out of the file, or nowhere."""
+    """Return the object that a link points to, or None if the link is external or dangling."""
     is_external = isinstance(file.get(name, getlink=True), h5py.ExternalLink)
     target = None if is_external else file.get(name)
     return target if target is not None and target.file == file else None
@@ -49,7 +49,7 @@ def _rows(name: str, dataset: Any, source: SourceFile) -> Rows:
 
 
 def _text(dataset: Any, start: int, stop: int) -> Array:
-    """h5py calls bytes ASCII, whether they are UTF-8 or no text at all."""
+    """Read strings as UTF-8, or else as bytes. h5py labels both of those ASCII."""
     try:
         values: Array = dataset.asstr("utf-8")[start:stop]
     except UnicodeDecodeError:

@@ -27,7 +27,7 @@ class Dialect(NamedTuple):
     quoted: bool
     escape: str | None
     spaced: bool = False
-    """Whether a space follows each delimiter."""
+    """Whether a space follows each delimiter in the file."""
 
     def reader(self, lines: Iterable[str], *, strict: bool) -> Any:
         quoting = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
@@ -39,7 +39,7 @@ class Header(NamedTuple):
     dialect: Dialect
     names: list[str]
     lines: int
-    """How many lie above the first row of data."""
+    """The number of lines above the first row of data."""
 
 
 class _Row(NamedTuple):
@@ -51,12 +51,12 @@ class _Row(NamedTuple):
         return [place for place, cell in enumerate(self.cells) if cell.strip()]
 
     def width(self) -> int:
-        """Up to its last filled cell."""
+        """Return the number of cells up to the last that is not blank."""
         return len(self.cells) if self.cells[-1].strip() else self.filled()[-1] + 1
 
 
 def find_header(head: Sequence[str], usual_delimiter: str, parsing: Parsing) -> Header | None:
-    """None if the lines are blank."""
+    """Detect the dialect and column names from a file's first lines, or return None if blank."""
     skipped, delimiter = parsing.skip_lines or 0, parsing.delimiter
     if head and (hint := _EXCEL_HINT.fullmatch(head[0])):
         skipped, delimiter = max(skipped, 1), delimiter or hint[1]
@@ -78,7 +78,7 @@ def find_header(head: Sequence[str], usual_delimiter: str, parsing: Parsing) -> 
 
 
 def _rows(head: Sequence[str], skipped: int, dialect: Dialect) -> list[_Row]:
-    """Those that are not blank. What is malformed is reported when the file is read."""
+    """Parse the non-blank rows leniently. Malformed ones are reported when the file is read."""
     reader, rows, first = dialect.reader(head[skipped:], strict=False), [], skipped + 1
     with contextlib.suppress(csv.Error):
         for cells in reader:
@@ -88,7 +88,7 @@ def _rows(head: Sequence[str], skipped: int, dialect: Dialect) -> list[_Row]:
 
 
 def _usual_length(rows: Sequence[_Row]) -> int:
-    """Of the later rows, which are not a title; or else of the earliest of those that tie."""
+    """Return the most common cell count in the later half of the rows, which holds no title."""
     return statistics.mode(len(row.cells) for row in rows[(len(rows) - 1) // 2 :])
 
 
@@ -98,7 +98,7 @@ def _is_spaced(rows: Sequence[_Row]) -> bool:
 
 
 def _find_delimiter(head: Sequence[str], skipped: int, usual: str, parsing: Parsing) -> str:
-    """The one that cuts the most rows into the same number of cells; then, the most in a row."""
+    """Return the delimiter that splits most rows evenly. Ties go to the longest final streak."""
     scores = {}
     for delimiter in _DELIMITERS:
         rows = _rows(head, skipped, Dialect(delimiter, parsing.quoted, parsing.escape, spaced=True))
@@ -115,7 +115,7 @@ def _find_delimiter(head: Sequence[str], skipped: int, usual: str, parsing: Pars
 
 
 def _header_row(rows: Sequence[_Row], width: int) -> _Row:
-    """The first that names every column but perhaps the first, where pandas puts its index."""
+    """Return the first row that names every column, bar the first, which may be pandas' index."""
     named = set(range(1, width))
     place = next((n for n, row in enumerate(rows) if named <= set(row.filled())), len(rows))
     if (
@@ -124,7 +124,7 @@ def _header_row(rows: Sequence[_Row], width: int) -> _Row:
         and _heads_numbers(rows[place + 1 :])
     ):
         place += 1  # the title had a cell for each column
-    if place < len(rows) and _is_wording(rows[place]) and not _is_upstaged(rows[place:]):
+    if place < len(rows) and _could_be_names(rows[place]) and not _has_rival_header(rows[place:]):
         are_short = all(2 * len(row.filled()) <= width for row in rows[:place])
         if not place or _follows_a_gap(rows, place) or (are_short and _heads_numbers(rows[place:])):
             return rows[place]
@@ -141,17 +141,17 @@ def _follows_a_gap(rows: Sequence[_Row], place: int) -> bool:
     return rows[place].first_line > rows[place - 1].last_line + 1
 
 
-def _is_upstaged(rows: Sequence[_Row]) -> bool:
-    """Whether the second row could as well be the header as the first."""
-    if len(rows) < 3 or not _is_wording(rows[1]):
+def _has_rival_header(rows: Sequence[_Row]) -> bool:
+    """Return whether the second row is as likely to be the header as the first."""
+    if len(rows) < 3 or not _could_be_names(rows[1]):
         return False
     is_set_apart = _follows_a_gap(rows, 1) and not _follows_a_gap(rows, 2)
     return is_set_apart or (len(rows[1].cells) > 1 and _heads_numbers(rows[1:]) and len(rows) > 3)
 
 
 def _heads_numbers(rows: Sequence[_Row]) -> bool:
-    """Whether the first row is of words, one of which stands above mostly numbers."""
-    if len(rows) < 2 or not _is_wording(rows[0]):
+    """Return whether the first row is of words, one of which stands above mostly numbers."""
+    if len(rows) < 2 or not _could_be_names(rows[0]):
         return False
     columns = itertools.zip_longest(*(row.cells for row in rows), fillvalue="")
     return any(
@@ -162,7 +162,7 @@ def _heads_numbers(rows: Sequence[_Row]) -> bool:
     )
 
 
-def _is_wording(row: _Row) -> bool:
-    """pandas numbers the columns that have no name, which is as good as words."""
+def _could_be_names(row: _Row) -> bool:
+    """Return whether a row could be column names: words, or pandas' default 0, 1, 2, ..."""
     values = [cell for cell in map(str.strip, row.cells) if _VALUE.match(cell)]
     return not values or (len(values) > 2 and values == list(map(str, range(len(values)))))

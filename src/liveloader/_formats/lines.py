@@ -1,4 +1,4 @@
-"""From the bytes of a text file to its lines."""
+"""Decoding a text file into lines, with detection of its encoding."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from .source import CHUNK_BYTES, Malformed, SourceFile
 MAX_LINE = 64 << 20
 _BLOCK = CHUNK_BYTES // 2
 _LINE_COST = 64
-"""What a line takes in memory beside its characters."""
-_MARKS = {
+"""The bytes of memory that a line takes beyond its characters."""
+_BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -26,7 +26,7 @@ _OTHER_FORMATS = {
 
 
 def lines_of(source: SourceFile) -> Generator[str]:
-    """Each ends with a line feed, whatever the file has, but the last perhaps with nothing."""
+    """Yield a file's lines, with every kind of line ending turned into a line feed."""
     encoding = _encoding(source)
     with open(source.path, encoding=encoding, errors="surrogateescape") as file:
         for number, line in enumerate(iter(functools.partial(file.readline, MAX_LINE + 1), ""), 1):
@@ -38,7 +38,7 @@ def lines_of(source: SourceFile) -> Generator[str]:
 
 
 def blocks_of(lines: Iterable[str]) -> Iterator[list[str]]:
-    """It never reads ahead, so the caller may take more lines between two blocks."""
+    """Group lines into blocks without reading ahead, so the caller may take lines in between."""
     block, size = [], 0
     for line in lines:
         block.append(line)
@@ -51,7 +51,7 @@ def blocks_of(lines: Iterable[str]) -> Iterator[list[str]]:
 
 def _encoding(source: SourceFile) -> str:
     head, given = source.memory[:1024].tobytes(), source.parsing.encoding
-    for mark, encoding in _MARKS.items():
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
         if head.startswith(mark):
             return encoding
     for magic, advice in _OTHER_FORMATS.items():
@@ -69,7 +69,7 @@ def _encoding(source: SourceFile) -> str:
 
 
 def _is_surely_utf8(source: SourceFile) -> bool:
-    """So that one `encoding=` serves a folder in which only some files need it."""
+    """Return whether a file is clearly UTF-8, so that `encoding=` can serve a mixed folder."""
     decode, is_ascii = codecs.getincrementaldecoder("utf-8")().decode, True
     try:
         for start in range(0, len(source.memory), _BLOCK):

@@ -1,4 +1,4 @@
-"""Typing a column of text cells. It is of numbers only if every cell reads as one without loss."""
+"""Type inference for text cells. A column is numeric only if every cell parses without loss."""
 
 from __future__ import annotations
 
@@ -42,14 +42,14 @@ def _matches(cells: Any, pattern: str) -> Any:
 
 
 def _all(cells: Any, pattern: str) -> bool:
-    """The first cell often settles it, which spares pyarrow compiling the pattern."""
+    """Return whether all cells match. Trying the first often spares pyarrow a compilation."""
     if len(cells) and (first := cells[0].as_py()) is not None and not re.search(pattern, first):
         return False
     return bool(pc.all(_matches(cells, pattern), min_count=0).as_py())
 
 
 def strings_of(column: Any) -> Packed:
-    """The memory of a large string or binary array."""
+    """Return the bytes and spans of an Arrow large string or binary array, without a copy."""
     _, offsets, data = column.buffers()
     ends = np.frombuffer(offsets, np.int64, len(column) + 1, 8 * column.offset)
     return Packed.between(np.frombuffer(data or b"", np.uint8)[ends[0] : ends[-1]], ends - ends[0])
@@ -57,10 +57,10 @@ def strings_of(column: Any) -> Packed:
 
 @dataclasses.dataclass
 class Notation:
-    """How one file writes its numbers."""
+    """The number format of one file: its decimal mark, thousands mark and missing-value markers."""
 
     decimal: str | None = "."
-    """None until `find_decimal` has seen one."""
+    """The decimal mark, or None until `find_decimal` has detected it."""
     thousands: str | None = None
     missing: Sequence[str] = ()
 
@@ -70,7 +70,7 @@ class Notation:
         return pa.array([*spellings, "Null", *self.missing], pa.large_string())
 
     def _filled(self, column: Any) -> Any:
-        """Trimmed, and null where a number would be missing."""
+        """Return the cells trimmed, without thousands marks, and with nulls for missing values."""
         trimmed = pc.utf8_trim_whitespace(column)
         are_missing = pc.is_in(trimmed, self._markers)
         filled = pc.if_else(are_missing, None, trimmed) if are_missing.true_count else trimmed
@@ -81,7 +81,7 @@ class Notation:
         return pc.if_else(grouped, pc.replace_substring_regex(filled, mark, ""), filled)
 
     def find_decimal(self, columns: Sequence[Any], lines: Sequence[int]) -> None:
-        """1,5 and 0.125 show which mark it is. 1,234 and 1.234 might each be a thousand."""
+        """Detect the decimal mark from cells like 1,5 or 0.125. Raise if all are like 1,234."""
         unclear, filled = None, [self._filled(column) for column in columns]
         for mark in ",.":
             for cells in (cells for cells in filled if _all(cells, _number(mark))):
@@ -100,7 +100,7 @@ class Notation:
             )
 
     def cells(self, column: Any, lines: Sequence[int] | None) -> Cells:
-        """`column` is of large strings, with no nulls."""
+        """Infer the type of an Arrow column of large strings without nulls, and parse it."""
         filled, mark = self._filled(column), self.decimal or "."
         spelled = Cells(Type("empty"), len(column), column.to_pylist, strings=strings_of(column))
         if filled.null_count == len(filled):
@@ -119,7 +119,7 @@ class Notation:
 
 
 def _parsed(cells: Any, mark: str, whole: bool) -> tuple[Any, bool]:
-    """The numbers, and whether they are floats that have rounded an integer."""
+    """Return the cells as numbers, and whether an integer among them was rounded to a float."""
     if pc.string_is_ascii(cells).false_count:
         cells = pc.replace_substring(cells, _MINUS, "-")
     if whole:
@@ -136,7 +136,7 @@ def _parsed(cells: Any, mark: str, whole: bool) -> tuple[Any, bool]:
 
 def _text_type(filled: Any, mark: str, lines: Sequence[int] | None) -> Type:
     numerals = pc.sum(_matches(filled, LIKE_A_NUMBER)).as_py()
-    row, doubt = pc.index(_matches(filled, f"{_number(mark)}|{_CODE}"), False).as_py(), ""
+    row, outlier = pc.index(_matches(filled, f"{_number(mark)}|{_CODE}"), False).as_py(), ""
     if row >= 0:
-        doubt = name_key(filled[row].as_py()) + (f" on line {lines[row]}" if lines else "")
-    return Type("text", lean=2 * numerals - (len(filled) - filled.null_count), doubt=doubt)
+        outlier = name_key(filled[row].as_py()) + (f" on line {lines[row]}" if lines else "")
+    return Type("text", votes=2 * numerals - (len(filled) - filled.null_count), outlier=outlier)

@@ -1,4 +1,4 @@
-"""Typing a column of Python values, as JSON gives them."""
+"""Type inference for a column of Python values, such as JSON gives."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from .._types import Array
 from .._util.messages import name_key
-from .cells import Cells, hollow_cells, no_cells, number_cells
+from .cells import Cells, no_cells, number_cells, untyped_list_cells
 from .column_types import EXACT_AS_FLOAT, Type
 
 _NONE = type(None)
@@ -29,29 +29,28 @@ def plain_cells(values: Sequence[Any], lines: Sequence[int] | None = None) -> Ce
         items = list(itertools.chain.from_iterable(filter(None, items)))
         kinds = set(map(type, items)) - {_NONE}
     if not kinds:
-        return hollow_cells(levels, lambda: values)
+        return untyped_list_cells(levels, lambda: values)
     if kinds == {bool} or kinds <= {int, float}:
         if (found := _numbers(items, kinds)) is not None:
             return number_cells(*found, levels, lambda: values)
-        lean = 0 if levels else len(values)
-        return other(Type("nested" if levels else "text", huge=True, lean=lean))
+        votes = 0 if levels else len(values)
+        return other(Type("nested" if levels else "text", huge=True, votes=votes))
     if levels or not kinds <= {str, int, float, bool}:
         return other(Type("bytes" if kinds == {bytes} and not levels else "nested"))
     words = [row for row, value in enumerate(values) if isinstance(value, str | bool)]
     numbers = sum(type(value) in (int, float) for value in values)
-    doubt = name_key(values[words[0]]) + (f" on line {lines[words[0]]}" if lines else "")
-    return other(Type("text", lean=numbers - len(words), doubt=doubt))
+    outlier = name_key(values[words[0]]) + (f" on line {lines[words[0]]}" if lines else "")
+    return other(Type("text", votes=numbers - len(words), outlier=outlier))
 
 
 def _numbers(items: Sequence[Any], kinds: set[type]) -> tuple[Array, Array | None] | None:
-    """With their gaps. None if no array holds them exactly."""
+    """Return the numbers and a mask of the missing ones, or None if no dtype holds them exactly."""
     gaps = np.array([item is None for item in items]) if None in items else None
     items = items if gaps is None else [False if item is None else item for item in items]
     if kinds == {int, float} and any(type(x) is int and abs(x) > EXACT_AS_FLOAT for x in items):
         return None
+    dtype = float if float in kinds else np.int64 if int in kinds else bool
     try:
-        return np.array(
-            items, float if float in kinds else np.int64 if int in kinds else bool
-        ), gaps
+        return np.array(items, dtype), gaps
     except OverflowError:
         return None

@@ -1,4 +1,4 @@
-"""WebDataset's tar files. A member is never extracted: a sample says where its bytes lie."""
+"""The reader of WebDataset's tar shards. It records where members lie, and extracts nothing."""
 
 from __future__ import annotations
 

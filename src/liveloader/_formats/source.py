@@ -1,4 +1,4 @@
-"""What a format's reader is given, and how it refuses."""
+"""The input of a format's reader, and the error that readers raise for a bad file."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from .._types import Array
 from .._util.messages import name_key
 
 CHUNK_BYTES = 8 << 20
-"""About how much is decoded at a time."""
+"""The approximate number of bytes that a reader decodes at a time."""
 MAX_NESTING = 64
 _SHOWN_NAMES = 20
 
@@ -30,7 +30,7 @@ def too_deep(line: int | None = None) -> Malformed:
 
 @dataclasses.dataclass(frozen=True)
 class Parsing:
-    """The options that decide what a file's rows are. `FileDataset` describes them."""
+    """The options that decide how a file is parsed into rows. `FileDataset` describes them."""
 
     columns: tuple[str, ...] | None = None
     text_columns: tuple[str, ...] = ()
@@ -47,16 +47,16 @@ class Parsing:
 
 
 class SourceFile(NamedTuple):
-    """A local file that is not empty."""
+    """A local, non-empty file to be read, with the options for reading it."""
 
     path: str
     memory: Array
-    """All of it, mapped. Values that are views of this are not copied into the cache."""
+    """The whole file, memory-mapped. Values that are views of it are not copied into the cache."""
     parsing: Parsing
     max_bytes: int
 
     def select(self, names: Iterable[str]) -> list[str]:
-        """Those of a file's column names that were asked for. All that were must be there."""
+        """Return the file's column names that `columns=` asks for. Raise if one is missing."""
         names = list(names)
         trimmed = {name.strip(): name for name in names}
         chosen = []
@@ -77,7 +77,7 @@ class SourceFile(NamedTuple):
         return chosen
 
     def wants(self, name: str) -> bool:
-        """For formats whose names come to light row by row."""
+        """Return whether `columns=` asks for a column, in formats that name them row by row."""
         columns = self.parsing.columns
         return columns is None or folded(name) in map(folded, columns)
 
@@ -98,7 +98,7 @@ def folded(name: str) -> str:
 
 
 def matching(wanted: str, names: Collection[str]) -> str | None:
-    """The name that is spelled just so, or else the only one that differs in case alone."""
+    """Return the name equal to `wanted`, else the only case-insensitive match, else None."""
     if wanted in names:
         return wanted
     alike = [name for name in names if folded(name) == folded(wanted)]

@@ -1,4 +1,4 @@
-"""Files with a sample on each line: plain text, and JSON Lines."""
+"""Readers of files with a sample on each line: plain text and JSON Lines."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def read_jsonl(source: SourceFile) -> Iterator[Chunk]:
 
 
 class _Columns:
-    """The keys so far. Two that differ only in case are one, unless a line has both."""
+    """The JSON keys seen so far. Keys that differ only in case merge, unless a line has both."""
 
     def __init__(self) -> None:
         self.names: dict[str, None] = {}
@@ -81,8 +81,7 @@ def _is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_NESTING):
         inside = (each.values() if isinstance(each, dict) else each for each in level)
-        if not (
-            level := [item for items in inside for item in items if type(item) in (dict, list)]
-        ):
+        level = [item for items in inside for item in items if type(item) in (dict, list)]
+        if not level:
             return False
     return True

@@ -1,4 +1,4 @@
-"""Files of `torch.save`."""
+"""The reader of files written by `torch.save`."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from torch import Tensor
 
 from .._types import Array
 from .._util.arrays import IN_NUMPY, as_array
-from .arrays import Rows, chunks_of
 from .cells import Chunk, Name
 from .column_types import BFLOAT16
+from .numpy_files import Rows, chunks_of
 from .source import MAX_NESTING, Malformed, SourceFile, too_deep
 
 _WITH_ROWS = (Tensor, list, tuple, Mapping)
 _SAFE_TORCH = "2.10"
-"""`torch.__version__` compares as a version, and not as text."""
+"""The first torch whose `weights_only` is safe. `torch.__version__` compares as a version."""
 
 
 def read_pt(source: SourceFile) -> Iterator[Chunk]:

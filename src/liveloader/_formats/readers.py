@@ -1,4 +1,4 @@
-"""Which reader a file's name calls for."""
+"""The table of file formats, and the choice of a reader from a file's name."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from .source import SourceFile, optional_import
 
 _READERS = {
     # format: its module here, the function in it, and the library that it needs
-    "npy": ("arrays", "read_npy", "numpy"),
-    "npz": ("arrays", "read_npz", "numpy"),
-    "pt": ("tensors", "read_pt", "torch"),
+    "npy": ("numpy_files", "read_npy", "numpy"),
+    "npz": ("numpy_files", "read_npz", "numpy"),
+    "pt": ("torch_files", "read_pt", "torch"),
     "hdf5": ("hdf5", "read_hdf5", "h5py"),
     "parquet": ("arrow", "read_parquet", "pyarrow"),
     "arrow": ("arrow", "read_arrow", "pyarrow"),
@@ -23,7 +23,7 @@ _READERS = {
     "tar": ("shards", "read_tar", "tarfile"),
 }
 TEXT_FORMATS = ("csv", "tsv", "jsonl", "txt")
-"""Those of which a whole file may have no bytes."""
+"""The formats in which a file of zero bytes is valid."""
 KNOWN = {
     **{name: name for name in _READERS},
     "pth": "pt",
@@ -35,12 +35,12 @@ KNOWN = {
     "ndjson": "jsonl",
     "tgz": "tar",
 }
-"""Formats by extension."""
+"""The format that each file extension stands for."""
 _COMPRESSIONS = {"gz": "gzip", "tgz": "gzip", "bz2": "bz2", "xz": "lzma"}
 
 
 def compression_of(name: str) -> str | None:
-    """The standard library's module that unpacks a file of this name."""
+    """Return the name of the standard module that decompresses this file, or None."""
     return _COMPRESSIONS.get(name.rpartition(".")[2].lower())
 
 
@@ -54,7 +54,6 @@ def format_of(name: str) -> str | None:
 def read_chunks(format_name: str, source: SourceFile) -> Iterator[Chunk]:
     module, function, library = _READERS[format_name]
     optional_import(library, f"Reading {format_name} files")
-    chunks: Iterator[Chunk] = getattr(importlib.import_module(f"{__package__}.{module}"), function)(
-        source
-    )
+    read = getattr(importlib.import_module(f"{__package__}.{module}"), function)
+    chunks: Iterator[Chunk] = read(source)
     return chunks

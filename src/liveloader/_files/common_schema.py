@@ -1,4 +1,4 @@
-"""One set of columns, with one type each, for all files."""
+"""Unifying the columns of all files into one schema, with one type for each column."""
 
 from __future__ import annotations
 
@@ -10,19 +10,19 @@ from typing import NamedTuple
 from .._formats.cells import Name
 from .._formats.column_types import Type, joined
 from .._formats.source import Parsing, folded, matching
-from .decoding import Types, show
+from .decoding import Types, label
 from .file import File
 
 
 class Schema(NamedTuple):
     types: dict[Name, Type]
-    """What was seen in all files, by the first file's names."""
+    """The common type of each column, keyed by the first file's spelling of its name."""
     spellings: dict[int, list[Name]]
-    """Each file's names for those, in that order."""
+    """Each file's own spelling of the column names, in the order of `types`."""
 
 
 def unify(files: Sequence[File], seen: Mapping[int, Types], parsing: Parsing) -> Schema:
-    """`seen` has the files with rows. The others have no say."""
+    """Return the schema common to the files in `seen`, which omits files without rows."""
     if not seen:
         return Schema({}, {})
     first = next(iter(seen))
@@ -31,11 +31,11 @@ def unify(files: Sequence[File], seen: Mapping[int, Types], parsing: Parsing) ->
     spellings = {}
     for number, own in seen.items():
         spellings[number] = respell(tuple(own))
-        if len(spellings[number]) < len(names):
-            raise _lacks(files[number], names[len(spellings[number])], files[first], list(own))
+        if (found := len(spellings[number])) < len(names):
+            raise _column_error(files[number], names[found], files[first], list(own))
         if len(own) > len(names):
             extra = next(name for name in own if name not in spellings[number])
-            raise _lacks(files[first], extra, files[number], names)
+            raise _column_error(files[first], extra, files[number], names)
     types = {}
     for place, name in enumerate(names):
         parts = [(files[n].path, own[spellings[n][place]]) for n, own in seen.items()]
@@ -57,7 +57,7 @@ def _ordered(names: list[Name], parsing: Parsing) -> list[Name]:
 
 
 def _respelled(names: Sequence[Name], own: Sequence[Name]) -> list[Name]:
-    """It stops at the first that is missing."""
+    """Return a file's `own` spelling of each of `names`, up to the first that the file lacks."""
     left, found = {repr(name): name for name in own}, []
     exact = {name: left.pop(repr(name)) for name in names if repr(name) in left}
     for name in names:
@@ -70,7 +70,7 @@ def _respelled(names: Sequence[Name], own: Sequence[Name]) -> list[Name]:
     return found
 
 
-def _lacks(file: File, name: Name, other: File, own: Sequence[Name]) -> ValueError:
+def _column_error(file: File, name: Name, other: File, own: Sequence[Name]) -> ValueError:
     if not name or () in own:
         bare, named = (file, other) if name else (other, file)
         return ValueError(
@@ -78,7 +78,7 @@ def _lacks(file: File, name: Name, other: File, own: Sequence[Name]) -> ValueErr
             "files of one kind, with a glob."
         )
     return ValueError(
-        f"{file.path} has no {show(name)}, which {other.path} has. Add it, or choose the columns "
+        f"{file.path} has no {label(name)}, which {other.path} has. Add it, or choose the columns "
         "that all files have with columns=."
     )
 
@@ -89,29 +89,29 @@ def _common_type(name: Name, parts: Sequence[tuple[str, Type]]) -> Type:
         if (both := joined(common, kind)) is None:
             before, theirs = next((p for p in parts if joined(p[1], kind) is None), parts[0])
             raise ValueError(
-                f"No one type holds {show(name)} of all files: {before} has {theirs}, and {path} "
+                f"No one type holds {label(name)} of all files: {before} has {theirs}, and {path} "
                 f"has {kind}."
             )
         common = both
-    if common.settled().kind != "number" and not common.declared:
+    if common.resolved().kind != "number" and not common.declared:
         _warn_if_numeric(name, common, parts)
     return common
 
 
 def _warn_if_numeric(name: Name, common: Type, parts: Sequence[tuple[str, Type]]) -> None:
     quietly = f"text_columns=[{name[0]!r}] keeps it text without this warning." if name else ""
-    target = show(name).replace("column", "Column", 1)
-    if common.doubt and common.lean > 0:
-        path = next(path for path, kind in parts if kind.doubt)
+    target = label(name).replace("column", "Column", 1)
+    if common.outlier and common.votes > 0:
+        path = next(path for path, kind in parts if kind.outlier)
         warnings.warn(
             f"{target} is text, though most of it looks like numbers, because {path} has "
-            f"{common.doubt}. For CSV, pass missing=[...] if that marks a gap, or decimal= or "
+            f"{common.outlier}. For CSV, pass missing=[...] if that marks a gap, or decimal= or "
             f"thousands= if it is a number. {quietly}",
             stacklevel=7,
         )
-    elif common.huge and not common.doubt:
+    elif common.huge and not common.outlier:
         path = next(path for path, kind in parts if kind.huge)
-        is_text = common.settled().kind == "text"
+        is_text = common.resolved().kind == "text"
         warnings.warn(
             f"{target} is {'text' if is_text else 'Python lists'}, because {path} has integers "
             f"that would lose digits as floats, and int64 cannot hold it all. {quietly * is_text}",

@@ -1,4 +1,4 @@
-"""NumPy's files, and the chunks of any named arrays."""
+"""Readers of .npy and .npz files, and the chunking of named arrays that other readers share."""
 
 from __future__ import annotations
 
@@ -21,20 +21,20 @@ from .source import CHUNK_BYTES, Malformed, SourceFile
 
 _ZIP_HEADER = struct.Struct("<26xHH")
 _MAX_HEADER = 1 << 20
-_parsing = threading.Lock()
-"""NumPy parses headers with `ast`, which some releases of Python get wrong on two threads."""
+_header_lock = threading.Lock()
+"""A lock for NumPy's header parser, whose `ast` is not thread-safe in some Python releases."""
 _OBJECT_BYTES = 8 << 10
-"""A guess at the size of a string or list, whose array does not tell."""
+"""The assumed size of a string or list in an object array."""
 
 
 class Rows(NamedTuple):
-    """An array that is read from front to back."""
+    """An array's shape and dtype, with a function that reads consecutive ranges of its rows."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     read: Callable[[int, int], Array]
     dtype_name: str | None = None
-    """If NumPy lacks the type."""
+    """The name of the real dtype if NumPy lacks it, such as bfloat16."""
 
     @classmethod
     def of(cls, array: Array, dtype_name: str | None = None) -> Rows:
@@ -42,7 +42,7 @@ class Rows(NamedTuple):
 
 
 def chunks_of(arrays: Mapping[Name, Rows], source: SourceFile) -> Iterator[Chunk]:
-    """Arrays of no dimension hold no rows, and are left out unless they were asked for."""
+    """Yield the arrays in chunks of rows. 0-d arrays are skipped, or refused if requested."""
     columns = {name: array for name, array in arrays.items() if array.shape}
     if not columns or (source.parsing.columns and len(columns) < len(arrays)):
         single = "".join(f" in {name[0]!r}" for name in arrays.keys() - columns.keys() if name)
@@ -113,10 +113,10 @@ def read_npz(source: SourceFile) -> Iterator[Chunk]:
 
 
 def _npy_rows(stream: IO[bytes], memory: Array | None, source: SourceFile) -> Rows:
-    """`memory` is that of the stream, unless it is compressed."""
+    """Parse a .npy stream. `memory` is its mapped bytes, or None if it is compressed."""
     version = npy.read_magic(stream)[0]
     read_header = npy.read_array_header_1_0 if version == 1 else npy.read_array_header_2_0
-    with _parsing:
+    with _header_lock:
         shape, fortran, dtype = read_header(stream, max_header_size=_MAX_HEADER)
     if version == 3 and dtype.names:  # which differs from 2 only in being UTF-8
         dtype.names = tuple(name.encode("latin-1").decode() for name in dtype.names)

@@ -1,4 +1,4 @@
-"""Checking the options of `FileDataset`."""
+"""Validation of the arguments of `FileDataset`."""
 
 from __future__ import annotations
 
@@ -6,13 +6,15 @@ import codecs
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from .._formats.choice import KNOWN, format_of
+from .._formats.readers import KNOWN, format_of
 from .._formats.source import Parsing
 from .._util.messages import name_key
 from .file import File
 
+_FORMATS = ", ".join(dict.fromkeys(KNOWN.values()))
 
-def words(name: str, given: Any) -> tuple[str, ...] | None:
+
+def as_strings(name: str, given: Any) -> tuple[str, ...] | None:
     if given is None:
         return None
     found = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
@@ -49,7 +51,7 @@ def known_format(given: Any) -> str | None:
     if given is None:
         return None
     if (name := {**KNOWN, "json": "jsonl"}.get(str(given).lower().lstrip("."))) is None:
-        raise ValueError(f"format should be one of {_formats()}, but got {given!r}")
+        raise ValueError(f"format should be one of {_FORMATS}, but got {given!r}")
     return name
 
 
@@ -57,9 +59,5 @@ def check_extensions(files: Sequence[File]) -> None:
     if unknown := next((file for file in files if format_of(file.name) is None), None):
         raise ValueError(
             f"{unknown.path}: its extension is of no format that FileDataset reads. If it is one "
-            f"of {_formats()}, pass that as format=. Otherwise pass reader=, or narrow the glob."
+            f"of {_FORMATS}, pass that as format=. Otherwise pass reader=, or narrow the glob."
         )
-
-
-def _formats() -> str:
-    return ", ".join(dict.fromkeys(KNOWN.values()))

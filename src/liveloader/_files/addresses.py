@@ -23,7 +23,7 @@ def address_of(array: Array) -> int:
 
 
 def map_file(path: str) -> Array:
-    """Its bytes, read-only, until the last view of them is gone."""
+    """Map a file as read-only bytes, which stay mapped until the last view of them is gone."""
     with open(path, "rb") as file:
         if not (size := os.fstat(file.fileno()).st_size):
             return np.empty(0, np.uint8)
@@ -45,13 +45,13 @@ def trim_heap() -> None:
 
 
 def _window(address: int, length: int, item: str) -> Any:
-    """What NumPy takes for an array with an item that starts at every byte."""
+    """Return a NumPy array interface whose overlapping items start at every byte."""
     interface = {"data": (address, True), "shape": (length,), "strides": (1,), "typestr": item}
     return SimpleNamespace(__array_interface__={"version": 3, **interface})
 
 
 def read_at(addresses: Integers, size: int, out: Array | None = None) -> Array:
-    """`size` bytes from each address, in a row each, or in the contiguous `out`.
+    """Copy `size` bytes from each address into a row of a new array, or of the contiguous `out`.
 
     The caller keeps them mapped. This spares a call for each file, and needs no compiled kernel.
     """

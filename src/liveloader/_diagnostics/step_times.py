@@ -1,4 +1,4 @@
-"""What each step of making a sample costs, as the user wrote it."""
+"""The probe that times each step of making a sample, as the user wrote it."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ _MAX_SAMPLES = 2000
 TRANSFORM_NAMES = ("transform", "transforms", "target_transform", "joint")
 
 
-class _Clock:
-    """Gives each step its own time, without that of the steps within it."""
+class _StepTimer:
+    """A timer of each step's own time, which excludes the steps nested within it."""
 
     def __init__(self) -> None:
         self.seconds: dict[tuple[int, str], float] = {}
-        self.misfed: dict[str, str] = {}
+        self.remedies: dict[str, str] = {}
         self._inner = 0.0
 
     def run(self, step: object, name: str, call: Callable[[], Any]) -> Any:
@@ -43,53 +43,53 @@ class _Clock:
             self.seconds[key] += taken - self._inner
             self._inner = outer + taken
 
-    def look_at_input(self, step: Any, given: Any) -> None:
-        """A Normalize with these statistics expects values from 0 to 1."""
+    def check_input(self, step: Any, given: Any) -> None:
+        """Record a Normalize that expects values from 0 to 1, but is given others."""
         started, numbers = time.perf_counter(), as_numbers(given)
         statistics = np.append(np.ravel(step.mean), np.ravel(step.std))
         if numbers is not None and ((statistics > 0) & (statistics < 1)).all():
             span = f"Normalize is given values from {numbers.min():.3g} to {numbers.max():.3g}"
             if numbers.min() < -0.4:
-                self.misfed.setdefault("They are normalised already. Keep one Normalize.", span)
+                self.remedies.setdefault("They are normalised already. Keep one Normalize.", span)
             elif numbers.max() > 32:
-                self.misfed.setdefault("Divide them by 255 first, as ToTensor does bytes.", span)
+                self.remedies.setdefault("Divide them by 255 first, as ToTensor does bytes.", span)
         self._inner += time.perf_counter() - started
 
 
 class _Timed:
-    def __init__(self, step: Any, clock: _Clock) -> None:
-        self._step, self._clock, self._name = step, clock, name_callable(step)
+    def __init__(self, step: Any, timer: _StepTimer) -> None:
+        self._step, self._timer, self._name = step, timer, name_callable(step)
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         if self._name == "Normalize":
             with contextlib.suppress(Exception):  # it may be any library's
-                self._clock.look_at_input(self._step, arguments[0])
-        return self._clock.run(self._step, self._name, lambda: self._step(*arguments, **named))
+                self._timer.check_input(self._step, arguments[0])
+        return self._timer.run(self._step, self._name, lambda: self._step(*arguments, **named))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._step, name)
 
 
 def time_steps(target: Target) -> Iterator[StepTime | Finding]:
-    if not target.is_torchs:
+    if not target.is_torch:
         return
-    clock, dataset = _Clock(), target.dataset
-    _put_on_the_clock(target, clock)
+    timer, dataset = _StepTimer(), target.dataset
+    _instrument_steps(target, timer)
     samples, count = deque[Any](maxlen=target.loader.batch_size or 32), 0
     for read in within(_reads(target), _SECONDS, at_least=2):
-        with contextlib.suppress(Exception):  # the scan tells of those
-            samples.append(clock.run(dataset, f"reading from {type(dataset).__name__}", read))
+        with contextlib.suppress(Exception):  # `scan` reports unreadable samples
+            samples.append(timer.run(dataset, f"reading from {type(dataset).__name__}", read))
             count += 1
     if not count:
         return
-    for (_, step), seconds in clock.seconds.items():
+    for (_, step), seconds in timer.seconds.items():
         yield StepTime(step, seconds / count)
     with contextlib.suppress(Exception):  # it may need the sampler's own groups
         collate, is_batched = target.loader.collate_fn, target.loader.batch_sampler is not None
         batches = [list(samples)] if is_batched else samples
         least = min(timeit.repeat(lambda: list(map(collate, batches)), number=1, repeat=3))
         yield StepTime(name_callable(collate), least / len(samples))
-    for remedy, span in clock.misfed.items():
+    for remedy, span in timer.remedies.items():
         yield Finding("bad-values", f"{span}, but its mean and std are for 0 to 1.", remedy)
 
 
@@ -101,12 +101,12 @@ def _reads(target: Target) -> Iterable[Callable[[], Any]]:
     return (functools.partial(read, key) for key in target.some_keys(_MAX_SAMPLES))
 
 
-def _put_on_the_clock(target: Target, clock: _Clock) -> None:
+def _instrument_steps(target: Target, timer: _StepTimer) -> None:
     def is_compose(value: Any) -> bool:
         return contents(value) is not None and "transforms" in vars(value)
 
     def timed(step: Any) -> Any:
-        return step if is_compose(step) or not callable(step) else _Timed(step, clock)
+        return step if is_compose(step) or not callable(step) else _Timed(step, timer)
 
     for holder in list(target.objects()):
         held = getattr(holder, "__dict__", {})
