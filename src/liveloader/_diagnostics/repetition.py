@@ -150,8 +150,7 @@ def _among_streams(target: Target) -> Iterator[Finding]:
         "duplicated-samples",
         f"Each of the {workers} workers delivers the whole of {type(dataset).__name__}, so every "
         f"sample comes {workers} times an epoch.",
-        "In __iter__, take the share that torch.utils.data.get_worker_info() names, or pass "
-        "num_workers=1.",
+        "In __iter__, shard the data by torch.utils.data.get_worker_info(), or pass num_workers=1.",
     )
 
 

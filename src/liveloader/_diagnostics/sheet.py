@@ -53,7 +53,7 @@ def contact_sheet(loader: Any, indices: Any = None, epochs: int = 4) -> Image:
     if indices is not None:
         keys = list(indices) if (given := as_indices(indices)) is None else given.tolist()
     if whole_number("epochs", epochs) * len(keys or range(_SHOWN)) > _MAX_TILES:
-        raise ValueError(f"A sheet has room for {_MAX_TILES} pictures. Ask for fewer.")
+        raise ValueError(f"A sheet has room for {_MAX_TILES} images. Ask for fewer.")
     probe = functools.partial(read_images, keys=keys, epochs=epochs)
     (rows,) = run_in_subprocess(probe, target, _TIMEOUT)
     if (sheet := draw(rows)) is None:
@@ -112,7 +112,7 @@ def draw(rows: Rows) -> Image | None:
                 pen.rectangle((left - 2, top - 2, left + _TILE + 1, top + _TILE + 1), None, _RED, 4)
                 repeats += 1
     later = len(images) - sum(image is not None for image in epochs[0])
-    caption = f"Red frames: {repeats} of {later} pictures are the same as in the epoch before."
+    caption = f"Red frames: {repeats} of {later} images are the same as in the epoch before."
     pen.text((_LEFT, size[1] - _FOOT + 2), caption, _RED if repeats else "black")
     return sheet
 

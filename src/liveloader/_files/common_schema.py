@@ -105,7 +105,7 @@ def _warn_if_numeric(name: Name, common: Type, parts: Sequence[tuple[str, Type]]
         path = next(path for path, kind in parts if kind.outlier)
         warnings.warn(
             f"{target} is text, though most of it looks like numbers, because {path} has "
-            f"{common.outlier}. For CSV, pass missing=[...] if that marks a gap, or decimal= or "
+            f"{common.outlier}. For CSV, pass missing=[...] if that means missing, or decimal= or "
             f"thousands= if it is a number. {quietly}",
             stacklevel=7,
         )

@@ -78,7 +78,7 @@ class IndexStore:
                 assert format_name is not None
                 is_whole = file.size or not compression_of(file.name)
                 if not len(source.memory) and not (format_name in TEXT_FORMATS and is_whole):
-                    raise Malformed("it is empty, which no whole file of its format is.")
+                    raise Malformed("it is empty, which is not valid in its format.")
                 with open(part, "wb", opener=_private) as stream:
                     decode(file, source, format_name, stream, targets, advance)
                 file.check()

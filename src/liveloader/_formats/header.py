@@ -109,7 +109,7 @@ def _find_delimiter(head: Sequence[str], skipped: int, usual: str, parsing: Pars
     best = [delimiter for delimiter in scores if scores[delimiter] == max(scores.values())]
     if len(best) > 1 and not (usual == "\t" and usual in best):
         raise Malformed(
-            f"its cells could be divided by {best[0]!r} or by {best[1]!r}. Pass delimiter=."
+            f"its cells could be separated by {best[0]!r} or by {best[1]!r}. Pass delimiter=."
         )
     return best[0] if len(best) == 1 else usual
 

@@ -89,7 +89,7 @@ def check_size(decoded_bytes: int, max_bytes: int) -> None:
     if decoded_bytes > max_bytes:
         raise Malformed(
             f"it decodes to at least {decoded_bytes:,} bytes, and the limit for a file of its size "
-            f"is {max_bytes:,}. If that is as it should be, raise max_decoded_bytes=."
+            f"is {max_bytes:,}. If that is expected, raise max_decoded_bytes=."
         )
 
 
