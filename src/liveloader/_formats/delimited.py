@@ -106,8 +106,8 @@ def _split_with_csv(block: list[str], rest: Iterator[str], first: int, header: H
             continue
         if len(cells) != width and (len(cells) < width or "".join(cells[width:]).strip()):
             raise Malformed(
-                f"it has {len(cells)} cells separated by {header.dialect.delimiter!r}, but there are "
-                f"{width} columns. Repair the line; or if the columns are miscounted, pass "
+                f"it has {len(cells)} cells separated by {header.dialect.delimiter!r}, but there "
+                f"are {width} columns. Repair the line; or if the columns are miscounted, pass "
                 "delimiter= or skip_lines=.",
                 line,
             )
