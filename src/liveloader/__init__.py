@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from ._datasets.transformed import TransformedDataset
-from ._integrations import watch_lightning as _watch_lightning
+from ._integrations.lightning import watch_lightning as _watch_lightning
 from ._loader.batch_info import BatchInfo
 from ._loader.loader import DataLoader
 from ._loader.watchers import WATCHERS as _WATCHERS

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._compat.torch_tensors import has_python_state
 from .._types import Array
 from .._util.arrays import as_array, as_tensor, is_viewable
-from .._util.tensors import has_python_state
 
 _LENGTH = struct.Struct("<Q")
 _SEQUENCES = {"tuple": tuple, "list": list}

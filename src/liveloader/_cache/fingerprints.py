@@ -24,9 +24,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from torch import Tensor
 
+from .._compat.torch_tensors import has_python_state
 from .._util.arrays import as_array, is_viewable
 from .._util.rng import GENERATORS, state_of
-from .._util.tensors import has_python_state
 
 Parts: TypeAlias = dict[str, str]
 """A text for each value, by the path that leads to it."""

@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import IterableDataset
 
+from .._compat import accelerate
+from .._compat.loaders import LIGHTNING_RECORDS, MULTI_EPOCHS, RUNNING_STATE
 from .._compat.versions import KNOWN_VERSIONS, can_use, missing_name
 from .._loader.loader import DataLoader
 from .._plan.sampler_state import SIZE_NAME
@@ -23,9 +25,9 @@ Loader = TypeVar("Loader")
 TorchLoader = torch.utils.data.DataLoader
 
 TORCH_OPTIONS = tuple(inspect.signature(TorchLoader.__init__).parameters)[1:]
-OUR_OPTIONS = tuple(inspect.signature(DataLoader.__init__).parameters)[1 + len(TORCH_OPTIONS) :]
+LIVE_OPTIONS = tuple(inspect.signature(DataLoader.__init__).parameters)[1 + len(TORCH_OPTIONS) :]
 _SAMPLING = ("dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "drop_last")
-WORKING = tuple(name for name in TORCH_OPTIONS if name not in _SAMPLING)
+_NON_SAMPLING = tuple(name for name in TORCH_OPTIONS if name not in _SAMPLING)
 _NEED_WORKERS = {
     "prefetch_factor": None,
     "persistent_workers": False,
@@ -33,21 +35,7 @@ _NEED_WORKERS = {
     "multiprocessing_context": None,
 }
 
-_MULTI_EPOCHS = "timm.data.loader.MultiEpochsDataLoader"
-_RUNNING_STATE: dict[str, dict[str, Any]] = {
-    full_name(TorchLoader): {"_iterator": None, "_IterableDataset_len_called": None},
-    full_name(DataLoader): {},
-    "liveloader._cloning.prepared.PreparedLoader": {},
-    "torch_geometric.loader.node_loader.NodeLoader": {},
-    "torch_geometric.loader.link_loader.LinkLoader": {},
-    "monai.data.thread_buffer.ThreadDataLoader": {},
-    _MULTI_EPOCHS: {"iterator": None},
-    "torchdata.stateful_dataloader.stateful_dataloader.StatefulDataLoader": {
-        "next_iter_state": None,
-        "_initial_iter_for_state_dict": False,
-    },
-}
-"""The classes whose way of iterating we know, and what a copy must not inherit of a running one."""
+_LIVE_LOADERS = full_name(DataLoader), "liveloader._cloning.prepared.PreparedLoader"
 _REFUSED = {
     "opacus.data_loader.DPDataLoader": (
         "its sampling rate is bound into the optimiser and the privacy accountant. "
@@ -72,13 +60,13 @@ def register_loader(cls: type[Loader], fn: Callable[..., Loader]) -> None:
 
 
 def clone(loader: Loader, **changes: Any) -> Loader:
-    """A loader of the same class with the same everything else. The original is left as it is.
+    """Return a copy of a loader, of the same class, with `changes`. The original is untouched.
 
-    `changes` are arguments of torch's `DataLoader`, or for ours also its own. The clone begins a
-    new epoch, and has its own copies of the sampler, the generators and the edits.
+    `changes` are arguments of torch's `DataLoader`, or also of liveloader's for a live loader. The
+    clone begins a new epoch, and has its own copies of the sampler, the generators and the edits.
 
     Raises:
-        CannotClone: If the result could not be right. The message tells the way out.
+        CannotClone: If the result could not be right. The message gives the remedy.
     """
     for kind in type(loader).__mro__:
         if kind in _registered:
@@ -90,7 +78,8 @@ def clone(loader: Loader, **changes: Any) -> Loader:
         copy_wrapper, names = _WRAPPERS[name]
         _check_known(loader, name, *names)
         return copy_wrapper(loader, changes)  # type: ignore[no-any-return]
-    unknown = [kind for kind in overriders(loader) if full_name(kind) not in _RUNNING_STATE]
+    known = *RUNNING_STATE, *_LIVE_LOADERS
+    unknown = [kind for kind in overriders(loader) if full_name(kind) not in known]
     if unknown or not issubclass(type(loader), TorchLoader):
         why = f"{unknown[0].__name__} iterates in its own way" if unknown else "it is no DataLoader"
         raise CannotClone(
@@ -113,7 +102,7 @@ def _check_known(loader: Any, class_name: str, *names: str) -> None:
 
 
 class _LazyIterator:
-    """torch's iterator over a loader, which is made at the first `next`."""
+    """An iterator that makes torch's iterator over a loader at the first `next`."""
 
     def __init__(self, loader: Any) -> None:
         self._loader = weakref.ref(loader)  # a cycle would keep its workers alive
@@ -130,17 +119,17 @@ class _LazyIterator:
 
 
 def _patched_copy(loader: Any, changes: dict[str, Any], copier: Copier) -> Any:
-    ours = isinstance(loader, DataLoader)
-    allowed = (*TORCH_OPTIONS, *OUR_OPTIONS) if ours else TORCH_OPTIONS
+    is_live = isinstance(loader, DataLoader)
+    allowed = (*TORCH_OPTIONS, *LIVE_OPTIONS) if is_live else TORCH_OPTIONS
     if unknown := [name for name in changes if name not in allowed]:
-        hint = " Call upgrade() first." if unknown[0] in OUR_OPTIONS else ""
+        hint = " Call upgrade() first." if unknown[0] in LIVE_OPTIONS else ""
         raise TypeError(f"clone() of a {type(loader).__name__} cannot change {unknown[0]}.{hint}")
     _check_own_batching(loader, changes)
 
     dataset = changes.get("dataset", loader.dataset)
     if isinstance(dataset, IterableDataset) != isinstance(loader.dataset, IterableDataset):
         raise CannotClone("An iterable dataset and an indexed one cannot swap. Make a new loader.")
-    working = working_options(loader, changes)
+    working = _non_sampling_options(loader, changes)
     if "generator" not in changes:
         working["generator"] = copier.generator(loader.generator)
     if "sampler" in changes and changes["sampler"] is None:
@@ -156,30 +145,30 @@ def _patched_copy(loader: Any, changes: dict[str, Any], copier: Copier) -> Any:
 
     twin = object.__new__(type(loader))
     # Lightning's record of the constructor call would bring the old options back.
-    attributes = {k: v for k, v in vars(loader).items() if not k.startswith(("__pl_", "__dataset"))}
-    implied = [name for name in vars(model) if name.endswith(WORKING)]
+    attributes = {k: v for k, v in vars(loader).items() if not k.startswith(LIGHTNING_RECORDS)}
+    implied = [name for name in vars(model) if name.endswith(_NON_SAMPLING)]
     attributes.update({name: vars(model)[name] for name in implied}, **sampling._asdict())
     if "dataset" in changes:
         attributes["dataset"] = model.dataset
     for name in lineage(loader):
-        if name in _RUNNING_STATE:
-            _check_known(loader, name, *_RUNNING_STATE[name])
-            attributes.update(_RUNNING_STATE[name])
-        if name == _MULTI_EPOCHS and loader.iterator is not None:
+        if name in RUNNING_STATE:
+            _check_known(loader, name, *RUNNING_STATE[name])
+            attributes.update(RUNNING_STATE[name])
+        if name == MULTI_EPOCHS and loader.iterator is not None:
             attributes["iterator"] = _LazyIterator(twin)  # older timm makes it in __init__ only
     vars(twin).update({name: _rebound(v, loader, twin) for name, v in attributes.items()})
-    if ours:
-        _start_ours(twin, loader, changes)
+    if is_live:
+        _start_live_copy(twin, loader, changes)
     _check_own_length(loader, twin)
     return twin
 
 
 def torch_arguments(loader: Any) -> dict[str, Any]:
-    """What would make a plain loader again, with the same samplers and generator."""
-    arguments = {name: getattr(loader, name) for name in ("dataset", *WORKING)}
+    """Return the arguments that make a plain loader with the same samplers and generator."""
+    arguments = {name: getattr(loader, name) for name in ("dataset", *_NON_SAMPLING)}
     if loader.batch_size is None and loader.batch_sampler is not None:
         return {**arguments, "batch_sampler": loader.batch_sampler}
-    # A stock batch sampler has the last word, since its attributes can be assigned.
+    # A plain batch sampler has the last word, since its attributes can be assigned.
     holder = loader if loader.batch_sampler is None else loader.batch_sampler
     arguments.update(batch_size=holder.batch_size, drop_last=holder.drop_last)
     if not isinstance(loader.dataset, IterableDataset):
@@ -187,23 +176,23 @@ def torch_arguments(loader: Any) -> dict[str, Any]:
     return arguments
 
 
-def working_options(loader: Any, changes: dict[str, Any]) -> dict[str, Any]:
-    """The arguments that do not concern sampling. Without workers, those that need some lapse."""
-    options = {name: getattr(loader, name) for name in WORKING}
+def _non_sampling_options(loader: Any, changes: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments that do not concern sampling, reset where they would need workers."""
+    options = {name: getattr(loader, name) for name in _NON_SAMPLING}
     if changes.get("num_workers") == 0:
         options.update(_NEED_WORKERS)
-    return {**options, **{name: changes[name] for name in WORKING if name in changes}}
+    return {**options, **{name: changes[name] for name in _NON_SAMPLING if name in changes}}
 
 
 def _batched(collate_fn: Any) -> Any:
     return None if collate_fn is torch.utils.data.default_convert else collate_fn
 
 
-def _start_ours(twin: Any, loader: Any, changes: dict[str, Any]) -> None:
+def _start_live_copy(twin: Any, loader: Any, changes: dict[str, Any]) -> None:
     same_samples = changes.get("dataset", loader.dataset) is loader.dataset
     options = loader._options._asdict()
     options["edits"] = copy.deepcopy(loader._options.edits) if same_samples else None
-    twin._set_options(**{**options, **{n: changes[n] for n in OUR_OPTIONS if n in changes}})
+    twin._set_options(**{**options, **{n: changes[n] for n in LIVE_OPTIONS if n in changes}})
     same_sampler = same_samples and not {"sampler", "batch_sampler", "shuffle"} & set(changes)
     weights = copy.copy(loader._session.weights) if same_sampler else None
     twin._start_afresh(loader._session.epochs.next_epoch, weights)
@@ -239,7 +228,7 @@ def _check_own_batching(loader: Any, changes: dict[str, Any]) -> None:
 
 
 def _check_own_length(loader: Any, twin: Any) -> None:
-    """A subclass may have worked its length out in its constructor."""
+    """Refuse a copy whose class worked its length out once, in its constructor."""
     if type(loader).__len__ in (TorchLoader.__len__, DataLoader.__len__):
         return
     with contextlib.suppress(TypeError):
@@ -250,14 +239,14 @@ def _check_own_length(loader: Any, twin: Any) -> None:
             )
 
 
-def _shell(wrapper: Any, **attributes: Any) -> Any:
+def _shallow_copy(wrapper: Any, **attributes: Any) -> Any:
     twin = object.__new__(type(wrapper))
     vars(twin).update(vars(wrapper), **attributes)
     return twin
 
 
 def _clone_prefetcher(wrapper: Any, changes: dict[str, Any]) -> Any:
-    return _shell(wrapper, loader=clone(wrapper.loader, **changes))
+    return _shallow_copy(wrapper, loader=clone(wrapper.loader, **changes))
 
 
 def _clone_prepared(wrapper: Any, changes: dict[str, Any]) -> Any:
@@ -267,10 +256,10 @@ def _clone_prepared(wrapper: Any, changes: dict[str, Any]) -> Any:
             "Accelerate's IterableDatasetShard holds the batch size too. Clone before prepare()."
         )
     copier = Copier(base.dataset)
-    twin = _shell(wrapper, base_dataloader=_patched_copy(base, changes, copier))
+    twin = _shallow_copy(wrapper, base_dataloader=_patched_copy(base, changes, copier))
     vars(twin).update(end_of_dataloader=False, remainder=-1)
     if "drop_last" in changes:
-        twin._drop_last = changes["drop_last"]
+        vars(twin)[accelerate.DROP_LAST] = changes["drop_last"]
     if "synchronized_generator" in vars(twin):
         if twin.synchronized_generator is not None and {"shuffle", "sampler"} & set(changes):
             twin.synchronized_generator = None
@@ -278,10 +267,10 @@ def _clone_prepared(wrapper: Any, changes: dict[str, Any]) -> Any:
     return twin
 
 
-_PREPARED = _clone_prepared, ("base_dataloader", "_drop_last")
+_PREPARED = _clone_prepared, ("base_dataloader", accelerate.DROP_LAST)
 _WRAPPERS: dict[str, tuple[Callable[[Any, dict[str, Any]], Any], tuple[str, ...]]] = {
     "timm.data.loader.PrefetchLoader": (_clone_prefetcher, ("loader",)),
-    "accelerate.data_loader.DataLoaderShard": _PREPARED,
-    "accelerate.data_loader.DataLoaderDispatcher": _PREPARED,
+    accelerate.SHARDED: _PREPARED,
+    accelerate.DISPATCHED: _PREPARED,
 }
-"""How to copy each class of wrapper, and the attributes that this relies on."""
+"""The function that copies each class of wrapper, and the attributes that it relies on."""

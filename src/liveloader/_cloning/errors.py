@@ -1,8 +1,8 @@
-from __future__ import annotations
+"""`CannotClone`, and the tests of a loader's class that decide whether it is raised."""
 
 
 class CannotClone(ValueError):
-    """A copy of this loader could not be right. The message names the obstacle and the way out."""
+    """The error for a loader that cannot be copied faithfully. It names the cause and a remedy."""
 
 
 def full_name(kind: type) -> str:
@@ -10,11 +10,11 @@ def full_name(kind: type) -> str:
 
 
 def lineage(value: object) -> list[str]:
-    """The names of its classes, which identify a library's without importing it."""
+    """Return the full names of a value's classes, which identify it without any import."""
     return [full_name(kind) for kind in type(value).__mro__]
 
 
 def overriders(loader: object) -> list[type]:
-    """The classes of a loader that have a say in how it iterates."""
+    """Return the classes of a loader that define how it iterates."""
     names = ("__iter__", "_get_iterator")
     return [kind for kind in type(loader).__mro__ if any(name in vars(kind) for name in names)]

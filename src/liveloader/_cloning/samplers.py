@@ -10,22 +10,26 @@ import torch
 from torch.utils import data
 from torch.utils.data import BatchSampler, Dataset
 
+from .._compat.accelerate import BATCH_SHARD
+from .._compat.loaders import REPEAT_SAMPLER
+from .._compat.torch_data import given_length, is_stream_sampler
 from .._plan.orders.identity import arranger_of
 from .._plan.sampler_state import NOT_RANDOM, nested_samplers, resize_obstacle
 from .errors import CannotClone, full_name
 
-SHARD = "accelerate.data_loader.BatchSamplerShard"
-REPEAT = "timm.data.loader._RepeatSampler"
-_STOCK_BATCHERS = (full_name(BatchSampler), "torchdata.stateful_dataloader.sampler.BatchSampler")
+_PLAIN_BATCH_SAMPLERS = (
+    full_name(BatchSampler),
+    "torchdata.stateful_dataloader.sampler.BatchSampler",
+)
 _SHUFFLERS = (full_name(data.RandomSampler), "torchdata.stateful_dataloader.sampler.RandomSampler")
 _CHANGES = ("batch_size", "drop_last", "shuffle", "sampler", "dataset", "generator")
 
 
 class Copier:
-    """Copies generators and samplers, keeping what they share, and never the dataset."""
+    """A deep copier of generators and samplers that preserves sharing and skips the dataset."""
 
     def __init__(self, dataset: Any) -> None:
-        self._memo: dict[int, Any] = {id(kept): kept for kept in (dataset, torch.default_generator)}
+        self._memo: dict[int, Any] = {id(each): each for each in (dataset, torch.default_generator)}
 
     def generator(self, generator: torch.Generator | None) -> torch.Generator | None:
         return copy.deepcopy(generator, self._memo)
@@ -52,7 +56,7 @@ class Copier:
 
 
 class Sampling(NamedTuple):
-    """A loader's attributes of these names."""
+    """The attributes of a loader that decide which samples form each batch."""
 
     sampler: Any
     batch_sampler: Any
@@ -68,7 +72,7 @@ def new_sampling(
         given = {name: changes[name] for name in _CHANGES[:4] if name in changes}
         model = data.DataLoader(dataset, batch_sampler=changes["batch_sampler"], **given)
         groups = model.batch_sampler
-        if full_name(type(loader.batch_sampler)) == REPEAT:
+        if full_name(type(loader.batch_sampler)) == REPEAT_SAMPLER:
             groups = type(loader.batch_sampler)(groups)
         return Sampling(model.sampler, groups, None, False)
 
@@ -89,21 +93,21 @@ def new_sampling(
 def _batch_sampler(
     groups: Any, changes: Mapping[str, Any], generator: Any, copier: Copier
 ) -> tuple[Any, Any]:
-    """The new batch sampler, and the stock one inside it, if there is one."""
+    """Return the new batch sampler, and the plain `BatchSampler` inside it or None."""
     name = full_name(type(groups))
-    if name == REPEAT:
+    if name == REPEAT_SAMPLER:
         inner, core = _batch_sampler(groups.sampler, changes, generator, copier)
         return type(groups)(inner), core
-    if name == SHARD:
+    if name == BATCH_SHARD:
         if reordering := [c for c in ("shuffle", "sampler", "generator") if c in changes]:
             raise CannotClone(
                 f"{reordering[0]} cannot change under Accelerate's BatchSamplerShard, whose "
                 "processes must agree on one order. Clone before prepare()."
             )
         inner, core = _batch_sampler(groups.batch_sampler, changes, generator, copier)
-        shares = groups.num_processes, groups.process_index
-        return type(groups)(inner, *shares, groups.split_batches, groups.even_batches), core
-    if name not in _STOCK_BATCHERS:
+        shard = groups.num_processes, groups.process_index
+        return type(groups)(inner, *shard, groups.split_batches, groups.even_batches), core
+    if name not in _PLAIN_BATCH_SAMPLERS:
         if wanted := [change for change in _CHANGES if change in changes]:
             raise CannotClone(
                 f"{wanted[0]} cannot be changed: the batches are formed by a "
@@ -113,40 +117,41 @@ def _batch_sampler(
 
     sampler = _sampler(groups.sampler, changes, generator, copier)
     size = changes.get("batch_size", groups.batch_size)
-    stock = BatchSampler(sampler, size, changes.get("drop_last", groups.drop_last))
+    plain = BatchSampler(sampler, size, changes.get("drop_last", groups.drop_last))
     if (
         size != groups.batch_size
         and "sampler" not in changes
         and (arranger := arranger_of(sampler))
     ):
-        stock.sampler = sampler = arranger._resized(size)
-    if size != groups.batch_size and "sampler" not in changes and (why := resize_obstacle(stock)):
+        plain.sampler = sampler = arranger._resized(size)
+    if size != groups.batch_size and "sampler" not in changes and (why := resize_obstacle(plain)):
         raise CannotClone(
             f"batch_size cannot be {size}: {why}".replace("Make a loader with", "Pass")
         )
-    core = type(groups)(sampler, size, stock.drop_last)
+    core = type(groups)(sampler, size, plain.drop_last)
     return core, core
 
 
 def _sampler(sampler: Any, changes: Mapping[str, Any], generator: Any, copier: Copier) -> Any:
-    if full_name(type(sampler)) == REPEAT:
+    if full_name(type(sampler)) == REPEAT_SAMPLER:
         return type(sampler)(_sampler(sampler.sampler, changes, generator, copier))
     if changes.get("sampler") is not None:
         return changes["sampler"]
     if not any(change in changes for change in ("shuffle", "sampler", "dataset", "generator")):
         return copier.sampler(sampler)
-    if type(sampler).__name__ == "_InfiniteConstantSampler":
+    if is_stream_sampler(sampler):
         return sampler
 
     source = getattr(sampler, "data_source", getattr(sampler, "dataset", None))
     source = changes.get("dataset", source)
     if type(sampler) is data.DistributedSampler and "sampler" not in changes:
         shuffle = changes.get("shuffle", sampler.shuffle)
-        shares = sampler.num_replicas, sampler.rank
-        resharded = type(sampler)(source, *shares, shuffle, sampler.seed, sampler.drop_last)
+        shard = sampler.num_replicas, sampler.rank
+        resharded = type(sampler)(source, *shard, shuffle, sampler.seed, sampler.drop_last)
         resharded.set_epoch(sampler.epoch)
         return resharded
-    shuffles = full_name(type(sampler)) in _SHUFFLERS and _is_permutation(sampler)
+    shuffles = full_name(type(sampler)) in _SHUFFLERS
+    shuffles = shuffles and not sampler.replacement and given_length(sampler) is None
     if not (shuffles or type(sampler) is data.SequentialSampler or "sampler" in changes):
         if "shuffle" not in changes and "dataset" not in changes:
             return copier.sampler(sampler)  # as in torch, `generator` does not reach it
@@ -159,13 +164,3 @@ def _sampler(sampler: Any, changes: Mapping[str, Any], generator: Any, copier: C
     if shuffles and "generator" not in changes:
         generator = copier.generator(sampler.generator)
     return (type(sampler) if shuffles else data.RandomSampler)(source, generator=generator)
-
-
-def _is_permutation(sampler: Any) -> bool:
-    return not sampler.replacement and given_length(sampler) is None
-
-
-def given_length(sampler: Any) -> int | None:
-    """The `num_samples` that a random sampler was given. Failing that, the one that it has."""
-    length: int | None = getattr(sampler, "_num_samples", len(sampler))
-    return length

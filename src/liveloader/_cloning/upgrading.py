@@ -1,23 +1,26 @@
+"""`upgrade`, which makes a live loader out of torch's or Accelerate's."""
+
 from __future__ import annotations
 
 from typing import Any
 
+from .._compat.accelerate import DISPATCHED, ON_XLA, SHARDED
 from .._loader.loader import DataLoader
-from .copying import OUR_OPTIONS, TorchLoader, clone, torch_arguments
+from .copying import LIVE_OPTIONS, TorchLoader, clone, torch_arguments
 from .errors import CannotClone, full_name, lineage, overriders
-from .prepared import ON_XLA, PREPARED, upgrade_prepared
+from .prepared import upgrade_prepared
 
 
 def upgrade(loader: Any, **options: Any) -> DataLoader[Any]:
-    """The same loader on our engine, with its dataset, samplers and generator, and `options`.
+    """Return a live loader with the same dataset, samplers and generator, and with `options`.
 
-    It also takes what Accelerate's `prepare` returns. If that was made from one of ours, the result
-    has its options and shares its edits.
+    It also takes what Accelerate's `prepare` returns. If that was made from a live loader, the
+    result has its options and shares its edits.
 
     Raises:
         CannotClone: If its class has its own way of iterating, which our engine would bypass.
     """
-    if full_name(type(loader)) in (*PREPARED, ON_XLA):
+    if full_name(type(loader)) in (SHARDED, DISPATCHED, ON_XLA):
         return upgrade_prepared(loader, options)
     if isinstance(loader, DataLoader):
         return clone(loader, **{"edits": loader._options.edits, **options})
@@ -32,9 +35,9 @@ def upgrade(loader: Any, **options: Any) -> DataLoader[Any]:
             f"A {type(loader).__name__} cannot be upgraded: it {why} in its own way, which our "
             "engine would bypass. Keep it as it is, and use clone() to change its options."
         )
-    ours = {name: options.pop(name) for name in OUR_OPTIONS if name in options}
+    live = {name: options.pop(name) for name in LIVE_OPTIONS if name in options}
     if options:
         loader = clone(loader, **options)
-    upgraded: DataLoader[Any] = DataLoader(**torch_arguments(loader), **ours)
+    upgraded: DataLoader[Any] = DataLoader(**torch_arguments(loader), **live)
     vars(upgraded)["dataset"] = loader.dataset  # or a DataPipe would be wrapped twice
     return upgraded

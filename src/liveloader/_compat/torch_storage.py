@@ -1,4 +1,4 @@
-"""Keeping a tensor's memory allocated, whatever is done to the tensor or its storage.
+"""Shared ownership of a tensor's memory, which outlasts whatever is done to its storage.
 
 A reference to the storage is not enough: `resize_` and `share_memory_` free the memory of a storage
 that lives on. Nor does torch's Python API offer more. `numpy()` forbids resizing for good and does
@@ -34,7 +34,7 @@ class Ownership:
     def __init__(self, tensor: Tensor) -> None:
         storage = self._storage = tensor.untyped_storage()
         self.is_lasting = True
-        """If not, the memory lasts only while the storage does not move."""
+        """Whether the memory stays allocated even if the storage moves."""
         if not storage.data_ptr():
             return
         if storage.is_shared():
@@ -50,7 +50,7 @@ class Ownership:
 
 @functools.cache
 def _sharing_function() -> Any:
-    """None where torch lacks it, and on Windows, whose C++ has other conventions."""
+    """Return c10's function that shares a storage, or None on Windows and if torch lacks it."""
     name = "libc10.dylib" if sys.platform == "darwin" else "libc10.so"
     try:
         function = ctypes.PyDLL(str(Path(torch.__file__).parent / "lib" / name))[_SHARE]
@@ -61,6 +61,6 @@ def _sharing_function() -> Any:
 
 
 def _delete(storage: int) -> None:
-    """`delete storage`: the second entry of its table of virtual functions, by the Itanium ABI."""
+    """Call the storage's destructor, which is its second virtual function by the Itanium ABI."""
     table = ctypes.POINTER(ctypes.c_void_p).from_address(storage)
     _DESTRUCTOR(table[1])(storage)

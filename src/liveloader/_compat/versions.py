@@ -11,6 +11,7 @@ import operator
 import re
 import sys
 import warnings
+from typing import Any
 
 KNOWN_VERSIONS = {
     "accelerate": ("1.0", 2),
@@ -24,8 +25,9 @@ KNOWN_VERSIONS = {
     "torchdata": ("0", 1),
     "transformers": ("5.3", 6),
 }
-"""For each package: the oldest version that works, and the first major one that we do not know."""
+"""The oldest version of each package that works, and its first unknown major version."""
 
+_REMEDY = "Upgrade liveloader, or install a version that it was tested with."
 _warned: set[str] = set()
 
 
@@ -35,16 +37,18 @@ def _numbers(version: str) -> tuple[int, ...]:
 
 
 def _version(package: str) -> str:
+    if package == "Python":
+        return sys.version.split()[0]
     return str(getattr(sys.modules.get(package), "__version__", "of an unknown version"))
 
 
 def is_older(package: str, version: str) -> bool:
-    """Whether the imported `package` is older than `version`."""
+    """Return whether the imported `package` is older than `version`."""
     return _numbers(_version(package)) < _numbers(version)
 
 
 def unknown_version(package: str) -> str | None:
-    """A clause that says so, if the imported `package` is outside the known range."""
+    """Return a clause for a message if the imported `package` is outside the known range."""
     floor, major = KNOWN_VERSIONS[package]
     if is_older(package, str(major)) and not is_older(package, floor):
         return None
@@ -53,7 +57,7 @@ def unknown_version(package: str) -> str | None:
 
 
 def missing_name(package: str, owner: object, *names: str) -> str | None:
-    """A clause that names the first of these dotted attributes that `owner` lacks, if any."""
+    """Return a clause that names the first of these dotted attributes that `owner` lacks."""
     for name in names:
         try:
             operator.attrgetter(name)(owner)
@@ -63,22 +67,37 @@ def missing_name(package: str, owner: object, *names: str) -> str | None:
 
 
 def obstacle(package: str, owner: object = None, *names: str) -> str | None:
-    """Why these private attributes of `owner`, an object of `package`, cannot be used; or None."""
+    """Return why these private attributes of an object of `package` cannot be used, or None."""
     return unknown_version(package) or missing_name(package, owner, *names)
 
 
 def warn_of(why: str, consequence: str) -> None:
-    """Tell the user of an obstacle, and of what is done in view of it."""
-    warnings.warn(
-        f"{why}. {consequence} Upgrade liveloader, or install a version that it was tested with.",
-        stacklevel=2,
-    )
+    """Warn of an obstacle, and say what is done in view of it."""
+    warnings.warn(f"{why}. {consequence} {_REMEDY}", stacklevel=2)
+
+
+def _warn_once(why: str | None, consequence: str) -> None:
+    if why is not None and why + consequence not in _warned:
+        _warned.add(why + consequence)
+        warn_of(why, consequence)
 
 
 def can_use(package: str, owner: object, *names: str, otherwise: str) -> bool:
-    """Whether there is no `obstacle`. If there is, it warns once a process, adding `otherwise`."""
-    why = obstacle(package, owner, *names)
-    if why is not None and why + otherwise not in _warned:
-        _warned.add(why + otherwise)
-        warn_of(why, otherwise)
+    """Return whether there is no `obstacle`, and warn of one once a process, with `otherwise`."""
+    _warn_once(why := obstacle(package, owner, *names), otherwise)
     return why is None
+
+
+def private(package: str, owner: object, name: str, default: Any = None, *, otherwise: str) -> Any:
+    """Return a dotted private attribute in any version that has it, or warn and give `default`."""
+    try:
+        return operator.attrgetter(name)(owner)
+    except AttributeError:
+        _warn_once(missing_name(package, owner, name), otherwise)
+        return default
+
+
+def require(package: str, owner: object, *names: str, otherwise: str) -> None:
+    """Raise `RuntimeError` if a private attribute is missing that nothing can replace."""
+    if why := missing_name(package, owner, *names):
+        raise RuntimeError(f"{why}. {otherwise} {_REMEDY}")

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import threading
+import sys
 import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+from .cpython import thread_owner
 from .versions import can_use
 
 _PLAIN = (
@@ -17,8 +18,8 @@ _PLAIN = (
 
 
 def _current_reader() -> Any:
-    """The `ParallelLoader` whose thread this is, or None."""
-    owner = getattr(getattr(threading.current_thread(), "_target", None), "__self__", None)
+    """Return the `ParallelLoader` whose thread this is, or None."""
+    owner = thread_owner(otherwise=_PLAIN) if "torch_xla" in sys.modules else None
     is_xla = any(kind.__module__.startswith("torch_xla.") for kind in type(owner).__mro__)
     return owner if is_xla and _is_known(owner) else None
 
@@ -34,7 +35,7 @@ def _is_known(reader: Any) -> bool:
 
 
 def pass_on(error: Exception) -> None:
-    """Have the training loop raise it. XLA would end the epoch, or hang if `iter()` raised."""
+    """Have the training loop raise a loader's error, on which XLA would end the epoch or hang."""
     if not isinstance(error, StopIteration) and (reader := _current_reader()) is not None:
         reader._exception_queue.put(error)
         for queues in reader._queues.values():

@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from .._compat.cpython import unshare_value
 from .target import Target
 
 Probe = Callable[[Target], Iterator[Any]]
@@ -82,8 +83,8 @@ def _unshare(target: Target) -> None:
         if isinstance(each, torch.Tensor) and each.is_cpu and each.layout == torch.strided:
             if each.is_shared() and each.nbytes <= _MAX_UNSHARED:
                 each.data = each.detach().clone().share_memory_()
-        elif type(each).__module__ == "multiprocessing.sharedctypes" and hasattr(each, "_obj"):
-            each._obj = type(each._obj).from_buffer_copy(each._obj)
+        else:
+            unshare_value(each)
 
 
 def describe(error: BaseException) -> str:

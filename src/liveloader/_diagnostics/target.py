@@ -14,12 +14,12 @@ from torch.utils.data import IterableDataset, RandomSampler, SequentialSampler
 
 from .._cloning.copying import clone
 from .._cloning.errors import CannotClone
+from .._compat.loaders import INNER_LOADER_NAMES
 from .._loader.loader import DataLoader
 from .._tree.search import objects_in
 
 T = TypeVar("T")
 TorchLoader = torch.utils.data.DataLoader
-_INNER_NAMES = ("base_dataloader", "_dataloader", "dataloader", "loader", "_loader")
 _PLAIN = {
     "with_info": False,
     "negatives": None,
@@ -133,7 +133,7 @@ def _innermost(given: Any) -> Any:
             f"Expected a loader, but got a {type(given).__name__}. Put a dataset into the "
             "DataLoader that you train with, and pass that."
         )
-    for name in _INNER_NAMES:
+    for name in INNER_LOADER_NAMES:
         inner = getattr(given, "__dict__", {}).get(name)
         if isinstance(inner, TorchLoader):
             return _innermost(inner)

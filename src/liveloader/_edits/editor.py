@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import torch
-from torch.utils.data import _DatasetKind
+from torch.utils.data import IterableDataset
 
+from .._compat.frames import warn_caller
+from .._compat.torch_tensors import converted
 from .._fetch.reading import edited_sample, edits_by_row, overlaid
 from .._loader.epochs import sampler_of
 from .._plan.weights import is_weighted
@@ -20,9 +22,8 @@ from .._types import Array, Integers
 from .._util.arrays import check_weights, numbers_of
 from .._util.fields import TARGET, with_field
 from .._util.keys import as_indices
-from .._util.messages import name_key, warn_caller
+from .._util.messages import name_key
 from .._util.rng import fork_rng, mix, on_main_thread, seed_globals
-from .._util.tensors import converted
 from .._util.values import tree_map
 from .freezing import freezing_warning
 from .probe import SampleProbe
@@ -214,7 +215,7 @@ def _checked(
 ) -> tuple[Integers, int, bool]:
     """The indices; the dataset's length; and whether a single index was given, in no list."""
     dataset: Any = loader.dataset
-    if loader._dataset_kind == _DatasetKind.Iterable or not hasattr(dataset, "__len__"):
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         raise TypeError(
             f"{action} goes by index, so it needs a map-style dataset with a length, which a "
             f"{type(dataset).__name__} is not. Change the dataset itself, between epochs."

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._compat.torch_tensors import converted, has_python_state
 from .._types import Array
 from .._util.arrays import IN_NUMPY, as_array, as_tensor, numbers_of
-from .._util.tensors import converted, has_python_state
 from .column import boxed
 
 KINDS = ("tensor", "array", "scalar", "python", "image", "object")

@@ -7,9 +7,9 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
-from torch.utils.data import IterableDataset
-from torch.utils.data._utils import collate as collation
+from torch.utils.data import IterableDataset, default_collate
 
+from .._compat.torch_data import collate_functions, is_builtin_collation
 from .._negatives.fetcher import NegativesFetcher, NegativeSpec
 from .._negatives.fold import Folding
 from .._transforms.per_sample.compose_patch import ComposePatches
@@ -173,11 +173,12 @@ class FetchSpec:
         return Recognition(None, (), True, [note])
 
     def _collate_obstacle(self) -> str | None:
-        if self.collate_fn is not collation.default_collate:
+        if self.collate_fn is not default_collate:
             return "your own code"
-        for kinds, function in collation.default_collate_fn_map.items():
-            module = getattr(function, "__module__", None) or ""
-            if not module.startswith((collation.__name__, "liveloader.")) and _meets_ours(kinds):
+        if (functions := collate_functions()) is None:
+            return "this version of torch does not show how it collates"
+        for kinds, function in functions.items():
+            if not is_builtin_collation(function) and _meets_ours(kinds):
                 return f"{name_callable(function)} was registered in default_collate_fn_map"
         return None
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._compat.torch_core import checkpoint_offset
 from .._types import Array
 from .._util.arrays import IN_NUMPY, as_array
 from .cells import Chunk, Name
@@ -95,7 +96,7 @@ def _array(tensor: Tensor) -> tuple[Array, str | None]:
 
 def _tensor_rows(tensor: Tensor, placed: Tensor, source: SourceFile) -> Rows:
     array, dtype_name = _array(tensor)
-    offset = getattr(placed.untyped_storage(), "_checkpoint_offset", None)
+    offset = checkpoint_offset(placed)
     if offset is not None and array.size and array.ndim and not tensor.is_complex():
         offset += tensor.storage_offset() * array.itemsize
         mapped = np.ndarray(array.shape, array.dtype, source.memory.data, offset, array.strides)

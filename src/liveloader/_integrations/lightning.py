@@ -1,4 +1,4 @@
-"""Adds our callback to Lightning's Trainers, but only in a program that makes a loader of ours.
+"""The hooks that add our callback to Lightning's Trainers, once a program makes a live loader.
 
 An entry point tells us of each new Trainer. One that is older than the first loader gets the
 callback when that loader is made, which may be in the Trainer's own `train_dataloader` hook.
@@ -8,12 +8,10 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
+from .._compat.frames import calling_object
 from .._loader import watchers
-from .._loader.loader import DataLoader
 
 _PACKAGES = "lightning.pytorch", "pytorch_lightning"
 _FABRICS = "lightning.fabric", "lightning_fabric"
@@ -34,37 +32,27 @@ def _callbacks_of_new_trainer(package: str) -> list[Any]:
         from .lightning_callback import callback
 
         return [callback(package)]
-    for trainer in _callers(package, "Trainer"):
-        if type(trainer).__hash__ is not None:
-            _waiting[trainer] = package
+    trainer = calling_object(package, "Trainer")
+    if trainer is not None and type(trainer).__hash__ is not None:
+        _waiting[trainer] = package
     return []
 
 
-def notice(loader: DataLoader[Any], is_being_set_up: bool) -> None:
+def watch_lightning(loader: Any, is_being_set_up: bool) -> None:
     """Act on a loader that was just made, or that a Trainer or a Fabric is setting up."""
+    if not any(name in sys.modules for name in _FABRICS):
+        return
     from .lightning_callback import attach, follow_mesh
 
     while _waiting:
         attach(*_waiting.popitem())
     for package in _PACKAGES:
-        for trainer in _callers(package, "Trainer"):
+        if (trainer := calling_object(package, "Trainer")) is not None:
             hooks = attach(trainer, package)  # it was unpickled, if it has no callback yet
             if is_being_set_up:
                 hooks.activate(trainer)
                 follow_mesh(loader, trainer.strategy)
                 return
     for package in _FABRICS if is_being_set_up else ():
-        for fabric in _callers(package, "Fabric"):
+        if (fabric := calling_object(package, "Fabric")) is not None:
             follow_mesh(loader, fabric.strategy)
-
-
-def _callers(package: str, class_name: str) -> Iterator[Any]:
-    """The innermost object of this class that is running a method on this thread, if one is."""
-    kind = getattr(sys.modules.get(package), class_name, None)
-    frame: FrameType | None = sys._getframe()
-    while kind is not None and frame is not None:
-        is_its = frame.f_globals.get("__name__") == kind.__module__
-        if is_its and isinstance(caller := frame.f_locals.get("self"), kind):
-            yield caller
-            return
-        frame = frame.f_back

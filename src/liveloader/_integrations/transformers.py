@@ -1,4 +1,4 @@
-"""The Transformers Trainer builds torch's loader from a dataset. This has it train on ours."""
+"""The mixin by which the Transformers Trainer, which builds its own loader, uses a live one."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _OVERRIDDEN = (
 
 
 def _if_live(method: Callable[..., Any]) -> Callable[..., Any]:
-    """On a version that we do not know, the Trainer's own method runs in its place."""
+    """Wrap an override so that the Trainer's own method runs on an unknown version."""
 
     @functools.wraps(method)
     def guarded(self: TransformersMixin, *args: Any, **kwargs: Any) -> Any:
@@ -43,7 +43,7 @@ def _if_live(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class TransformersMixin(Trainer):  # type: ignore[misc]
-    """Put it before `transformers.Trainer` among the bases of your trainer's class.
+    """A mixin that trains on a live loader. List it before `transformers.Trainer` as a base.
 
     Args:
         loader_options: For the training loader, as `upgrade` takes them.
@@ -83,12 +83,12 @@ class TransformersMixin(Trainer):  # type: ignore[misc]
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         self._running_loader, self._planned_batches = dataloader, _length(dataloader)
         self._resumed: tuple[Any, int] = None, 0
-        """A loaded epoch, and the steps that it lacks for having begun with other batches."""
+        """The restored epoch, and the steps that it lacks for having begun with other batches."""
         return super().set_initial_training_values(args, dataloader)
 
     @_if_live
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
-        """The Trainer counts the steps of an epoch once, before it trains."""
+        """Check the loader's length against the one that the Trainer counted before training."""
         planned, now = self._planned_batches, _length(self._running_loader)
         epochs, (resumed, lacking) = self._running_loader._session.epochs, self._resumed
         if resumed is not None and resumed is epochs.current:
@@ -109,7 +109,7 @@ class TransformersMixin(Trainer):  # type: ignore[misc]
 
     @_if_live
     def _save_rng_state(self, output_dir: str) -> None:
-        """Every process calls this for every checkpoint that can be resumed."""
+        """Save the loader's state too. Every process calls this for each resumable checkpoint."""
         super()._save_rng_state(output_dir)
         loader = self._running_loader
         # A stream's own state may leave out its shuffle buffer, so the Trainer's replay is safer.
@@ -125,7 +125,7 @@ class TransformersMixin(Trainer):  # type: ignore[misc]
     def _init_training_state(
         self, max_steps: int, steps: int, epochs: int, checkpoint: str | None, trial: Any
     ) -> tuple[int, int]:
-        """Gives the epoch to go on with, and the batches of it that are done."""
+        """Restore the loader, and return the epoch to resume and its finished batches."""
         counted: tuple[int, int] = super()._init_training_state(
             max_steps, steps, epochs, checkpoint, trial
         )
@@ -144,21 +144,21 @@ class TransformersMixin(Trainer):  # type: ignore[misc]
 
     @_if_live
     def _run_epoch(self, *args: Any, **kwargs: Any) -> Any:
-        """Before 5.25 the Trainer has no `get_resumed_dataloader`, and calls Accelerate itself."""
+        """Route resuming through `get_resumed_dataloader`, which Trainers before 5.25 lack."""
         if hasattr(super(), "get_resumed_dataloader"):
             return super()._run_epoch(*args, **kwargs)
         module: Any = sys.modules["transformers.trainer"]
-        stock = module.skip_first_batches
+        original = module.skip_first_batches
 
         def skip(loader: Any, count: int) -> Any:
-            is_ours = loader is self._running_loader
-            return (self.get_resumed_dataloader if is_ours else stock)(loader, count)
+            is_running = loader is self._running_loader
+            return (self.get_resumed_dataloader if is_running else original)(loader, count)
 
         module.skip_first_batches = skip
         try:
             return super()._run_epoch(*args, **kwargs)
         finally:
-            module.skip_first_batches = stock
+            module.skip_first_batches = original
 
     @_if_live
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
@@ -187,5 +187,5 @@ def _length(loader: Any) -> int | None:
 
 
 def _is_shared(loader: Any) -> bool:
-    """Whether any rank's state serves all."""
+    """Return whether any rank's state serves all ranks."""
     return bool(loader._options.distributed)

@@ -1,4 +1,4 @@
-"""What torch's loader does for a DataPipe: one shuffle seed for all ranks, and sharding."""
+"""DataPipe support as in torch's loader: one shuffle seed for all ranks, and sharding."""
 
 from __future__ import annotations
 
@@ -32,12 +32,12 @@ def _has_group() -> bool:
 
 
 def _own_shard() -> tuple[int, int]:
-    """The number of ranks, and this one."""
+    """Return the world size and this process's rank."""
     return (dist.get_world_size(), dist.get_rank()) if _has_group() else (1, 0)
 
 
 def shard_in_place(dataset: Any) -> None:
-    """For a loader without workers."""
+    """Shard a DataPipe over the ranks, for a loader without workers."""
     if isinstance(dataset, IterDataPipe | MapDataPipe):
         graph_settings.apply_sharding(dataset, *_own_shard())
 
@@ -49,7 +49,7 @@ def sharding_init(dataset: Any, worker_init_fn: Init | None) -> Init | None:
 
 
 def _shard_in_worker(then: Init | None, ranks: int, rank: int, worker: int) -> None:
-    """Consecutive samples go to consecutive ranks, as in torch, so that ranks get equal counts."""
+    # Consecutive samples go to consecutive ranks, as in torch, so that ranks get equal counts.
     info: Any = get_worker_info()
     graph_settings.apply_sharding(info.dataset, ranks * info.num_workers, worker * ranks + rank)
     if then is not None:

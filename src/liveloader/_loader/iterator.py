@@ -9,9 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torch.utils.data.dataloader import _BaseDataLoaderIter
-
 from .._compat import xla
+from .._compat.torch_data import BaseIterator
 from .._engine.base import Engine, Progress
 from .._types import Cursor, FetchResult, LiveSettings
 from .._util.messages import name_key
@@ -190,7 +189,7 @@ def length_settings(settings: LiveSettings, batch_size: int | None = None) -> ob
     return batch_size or settings.batch_size, len(settings.edits.excluded())
 
 
-class LoaderIterator(_BaseDataLoaderIter):
+class LoaderIterator(BaseIterator):
     """Delivers an epoch. It derives from torch's class only because trainers test for that."""
 
     def __init__(self, epoch: Epoch) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._compat.versions import can_use
+from .._compat.torch_core import default_store
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Group:
 
     ranks: tuple[int, ...]
     handle: Any = field(default=None, repr=False, compare=False)
-    """torch's group, which a pickled copy lacks."""
+    """The `ProcessGroup` itself, which a pickled copy lacks."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Group, (self.ranks,)
@@ -40,7 +40,7 @@ def whole_world() -> Group:
 
 
 def as_group(given: Any) -> Group | None:
-    """The `Group` for a `ProcessGroup` or a `DeviceMesh`. None for anything else."""
+    """Return the `Group` for a `ProcessGroup` or a `DeviceMesh`, and None for anything else."""
     if isinstance(given, Group):
         return given
     if not dist.is_available():
@@ -69,7 +69,7 @@ def _under(prefix: str, store: Any) -> Any:
 
 
 class _Connections:
-    """What this process holds for as long as one default process group lasts."""
+    """This process's store and gloo groups, which last as long as the default process group."""
 
     def __init__(self, store: Any) -> None:
         self._store, self._lock = _under("liveloader", store), threading.Lock()
@@ -109,20 +109,17 @@ _connections: weakref.WeakKeyDictionary[Any, _Connections] = weakref.WeakKeyDict
 
 
 def _connected() -> _Connections | None:
-    """None where the job has no store or no gloo."""
-    c10d, world = dist.distributed_c10d, dist.group.WORLD
+    """Return this process's connections, or None if the job has no store or no gloo."""
+    world = dist.group.WORLD
     if dist.get_backend() in ("mpi", "fake") or not dist.is_gloo_available():
         return None
-    otherwise = "The loader's collectives run on your process group, and on its current device."
-    if world not in _connections and can_use(
-        "torch", c10d, "_get_default_store", otherwise=otherwise
-    ):
-        _connections.setdefault(world, _Connections(c10d._get_default_store()))
+    if world not in _connections and (store := default_store()) is not None:
+        _connections.setdefault(world, _Connections(store))
     return _connections.get(world)
 
 
 def all_gather(group: Group, value: Any) -> list[Any]:
-    """Every rank's `value`, over gloo connections of our own.
+    """Return every rank's `value`, gathered over liveloader's own gloo connections.
 
     On the user's group, NCCL would use the calling thread's current device, and a call from a
     background thread could be paired with one of training's collectives.
@@ -139,7 +136,7 @@ def all_gather(group: Group, value: Any) -> list[Any]:
 
 
 def seed_across_groups(name: str, proposal: int) -> int:
-    """The first proposal that any process made in its n-th call with this `name`.
+    """Return the first proposal that any process made in its n-th call with this `name`.
 
     It waits for nobody, since the ranks outside a group may have no loader.
     """

@@ -1,15 +1,15 @@
-"""Noticing a library that builds another loader from ours, and would train on that unannounced.
+"""Detection of libraries that build another loader from a live one, and silently train on that.
 
-None of them calls a method of ours. They do read attributes, so some of those look at who asks.
-They go by the reader's package, so that a rename within it cannot silence a warning.
+They call none of the loader's methods. They do read attributes, so some getters look at who asks.
+Those go by the reader's package, so that a rename within it cannot silence a warning.
 """
 
 from __future__ import annotations
 
-import sys
 import warnings
 from typing import TYPE_CHECKING, Any
 
+from .._compat.frames import property_reader
 from .watchers import announce
 
 if TYPE_CHECKING:
@@ -27,8 +27,8 @@ _REMEDIES = {
 }
 
 
-class Traced(float):
-    """A timeout that remembers its loader, by which `upgrade` finds that in the rebuilt one."""
+class TracedTimeout(float):
+    """A timeout that remembers its loader, so that `upgrade` can find the original of a copy."""
 
     origin: DataLoader[Any]
 
@@ -37,8 +37,8 @@ class Traced(float):
 
 
 def on_reading_timeout(loader: DataLoader[Any], timeout: float) -> float:
-    """All who rebuild a loader as torch's class read this."""
-    module, function = _reader()
+    """Warn if the reader is rebuilding the loader as torch's class, which needs `timeout`."""
+    module, function = property_reader()
     package = module.partition(".")[0]
     if package not in _REMEDIES:
         return timeout
@@ -53,21 +53,21 @@ def on_reading_timeout(loader: DataLoader[Any], timeout: float) -> float:
         f"speed, options and edits. {_TO_RESUME if is_skipping else _REMEDIES[package]}",
         stacklevel=3,
     )
-    traced = Traced(timeout)
+    traced = TracedTimeout(timeout)
     traced.origin = loader
     return traced
 
 
 def on_reading_context(loader: DataLoader[Any]) -> None:
-    """Lightning Fabric reads this before it calls our class again, with another sampler."""
-    module = _reader()[0]
+    """Mark the loader as superseded if Lightning Fabric is about to rebuild it."""
+    module = property_reader()[0]
     if module.partition(".")[0] in _LIGHTNINGS and "fabric" in module:
         loader._session.is_superseded = True
 
 
 def on_reading_init(loader: DataLoader[Any]) -> None:
-    """Lightning's Trainer and Fabric read `worker_init_fn` of each loader that they set up."""
-    if _reader()[0].partition(".")[0] in _LIGHTNINGS:
+    """Announce a loader that Lightning is setting up, which is when it reads `worker_init_fn`."""
+    if property_reader()[0].partition(".")[0] in _LIGHTNINGS:
         announce(loader, is_being_set_up=True)
 
 
@@ -79,11 +79,3 @@ def warn_if_superseded(loader: DataLoader[Any], action: str) -> None:
             "none.",
             stacklevel=3,
         )
-
-
-def _reader() -> tuple[str, str]:
-    """The module and the function that read a property."""
-    frame = sys._getframe(3)
-    while frame.f_code.co_name == "<dictcomp>" and frame.f_back is not None:
-        frame = frame.f_back
-    return frame.f_globals.get("__name__", ""), frame.f_code.co_name

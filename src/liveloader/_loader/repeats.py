@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from .._compat.frames import warn_caller
 from .._types import GeneratorUse
-from .._util.messages import warn_caller
 
 _EPOCHS = 3
 """An epoch that was left early may have been a peek, so it takes this many such to warn."""

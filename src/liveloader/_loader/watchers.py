@@ -1,4 +1,4 @@
-"""How the integrations, which this package cannot import, hear of loaders."""
+"""Callbacks that notify the integrations, which this package cannot import, of each loader."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ has_seen_loader = False
 
 
 def announce(loader: Any, *, is_being_set_up: bool = False) -> None:
-    """Tell the watchers that a loader was made, or that a trainer is setting it up."""
+    """Notify the watchers that a loader was made, or that a trainer is setting it up."""
     global has_seen_loader
     has_seen_loader = True
     for watcher in WATCHERS:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import RandomSampler, SequentialSampler
 
+from .._compat.torch_data import given_length
 from .orders.blocks import BlockShuffleOrder, BlockShuffler
 from .orders.identity import iterates_as_shipped
 from .orders.permutations import Order, SeededShuffleOrder, SequentialOrder, TorchShuffleOrder
@@ -29,7 +30,7 @@ def order_of(
         return BatchSamplerOrder(sampler, seed)
     if type(sampler) is SequentialSampler:
         return SequentialOrder(length or len(sampler))
-    if type(sampler) is RandomSampler and not sampler.replacement and sampler._num_samples is None:
+    if type(sampler) is RandomSampler and not sampler.replacement and not given_length(sampler):
         length = length or len(sampler)
         return (
             TorchShuffleOrder(length, sampler.generator)

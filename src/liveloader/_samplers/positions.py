@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from .._compat.frames import warn_caller
 from .._tree.field_values import factorize
 from .._tree.private_generators import private_generators_kept
 from .._tree.stored_fields import CAMERA, Relabelling, stored_values
 from .._types import Array
-from .._util.messages import name_key, warn_caller
+from .._util.messages import name_key
 from .._util.rng import preserve_rng
 from .._util.values import as_numbers, digest, leaves
 

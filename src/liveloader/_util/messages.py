@@ -7,7 +7,6 @@ import inspect
 import numbers
 import reprlib
 import sys
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -52,14 +51,6 @@ def whole_number(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
         raise ValueError(f"{name} should be a positive integer, but got {name}={value!r}")
     return int(value)
-
-
-def warn_caller(message: str) -> None:
-    """Warn at the nearest line outside this package, however deep within it the cause was found."""
-    frame, level = inspect.currentframe(), 1
-    while frame and str(frame.f_globals.get("__name__")).startswith(f"{__package__}."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
 
 
 def add_note(error: BaseException, note: str) -> None:

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data._utils.pin_memory import pin_memory
 
+from .._compat.torch_data import pin_function
+from .._compat.torch_tensors import converted, is_ordinary
 from .._types import FetchResult
-from .._util.tensors import converted, is_ordinary
 from .._util.values import tree_map
 
 
@@ -20,7 +20,7 @@ class DevicePrefetcher:
 
     def __init__(self, device: torch.device, pins_objects: bool) -> None:
         self._backend = getattr(torch, device.type, None)
-        self._pins_objects = pins_objects
+        self._pin = pin_function() if pins_objects else None
         self._stream: Any = None
         if hasattr(self._backend, "current_stream"):
             assert self._backend is not None
@@ -42,7 +42,7 @@ class DevicePrefetcher:
 
     def _send_leaf(self, leaf: Any) -> Any:
         if not _is_plain_memory(leaf):
-            return pin_memory(leaf, self.device.type) if self._pins_objects else leaf
+            return self._pin(leaf, self.device.type) if self._pin else leaf
         return converted(leaf, self._start_copy) if leaf.is_cpu else leaf
 
     def _start_copy(self, tensor: Tensor) -> Tensor:
@@ -66,7 +66,7 @@ class DevicePrefetcher:
                 leaf.record_stream(stream)  # or the side stream could reuse it too soon
                 return leaf
             kind: Any = type(leaf)
-            is_quick = stream is not None and self._pins_objects and _takes_non_blocking(kind)
+            is_quick = stream is not None and self._pin and _takes_non_blocking(kind)
             options: dict[str, Any] = {"non_blocking": True} if is_quick else {}
             if isinstance(leaf, Tensor) and kind.to is Tensor.to:
                 return converted(leaf, lambda tensor: tensor.to(self.device, **options))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import multiprocessing
 import os
 import pickle
 import signal
@@ -11,10 +9,11 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+from .._compat.cpython import children_allowed
 from .._types import FIRST_NEGATIVE, FetchResult, Task
 from .._util.messages import add_note, name_key, name_keys
 from . import signals, worker_main
@@ -57,18 +56,6 @@ class _SentLater:
     def __reduce__(self) -> tuple[Any, ...]:
         self.pickled = bytes(ForkingPickler.dumps(self.worker_spec))
         return bool, ()  # the child gets False in its place
-
-
-@contextlib.contextmanager
-def _children_allowed() -> Iterator[None]:
-    """Python forbids a daemon to have children, lest they be orphaned. Ours die with it."""
-    config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
-    daemon = config.pop("daemon", False)
-    try:
-        yield
-    finally:
-        if daemon:
-            config["daemon"] = daemon
 
 
 class ProcessHandle:
@@ -118,7 +105,7 @@ class ProcessHandle:
             target=worker_main.main, args=(endpoints, later or worker_spec), daemon=True
         )
         try:
-            with _starting, signals.interrupts_blocked(self._method), _children_allowed():
+            with _starting, signals.interrupts_blocked(self._method), children_allowed():
                 process.start()
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             if later is None:

@@ -12,10 +12,11 @@ from typing import Any
 
 import torch.multiprocessing
 
+from .._compat.torch_core import limit_intraop_threads
+from .._compat.torch_data import check_worker_info
 from .._types import FetchResult
 from .._util.rng import mix
 from .base import GRACE, Job, TaskT, WorkerLost, WorkerPool, end_thread_at_exit, timeout_error
-from .pinning import limit_intraop_threads
 from .process_handle import ProcessHandle
 from .worker_main import WorkerSpec
 
@@ -38,6 +39,7 @@ class ProcessPool(WorkerPool):
         pin: Callable[[FetchResult], FetchResult] | None,
     ) -> None:
         super().__init__(worker_spec.num_workers, prefetch_factor)
+        check_worker_info()
         self._timeout, self._worker_spec, self._replaced = timeout, worker_spec, 0
         self._crew = crew = _WorkerProcesses(context or torch.multiprocessing, pin)
         # This runs before multiprocessing's own exit handler, which would send SIGTERM and wait.

@@ -12,17 +12,17 @@ import io
 import math
 import pickle
 from collections.abc import Callable, Sequence
-from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data._utils import collate
 
+from .._compat.cpython import PROCESS_REDUCERS
+from .._compat.torch_data import collate_functions, is_builtin_collation
+from .._compat.torch_tensors import is_ordinary, reduced_around
 from .._types import Array, StreamTask, Task, listed
 from .._util.arrays import IN_NUMPY, is_dense
-from .._util.tensors import is_ordinary, reduced_around
 from .channel import MAX_FILES
 from .shared_memory import Segment, SegmentLeases, SegmentPool
 
@@ -64,8 +64,7 @@ class _Pickler(pickle.Pickler):
         kind: Any = type(value)
         if kind is Tensor and is_dense(value) and not vars(value):
             return self._reduce_dense(value)
-        # Libraries register here what may cross between processes, as torch does for CUDA tensors.
-        reduce = ForkingPickler._extra_reducers.get(kind)  # type: ignore[attr-defined]
+        reduce = PROCESS_REDUCERS.get(kind)
         if isinstance(value, Tensor) and value.is_cpu:
             if reduce is not None and kind.__module__.partition(".")[0] != "torch":
                 return reduce(value)
@@ -121,16 +120,18 @@ class Packer:
 
     def take_over_collation(self) -> None:
         """Have `default_collate` stack into our memory, whoever calls it in this process."""
-        current = collate.default_collate_fn_map[Tensor]
-        if current is collate.collate_tensor_fn or isinstance(
-            getattr(current, "__self__", None), Packer
-        ):
-            collate.default_collate_fn_map[Tensor] = self._stack
+        functions = collate_functions() or {}
+        if is_builtin_collation(current := functions.get(Tensor)):
+            # A worker's own worker inherits the replacement.
+            self._torch_stack: Any = getattr(
+                getattr(current, "__self__", None), "_torch_stack", current
+            )
+            functions[Tensor] = self._stack
 
     def _stack(self, batch: Sequence[Tensor], *, collate_fn_map: Any = None) -> Any:
         first = batch[0]
         if first.is_nested or first.layout != torch.strided or not first.is_cpu:
-            return collate.collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
+            return self._torch_stack(batch, collate_fn_map=collate_fn_map)
         # As in torch's workers, the output is given, and so has the type of the first sample.
         shape = (len(batch), *first.shape)
         size = math.prod(shape) * first.element_size()

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from multiprocessing.heap import Arena
 from typing import Any
 
+from .._compat.cpython import shared_arena
 from .._types import T
 
 _JOB, _ROW, _CLOSING, _CANCELLED = range(4)
@@ -20,9 +20,9 @@ class Cancelled(BaseException):
 class WorkerStatus:
     """Shows which row of which job the worker is reading, and which jobs are called off."""
 
-    def __init__(self, arena: Arena | None = None) -> None:
+    def __init__(self, arena: Any = None) -> None:
         # Not from the common heap: a dataset's shared values would send the same file twice.
-        self._arena = arena or Arena(8 * (_CANCELLED + _RING))
+        self._arena = arena or shared_arena(8 * (_CANCELLED + _RING))
         self._cells = memoryview(self._arena.buffer).cast("q")
         if arena is None:
             self.show(IDLE)

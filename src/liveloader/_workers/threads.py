@@ -8,11 +8,11 @@ from multiprocessing.util import Finalize
 from queue import SimpleQueue
 from typing import Any
 
+from .._compat.torch_core import limit_intraop_threads
 from .._types import BundlingFetcher, Fetcher, FetchResult, NeedsCaller
 from .._util.messages import name_keys
 from .._util.rng import WorkerThread
 from .base import GRACE, Job, TaskT, WorkerPool, end_thread_at_exit, timeout_error
-from .pinning import limit_intraop_threads
 
 _BUNDLE_SECONDS = 0.002
 """Handing the GIL over takes as long as a small batch does, so quick ones are made in bundles."""

@@ -13,8 +13,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
-from torch.utils.data._utils import worker as torch_worker
 
+from .._compat.torch_data import set_worker_info
 from .._types import Fetcher, RowMonitor
 from .._util.messages import add_note
 from . import signals
@@ -90,7 +90,7 @@ def main(endpoints: WorkerEndpoints, worker_spec: WorkerSpec | Literal[False]) -
     except (EOFError, ConnectionError):
         pass
     finally:
-        torch_worker._worker_info = None
+        set_worker_info()
 
 
 def _messages(channel: Channel) -> Iterator[Any]:
@@ -110,9 +110,7 @@ def _start(
         torch.manual_seed(seed)
         entropy = [endpoints.worker, base_seed & 0xFFFFFFFF, base_seed >> 32, 0]
         np.random.seed(np.random.SeedSequence(entropy).generate_state(4))
-        torch_worker._worker_info = torch_worker.WorkerInfo(
-            id=endpoints.worker, num_workers=count, seed=seed, dataset=spec.dataset
-        )
+        set_worker_info(id=endpoints.worker, num_workers=count, seed=seed, dataset=spec.dataset)
         packer.take_over_collation()
         if worker_init_fn is not None:
             worker_init_fn(endpoints.worker)

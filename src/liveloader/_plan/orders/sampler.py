@@ -6,12 +6,12 @@ import copy
 import inspect
 import itertools
 import threading
-import traceback
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from ..._compat.frames import was_raised_in_iterator
 from ..._types import Cursor, Keys, is_stateful
 from ..._util.keys import as_indices
 from ..._util.rng import (
@@ -106,7 +106,9 @@ class SamplerOrder(Order):
             self._is_drawing = False
         except BaseException as error:
             self._is_drawing = False
-            self._was_interrupted = not isinstance(error, Exception) and _struck_iterator(error)
+            self._was_interrupted = not isinstance(error, Exception) and was_raised_in_iterator(
+                error
+            )
             raise
 
     def _draw(self, iterator: Iterator[Any], wanted: int) -> bool:
@@ -305,12 +307,6 @@ class SamplerOrder(Order):
             pass
         self._iterator, self._own_globals = twin._iterator, twin._own_globals
         self._ended = twin._ended
-
-
-def _struck_iterator(error: BaseException) -> bool:
-    """Whether the error was raised inside an iterator, and not between two calls of one."""
-    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return any(c.co_flags & inspect.CO_GENERATOR or c.co_name == "__next__" for c in codes)
 
 
 def _plain(key: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Copying and moving tensors with their class, attributes and slots, which torch's methods drop."""
+"""Tensor copies that keep the class, attributes and slots, by torch's private pickle format."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 def has_python_state(tensor: Tensor) -> bool:
-    """Whether it holds more than numbers: attributes, filled slots or a state of its own making."""
+    """Return whether a tensor has attributes, filled slots or a `__getstate__` of its own."""
     kind: Any = type(tensor)
     slots, has_getstate = _declarations(kind)
     return bool(vars(tensor)) or has_getstate or any(hasattr(tensor, name) for name in slots)
@@ -20,21 +20,21 @@ def has_python_state(tensor: Tensor) -> bool:
 
 @functools.cache
 def _declarations(kind: Any) -> tuple[list[str], bool]:
-    """The names of a subclass's slots, and whether it defines `__getstate__`."""
+    """Return the names of a subclass's slots, and whether it defines `__getstate__`."""
     own = [vars(base) for base in kind.__mro__ if base not in Tensor.__mro__]
     slots = [n for each in own for n, v in each.items() if type(v) is types.MemberDescriptorType]
     return slots, any("__getstate__" in each for each in own)
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    """Whether its numbers are those of `as_subclass(Tensor)`, and it pickles as torch's own do."""
+    """Return whether a tensor wraps no other, and pickles as torch's own class does."""
     kind: Any = type(tensor)
     is_wrapper = kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
     return kind.__reduce_ex__ is Tensor.__reduce_ex__ and not is_wrapper
 
 
 def reduced_around(tensor: Tensor, numbers: Tensor) -> tuple[Any, tuple[Any, ...]] | None:
-    """torch's reduction of an ordinary tensor with a class or a state, with other numbers in it.
+    """Return torch's reduction of a tensor's class and state, with `numbers` as its data.
 
     None if it is not of the known form: a function and its arguments for the numbers, then the
     class, then the state.
@@ -50,7 +50,7 @@ def _same(numbers: Tensor) -> Tensor:
 
 
 def converted(tensor: Tensor, convert: Callable[[Tensor], Tensor], *, deep: bool = False) -> Tensor:
-    """`convert(tensor)`, with the state that pickling would keep. `deep` copies that too."""
+    """Return `convert(tensor)` with the state that pickling would keep, deep-copied if `deep`."""
     if not (has_python_state(tensor) and is_ordinary(tensor)):
         return convert(tensor)
     numbers = convert(tensor.as_subclass(Tensor))

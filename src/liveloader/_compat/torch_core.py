@@ -1,0 +1,33 @@
+"""torch's private names outside `torch.utils.data`: the store, threads and storages."""
+
+import contextlib
+import ctypes
+from typing import Any
+
+import torch
+
+from .versions import can_use
+
+
+def default_store() -> Any:
+    """Return the key-value store of the default process group, or None with a warning."""
+    c10d = torch.distributed.distributed_c10d
+    otherwise = "The loader's collectives run on your process group, and on its current device."
+    is_usable = can_use("torch", c10d, "_get_default_store", otherwise=otherwise)
+    return c10d._get_default_store() if is_usable else None
+
+
+def checkpoint_offset(tensor: torch.Tensor) -> Any:
+    """Return where a loaded tensor's storage begins in its file, if torch has recorded that."""
+    return getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+
+
+def limit_intraop_threads() -> None:
+    """Have torch run this thread's operations on it alone, and leave every other thread as it is.
+
+    `torch.set_num_threads(1)` would also set the count of all threads that first use torch later.
+    """
+    torch.get_num_threads()  # a thread's first call sets its count, which would undo this
+    # The symbol is looked up in the libraries that torch links to, where the platform does that.
+    with contextlib.suppress(AttributeError, OSError):
+        ctypes.PyDLL(torch._C.__file__).omp_set_num_threads(1)
