@@ -169,7 +169,7 @@ def test_ranks_draw_their_own_random_numbers():
 
 
 def test_a_rank_of_a_thousand_computes_its_own_share_only(monkeypatch):
-    from liveloader._plan.orders.permutations.permutations import SeededShuffleOrder
+    from liveloader._plan.orders.permutations import SeededShuffleOrder
 
     asked, at = [], SeededShuffleOrder.at
     monkeypatch.setattr(

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import Drawing, Stream, assert_same, draws, flat, numbers, rows, seed_all
-from liveloader._plan.orders.permutations.permutations import SeededShuffleOrder
+from liveloader._plan.orders.permutations import SeededShuffleOrder
 from scipy.stats import chisquare
 from torch.utils import data
 from torchvision import transforms as v1
