@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 import torch
 from helpers import Drawing, Stream, assert_same, draws, flat, numbers, rows, seed_all
-from liveloader._plan.orders.permutations import SeededShuffleOrder
 from scipy.stats import chisquare
 from torch.utils import data
 from torchvision import transforms as v1
 from vision import cifar, recipe
 
 from liveloader import DataLoader, TransformedDataset
+from liveloader._plan.orders.permutations import SeededShuffleOrder
 
 
 class Shuffles(data.Sampler):
