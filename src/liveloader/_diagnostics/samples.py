@@ -50,7 +50,7 @@ def scan(target: Target) -> Iterator[Finding | Scanned]:
         yield Finding(
             "unreadable-sample",
             f"Reading {where} raised {error}.{others}",
-            'Repair or remove them. Until then, liveloader\'s on_error="skip" skips them.'
+            'Repair or remove them. Until then, liveloader\'s on_error="skip" leaves them out.'
             if target.is_indexed
             else "Repair the data, or catch the error inside __iter__.",
         )
