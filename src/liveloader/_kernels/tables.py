@@ -27,7 +27,7 @@ def lay_out(sources: Array, targets: Array) -> tuple[int, bool]:
 
 
 @brief
-def roll(streams: Array, rows: Integers, place: int, out: Array) -> None:
+def fill_uniform(streams: Array, rows: Integers, place: int, out: Array) -> None:
     for number in range(len(out)):
         offset = np.uint64(place) + np.uint64(number) * GOLDEN
         for n in range(len(rows)):

@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from .._tree.identify import Unrecognised
 from .._util.rng import preserve_rng
 from .containers import flatten
+from .dense.ops import Op
 from .dense.program import Program
-from .frontends.dense_rules import lower, paints, why_unknown
-from .frontends.ragged_rules import lower_pixels
 from .pipeline import Pipeline
-from .ragged.ops import Size, Step
-from .value_specs import ValueKind, ValueSpec
+from .ragged.ops import OpSequence, RaggedOp, Size
+from .table import lower_ragged, spec_of, why_no_kernel
+from .value_specs import ValueKind, ValueSpec, planes_of
 
 _REMEMBERED = 64
 _ANY_SIZE = (520, 600)
@@ -35,28 +36,27 @@ class Fused(NamedTuple):
 _remembered: dict[object, Fused] = {}
 
 
-def fused_program(steps: Sequence[Any], form: ValueSpec, *, encoded: bool = False) -> Fused:
-    """For stock `steps`, on images of this form. `encoded` of no one size have a shape of zeros."""
+def fused_program(steps: Sequence[Any], spec: ValueSpec, *, encoded: bool = False) -> Fused:
+    """For stock `steps`, on images of this spec. `encoded` of no one size have a shape of zeros."""
     try:
         # A pickle holds every parameter, where a repr leaves some out. It is only ever compared.
         held = pickle.dumps([_parameters(step) for step in steps])
-        key = held, form, encoded, torch.get_default_dtype(), _subclass_returned(steps)
+        key = held, spec, encoded, torch.get_default_dtype(), _subclass_returned(steps)
         fused = _remembered.get(key)
         own_steps = steps if fused else copy.deepcopy(steps)
     except (pickle.PicklingError, AttributeError, TypeError, RuntimeError):
-        return _fuse(steps, form, encoded)
+        return _fuse(steps, spec, encoded)
     if fused is None:
         if len(_remembered) >= _REMEMBERED:
             _remembered.clear()
-        fused = _remembered[key] = _fuse(own_steps, form, encoded)
+        fused = _remembered[key] = _fuse(own_steps, spec, encoded)
     return fused
 
 
 def _subclass_returned(steps: Sequence[Any]) -> bool:
     """torchvision's `set_return_type`, which can decide the type that a step hands on."""
-    return (
-        bool(steps) and not ValueSpec(ValueKind.TV_IMAGE, (), np.dtype("u1"), torch.uint8).stacks()
-    )
+    tv_image = ValueSpec(ValueKind.TV_IMAGE, (), np.dtype("u1"), torch.uint8)
+    return bool(steps) and not tv_image.stacks()
 
 
 def _parameters(step: Any) -> Any:
@@ -65,42 +65,49 @@ def _parameters(step: Any) -> Any:
     return step, [_parameters(own) for each in inner for own in flatten(each, translated=True)]
 
 
-def _fuse(steps: Sequence[Any], form: ValueSpec, encoded: bool) -> Fused:
-    size: Size = (form.shape[-2], form.shape[-1]) if all(form.shape) else None
-    shape = form.shape if size else (form.shape[0], *_ANY_SIZE)
-    example = form.value(np.zeros(shape, form.array_type))
+def _fuse(steps: Sequence[Any], spec: ValueSpec, encoded: bool) -> Fused:
+    size: Size = (spec.shape[-2], spec.shape[-1]) if all(spec.shape) else None
+    shape = spec.shape if size else (spec.shape[0], *_ANY_SIZE)
+    example = spec.value(np.zeros(shape, spec.array_type))
     head, example, obstacle = _head(steps, example, size)
     if head is None:
-        return Fused(None, form, 0, obstacle)
-    ops, taken, result, stopped = lower(steps[len(head) :], example)
+        return Fused(None, spec, 0, obstacle)
+    ops, taken, result, stopped = lower_dense(steps[len(head) :], example)
     left = steps[len(head) + taken :]
-    stopped = obstacle if left and why_unknown(left[0]) and not paints(left[0]) else stopped
+    if left and not (spec_of(left[0]).dense or spec_of(left[0]).erase):
+        stopped = obstacle
     if not (taken or head or encoded):
-        return Fused(None, form, 0, stopped)
+        return Fused(None, spec, 0, stopped)
     between = ValueSpec.of_image(example)
     assert between.dtype is not None
     program = Program(ops, between.shape, between.dtype)
-    whole = Pipeline(head, between.shape, program) if head or encoded else program
-    return Fused(
-        whole, ValueSpec.of_image(result) if taken else between, len(head) + taken, stopped
+    # An empty op, such as that of a ColorJitter with no ranges, does not end the cacheable prefix.
+    draws = (
+        n for n, op in enumerate(head) if op != OpSequence() and not spec_of(steps[n]).deterministic
     )
+    split = next(draws, len(head))
+    whole = (
+        Pipeline(head[:split], head[split:], between.shape, program) if head or encoded else program
+    )
+    output = ValueSpec.of_image(result) if taken else between
+    return Fused(whole, output, len(head) + taken, stopped)
 
 
 def _head(
     steps: Sequence[Any], example: Any, size: Size
-) -> tuple[list[Step] | None, Any, str | None]:
+) -> tuple[list[RaggedOp] | None, Any, str | None]:
     """The fewest steps after which only index maps and tables are left and images have one size.
 
     Also an example of their output, and what stopped further ones. None if sizes never agree.
     """
-    lowered: list[Step] = []
+    lowered: list[RaggedOp] = []
     ends, needed, obstacle = {0: example} if size else {}, 0, None
-    if size and not any(map(why_unknown, steps)):
+    if size and all(spec_of(step).dense for step in steps):
         return [], example, None
     for step in steps:
         try:
             with preserve_rng():
-                own, example = lower_pixels(step, example)
+                own, example = lower_ragged(step, example)
         except Unrecognised as reason:
             obstacle = str(reason)
             break
@@ -108,10 +115,48 @@ def _head(
             obstacle = f"it rejects its input: {error}"
             break
         lowered.append(own)
-        needed = len(lowered) if why_unknown(step) else needed
+        needed = needed if spec_of(step).dense else len(lowered)
         if size := own.size_after(size):
             ends[len(lowered)] = example
     if not ends:
         return None, None, "its images differ in size"
     end = min((count for count in ends if count >= needed), default=max(ends))
     return lowered[:end], ends[end], obstacle if end >= needed else "its results differ in size"
+
+
+def lower_dense(steps: Sequence[Any], like: Any) -> tuple[list[Op], int, Any, str | None]:
+    """Lower as many of `steps` as have dense rules, for images of the type and shape of `like`.
+
+    Returns the ops, the number of steps taken, an example of the output, and why no more were.
+    """
+    ops: list[Op] = []
+    example = None
+    for taken, step in enumerate(steps):
+        spec = spec_of(step)
+        try:
+            if (rule := spec.dense or spec.erase) is None:
+                raise Unrecognised(why_no_kernel(step) or "there is no kernel for it")
+            step_ops, result = rule(step, _noise(like) if example is None else example)
+            if not planes_of(result).numel():
+                raise Unrecognised("its output is empty")
+        except Unrecognised as reason:
+            return ops, taken, example, str(reason)
+        except Exception as error:  # run as written, the step raises it where torch's loader would
+            return ops, taken, example, f"it rejects its input: {error}"
+        ops += step_ops
+        example = result
+    return ops, len(steps), example, None
+
+
+def _noise(like: Any) -> Any:
+    spec = ValueSpec.of_image(like)
+    if spec.dtype is None or spec.dtype.is_complex or spec.dtype == torch.bool:
+        raise Unrecognised(f"its input is of type {spec.dtype}")
+    noise = np.random.default_rng(0).integers(1, 128, spec.shape, dtype=np.uint8)
+    if isinstance(like, Tensor):  # keep the memory layout, which steps pass on
+        noisy = torch.empty_like(like).copy_(torch.from_numpy(noise).view(like.shape))
+        return noisy.as_subclass(type(like))
+    example = spec.value(noise)
+    if spec.kind is ValueKind.PIL_IMAGE:
+        example.info["marker"] = True  # shows whether the steps hand an image's metadata on
+    return example

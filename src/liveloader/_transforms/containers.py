@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._tree.identify import Unrecognised
-from .identify import V1, V2, library_name
+from .identify import library_name
 from .registry import equivalent_step
 
-COMPOSES = (f"{V1}.Compose", f"{V2}._container.Compose")
+COMPOSE = "torchvision.Compose"
 _SEQUENTIAL = "torch.nn.modules.container.Sequential"
 
 
@@ -31,5 +31,5 @@ def contents(transform: Any) -> Sequence[Any] | None:
         return None
     if name == _SEQUENTIAL:
         return list(transform)
-    steps = transform.transforms if name in COMPOSES else None
+    steps = transform.transforms if name == COMPOSE else None
     return steps if isinstance(steps, list | tuple) and all(map(callable, steps)) else None

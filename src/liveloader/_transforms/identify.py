@@ -8,11 +8,18 @@ from .._compat.torch_hooks import why_hooks_may_run
 from .._tree.identify import Unrecognised, origin
 
 _LIBRARIES = ("torch.", "torchvision.", "timm.data.", "liveloader.")
-V1, V2 = "torchvision.transforms.transforms", "torchvision.transforms.v2"
+_TRANSFORM_PACKAGES = ("torchvision.transforms.", "timm.data.")
+
+
+def class_key(kind: type) -> str:
+    """Return a class's key in the table, such as "torchvision.Pad" for both v1's and v2's."""
+    module = str(kind.__module__)
+    package = module.partition(".")[0] if module.startswith(_TRANSFORM_PACKAGES) else module
+    return f"{package}.{kind.__name__}"
 
 
 def library_name(transform: Any) -> str:
-    """Return the name of a transform's class, if the transform does just what that class does."""
+    """Return the key of a transform's class, if the transform does just what that class does."""
     kind = type(transform)
     if not str(kind.__module__).startswith(_LIBRARIES):
         base = next((b for b in kind.__mro__ if str(b.__module__).startswith("torchvision.")), None)
@@ -24,8 +31,8 @@ def library_name(transform: Any) -> str:
         method = getattr(kind, name, None)
         if name in attributes or (method and not origin(method).startswith(_LIBRARIES)):
             raise Unrecognised(f"its {name} was replaced")
-    return f"{kind.__module__}.{kind.__name__}"
+    return class_key(kind)
 
 
 def is_v2(transform: Any) -> bool:
-    return type(transform).__module__.startswith(V2)
+    return type(transform).__module__.startswith("torchvision.transforms.v2")

@@ -1,30 +1,127 @@
-"""The table of known transforms, and the questions that it answers."""
+"""The table of known transforms, and the questions that it answers.
+
+Each front end lists its own specs. Those of transforms that hold others are here, because they
+look their members up in the table.
+"""
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Sequence
 from typing import Any
+
+import torch
 
 from .._tree.identify import Unrecognised
 from .containers import flatten
-from .frontends.dense_rules import converts
-from .frontends.ragged_rules import why_unfused
+from .frontends import (
+    timm,
+    torchvision_auto_augment,
+    torchvision_colour,
+    torchvision_geometry,
+    torchvision_tensors,
+)
+from .frontends.parameters import image_size
 from .identify import library_name
+from .ragged.ops import Choice, OpSequence, RaggedOp, maybe
+from .spec import Apply, TransformSpec
+from .value_specs import image_kind, planes_of
 
-_FIXED = {"Resize", "CenterCrop", "Pad", "Grayscale", "RGB", "FiveCrop", "TenCrop"}
-
-
-def is_conversion(transform: Any) -> bool:
-    return converts(transform)
-
-
-def why_no_kernel(transform: Any) -> str | None:
-    return why_unfused(transform)
+_UNKNOWN = TransformSpec()
 
 
-def is_deterministic(transform: Any) -> bool:
-    """Return whether a transform is a library's that is never random, or is registered as such."""
+def spec_of(step: Any) -> TransformSpec:
+    """Return a step's spec, which is empty if its class is unknown or the step was altered."""
     try:
-        known = flatten(transform, translated=True)
-        return all(converts(own) or library_name(own).rpartition(".")[2] in _FIXED for own in known)
+        return SPECS.get(library_name(step), _UNKNOWN)
     except Unrecognised:
-        return False
+        return _UNKNOWN
+
+
+def is_deterministic(step: Any) -> bool:
+    """Return whether a step is a library's that is never random, or is registered as such steps."""
+    return all(spec_of(own).deterministic for own in flatten(step, translated=True))
+
+
+def is_conversion(step: Any) -> bool:
+    return spec_of(step).converts
+
+
+def why_no_kernel(step: Any) -> str | None:
+    """Return why no executor can fuse a step whatever its input, or None if one may."""
+    try:
+        spec = SPECS.get(library_name(step), _UNKNOWN)
+    except Unrecognised as reason:
+        return str(reason)
+    return None if spec.dense or spec.erase or spec.ragged else "there is no kernel for it"
+
+
+def lower_ragged(step: Any, example: Any) -> tuple[RaggedOp, Any]:
+    """Return a step's op on 8-bit images of any size, and an example of its output."""
+    spec, before = SPECS.get(library_name(step), _UNKNOWN), planes_of(example)
+    if before.dtype != torch.uint8 or len(before) not in (1, 3):
+        raise Unrecognised("its input is not an 8-bit grey or RGB image")
+    if spec.converts:
+        after = planes_of(result := step(example))
+        if after.dtype != torch.uint8 or not torch.equal(after, before):
+            name = type(step).__name__
+            raise Unrecognised(f"it follows {name}, and its kernel needs 8-bit images")
+        return OpSequence(), result
+    if spec.ragged is None:
+        raise Unrecognised("there is no kernel for it here")
+    image_size(step, example)
+    # The library itself runs the step on the example, so types and rejections are its own.
+    return spec.ragged(step, example), step(example)
+
+
+def exact_equivalent(step: Any) -> Apply | None:
+    """Return a quicker function that does to any one sample just what a step does, or None."""
+    rule = spec_of(step).exact
+    try:
+        return rule(step) if rule else None
+    except Unrecognised:
+        return None
+
+
+def _branch(steps: Sequence[Any], example: Any) -> RaggedOp:
+    """Lower steps that only some images take, and which must therefore leave the type as it is."""
+    ops, result = [], example
+    for step in (each for part in steps for each in flatten(part, translated=True)):
+        try:
+            op, result = lower_ragged(step, result)
+        except Unrecognised as reason:
+            raise Unrecognised(f"it holds a {type(step).__name__}: {reason}") from None
+        ops.append(op)
+    before, after = ((image_kind(image), len(planes_of(image))) for image in (example, result))
+    if before != after:
+        raise Unrecognised("its steps change the type of the image")
+    return OpSequence(tuple(ops))
+
+
+def _random_apply(step: Any, example: Any) -> RaggedOp:
+    return maybe(_branch(step.transforms, example), step.p)
+
+
+def _exact_random_apply(step: Any) -> Apply | None:
+    inner = [exact_equivalent(each) for each in step.transforms]
+    if not any(inner):
+        return None
+    gate: Apply = copy.copy(step)
+    vars(gate)["transforms"] = [a or b for a, b in zip(inner, step.transforms, strict=True)]
+    return gate
+
+
+def _random_choice(step: Any, example: Any) -> RaggedOp:
+    options = tuple(_branch([each], example) for each in step.transforms)
+    return Choice(options, tuple(step.p or [1] * len(options)))
+
+
+SPECS: dict[str, TransformSpec] = {
+    **torchvision_geometry.SPECS,
+    **torchvision_colour.SPECS,
+    **torchvision_tensors.SPECS,
+    **torchvision_auto_augment.SPECS,
+    **timm.SPECS,
+    "torchvision.RandomApply": TransformSpec(ragged=_random_apply, exact=_exact_random_apply),
+    "torchvision.RandomChoice": TransformSpec(ragged=_random_choice),
+}

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._compat.torchvision import TV_IMAGE_MODULE
 from .._tree.identify import Unrecognised
 from .._types import Array
 from .._util.arrays import as_array, as_tensor, is_viewable
@@ -39,7 +40,7 @@ def image_kind(value: Any) -> ValueKind | None:
             return None
         if kind is Tensor:
             return ValueKind.TENSOR
-        return ValueKind.TV_IMAGE if kind.__module__ == "torchvision.tv_tensors._image" else None
+        return ValueKind.TV_IMAGE if kind.__module__ == TV_IMAGE_MODULE else None
     pillow = sys.modules.get("PIL.Image")
     if pillow and isinstance(value, pillow.Image) and str(kind.__module__).startswith("PIL."):
         return ValueKind.PIL_IMAGE if value.mode in ("L", "RGB") else None
@@ -71,7 +72,7 @@ class ValueSpec(NamedTuple):
         return cls(kind, tuple(planes.shape), as_array(planes).dtype, planes.dtype)
 
     def value(self, array: Array) -> Any:
-        """An image or tensor of this form, held in `array`, as a step would hand it on."""
+        """An image or tensor of this spec, held in `array`, as a step would hand it on."""
         if self.kind in (ValueKind.PIL_IMAGE, ValueKind.NUMPY_IMAGE):
             pixels = array[0] if len(array) == 1 else _interleaved(array)
             return pixels if self.kind is ValueKind.NUMPY_IMAGE else _pil_image(pixels)

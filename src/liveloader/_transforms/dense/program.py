@@ -20,7 +20,7 @@ _SEED_STEP = 0x1D8E4E27C47D124F
 class Program:
     """Turns stored images of one shape and type into a batch.
 
-    Bytes usually take a single sweep. Another begins at a second fill value, or at a fill that the
+    Bytes usually take one pass. Another begins at a second fill value, or at a fill that the
     table does not hold. Other types have no table, so their conversions are passes of their own.
     """
 
@@ -37,9 +37,9 @@ class Program:
                 dtype = ops[0].function(torch.zeros(*shape, dtype=dtype, device="cpu")).dtype
                 ops = ops[1:]
             else:
-                sweep, ops = _fold(ops, shape, dtype, exact)
-                self.stages.append(sweep)
-                shape, dtype = sweep.shape, sweep.dtype
+                fused_pass, ops = _fold(ops, shape, dtype, exact)
+                self.stages.append(fused_pass)
+                shape, dtype = fused_pass.shape, fused_pass.dtype
 
     def prepare(self) -> None:
         for stage in self.stages:
@@ -86,7 +86,7 @@ class Program:
 def _fold(
     ops: Sequence[Op], shape: Sequence[int], dtype: torch.dtype, exact: bool
 ) -> tuple[FusedPass, Sequence[Op]]:
-    """The sweep for as many of `ops` as one can do, and the ops left over."""
+    """The fused_pass for as many of `ops` as one can do, and the ops left over."""
     moves: list[IndexMap] = []
     fill: Tensor | None = None
     table: Tensor | None = None

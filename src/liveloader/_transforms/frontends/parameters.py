@@ -5,10 +5,13 @@ from __future__ import annotations
 import numbers
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from ..._compat.torchvision import fills_by_type
 from ..._kernels import codes
 from ..._tree.identify import Unrecognised
+from ..._util.arrays import as_array
 from ..identify import is_v2
 from ..ragged.warps import Interpolation
 from ..value_specs import ValueKind, image_kind
@@ -37,9 +40,10 @@ def image_size(step: Any, example: Any) -> tuple[int, int]:
 def given_fill(step: Any, example: Any) -> Any:
     if not is_v2(step):
         return step.fill
-    if any(str(getattr(key, "__module__", "")).startswith("PIL.") for key in step._fill):
+    fills = fills_by_type(step)
+    if any(str(getattr(key, "__module__", "")).startswith("PIL.") for key in fills):
         raise Unrecognised("its fill depends on the class of a PIL image")
-    return step._fill.get(type(example), step._fill.get("others"))
+    return fills.get(type(example), fills.get("others"))
 
 
 def pair(values: Any) -> tuple[float, float]:
@@ -73,12 +77,21 @@ def as_fill(fill: Any) -> tuple[float, ...] | None:
     return tuple(map(float, values * (3 // len(values))))
 
 
-def fill_of(step: Any, example: Any) -> tuple[float, ...] | None:
-    return as_fill(given_fill(step, example))
-
-
-def sampling_of(step: Any, example: Any) -> Interpolation:
+def interpolation_of(step: Any, example: Any) -> Interpolation:
     kind, library = filter_of(step.interpolation), library_of(example)
     if kind == codes.NEAREST_EXACT or (kind, library) == (codes.BICUBIC, codes.TORCH):
         raise Unrecognised("there is no kernel for its interpolation")
-    return Interpolation((kind,), library, fill_of(step, example))
+    return Interpolation((kind,), library, as_fill(given_fill(step, example)))
+
+
+def erase_fill(step: Any, example: Any, values: Any) -> Any:
+    """Return an erasing step's `values` in the batch's type. A string names a kind of noise."""
+    image_size(step, example)
+    if not isinstance(example, Tensor):
+        raise Unrecognised("its input is not a tensor")
+    if isinstance(values, str):
+        if example.dtype not in (torch.float16, torch.float32, torch.float64):
+            raise Unrecognised(f"it writes random floats into {example.dtype}")
+        return values
+    fill = torch.tensor(values, dtype=torch.float32, device="cpu").reshape(-1, 1, 1)
+    return as_array(fill.to(example.dtype).expand(len(example), 1, 1))

@@ -8,19 +8,23 @@ from typing import Any
 
 import numpy as np
 
+from ..._compat.timm import level_kind
 from ..._kernels import codes
 from ..._tree.identify import Unrecognised, origin
 from ..._types import Array, Integers
+from ..dense.ops import EraseOp, Op
 from ..identify import library_name
 from ..ragged.counter_rng import CounterRNG, below, normal
+from ..ragged.erasing import Erase
 from ..ragged.geometry import ResizedCrop
-from ..ragged.ops import Step
+from ..ragged.ops import RaggedOp
 from ..ragged.policies import Action, Policy
 from ..ragged.warps import Interpolation
+from ..spec import TransformSpec
 from ..value_specs import planes_of
-from .parameters import as_fill, filters_of, library_of, pair
+from .parameters import as_fill, erase_fill, filters_of, library_of, pair
+from .torchvision_tensors import CONVERSION, RETYPING
 
-_MODULE = "timm.data.auto_augment"
 _TOP_LEVEL = 10.0
 _ACTIONS = {
     "auto_contrast": codes.AUTOCONTRAST,
@@ -60,15 +64,15 @@ _AMOUNTS: dict[str, Callable[[Array, Array, Any], Array]] = {
 
 class _Operation:
     def __init__(self, op: Any) -> None:
-        self._op, self._name = op, origin(op.aug_fn).removeprefix(f"{_MODULE}.")
-        level = origin(op.level_fn).removeprefix(f"{_MODULE}._").removesuffix("_level_to_arg")
+        self._op, self._name = op, origin(op.aug_fn).removeprefix("timm.data.auto_augment.")
+        level = level_kind(origin(op.level_fn))
         known = self._name in _ACTIONS and (op.level_fn is None or level in _AMOUNTS)
-        if library_name(op) != f"{_MODULE}.AugmentOp" or not known:
+        if library_name(op) != "timm.AugmentOp" or not known:
             raise Unrecognised(f"there is no kernel for its {op.name}")
         self._amount = _AMOUNTS.get(level)
 
-    def draw(self, rolled: Array, heights: Integers, widths: Integers) -> tuple[Integers, Array]:
-        op, (gate, first, second, sign) = self._op, rolled
+    def draw(self, uniforms: Array, heights: Integers, widths: Integers) -> tuple[Integers, Array]:
+        op, (gate, first, second, sign) = self._op, uniforms
         actions = np.where(gate < op.prob, _ACTIONS[self._name], codes.IDENTITY)
         if self._amount is None:
             return actions, gate
@@ -83,7 +87,7 @@ class _Operation:
 
 def _policy(
     ops: Sequence[Any], choose: Callable[[Integers, CounterRNG], Integers], example: Any
-) -> Step:
+) -> RaggedOp:
     """`choose` gives the number of an op, by round and row."""
     operations = [_Operation(op) for op in ops]
     if library_of(example) != codes.PILLOW or len(planes_of(example)) != 3:
@@ -95,11 +99,11 @@ def _policy(
         rows: Integers, heights: Integers, widths: Integers, rng: CounterRNG
     ) -> tuple[Integers, Array]:
         chosen = choose(rows, rng.part(0))
-        rolled = rng.roll(rows, 4 * len(chosen)).reshape(4, *chosen.shape)
+        uniforms = rng.uniform(rows, 4 * len(chosen)).reshape(4, *chosen.shape)
         actions, amounts = np.zeros_like(chosen), np.zeros(chosen.shape)
         for number in np.unique(chosen).tolist():
             rounds, own = np.nonzero(chosen == number)
-            drawn = operations[number].draw(rolled[:, rounds, own], heights[own], widths[own])
+            drawn = operations[number].draw(uniforms[:, rounds, own], heights[own], widths[own])
             actions[rounds, own], amounts[rounds, own] = drawn
         return actions, amounts
 
@@ -107,39 +111,53 @@ def _policy(
     return Policy(draw, Interpolation(filters, codes.PILLOW, fill))
 
 
-def _rand_augment(step: Any, example: Any) -> Step:
+def _rand_augment(step: Any, example: Any) -> RaggedOp:
     def choose(rows: Integers, rng: CounterRNG) -> Integers:
         if step.choice_weights is None:
-            return below(rng.roll(rows, step.num_layers), len(step.ops))
+            return below(rng.uniform(rows, step.num_layers), len(step.ops))
         # Without replacement: the first to arrive, each at the rate of its weight.
         with np.errstate(divide="ignore"):
-            waits = -np.log1p(-rng.roll(rows, len(step.ops))) / np.c_[step.choice_weights]
+            waits = -np.log1p(-rng.uniform(rows, len(step.ops))) / np.c_[step.choice_weights]
         order: Integers = waits.argsort(axis=0)[: step.num_layers]
         return order
 
     return _policy(step.ops, choose, example)
 
 
-def _auto_augment(step: Any, example: Any) -> Step:
+def _auto_augment(step: Any, example: Any) -> RaggedOp:
     rounds = len(step.policy[0])
     if any(len(own) != rounds for own in step.policy):
         raise Unrecognised("its policies differ in length")
 
     def choose(rows: Integers, rng: CounterRNG) -> Integers:
-        return rounds * below(rng.roll(rows, 1), len(step.policy)) + np.arange(rounds)[:, None]
+        return rounds * below(rng.uniform(rows, 1), len(step.policy)) + np.arange(rounds)[:, None]
 
     return _policy([op for own in step.policy for op in own], choose, example)
 
 
-def _resized_crop(step: Any, example: Any) -> Step:
+def _resized_crop(step: Any, example: Any) -> RaggedOp:
     if library_of(example) != codes.PILLOW:
         raise Unrecognised("its input is not an image of Pillow's")
     amounts = pair(step.scale), pair(step.ratio), filters_of(step.interpolation)
     return ResizedCrop(tuple(step.size), *amounts, codes.PILLOW)
 
 
-RULES: dict[str, Callable[[Any, Any], Step]] = {
-    f"{_MODULE}.RandAugment": _rand_augment,
-    f"{_MODULE}.AutoAugment": _auto_augment,
-    "timm.data.transforms.RandomResizedCropAndInterpolation": _resized_crop,
+def _erase(step: Any, example: Any) -> tuple[list[Op], Any]:
+    values = "pixels" if step.per_pixel else "colour" if step.rand_color else 0
+    fill = erase_fill(step, example, values)
+    if step.device != "cpu":
+        raise Unrecognised("it draws on another device")
+    low, high = np.exp(step.log_aspect_ratio).tolist()
+    counts = step.min_count, step.max_count
+    erase = Erase(step.probability, (step.min_area, step.max_area), (low, high), fill, counts)
+    return [EraseOp(erase, erase.prepare)], example
+
+
+SPECS = {
+    "timm.RandAugment": TransformSpec(ragged=_rand_augment),
+    "timm.AutoAugment": TransformSpec(ragged=_auto_augment),
+    "timm.RandomResizedCropAndInterpolation": TransformSpec(ragged=_resized_crop),
+    "timm.RandomErasing": TransformSpec(erase=_erase),
+    "timm.MaybeToTensor": CONVERSION,
+    "timm.MaybePILToTensor": RETYPING,
 }

@@ -16,12 +16,13 @@ import torch
 from torch import Tensor
 
 from ..._util.arrays import as_array
+from ..compile import lower_dense
 from ..dense.fused_pass import FusedPass, kernels_loaded, load_kernels, single_layout
 from ..dense.ops import IndexMap
 from ..dense.program import Program
-from ..frontends.dense_rules import lower, why_unknown
+from ..table import exact_equivalent, spec_of
 from ..value_specs import ValueKind, ValueSpec, image_kind
-from .exact import agrees_with_pillow, exact_step
+from .exact import agrees_with_pillow
 
 WORTH_LOADING = 2000
 """The samples that a process runs as written before it spends a second on loading Numba."""
@@ -41,10 +42,10 @@ class Chain:
 
     def __init__(self, steps: Sequence[Any]) -> None:
         self._steps = steps
-        known = [why_unknown(step) is None for step in steps]
+        known = [spec_of(step).dense is not None for step in steps]
         # A single step gains less than it costs to get its image in and out.
         self._starts_run = [a and b for a, b in itertools.pairwise([*known, False])]
-        self._exact = [exact_step(step) for step in steps]
+        self._exact = [exact_equivalent(step) for step in steps]
         self._runs: dict[object, _CompiledRun | None] = {}
         self._sightings: Counter[object] = Counter()
 
@@ -103,16 +104,16 @@ def _is_worth_loading() -> bool:
 
 
 def _compile(steps: Sequence[Any], like: Any) -> _CompiledRun | None:
-    steps = list(itertools.takewhile(lambda step: why_unknown(step) is None, steps))
+    steps = list(itertools.takewhile(lambda step: spec_of(step).dense, steps))
     given = ValueSpec.of_image(like)
-    ops, taken, example, _ = lower(steps, like)
+    ops, taken, example, _ = lower_dense(steps, like)
     if taken < 2:
         return None
     stages = Program(ops, given.shape, torch.uint8, exact=True).stages
     if len(stages) > 1:
         return _compile(steps[: taken - 1], like)
-    sweep, result = stages[0], ValueSpec.of_image(example)
-    assert isinstance(sweep, FusedPass)
+    fused_pass, result = stages[0], ValueSpec.of_image(example)
+    assert isinstance(fused_pass, FusedPass)
 
     # Pillow crops and flips a large image sooner than it hands over all of its pixels.
     area, kept = given.shape[1] * given.shape[2], result.shape[1] * result.shape[2]
@@ -121,14 +122,14 @@ def _compile(steps: Sequence[Any], like: Any) -> _CompiledRun | None:
     if pillow_is_quicker or result.kind is ValueKind.NUMPY_IMAGE:
         return None
 
-    read, draws = _reader(given), [_drawer(move) for move in sweep.moves]
+    read, draws = _reader(given), [_drawer(move) for move in fused_pass.moves]
     # Later steps can see the memory layout: `randn_like` fills in its order, for one.
     relaid = isinstance(example, Tensor) and not torch.empty_like(example).is_contiguous()
 
     keeps_info = result.kind is ValueKind.PIL_IMAGE and bool(example.info)
 
     def apply(image: Any) -> Any:
-        value = result.value(sweep.apply(*read(image), [draw() for draw in draws]))
+        value = result.value(fused_pass.apply(*read(image), [draw() for draw in draws]))
         if keeps_info:
             value.info = image.info.copy()
         return torch.empty_like(example).copy_(value).as_subclass(type(value)) if relaid else value
@@ -136,10 +137,10 @@ def _compile(steps: Sequence[Any], like: Any) -> _CompiledRun | None:
     return _CompiledRun(taken, apply)
 
 
-def _reader(form: ValueSpec) -> Callable[[Any], tuple[Any, Any]]:
+def _reader(spec: ValueSpec) -> Callable[[Any], tuple[Any, Any]]:
     """Gives an image's bytes, and their layout."""
-    channels, height, width = form.shape
-    if form.kind in (ValueKind.PIL_IMAGE, ValueKind.NUMPY_IMAGE):
+    channels, height, width = spec.shape
+    if spec.kind in (ValueKind.PIL_IMAGE, ValueKind.NUMPY_IMAGE):
         interleaved = single_layout(1, width * channels, channels)
         return lambda image: (np.frombuffer(image.tobytes(), np.uint8), interleaved)
     planar = single_layout(height * width, width, 1)

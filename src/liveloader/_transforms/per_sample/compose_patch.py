@@ -1,4 +1,4 @@
-"""Standing in for the stock `Compose` objects that a hand-written dataset calls.
+"""Standing in for the original `Compose` objects that a hand-written dataset calls.
 
 While a batch is made, such an object's class is a subclass whose call runs a `Chain`. Its
 attributes are never touched, so the dataset may read and change its steps as it likes.
@@ -14,11 +14,10 @@ from typing import Any
 from ..._tree.identify import Note
 from ..._tree.search import objects_in
 from ..._util.messages import name_callable
-from ..containers import COMPOSES, contents, flatten
-from ..frontends.dense_rules import why_unknown
-from ..frontends.ragged_rules import why_unfused
+from ..containers import COMPOSE, contents, flatten
+from ..identify import class_key
+from ..table import exact_equivalent, spec_of, why_no_kernel
 from .chain import Chain
-from .exact import exact_step
 
 _MAX_REBUILDS = 4
 
@@ -31,38 +30,34 @@ class ComposePatches:
     def __init__(self, dataset: Any) -> None:
         loaded = "torchvision.transforms" in sys.modules
         found = map(_PatchedCompose, _composes_in(dataset) if loaded else ())
-        self._compose_patches = [
-            compose_patch for compose_patch in found if any(compose_patch.chain.compilable())
-        ]
+        self._patches = [patch for patch in found if any(patch.chain.compilable())]
 
     def __bool__(self) -> bool:
-        return bool(self._compose_patches)
+        return bool(self._patches)
 
     def load_kernels(self) -> None:
-        for compose_patch in self._compose_patches:
-            compose_patch.chain.load_kernels()
+        for patch in self._patches:
+            patch.chain.load_kernels()
 
     def notes(self) -> list[Note]:
-        return list(dict.fromkeys(note for s in self._compose_patches for note in s.notes()))
+        return list(dict.fromkeys(note for s in self._patches for note in s.notes()))
 
     def __enter__(self) -> None:
-        for compose_patch in self._compose_patches:
-            if _active.setdefault(id(compose_patch.compose), compose_patch) is compose_patch:
-                object.__setattr__(
-                    compose_patch.compose, "__class__", _standing_in(compose_patch.stock)
-                )
+        for patch in self._patches:
+            if _active.setdefault(id(patch.compose), patch) is patch:
+                object.__setattr__(patch.compose, "__class__", _patched_class(patch.original))
 
     def __exit__(self, *exception: object) -> None:
-        for compose_patch in self._compose_patches:
-            if _active.get(id(compose_patch.compose)) is compose_patch:
-                object.__setattr__(compose_patch.compose, "__class__", compose_patch.stock)
-                del _active[id(compose_patch.compose)]
+        for patch in self._patches:
+            if _active.get(id(patch.compose)) is patch:
+                object.__setattr__(patch.compose, "__class__", patch.original)
+                del _active[id(patch.compose)]
 
 
 class _PatchedCompose:
     def __init__(self, compose: Any) -> None:
         self.compose = compose
-        self.stock: type = _stock_class(compose)
+        self.original: type = _original_class(compose)
         self._rebuilds = 0
         self._build()
 
@@ -87,41 +82,36 @@ class _PatchedCompose:
 
     def notes(self) -> Iterator[Note]:
         for step, compilable in zip(self._steps, self.chain.compilable(), strict=True):
-            inexact = why_unknown(step) and "its kernel would not be quicker, or not exact"
-            reason = why_unfused(step) or inexact or "it has no known step next to it"
+            inexact = not spec_of(step).dense and "its kernel would not be quicker, or not exact"
+            reason = why_no_kernel(step) or inexact or "it has no known step next to it"
             how = "compiled per sample" if compilable else f"as written: {reason}"
             yield Note(name_callable(step), how)
 
 
 @functools.cache
-def _standing_in(stock: Any) -> type:
+def _patched_class(original: Any) -> type:
     def call(compose: Any, *inputs: Any, **options: Any) -> Any:
-        compose_patch = _active.get(id(compose))
-        if (
-            compose_patch is not None
-            and len(inputs) == 1
-            and not options
-            and compose_patch.is_current()
-        ):
-            return compose_patch.chain(inputs[0])
-        return stock.__call__(compose, *inputs, **options)
+        patch = _active.get(id(compose))
+        if patch is not None and len(inputs) == 1 and not options and patch.is_current():
+            return patch.chain(inputs[0])
+        return original.__call__(compose, *inputs, **options)
 
     def reduce(compose: Any, protocol: int) -> Any:
-        return object.__new__, (stock,), dict(vars(compose))
+        return object.__new__, (original,), dict(vars(compose))
 
-    members = {"__module__": stock.__module__, "__call__": call, "__reduce_ex__": reduce}
-    return type(stock.__name__, (stock,), {**members, "_liveloader_stock": stock})
+    members = {"__module__": original.__module__, "__call__": call, "__reduce_ex__": reduce}
+    return type(original.__name__, (original,), {**members, "_liveloader_original": original})
 
 
-def _stock_class(compose: Any) -> type:
-    return vars(type(compose)).get("_liveloader_stock", type(compose))  # type: ignore[no-any-return]
+def _original_class(compose: Any) -> type:
+    return vars(type(compose)).get("_liveloader_original", type(compose))  # type: ignore[no-any-return]
 
 
 def _known_parts(transform: Any) -> Iterator[Any]:
     inner = contents(transform)
-    if inner is not None or why_unknown(transform) is None or exact_step(transform):
+    if inner is not None or spec_of(transform).dense or exact_equivalent(transform):
         yield transform
-    is_gate = inner is None and exact_step(transform)
+    is_gate = inner is None and exact_equivalent(transform)
     for part in getattr(transform, "transforms", ()) if is_gate else inner or ():
         yield from _known_parts(part)
 
@@ -134,16 +124,13 @@ def _frozen(value: Any) -> Any:
 
 
 def _composes_in(dataset: Any) -> Iterator[Any]:
-    """The outermost stock `Compose` objects that `dataset` can call."""
+    """The outermost original `Compose` objects that `dataset` can call."""
 
     def unknown_steps(value: Any) -> list[Any] | None:
-        return (
-            [step for step in flatten(value) if why_unknown(step)] if _is_compose(value) else None
-        )
+        return [s for s in flatten(value) if not spec_of(s).dense] if _is_compose(value) else None
 
     return filter(_is_compose, objects_in(dataset, unknown_steps))
 
 
 def _is_compose(value: Any) -> bool:
-    kind = _stock_class(value)
-    return f"{kind.__module__}.{kind.__name__}" in COMPOSES and contents(value) is not None
+    return class_key(_original_class(value)) == COMPOSE and contents(value) is not None

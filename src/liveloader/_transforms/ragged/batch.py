@@ -15,7 +15,7 @@ from .kernels import load_kernel, tables
 
 SourceImage: TypeAlias = "Array | Jpeg | Exception"
 """An array is `[H, W, C]`, with `SLACK` readable bytes after it."""
-_BLOCK, _KEPT_BLOCKS = 16 << 20, 4
+_BLOCK, _MAX_BLOCKS = 16 << 20, 4
 _BLANK = np.zeros(3 + SLACK, np.uint8)[:3].reshape(1, 1, 3)
 
 
@@ -28,14 +28,13 @@ class ScratchMemory(threading.local):
 
     def reset(self) -> None:
         """All that was taken may now be overwritten."""
-        self._blocks = [block for block in self._blocks if len(block) == _BLOCK][:_KEPT_BLOCKS]
+        self._blocks = [block for block in self._blocks if len(block) == _BLOCK][:_MAX_BLOCKS]
         self._block = self._used = 0
 
     def take(self, size: int) -> Array:
         needed = (size + 2 * SLACK) & -SLACK
-        while self._block < len(self._blocks) and self._used + needed > len(
-            self._blocks[self._block]
-        ):
+        blocks = self._blocks
+        while self._block < len(blocks) and self._used + needed > len(blocks[self._block]):
             self._block, self._used = self._block + 1, 0
         if self._block == len(self._blocks):
             self._blocks.append(np.empty(max(_BLOCK, needed), np.uint8))
@@ -49,8 +48,8 @@ class RaggedImageBatch:
     A JPEG is decoded when its pixels are first needed, and only down to its last row that is left.
     """
 
-    def __init__(self, table: Integers, space: ScratchMemory, kept: Any) -> None:
-        self.table, self._space, self._kept = table, space, kept
+    def __init__(self, table: Integers, space: ScratchMemory, owner: Any) -> None:
+        self.table, self._space, self._owner = table, space, owner
         self.rows = np.arange(len(table))
         self.failures: dict[int, Exception] = {}
         """A failed image goes through the steps like any other, with pixels of no meaning."""
@@ -65,10 +64,8 @@ class RaggedImageBatch:
     @classmethod
     def of_planes(cls, planes: Array, rows: Integers, space: ScratchMemory) -> RaggedImageBatch:
         """From `[N, C, H, W]` bytes in any strides. `rows` must be in range."""
-        (_, channels, height, width), (step, channel_step, y_step, x_step) = (
-            planes.shape,
-            planes.strides,
-        )
+        _, channels, height, width = planes.shape
+        step, channel_step, y_step, x_step = planes.strides
         table = np.empty((len(rows), 7), np.int64)
         table[:] = 0, height, width, channels, y_step, x_step, channel_step
         table[:, ADDRESS] = planes.ctypes.data + rows * step
@@ -77,22 +74,18 @@ class RaggedImageBatch:
         return images
 
     @classmethod
-    def of_pictures(cls, pictures: Sequence[SourceImage], space: ScratchMemory) -> RaggedImageBatch:
+    def of_images(cls, sources: Sequence[SourceImage], space: ScratchMemory) -> RaggedImageBatch:
+        readable = (_BLANK if isinstance(s, Exception) else s for s in sources)
         arrays = [
-            space.take(p.size).reshape(p.shape)
-            if isinstance(p, Jpeg)
-            else _BLANK
-            if isinstance(p, Exception)
-            else p
-            for p in pictures
+            space.take(s.size).reshape(s.shape) if isinstance(s, Jpeg) else s for s in readable
         ]
         table = [(a.ctypes.data, *a.shape, a.shape[1] * a.shape[2], a.shape[2], 1) for a in arrays]
         images = cls(np.array(table, np.int64), space, arrays)
-        for row, picture in enumerate(pictures):
-            if isinstance(picture, Jpeg):
-                images._encoded.append((row, picture, arrays[row]))
-            elif isinstance(picture, Exception):
-                images.failures[row] = picture
+        for row, source in enumerate(sources):
+            if isinstance(source, Jpeg):
+                images._encoded.append((row, source, arrays[row]))
+            elif isinstance(source, Exception):
+                images.failures[row] = source
         return images
 
     def sizes(self, rows: Integers) -> tuple[Integers, Integers]:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from ..._kernels.codes import SATURATION
+from ..._kernels.codes import BRIGHTNESS, CONTRAST, HUE, SATURATION
 from ..._types import Array, Integers
 from .batch import RaggedImageBatch
 from .counter_rng import CounterRNG, between
-from .ops import Step
+from .ops import RaggedOp
 
+JITTERS = {"brightness": BRIGHTNESS, "contrast": CONTRAST, "saturation": SATURATION, "hue": HUE}
 _TABLE_BYTES = 1024
 
 
@@ -26,7 +28,7 @@ def adjust(
 
 
 @dataclass(frozen=True)
-class Adjust(Step):
+class Adjust(RaggedOp):
     """Fixed adjustments, in turn."""
 
     codes: tuple[int, ...]
@@ -34,30 +36,24 @@ class Adjust(Step):
     library: int
     KERNELS = ("colour",)
 
-    def apply(self, images: RaggedImageBatch, rows: Integers, rng: CounterRNG) -> None:
+    def apply(self, images: RaggedImageBatch, rows: Integers, params: Any) -> None:
         codes, values = np.array([self.codes, self.values])[..., None]
         adjust(images, rows, self.library, codes, values)
 
-    def is_random(self) -> bool:
-        return False
-
 
 @dataclass(frozen=True)
-class Grey(Step):
+class Grey(RaggedOp):
     channels: int
     library: int
     KERNELS = ("colour",)
 
-    def apply(self, images: RaggedImageBatch, rows: Integers, rng: CounterRNG) -> None:
-        Adjust((SATURATION,), (0.0,), self.library).apply(images, rows, rng)
+    def apply(self, images: RaggedImageBatch, rows: Integers, params: Any) -> None:
+        Adjust((SATURATION,), (0.0,), self.library).apply(images, rows, None)
         images.repeat_first_channel(rows, self.channels)
-
-    def is_random(self) -> bool:
-        return False
 
 
 @dataclass(frozen=True)
-class Jitter(Step):
+class Jitter(RaggedOp):
     """Adjustments by random amounts, in a random order."""
 
     codes: tuple[int, ...]
@@ -65,23 +61,28 @@ class Jitter(Step):
     library: int
     KERNELS = ("colour",)
 
-    def apply(self, images: RaggedImageBatch, rows: Integers, rng: CounterRNG) -> None:
+    def draw(self, images: RaggedImageBatch, rows: Integers, rng: CounterRNG) -> Any:
         count = len(self.codes)
-        rolled, (lows, highs) = rng.roll(rows, 2 * count), np.array(self.ranges).T
-        order = rolled[:count].argsort(axis=0)
-        values = lows[order] + rolled[count:] * (highs - lows)[order]
-        adjust(images, rows, self.library, np.take(self.codes, order), values)
+        uniforms, (lows, highs) = rng.uniform(rows, 2 * count), np.array(self.ranges).T
+        order = uniforms[:count].argsort(axis=0)
+        return np.take(self.codes, order), lows[order] + uniforms[count:] * (highs - lows)[order]
+
+    def apply(self, images: RaggedImageBatch, rows: Integers, params: Any) -> None:
+        adjust(images, rows, self.library, *params)
 
 
 @dataclass(frozen=True)
-class Blur(Step):
+class Blur(RaggedOp):
     radii: tuple[int, int]
     """Across and down."""
     sigma: tuple[float, float]
     KERNELS = ("blur",)
 
-    def apply(self, images: RaggedImageBatch, rows: Integers, rng: CounterRNG) -> None:
+    def draw(self, images: RaggedImageBatch, rows: Integers, rng: CounterRNG) -> Any:
+        return between(rng.uniform(rows, 1)[0], self.sigma)
+
+    def apply(self, images: RaggedImageBatch, rows: Integers, params: Any) -> None:
         parameters = np.empty((len(rows), 3))
-        parameters[:, :2], parameters[:, 2] = self.radii, between(rng.roll(rows, 1)[0], self.sigma)
+        parameters[:, :2], parameters[:, 2] = self.radii, params
         floats = 6 * int(images.sizes(rows)[1].max()) + 8 * sum(self.radii) + 2
         images.run("blur", rows, parameters, scratch=4 * floats)

@@ -21,32 +21,35 @@ class CounterRNG(NamedTuple):
 
     @classmethod
     def of(cls, seed: int, positions: Integers) -> CounterRNG:
-        return cls(
-            scramble(positions.astype(np.uint64) * np.uint64(GOLDEN) + np.uint64(mix(seed, 7)))
-        )
+        counters = positions.astype(np.uint64) * np.uint64(GOLDEN)
+        return cls(scramble(counters + np.uint64(mix(seed, 7))))
 
     def part(self, number: int) -> CounterRNG:
         """Independent dice, for one of the steps within a step."""
         return CounterRNG(self.streams, _place_within(self.place, number))
 
-    def roll(self, rows: Integers, count: int) -> Array:
+    def uniform(self, rows: Integers, count: int) -> Array:
         """`[count, rows]` numbers from 0 up to 1. Another call gives the same ones."""
         numbers = np.empty((count, len(rows)))
-        tables().roll(self.streams, rows, self.place, numbers)
+        tables().fill_uniform(self.streams, rows, self.place, numbers)
         return numbers
 
 
-def between(rolled: Array, bounds: tuple[float, float]) -> Array:
-    return bounds[0] + rolled * (bounds[1] - bounds[0])
+def between(uniforms: Array, bounds: tuple[float, float]) -> Array:
+    return bounds[0] + uniforms * (bounds[1] - bounds[0])
 
 
-def below(rolled: Array, limit: int | Integers) -> Integers:
-    return (rolled * limit).astype(np.int64)
+def below(uniforms: Array, limit: int | Integers) -> Integers:
+    return (uniforms * limit).astype(np.int64)
 
 
-def weighted(rolled: Array, weights: Array) -> Integers:
+def pick(uniforms: Array, options: tuple[int, ...]) -> Integers:
+    return np.take(options, below(uniforms, len(options)))
+
+
+def weighted(uniforms: Array, weights: Array) -> Integers:
     ends = np.cumsum(weights)
-    chosen: Integers = ends.searchsorted(rolled * ends[-1], "right")
+    chosen: Integers = ends.searchsorted(uniforms * ends[-1], "right")
     return chosen
 
 

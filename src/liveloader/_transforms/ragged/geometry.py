@@ -12,22 +12,22 @@ import numpy as np
 from ..._kernels.codes import CONSTANT, PILLOW
 from ..._types import Array, Integers
 from .batch import RaggedImageBatch
-from .counter_rng import CounterRNG, below, between
-from .ops import Size, Step
+from .counter_rng import CounterRNG, below, between, pick
+from .ops import RaggedOp, Size
 
 ATTEMPTS = 10
 
 
 @dataclass(frozen=True)
-class Flip(Step):
+class Flip(RaggedOp):
     vertically: bool
 
-    def apply(self, images: RaggedImageBatch, rows: Integers, rng: CounterRNG) -> None:
+    def apply(self, images: RaggedImageBatch, rows: Integers, params: Any) -> None:
         images.flip(rows, vertically=self.vertically)
 
 
 @dataclass(frozen=True)
-class Pad(Step):
+class Pad(RaggedOp):
     sides: tuple[int, ...]
     """Left, top, right and bottom."""
     mode: int
@@ -43,14 +43,11 @@ class Pad(Step):
         wider = np.maximum(0, self.at_least[1] - widths)
         return top + higher, left + wider, heights + 2 * higher, widths + 2 * wider
 
-    def apply(self, images: RaggedImageBatch, rows: Integers, rng: CounterRNG) -> None:
+    def apply(self, images: RaggedImageBatch, rows: Integers, params: Any) -> None:
         _pad(images, rows, *self._margins(*images.sizes(rows)), self.mode, self.fill)
 
     def size_after(self, size: Size) -> Size:
         return size and _as_size(self._margins(*size)[2:])
-
-    def is_random(self) -> bool:
-        return False
 
 
 def _as_size(size: Any) -> Size:
@@ -75,12 +72,16 @@ def _pad(
 
 
 @dataclass(frozen=True)
-class Crop(Step):
+class Crop(RaggedOp):
     size: tuple[int, int]
     anywhere: bool
     """If not, at the centre, and what is too small is padded."""
 
-    def apply(self, images: RaggedImageBatch, rows: Integers, rng: CounterRNG) -> None:
+    def draw(self, images: RaggedImageBatch, rows: Integers, rng: CounterRNG) -> Any:
+        spare = np.maximum(0, np.stack(images.sizes(rows)) - np.array(self.size)[:, None])
+        return below(rng.uniform(rows, 2), spare + 1) if self.anywhere else _rounded(spare / 2)
+
+    def apply(self, images: RaggedImageBatch, rows: Integers, params: Any) -> None:
         (height, width), (heights, widths) = self.size, images.sizes(rows)
         if (small := (heights < height) | (widths < width)).any():
             for place in np.flatnonzero(small).tolist() if self.anywhere else ():
@@ -88,17 +89,12 @@ class Crop(Step):
                 error = ValueError(f"a crop of {self.size} does not fit in an image of {found}")
                 images.failures.setdefault(int(rows[place]), error)
             higher, wider = np.maximum(0, height - heights), np.maximum(0, width - widths)
-            heights, widths = heights + higher, widths + wider
-            _pad(images, rows, higher // 2, wider // 2, heights, widths)
-        spare = np.stack([heights - height, widths - width])
-        top, left = below(rng.roll(rows, 2), spare + 1) if self.anywhere else _rounded(spare / 2)
+            _pad(images, rows, higher // 2, wider // 2, heights + higher, widths + wider)
+        top, left = params
         images.crop(rows, top, left, height, width)
 
     def size_after(self, size: Size) -> Size:
         return self.size
-
-    def is_random(self) -> bool:
-        return self.anywhere
 
 
 def _rounded(values: Array) -> Integers:
@@ -129,7 +125,7 @@ def _passes(images: RaggedImageBatch, rows: Integers, sizes: Any, parameters: Ar
 
 
 @dataclass(frozen=True)
-class Resize(Step):
+class Resize(RaggedOp):
     size: tuple[int, ...]
     """Height and width; or the shorter side; or with neither, the longer side is `longest`."""
     longest: int | None
@@ -150,30 +146,26 @@ class Resize(Step):
         short = np.maximum(short, 1)
         return np.where(widths <= heights, long, short), np.where(widths <= heights, short, long)
 
-    def apply(self, images: RaggedImageBatch, rows: Integers, rng: CounterRNG) -> None:
+    def apply(self, images: RaggedImageBatch, rows: Integers, params: Any) -> None:
         _resample(images, rows, self._sizes(*images.sizes(rows)), self.filter, self.library)
 
     def size_after(self, size: Size) -> Size:
         known = self.size if len(self.size) == 2 else size
         return _as_size(self._sizes(*known)) if known else None
 
-    def is_random(self) -> bool:
-        return False
 
-
-def tried_boxes(
-    rolled: Array, area: Any, scale: tuple[float, float], ratio: tuple[float, float]
+def candidate_sides(
+    uniforms: Array, area: Any, scale: tuple[float, float], ratio: tuple[float, float]
 ) -> tuple[Integers, Integers]:
     """Two sides for each of the `ATTEMPTS`, of which the first is `ratio` times the second."""
-    areas = between(rolled[:ATTEMPTS], scale) * area
-    ratios = np.exp(
-        between(rolled[ATTEMPTS : 2 * ATTEMPTS], (math.log(ratio[0]), math.log(ratio[1])))
-    )
+    areas = between(uniforms[:ATTEMPTS], scale) * area
+    logs = math.log(ratio[0]), math.log(ratio[1])
+    ratios = np.exp(between(uniforms[ATTEMPTS : 2 * ATTEMPTS], logs))
     return _rounded(np.sqrt(areas * ratios)), _rounded(np.sqrt(areas / ratios))
 
 
 @dataclass(frozen=True)
-class ResizedCrop(Step):
+class ResizedCrop(RaggedOp):
     size: tuple[int, int]
     scale: tuple[float, float]
     ratio: tuple[float, float]
@@ -182,13 +174,13 @@ class ResizedCrop(Step):
     library: int
     KERNELS = ("resample",)
 
-    def boxes(self, heights: Integers, widths: Integers, rolled: Array) -> tuple[Integers, ...]:
+    def boxes(self, heights: Integers, widths: Integers, uniforms: Array) -> tuple[Integers, ...]:
         """Top, left, height and width: the first attempt that fits, or else the centre."""
-        wide, high = tried_boxes(rolled, heights * widths, self.scale, self.ratio)
+        wide, high = candidate_sides(uniforms, heights * widths, self.scale, self.ratio)
         fits = (wide > 0) & (wide <= widths) & (high > 0) & (high <= heights)
         first = fits.argmax(axis=0), np.arange(len(heights))
         high, wide, found = high[first], wide[first], fits[first]
-        top, left = below(rolled[-1], heights - high + 1), below(rolled[-2], widths - wide + 1)
+        top, left = below(uniforms[-1], heights - high + 1), below(uniforms[-2], widths - wide + 1)
         if found.all():
             return top, left, high, wide
         high = np.where(found, high, _rounded(widths / min(self.ratio)).clip(1, heights))
@@ -196,10 +188,13 @@ class ResizedCrop(Step):
         top, left = np.where(found, (top, left), ((heights - high) // 2, (widths - wide) // 2))
         return top, left, high, wide
 
-    def apply(self, images: RaggedImageBatch, rows: Integers, rng: CounterRNG) -> None:
-        rolled = rng.roll(rows, 2 * ATTEMPTS + 3)
-        images.crop(rows, *self.boxes(*images.sizes(rows), rolled))
-        filters = np.take(self.filters, below(rolled[-3], len(self.filters)))
+    def draw(self, images: RaggedImageBatch, rows: Integers, rng: CounterRNG) -> Any:
+        uniforms = rng.uniform(rows, 2 * ATTEMPTS + 3)
+        return self.boxes(*images.sizes(rows), uniforms), pick(uniforms[-3], self.filters)
+
+    def apply(self, images: RaggedImageBatch, rows: Integers, params: Any) -> None:
+        boxes, filters = params
+        images.crop(rows, *boxes)
         _resample(images, rows, self.size, filters, self.library)
 
     def size_after(self, size: Size) -> Size:

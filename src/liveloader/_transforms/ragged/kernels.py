@@ -27,7 +27,7 @@ def load_kernel(name: str) -> Callable[[Array, Array, Array, int], None]:
 def tables() -> Any:
     def first_use(module: Any) -> None:
         module.lay_out(_NOTHING, _NOTHING)
-        module.roll(np.empty(0, np.uint64), _NO_ROWS, 0, _NO_NUMBERS)
+        module.fill_uniform(np.empty(0, np.uint64), _NO_ROWS, 0, _NO_NUMBERS)
 
     return load("tables", first_use)
 

@@ -1,10 +1,10 @@
-"""What a step is, and the steps that hold others."""
+"""The base class of the ops on ragged batches, and the ops that hold others."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -13,69 +13,84 @@ from .batch import RaggedImageBatch
 from .counter_rng import CounterRNG, weighted
 
 Size: TypeAlias = tuple[int, int] | None
-"""Height and width, or None if they differ from image to image."""
+"""The images' height and width, or None if they differ from image to image."""
 
 
-class Step(ABC):
-    """Steps are frozen dataclasses, so the repr of one holds all of its parameters."""
+class RaggedOp(ABC):
+    """An operation on some `rows`, at least one, of a batch of 8-bit images of any size.
+
+    Each op is a frozen dataclass whose repr holds all its settings, because that is a cache key.
+    """
 
     KERNELS: ClassVar[tuple[str, ...]] = ()
 
+    def draw(self, images: RaggedImageBatch, rows: Integers, rng: CounterRNG) -> Any:
+        """Return the random parameters for `apply`. Of the images, only the sizes may be read."""
+        return None
+
     @abstractmethod
-    def apply(self, images: RaggedImageBatch, rows: Integers, rng: CounterRNG) -> None:
-        """To some of the images, and at least one."""
+    def apply(self, images: RaggedImageBatch, rows: Integers, params: Any) -> None:
+        """Transform the images by parameters that were drawn or recorded."""
+
+    def run(self, images: RaggedImageBatch, rows: Integers, rng: CounterRNG) -> None:
+        self.apply(images, rows, self.draw(images, rows, rng))
 
     def size_after(self, size: Size) -> Size:
         return size
-
-    def is_random(self) -> bool:
-        return True
 
     def kernels(self) -> set[str]:
         return set(self.KERNELS)
 
 
 @dataclass(frozen=True)
-class Steps(Step):
-    ops: tuple[Step, ...] = ()
+class OpSequence(RaggedOp):
+    """Ops in turn. Each draws when its turn comes, because it needs the sizes at that point."""
 
-    def apply(self, images: RaggedImageBatch, rows: Integers, rng: CounterRNG) -> None:
-        for number, step in enumerate(self.ops):
-            step.apply(images, rows, rng.part(number))
+    ops: tuple[RaggedOp, ...] = ()
+
+    def draw(self, images: RaggedImageBatch, rows: Integers, rng: CounterRNG) -> CounterRNG:
+        return rng
+
+    def apply(self, images: RaggedImageBatch, rows: Integers, params: CounterRNG) -> None:
+        for number, op in enumerate(self.ops):
+            op.run(images, rows, params.part(number))
 
     def size_after(self, size: Size) -> Size:
-        for step in self.ops:
-            size = step.size_after(size)
+        for op in self.ops:
+            size = op.size_after(size)
         return size
 
-    def is_random(self) -> bool:
-        return any(step.is_random() for step in self.ops)
-
     def kernels(self) -> set[str]:
-        return {name for step in self.ops for name in step.kernels()}
+        return {name for op in self.ops for name in op.kernels()}
 
 
 @dataclass(frozen=True)
-class Choice(Step):
-    """One of some steps for each image."""
+class Choice(RaggedOp):
+    """An op that picks one of its options for each image, by weight."""
 
-    options: tuple[Step, ...]
+    options: tuple[RaggedOp, ...]
     weights: tuple[float, ...]
 
-    def apply(self, images: RaggedImageBatch, rows: Integers, rng: CounterRNG) -> None:
-        chosen = weighted(rng.roll(rows, 1)[0], np.array(self.weights))
-        for number, step in enumerate(self.options):
-            if len(own := rows[chosen == number]):
-                step.apply(images, own, rng.part(number))
+    def draw(self, images: RaggedImageBatch, rows: Integers, rng: CounterRNG) -> Any:
+        chosen = weighted(rng.uniform(rows, 1)[0], np.array(self.weights))
+        return [
+            (op, own, op.draw(images, own, rng.part(number)))
+            for number, op in enumerate(self.options)
+            if len(own := rows[chosen == number])
+        ]
+
+    def apply(self, images: RaggedImageBatch, rows: Integers, params: Any) -> None:
+        for op, own, drawn in params:
+            op.apply(images, own, drawn)
 
     def size_after(self, size: Size) -> Size:
-        sizes = {step.size_after(size) for step in self.options}
+        sizes = {op.size_after(size) for op in self.options}
         return sizes.pop() if len(sizes) == 1 else None
 
     def kernels(self) -> set[str]:
-        return Steps(self.options).kernels()
+        return OpSequence(self.options).kernels()
 
 
-def maybe(step: Step, odds: float) -> Step:
+def maybe(op: RaggedOp, odds: float) -> RaggedOp:
     odds = min(max(float(odds), 0.0), 1.0)
-    return Choice((step, Steps()), (odds, 1 - odds))
+    return Choice((op, OpSequence()), (odds, 1 - odds))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,9 +13,9 @@ from ..._kernels import codes
 from ..._types import Array, Integers
 from .batch import RaggedImageBatch
 from .colour import adjust
-from .counter_rng import CounterRNG
-from .ops import Step
-from .warps import Interpolation, undoing
+from .counter_rng import CounterRNG, pick
+from .ops import RaggedOp
+from .warps import Interpolation, inverse_affine
 
 
 class Action(enum.IntEnum):
@@ -32,29 +32,33 @@ Actions: TypeAlias = Callable[[Integers, Integers, Integers, CounterRNG], tuple[
 
 
 @dataclass(frozen=True)
-class Policy(Step):
-    draw: Actions
-    sampling: Interpolation
+class Policy(RaggedOp):
+    draw_actions: Actions
+    interpolation: Interpolation
     KERNELS = ("colour", "warp")
 
-    def apply(self, images: RaggedImageBatch, rows: Integers, rng: CounterRNG) -> None:
+    def draw(self, images: RaggedImageBatch, rows: Integers, rng: CounterRNG) -> Any:
+        actions, amounts = self.draw_actions(rows, *images.sizes(rows), rng.part(0))
+        return actions, amounts, pick(rng.uniform(rows, len(actions)), self.interpolation.filters)
+
+    def apply(self, images: RaggedImageBatch, rows: Integers, params: Any) -> None:
         heights, widths = images.sizes(rows)
-        rounds = self.draw(rows, heights, widths, rng.part(0))
-        for actions, amounts, rolled in zip(*rounds, rng.roll(rows, len(rounds[0])), strict=True):
+        for actions, amounts, filters in zip(*params, strict=True):
             warps = actions >= Action.ROTATE
             colours = ~warps & (actions != codes.IDENTITY)
-            library = self.sampling.library
+            library = self.interpolation.library
             adjust(images, rows[colours], library, actions[None, colours], amounts[None, colours])
             if warps.any():
                 matrices = _matrices(actions[warps], amounts[warps], heights[warps], widths[warps])
-                self.sampling.warp(images, rows[warps], matrices, rolled[warps])
+                self.interpolation.warp(images, rows[warps], matrices, filters[warps])
 
 
 def _matrices(
     actions: Integers, amounts: Array, heights: Integers, widths: Integers
 ) -> list[Array]:
-    turn, shear_x, shear_y, shift_x, shift_y = (
-        actions == np.array(list(Action))[:, None]
-    ) * amounts
-    a, b, c, d, e, f = undoing(-np.radians(turn), (0, 0), 1, (0, 0), (widths / 2, heights / 2))
+    is_taken = actions == np.array(list(Action))[:, None]
+    turn, shear_x, shear_y, shift_x, shift_y = is_taken * amounts
+    a, b, c, d, e, f = inverse_affine(
+        -np.radians(turn), (0, 0), 1, (0, 0), (widths / 2, heights / 2)
+    )
     return [a, b + shear_x, c + shift_x, d + shear_y, e, f + shift_y]

@@ -12,8 +12,8 @@ import numpy as np
 
 from ..._types import Array, Integers
 from .batch import RaggedImageBatch
-from .counter_rng import CounterRNG, below, between
-from .ops import Step
+from .counter_rng import CounterRNG, below, between, pick
+from .ops import RaggedOp
 
 _NONE = (0.0, 0.0)
 
@@ -24,17 +24,17 @@ class Interpolation(NamedTuple):
     library: int
     fill: tuple[float, ...] | None
 
-    def warp(self, images: RaggedImageBatch, rows: Integers, matrices: Any, rolled: Array) -> None:
+    def warp(self, images: RaggedImageBatch, rows: Integers, matrices: Any, filters: Any) -> None:
         """`matrices` are six or eight entries, each a number or an array with one for each row."""
         parameters = np.zeros((len(rows), 14))
         for place, entry in enumerate(matrices):
             parameters[:, place] = entry
-        parameters[:, 8] = np.take(self.filters, below(rolled, len(self.filters)))
+        parameters[:, 8] = filters
         parameters[:, 9:] = self.library, self.fill is not None, *(self.fill or (0, 0, 0))
         images.run("warp", rows, parameters)
 
 
-def undoing(turn: Any, shear: Any, scale: Any, shift: Any, centre: Any) -> list[Any]:
+def inverse_affine(turn: Any, shear: Any, scale: Any, shift: Any, centre: Any) -> list[Any]:
     """The matrix that undoes a shear, a clockwise turn, a scaling and a shift; in radians."""
     slant, lean = np.tan(shear[0]), turn - shear[1]
     xx, yx = np.cos(lean) / np.cos(shear[1]), np.sin(lean) / np.cos(shear[1])
@@ -45,8 +45,16 @@ def undoing(turn: Any, shear: Any, scale: Any, shift: Any, centre: Any) -> list[
 
 
 @dataclass(frozen=True)
-class Affine(Step):
-    sampling: Interpolation
+class _Warp(RaggedOp):
+    interpolation: Interpolation
+    KERNELS = ("warp",)
+
+    def apply(self, images: RaggedImageBatch, rows: Integers, params: Any) -> None:
+        self.interpolation.warp(images, rows, *params)
+
+
+@dataclass(frozen=True)
+class Affine(_Warp):
     degrees: tuple[float, float]
     """Clockwise."""
     centre: tuple[float, float] | None
@@ -54,33 +62,30 @@ class Affine(Step):
     """The most across and down, as shares of the size."""
     scale: tuple[float, float] = (1.0, 1.0)
     shear: tuple[tuple[float, float], tuple[float, float]] = (_NONE, _NONE)
-    KERNELS = ("warp",)
 
-    def apply(self, images: RaggedImageBatch, rows: Integers, rng: CounterRNG) -> None:
-        rolled, (heights, widths) = rng.roll(rows, 7), images.sizes(rows)
-        turn = np.radians(between(rolled[0], self.degrees))
-        shear = [np.radians(between(rolled[1 + axis], self.shear[axis])) for axis in range(2)]
-        shift = np.rint((2 * rolled[3:5] - 1) * (self.shift[0] * widths, self.shift[1] * heights))
+    def draw(self, images: RaggedImageBatch, rows: Integers, rng: CounterRNG) -> Any:
+        uniforms, (heights, widths) = rng.uniform(rows, 7), images.sizes(rows)
+        turn = np.radians(between(uniforms[0], self.degrees))
+        shear = [np.radians(between(uniforms[1 + axis], self.shear[axis])) for axis in range(2)]
+        shift = np.rint((2 * uniforms[3:5] - 1) * (self.shift[0] * widths, self.shift[1] * heights))
         centre = self.centre or (widths / 2, heights / 2)
-        matrices = undoing(turn, shear, between(rolled[5], self.scale), shift, centre)
-        self.sampling.warp(images, rows, matrices, rolled[6])
+        matrices = inverse_affine(turn, shear, between(uniforms[5], self.scale), shift, centre)
+        return matrices, pick(uniforms[6], self.interpolation.filters)
 
 
 @dataclass(frozen=True)
-class Perspective(Step):
+class Perspective(_Warp):
     """Moves each corner inwards, by up to `distortion` of half the size."""
 
-    sampling: Interpolation
     distortion: float
-    KERNELS = ("warp",)
 
-    def apply(self, images: RaggedImageBatch, rows: Integers, rng: CounterRNG) -> None:
-        rolled, sizes = rng.roll(rows, 9), np.stack(images.sizes(rows)[::-1])
+    def draw(self, images: RaggedImageBatch, rows: Integers, rng: CounterRNG) -> Any:
+        uniforms, sizes = rng.uniform(rows, 9), np.stack(images.sizes(rows)[::-1])
         is_far = np.array([[0, 0], [1, 0], [1, 1], [0, 1]])[..., None]
         most = (self.distortion * (sizes // 2)).astype(np.int64)
         corners = is_far * (sizes - 1)
-        moved = corners + (1 - 2 * is_far) * below(rolled[:8].reshape(4, 2, -1), most + 1)
-        self.sampling.warp(images, rows, homography(moved, corners), rolled[8])
+        moved = corners + (1 - 2 * is_far) * below(uniforms[:8].reshape(4, 2, -1), most + 1)
+        return homography(moved, corners), pick(uniforms[8], self.interpolation.filters)
 
 
 def homography(points: Array, targets: Array) -> Array:
@@ -88,10 +93,8 @@ def homography(points: Array, targets: Array) -> Array:
     points, targets = points.transpose(2, 0, 1), targets.transpose(2, 0, 1)
     equations = np.zeros((len(points), 4, 2, 8))
     for axis in range(2):
-        equations[:, :, axis, 3 * axis : 3 * axis + 2], equations[:, :, axis, 3 * axis + 2] = (
-            points,
-            1,
-        )
+        equations[:, :, axis, 3 * axis : 3 * axis + 2] = points
+        equations[:, :, axis, 3 * axis + 2] = 1
         equations[:, :, axis, 6:] = -targets[:, :, axis, None] * points
     square, sides = equations.reshape(-1, 8, 8), targets.reshape(-1, 8, 1).astype(float)
     square[np.linalg.det(square) == 0] = np.eye(8)  # three corners in a line, on a tiny image

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from ..._compat.torchvision import augmentation_space, policies_of
 from ..._kernels import codes
 from ..._tree.identify import Unrecognised
 from ..._types import Array, Integers
-from ..identify import V2, is_v2
+from ..identify import is_v2
 from ..ragged.counter_rng import CounterRNG, below
-from ..ragged.ops import Step
+from ..ragged.ops import RaggedOp
 from ..ragged.policies import Action, Policy
-from .parameters import sampling_of
+from ..spec import TransformSpec
+from .parameters import interpolation_of
 
 _ENHANCEMENTS = {
     "Brightness": codes.BRIGHTNESS,
@@ -44,46 +45,37 @@ class _PolicySpace:
     """A step's operations, and their amounts by bin and sign, which depend on the image's size."""
 
     def __init__(self, step: Any, bins: int) -> None:
-        self._step, self._bins = step, bins
+        self._is_v2, self._bins = is_v2(step), bins
+        self._magnitudes = functools.partial(augmentation_space, step, bins, v2=self._is_v2)
         self.names = list(self._magnitudes(1, 1))
         if unknown := set(self.names) - set(_ACTIONS):
             raise Unrecognised(f"there is no kernel for its {min(unknown)}")
         self._actions = np.array([_ACTIONS[name] for name in self.names])
         self._amounts = functools.lru_cache(maxsize=4096)(self._tabulate)
 
-    def _magnitudes(self, height: int, width: int) -> dict[str, tuple[Any, bool]]:
-        step, bins = self._step, self._bins
-        if is_v2(step):
-            return {
-                n: (f(bins, height, width), s) for n, (f, s) in step._AUGMENTATION_SPACE.items()
-            }
-        sized = () if type(step).__name__ == "TrivialAugmentWide" else ((height, width),)
-        return dict(step._augmentation_space(bins, *sized))
-
     def _tabulate(self, height: int, width: int) -> Array:
         table = np.zeros((len(self.names), 2, self._bins))
-        for amounts, (name, (magnitudes, signed)) in zip(
-            table, self._magnitudes(height, width).items(), strict=True
-        ):
+        space = self._magnitudes(height, width)
+        for amounts, (name, (magnitudes, signed)) in zip(table, space.items(), strict=True):
             amounts[:] = 0 if magnitudes is None else magnitudes.numpy(force=True)
             amounts[1] *= -1 if signed else 1
             if name in _ENHANCEMENTS:
                 amounts += 1
             elif name.startswith("Translate"):
                 amounts[:] = -np.trunc(amounts)
-            elif name == "Solarize" and is_v2(self._step):
+            elif name == "Solarize" and self._is_v2:
                 amounts *= 255
         return table
 
     def look_up(
-        self, chosen: Integers, bins: Any, rolled: Array, heights: Integers, widths: Integers
+        self, chosen: Integers, bins: Any, uniforms: Array, heights: Integers, widths: Integers
     ) -> tuple[Integers, Array]:
         sizes, size_of = np.unique(heights << 32 | widths, return_inverse=True)
         tables = np.stack([self._amounts(*divmod(size, 1 << 32)) for size in sizes.tolist()])
-        return self._actions[chosen], tables[size_of, chosen, below(rolled, 2), bins]
+        return self._actions[chosen], tables[size_of, chosen, below(uniforms, 2), bins]
 
 
-def _uniform(step: Any, example: Any) -> Step:
+def _uniform(step: Any, example: Any) -> RaggedOp:
     """TrivialAugmentWide draws its magnitude, and RandAugment has one for all its rounds."""
     space, rounds = _PolicySpace(step, step.num_magnitude_bins), getattr(step, "num_ops", 1)
     magnitude, count = getattr(step, "magnitude", None), step.num_magnitude_bins
@@ -93,40 +85,33 @@ def _uniform(step: Any, example: Any) -> Step:
     def draw(
         rows: Integers, heights: Integers, widths: Integers, rng: CounterRNG
     ) -> tuple[Integers, Array]:
-        which, strength, sign = rng.roll(rows, 3 * rounds).reshape(3, rounds, len(rows))
+        which, strength, sign = rng.uniform(rows, 3 * rounds).reshape(3, rounds, len(rows))
         bins = below(strength, count) if magnitude is None else magnitude
         return space.look_up(below(which, len(space.names)), bins, sign, heights, widths)
 
-    return Policy(draw, sampling_of(step, example))
+    return Policy(draw, interpolation_of(step, example))
 
 
-def _learnt(step: Any, example: Any) -> Step:
-    space, policies = (
-        _PolicySpace(step, _AUTO_BINS),
-        step._policies if is_v2(step) else step.policies,
-    )
+def _learnt(step: Any, example: Any) -> RaggedOp:
+    space, policies = _PolicySpace(step, _AUTO_BINS), policies_of(step, v2=is_v2(step))
     table = np.array([[(space.names.index(n), p, b or 0) for n, p, b in own] for own in policies])
     rounds = table.shape[1]
 
     def draw(
         rows: Integers, heights: Integers, widths: Integers, rng: CounterRNG
     ) -> tuple[Integers, Array]:
-        rolled = rng.roll(rows, 1 + 2 * rounds)
-        chosen, odds, bins = table[below(rolled[0], len(table))].T
+        uniforms = rng.uniform(rows, 1 + 2 * rounds)
+        chosen, odds, bins = table[below(uniforms[0], len(table))].T
         actions, amounts = space.look_up(
-            chosen.astype(int), bins.astype(int), rolled[-rounds:], heights, widths
+            chosen.astype(int), bins.astype(int), uniforms[-rounds:], heights, widths
         )
-        return np.where(rolled[1:-rounds] < odds, actions, codes.IDENTITY), amounts
+        return np.where(uniforms[1:-rounds] < odds, actions, codes.IDENTITY), amounts
 
-    return Policy(draw, sampling_of(step, example))
+    return Policy(draw, interpolation_of(step, example))
 
 
-RULES: dict[str, Callable[[Any, Any], Step]] = {
-    f"{module}.{name}": rule
-    for module in ("torchvision.transforms.autoaugment", f"{V2}._auto_augment")
-    for name, rule in {
-        "AutoAugment": _learnt,
-        "RandAugment": _uniform,
-        "TrivialAugmentWide": _uniform,
-    }.items()
+SPECS = {
+    "torchvision.AutoAugment": TransformSpec(ragged=_learnt),
+    "torchvision.RandAugment": TransformSpec(ragged=_uniform),
+    "torchvision.TrivialAugmentWide": TransformSpec(ragged=_uniform),
 }

@@ -1,0 +1,33 @@
+"""The record that tells the loader how to run one class of transform."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+from .dense.ops import Op
+from .ragged.ops import RaggedOp
+
+DenseRule: TypeAlias = Callable[[Any, Any], tuple[list[Op], Any]]
+Apply: TypeAlias = Callable[[Any], Any]
+
+
+class TransformSpec(NamedTuple):
+    """What is known of a class of transform: a rule for each executor that can run it.
+
+    Rules are called with a step of that class and, except for `exact`, an example of its input.
+    They raise `Unrecognised` for what they cannot do, and the step then runs as written.
+    """
+
+    dense: DenseRule | None = None
+    """The rule that gives index maps or conversions, and an example of the output."""
+    erase: DenseRule | None = None
+    """The rule that gives an `EraseOp`, which runs on whole batches only."""
+    ragged: Callable[[Any, Any], RaggedOp] | None = None
+    """The rule that gives an op on 8-bit images of any size."""
+    exact: Callable[[Any], Apply | None] | None = None
+    """The rule that gives a quicker function of one sample with the same result, or None."""
+    deterministic: bool = False
+    """Whether the output depends only on the input and the parameters, and so may be cached."""
+    converts: bool = False
+    """Whether the transform only changes an image's type or maps each value, and moves no pixel."""
