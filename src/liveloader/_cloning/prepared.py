@@ -123,7 +123,7 @@ def upgrade_prepared(wrapper: Any, options: dict[str, Any]) -> DataLoader[Any]:
         if origin._session.epochs.is_restored:
             loader.load_state_dict(origin.state_dict(edits=False))
         origin._session.is_superseded = True
-    # Accelerator.save_state asks the wrapper, if it was told to use stateful loaders.
+    # Accelerator.save_state asks the wrapper, if it is set to use stateful loaders.
     wrapper.state_dict, wrapper.load_state_dict = loader.state_dict, loader.load_state_dict
     return loader
 

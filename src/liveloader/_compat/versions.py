@@ -1,7 +1,7 @@
 """The guard for code that depends on another library's private names.
 
 A library's version must be in the range that we know, and the names must exist. Otherwise the
-caller does without them, and the user is told what that costs.
+caller does without them, and a warning says what that costs.
 """
 
 from __future__ import annotations

@@ -1,1 +1,1 @@
-"""Running a maker: inline, on threads or in processes."""
+"""Worker pools, which run a fetcher inline, on threads or in processes."""

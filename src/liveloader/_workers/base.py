@@ -1,4 +1,4 @@
-"""What the engines expect of any kind of workers."""
+"""The interface that the engines expect of every worker pool."""
 
 from __future__ import annotations
 
@@ -10,19 +10,19 @@ from multiprocessing.util import is_exiting
 from typing import Any, Generic, NamedTuple, TypeVar
 
 TaskT = TypeVar("TaskT")
-GRACE = 2.0
-"""Seconds in which a worker may finish the sample at hand when it is told to stop."""
+STOP_TIMEOUT = 2.0
+"""The seconds in which a worker may finish its current sample after it is asked to stop."""
 
 
 class Death(NamedTuple):
-    """How a worker process died, and what it was doing."""
+    """A record of how a worker process died, and what it was doing."""
 
     message: str
     cause: str
     task: Any
-    """None if it was starting or idle."""
+    """The task that the worker was running, or None if it was starting or idle."""
     row: int | None
-    """The row of the sample that it was reading, if it was reading one."""
+    """The row of the sample that the worker was reading, or None."""
 
     def error(self) -> RuntimeError:
         remedy = "" if self.task is None else "\nCall next() again to go on with a new worker."
@@ -30,7 +30,7 @@ class Death(NamedTuple):
 
 
 class WorkerLost(Exception):
-    """Says that a worker's jobs will never finish. `wait` raises it until `replace` is called.
+    """The signal that a worker's jobs will never finish. `wait` raises it until `replace`.
 
     Without a `death`, an interrupt has left the worker or its connection in an unknown state.
     """
@@ -40,18 +40,18 @@ class WorkerLost(Exception):
 
 
 class Job(Generic[TaskT]):
-    """A task that was handed to a worker, and in the end what became of it."""
+    """A task that was submitted to a worker, and in the end its result or error."""
 
     __slots__ = ("done", "outcome", "reads", "task", "ticket", "worker")
 
     def __init__(self, task: TaskT, worker: int, ticket: Any = None) -> None:
         self.task, self.worker = task, worker
         self.ticket = ticket
-        """Whatever the workers need to follow the job."""
+        """The pool's own handle on the job: a number for processes, and a lock for threads."""
         self.done = False
         self.outcome: Any = None
         self.reads: set[int] | None = None
-        """The indices of the task, once the engine has needed them."""
+        """The dataset indices that the task reads, once the engine has needed them."""
 
     def finish(self, outcome: object) -> None:
         self.outcome = outcome
@@ -59,14 +59,14 @@ class Job(Generic[TaskT]):
 
 
 class WorkerPool(ABC):
-    """Runs jobs. Dropping the last reference stops it, as `close` does."""
+    """A set of workers that run jobs. Dropping the last reference stops them, as `close` does."""
 
     def __init__(self, count: int, prefetch_factor: int) -> None:
         self.count = count
         self.prefetch_factor = prefetch_factor
-        """The jobs that each worker is given ahead of time."""
+        """The number of jobs that each worker is given ahead of time."""
         self.bundle_size = 1
-        """How many tasks are best handed over at once."""
+        """The number of tasks that are best submitted at once."""
         self._pid = os.getpid()
 
     @property
@@ -75,7 +75,7 @@ class WorkerPool(ABC):
 
     @property
     def usable(self) -> bool:
-        """False once closed or broken, and in a forked child, which has none of the workers."""
+        """Whether the pool can run jobs: not once closed or broken, nor in a forked child."""
         return not self.closed and self._pid == os.getpid()
 
     @property
@@ -90,13 +90,13 @@ class WorkerPool(ABC):
 
     @abstractmethod
     def wait(self, jobs: Sequence[Job[TaskT]]) -> Job[TaskT] | None:
-        """One of `jobs` that is done, or None if the workers were closed meanwhile."""
+        """Wait for one of `jobs` and return it, or None if the pool was closed meanwhile."""
 
     def discard(self, job: Job[Any]) -> None:  # noqa: B027
-        """The job's result is not wanted, and work on it may stop."""
+        """Drop a job's result, and let work on the job stop."""
 
     def discard_all(self) -> None:  # noqa: B027
-        """No result is wanted of any job so far, because another epoch begins."""
+        """Drop the results of all jobs so far, because another epoch begins."""
 
     def replace(self, worker: int, *, new_seed: bool) -> None:  # noqa: B027
         """Put a new worker in the place of a lost one, whose jobs must be submitted again."""

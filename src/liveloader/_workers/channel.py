@@ -17,7 +17,7 @@ from typing import Any
 
 PASSES_FILES = hasattr(socket, "SCM_RIGHTS")
 MAX_FILES = 16
-"""With one message."""
+"""The most file descriptors that one message may carry."""
 _LENGTH = struct.Struct("Q")
 _CHUNK = 64 << 10
 _NO_SIGNAL = int(getattr(socket, "MSG_NOSIGNAL", 0))
@@ -25,7 +25,7 @@ _FILES_SPACE = socket.CMSG_SPACE(MAX_FILES * 4) if PASSES_FILES else 0
 
 
 class Channel:
-    """One end. On a non-blocking socket, what cannot be sent yet waits for `flush`.
+    """One end of a connection. On a non-blocking socket, unsent bytes wait for `flush`.
 
     The parent's end never blocks, so the two ends cannot wait for each other.
     """
@@ -33,13 +33,13 @@ class Channel:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self.files: deque[int] = deque()
-        """Descriptors received, each no later than its message."""
+        """The descriptors received, each no later than its message."""
         self.unsent: deque[memoryview] = deque()
         self._received = bytearray()
         self._sending = threading.RLock()
 
     def send(self, message: object, files: Sequence[int] = ()) -> None:
-        """Raises `OSError` if the other end is gone. Only a blocking end may send `files`."""
+        """Send a message, or raise `OSError` if the peer is gone. `files` need a blocking end."""
         body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         frame = memoryview(_LENGTH.pack(len(body)) + body)
         if files:
@@ -57,11 +57,11 @@ class Channel:
                     raise
                 time.sleep(0.001)
 
-    def flush(self, patience: float = 0) -> None:
-        if patience and hasattr(select, "poll"):
+    def flush(self, timeout: float = 0) -> None:
+        if timeout and hasattr(select, "poll"):
             poll = select.poll()
             poll.register(self.socket, select.POLLOUT)
-            poll.poll(patience * 1000)
+            poll.poll(timeout * 1000)
         with self._sending:
             try:
                 while self.unsent:
@@ -74,7 +74,7 @@ class Channel:
                 pass
 
     def receive(self) -> list[Any]:
-        """The messages that one read completes. Raises `EOFError` if the other end is gone."""
+        """Return the messages that one read completes, or raise `EOFError` if the peer is gone."""
         try:
             data = self._read()
         except BlockingIOError:
@@ -106,7 +106,7 @@ class Channel:
             )
         return data
 
-    def hang_up(self) -> None:
-        """Let the other end know, even if a forked process holds a copy of this one."""
+    def shutdown(self) -> None:
+        """End the connection for the peer, even if a forked process holds a copy of this end."""
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)

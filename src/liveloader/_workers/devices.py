@@ -1,4 +1,4 @@
-"""Delivering batches on a device. The copy runs on a side stream, as soon as a batch is made."""
+"""Device prefetching: each batch is copied on a side stream, as soon as it is fetched."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .._util.values import tree_map
 
 
 class DevicePrefetcher:
-    """`send` may run on any thread, and `receive` runs on the one that will use the batch."""
+    """The copier of batches to a device: `send` on any thread, then `receive` on the consumer's."""
 
     def __init__(self, device: torch.device, pins_objects: bool) -> None:
         self._backend = getattr(torch, device.type, None)
@@ -49,7 +49,7 @@ class DevicePrefetcher:
         # Pinning keeps the strides, and cannot write to an expanded tensor.
         plain = tensor.as_subclass(Tensor) if type(tensor) is not Tensor else tensor
         plain = plain.clone() if 0 in plain.stride() else plain
-        # torch's pinned allocator keeps a block until the copies from it end, and ours would not.
+        # torch's pinned allocator keeps a block until the copies from it end, unlike our buffers.
         moved = plain.pin_memory().to(self.device, non_blocking=True)
         return moved if type(tensor) is Tensor else moved.as_subclass(type(tensor))
 
@@ -76,7 +76,7 @@ class DevicePrefetcher:
 
 
 def prefetcher_for(device: torch.device | None, pins_objects: bool) -> DevicePrefetcher | None:
-    """With `pins_objects`, what cannot be copied ahead is pinned as under `pin_memory=True`."""
+    """Return a prefetcher, or None for the CPU. `pins_objects` pins what it cannot copy ahead."""
     return (
         None if device is None or device.type == "cpu" else DevicePrefetcher(device, pins_objects)
     )
@@ -84,7 +84,7 @@ def prefetcher_for(device: torch.device | None, pins_objects: bool) -> DevicePre
 
 @functools.cache
 def _side_stream(backend: Any, device: torch.device) -> Any:
-    """One for the process, since torch's allocator reuses a block only on its own stream."""
+    """Return the process's one copy stream: torch reuses a block only on its own stream."""
     return backend.Stream(device=device)
 
 
@@ -93,7 +93,7 @@ def _can_move(value: Any) -> bool:
 
 
 def _is_plain_memory(value: Any) -> bool:
-    """Whether it is a tensor that one copy moves, and whose class has no say in that."""
+    """Return whether a value is a tensor that one copy moves, with no code of its class."""
     if not isinstance(value, Tensor) or type(value).to is not Tensor.to or not is_ordinary(value):
         return False
     return value.layout == torch.strided and not (value.is_nested or value.is_quantized)
@@ -101,7 +101,7 @@ def _is_plain_memory(value: Any) -> bool:
 
 @functools.cache
 def _takes_non_blocking(kind: Any) -> bool:
-    """Whether its `to` names the keyword, or takes any, as those that pass them on to torch do."""
+    """Return whether a class's `to` takes `non_blocking`, by name or among any keywords."""
     try:
         parameters = inspect.signature(kind.to).parameters.values()
     except (TypeError, ValueError):

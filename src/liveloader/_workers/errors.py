@@ -1,4 +1,4 @@
-"""Errors that cross a process boundary, or that keep something from crossing it."""
+"""Errors that are sent from a worker, and the explanation of what cannot be pickled for one."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _SEARCH_ITEMS = 64
 
 
 class _Message(str):
-    """Stays readable in a `KeyError`, which prints the repr of its argument."""
+    """A string that stays readable in a `KeyError`, which prints the repr of its argument."""
 
     def __repr__(self) -> str:
         return str(self)
@@ -29,7 +29,7 @@ class WorkerError(NamedTuple):
     message: str
     pickled: bytes | None
     lineage: list[tuple[str, str]]
-    """The module and name of its class, and of that class's bases."""
+    """The module and name of the exception's class, and of each of its bases."""
 
     @classmethod
     def of(cls, error: BaseException, worker: int) -> WorkerError:
@@ -46,7 +46,7 @@ class WorkerError(NamedTuple):
         return cls(message, pickled, [(base.__module__, base.__qualname__) for base in bases])
 
     def rebuild(self) -> Exception:
-        """An exception of the same type, with its attributes if they could travel."""
+        """Return an exception of the same type, with its attributes if they could be pickled."""
         for error in self._candidates():
             with contextlib.suppress(Exception):
                 error.args = (_Message(self.message),)
@@ -62,7 +62,7 @@ class WorkerError(NamedTuple):
             original = pickle.loads(self.pickled) if self.pickled and self.lineage else None
         if isinstance(original, Exception):
             yield original
-        # A class made inside a function cannot be imported, but a forked worker's is ours too.
+        # A class made inside a function cannot be imported, but the parent of a fork has it too.
         known = {(kind.__module__, kind.__qualname__): kind for kind in _subclasses(Exception)}
         for kind in filter(None, map(known.get, self.lineage)):
             with contextlib.suppress(TypeError):
@@ -76,7 +76,7 @@ def _subclasses(kind: type[Exception]) -> Iterator[type[Exception]]:
 
 
 def explain_unpicklable(error: Exception, roots: dict[str, Any], start_method: str) -> Exception:
-    """`error`, reworded to name the innermost of the objects in `roots` that causes it."""
+    """Return `error`, reworded to name the innermost of the objects in `roots` that causes it."""
     path, culprit, parts, seen = "", None, list(roots.items()), set()
     for _ in range(_SEARCH_DEPTH):
         found = next((p for p in parts if id(p[1]) not in seen and _fails_like(p[1], error)), None)

@@ -1,3 +1,5 @@
+"""The worker pool for `num_workers=0`, which has no thread or process of its own."""
+
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -7,12 +9,12 @@ from .base import Job, TaskT, WorkerLost, WorkerPool
 
 
 class InlinePool(WorkerPool):
-    """Makes each batch on the caller's thread, at the moment that it is asked for."""
+    """A pool that fetches each batch on the caller's thread, when the batch is asked for."""
 
     def __init__(self, fetcher: Fetcher) -> None:
         super().__init__(count=1, prefetch_factor=0)
         self._fetcher = fetcher
-        self._closed = self._is_midway = False
+        self._closed = self._is_fetching = False
 
     @property
     def closed(self) -> bool:
@@ -25,18 +27,18 @@ class InlinePool(WorkerPool):
         job = jobs[0]
         if job.done:
             return job
-        if self._is_midway:  # an interrupt ends a dataset's generator, and loses what was read
+        if self._is_fetching:  # an interrupt ends a dataset's generator, and loses what was read
             raise WorkerLost(0)
-        self._is_midway = True
+        self._is_fetching = True
         try:
             job.outcome = self._fetcher(job.task)
         except Exception as error:
             job.outcome = error
-        job.done, self._is_midway = True, False
+        job.done, self._is_fetching = True, False
         return job
 
     def replace(self, worker: int, *, new_seed: bool) -> None:
-        self._is_midway = False
+        self._is_fetching = False
 
     def close(self) -> None:
         self._closed = True

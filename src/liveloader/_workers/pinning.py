@@ -32,7 +32,7 @@ def choose_pinning(
         return None
     if (pin_memory := pin_function()) is None:
         return None
-    # Without workers the caller's thread pins, and its current device is not ours to change.
+    # Without workers the caller's thread pins, and its current device must stay as it is.
     index = torch.accelerator.current_device_index() if has_workers else None
 
     def pin(result: FetchResult) -> FetchResult:

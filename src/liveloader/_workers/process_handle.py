@@ -1,4 +1,4 @@
-"""One worker process, as its parent sees it."""
+"""The parent's handle on one worker process."""
 
 from __future__ import annotations
 
@@ -16,19 +16,20 @@ from typing import Any
 from .._compat.cpython import children_allowed
 from .._types import FIRST_NEGATIVE, FetchResult, Task
 from .._util.messages import add_note, name_key, name_keys
-from . import signals, worker_main
+from . import signals
 from .base import Death, Job
 from .channel import Channel
 from .errors import explain_unpicklable
 from .serialization import PackedBatch, dump_task
 from .shared_memory import SegmentLeases, SegmentUpdate
 from .status import IDLE, NO_ROW, WorkerStatus
+from .worker_main import WorkerEndpoints, WorkerSpec, main
 
-_STACK_PATIENCE = 0.5
+_STACK_TIMEOUT = 0.5
 
 _parent_ends: weakref.WeakSet[Any] = weakref.WeakSet()
+# From Python 3.12, filelock refuses a fork while another thread is in one.
 _starting = threading.RLock()
-"""From Python 3.12, filelock refuses a fork while another thread is in one."""
 
 
 def _after_fork() -> None:
@@ -43,13 +44,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-class _SentLater:
-    """Pickles a launch while the process starts, when locks and queues allow it, and keeps it.
+class _DeferredSpec:
+    """A `WorkerSpec` that is pickled as the process starts, as locks require, and sent later.
 
     Python's own hand-over blocks for ever if the child dies before it has read a large dataset.
     """
 
-    def __init__(self, worker_spec: worker_main.WorkerSpec) -> None:
+    def __init__(self, worker_spec: WorkerSpec) -> None:
         self.worker_spec = worker_spec
         self.pickled: bytes | None = None
 
@@ -59,56 +60,51 @@ class _SentLater:
 
 
 class ProcessHandle:
-    """Sends one worker its jobs and receives its answers.
+    """The parent's side of one worker, which sends the jobs and receives the replies.
 
     An interrupt in the middle of either may have lost some bytes, so the worker is then given up.
     """
 
-    def __init__(self, context: Any, worker: int, worker_spec: worker_main.WorkerSpec) -> None:
+    def __init__(self, context: Any, worker: int, worker_spec: WorkerSpec) -> None:
         self.worker = worker
         self.is_lost = False
         self.death: Death | None = None
         self._status = WorkerStatus()
         self._leases = SegmentLeases()
         self.jobs: dict[int, Job[Any]] = {}
-        """Those that were neither collected nor discarded, by ticket."""
-        self._unanswered: dict[int, Any] = {}
-        """The tasks of discarded jobs too, since one of those may kill the worker."""
-        self._count = self._last_answered = 0
+        """The jobs that were neither collected nor discarded, by ticket."""
+        self._pending: dict[int, Any] = {}
+        """The tasks without a reply, by ticket. Even a discarded one may kill the worker."""
+        self._count = self._last_replied = 0
 
-        connection, far_connection = socket.socketpair()
-        self._lifeline, far_lifeline = socket.socketpair()
-        self._stacks, far_stacks = context.Pipe(duplex=False)
-        _parent_ends.update((connection, self._lifeline, self._stacks))
+        connection, child_connection = socket.socketpair()
+        self._parent_link, child_link = socket.socketpair()
+        self._stacks, child_stacks = context.Pipe(duplex=False)
+        _parent_ends.update((connection, self._parent_link, self._stacks))
         connection.setblocking(False)
         self.channel = Channel(connection)
         catches = signals.catches_sigterm()
-        endpoints = worker_main.WorkerEndpoints(
-            worker, far_connection, far_lifeline, far_stacks, self._status, os.getpid(), catches
+        endpoints = WorkerEndpoints(
+            worker, child_connection, child_link, child_stacks, self._status, os.getpid(), catches
         )
-        with far_connection, far_lifeline, far_stacks:
+        with child_connection, child_link, child_stacks:
             try:
                 self.process = self._start(context, endpoints, worker_spec)
             except BaseException:
                 self.release()
                 raise
 
-    def _start(
-        self,
-        context: Any,
-        endpoints: worker_main.WorkerEndpoints,
-        worker_spec: worker_main.WorkerSpec,
-    ) -> Any:
+    def _start(self, context: Any, endpoints: WorkerEndpoints, worker_spec: WorkerSpec) -> Any:
         self._method = context.get_start_method()
-        later = None if self._method == "fork" else _SentLater(worker_spec)
+        deferred = None if self._method == "fork" else _DeferredSpec(worker_spec)
         process = context.Process(
-            target=worker_main.main, args=(endpoints, later or worker_spec), daemon=True
+            target=main, args=(endpoints, deferred or worker_spec), daemon=True
         )
         try:
             with _starting, signals.interrupts_blocked(self._method), children_allowed():
                 process.start()
         except (pickle.PicklingError, AttributeError, TypeError) as error:
-            if later is None:
+            if deferred is None:
                 raise
             roots = {
                 "dataset": worker_spec.spec.dataset,
@@ -116,8 +112,8 @@ class ProcessHandle:
                 "worker_init_fn": worker_spec.worker_init_fn,
             }
             raise explain_unpicklable(error, roots, self._method) from error
-        if later is not None:
-            self._send(later.pickled)
+        if deferred is not None:
+            self._send(deferred.pickled)
         return process
 
     def submit(self, task: Any) -> Job[Any]:
@@ -129,15 +125,15 @@ class ProcessHandle:
             add_note(error, "Raised while pickling a sampler's keys, to send them to a worker.")
             job.finish(error)
         else:
-            self.jobs[job.ticket], self._unanswered[job.ticket] = job, task
-            self._send((job.ticket, self._last_answered, self._leases.returned(), pickled))
+            self.jobs[job.ticket], self._pending[job.ticket] = job, task
+            self._send((job.ticket, self._last_replied, self._leases.pop_released(), pickled))
         return job
 
     def _send(self, message: object) -> None:
         self._write(self.channel.send, message)
 
-    def flush(self, patience: float = 0) -> None:
-        self._write(self.channel.flush, patience)
+    def flush(self, timeout: float = 0) -> None:
+        self._write(self.channel.flush, timeout)
 
     def _write(self, method: Callable[[Any], None], argument: object) -> None:
         try:
@@ -150,7 +146,7 @@ class ProcessHandle:
             self.channel.unsent.clear()  # its death is reported to whoever waits next
 
     def collect(self, job: Job[Any]) -> None:
-        """Turn the answer to a finished job into its outcome."""
+        """Turn the reply to a finished job into its outcome."""
         if not isinstance(job.outcome, FetchResult | Exception):
             try:
                 job.outcome = self.unpack(job.outcome)
@@ -165,28 +161,28 @@ class ProcessHandle:
             del self.jobs[job.ticket]
             if cancel:
                 self._status.cancel(job.ticket)
-            self._throw_away(outcome)
+            self._release_segments(outcome)
 
-    def _throw_away(self, outcome: object) -> None:
+    def _release_segments(self, outcome: object) -> None:
         if type(outcome) is PackedBatch:
             for number in outcome.segments():
-                self._leases.give_back(number)
+                self._leases.release(number)
 
     def receive(self, finish: Callable[[ProcessHandle, Job[Any], Any], None]) -> bool:
-        """Pass each answer that has arrived to `finish`. True if there was one for a wanted job."""
+        """Pass each new reply to `finish`, and return whether any was for a wanted job."""
         finished = False
         try:
             for ticket, packed, failure, update in self.channel.receive():
                 if any(update):
-                    self._leases.hear(SegmentUpdate(*update), self.channel.files)
-                self._last_answered = ticket
-                del self._unanswered[ticket]
-                answer = failure or (packed and PackedBatch(*packed))
+                    self._leases.apply(SegmentUpdate(*update), self.channel.files)
+                self._last_replied = ticket
+                del self._pending[ticket]
+                reply = failure or (packed and PackedBatch(*packed))
                 if job := self.jobs.get(ticket):
-                    finish(self, job, answer)
+                    finish(self, job, reply)
                     finished = True
                 else:
-                    self._throw_away(answer)
+                    self._release_segments(reply)
         except EOFError:
             self.record_death()
         except OSError as error:
@@ -196,22 +192,22 @@ class ProcessHandle:
             raise
         return finished
 
-    def unpack(self, answer: Any) -> FetchResult | Exception:
-        if type(answer) is not PackedBatch:
-            return answer.rebuild()  # type: ignore[no-any-return]
+    def unpack(self, reply: Any) -> FetchResult | Exception:
+        if type(reply) is not PackedBatch:
+            return reply.rebuild()  # type: ignore[no-any-return]
         try:
-            return FetchResult(*answer.open(self._leases))
+            return FetchResult(*reply.open(self._leases))
         except Exception as error:
             add_note(error, f"Raised while unpickling a batch from worker {self.worker}.")
             return error
 
     def describe(self) -> str:
-        """What the worker is doing, with its stack."""
+        """Describe what the worker is doing, with its stack."""
         self._read_stacks()
         stack = ""
-        if signals.SHOW_STACK is not None and self.process.is_alive():
-            os.kill(self.process.pid, signals.SHOW_STACK)
-            deadline = time.monotonic() + _STACK_PATIENCE
+        if signals.DUMP_STACK is not None and self.process.is_alive():
+            os.kill(self.process.pid, signals.DUMP_STACK)
+            deadline = time.monotonic() + _STACK_TIMEOUT
             while time.monotonic() < deadline:
                 time.sleep(0.02)
                 more = self._read_stacks()
@@ -221,7 +217,7 @@ class ProcessHandle:
         return f"Worker {self.worker} (pid {self.process.pid}) is {self._activity()}.\n{stack}"
 
     def record_death(self) -> None:
-        """Note how the worker died and what it was doing, unless it was asked to stop."""
+        """Record how the worker died and what it was doing, unless it was asked to stop."""
         if self.is_lost:
             return
         self.process.join(1)
@@ -230,7 +226,7 @@ class ProcessHandle:
             cause, advice = "it closed its connection", ""
         elif code >= 0:
             cause = f"it ended with exit code {code}"
-            advice = "" if self._last_answered or self._method == "fork" else _NO_MAIN_GUARD
+            advice = "" if self._last_replied or self._method == "fork" else _NO_MAIN_GUARD
         else:
             name = next((known.name for known in signal.Signals if known == -code), -code)
             cause = f"it is killed by signal: {signal.strsignal(-code)} ({name})"
@@ -242,16 +238,16 @@ class ProcessHandle:
             f"It was {self._activity()}{f', and held the samples {held}' if held else ''}. "
             f"{advice or 'To debug a dataset, run it with num_workers=0.'}\n{self._read_stacks()}"
         )
-        ticket, row = self._status.place()
-        task = self._unanswered.get(ticket)
+        ticket, row = self._status.job_and_row()
+        task = self._pending.get(ticket)
         self.death = Death(message.rstrip(), cause, task, None if row == NO_ROW else row)
         self.is_lost = True
 
     def _activity(self) -> str:
-        ticket, row = self._status.place()
+        ticket, row = self._status.job_and_row()
         if ticket == IDLE:
-            return "between batches" if self._last_answered else "starting"
-        task = self._unanswered.get(ticket)
+            return "between batches" if self._last_replied else "starting"
+        task = self._pending.get(ticket)
         if not isinstance(task, Task):
             return "making a batch"
         if row >= FIRST_NEGATIVE:
@@ -261,24 +257,24 @@ class ProcessHandle:
         return f"reading the sample at index {name_key(task.key_at(row))}"
 
     def _read_stacks(self) -> str:
-        if signals.SHOW_STACK is None or self._stacks.closed or not self._stacks.poll():
+        if signals.DUMP_STACK is None or self._stacks.closed or not self._stacks.poll():
             return ""
         return os.read(self._stacks.fileno(), 1 << 16).decode(errors="replace")
 
     def ask_to_stop(self) -> None:
         self.is_lost = True
         self._status.cancel_all()
-        self.channel.hang_up()
+        self.channel.shutdown()
 
-    def reap(self, patience: float) -> None:
-        self.process.join(max(0, patience))
+    def reap(self, timeout: float) -> None:
+        self.process.join(max(0, timeout))
         if self.process.is_alive():
             self.process.kill()
             self.process.join(1)
 
     def release(self) -> None:
         self.channel.socket.close()
-        self._lifeline.close()
+        self._parent_link.close()
         self._stacks.close()
         while self.channel.files:
             os.close(self.channel.files.pop())

@@ -16,19 +16,27 @@ from .._compat.torch_core import limit_intraop_threads
 from .._compat.torch_data import check_worker_info
 from .._types import FetchResult
 from .._util.rng import mix
-from .base import GRACE, Job, TaskT, WorkerLost, WorkerPool, end_thread_at_exit, timeout_error
+from .base import (
+    STOP_TIMEOUT,
+    Job,
+    TaskT,
+    WorkerLost,
+    WorkerPool,
+    end_thread_at_exit,
+    timeout_error,
+)
 from .process_handle import ProcessHandle
 from .worker_main import WorkerSpec
 
-_PULSE = 0.25
-"""Seconds between checks for a dead worker whose connection some other process holds open."""
+_POLL_SECONDS = 0.25
+"""The seconds between checks for a dead worker whose connection another process holds open."""
 _MAX_UNSENT = 256 << 20
+# Unlike epoll, poll keeps nothing in the kernel that a forked child would share.
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
-"""Unlike epoll, poll keeps nothing in the kernel that a forked child would share."""
 
 
 class ProcessPool(WorkerPool):
-    """Each worker does its own jobs in turn, so its random streams are those of torch's worker."""
+    """A pool of processes. Each runs its own jobs in turn, and so draws as torch's worker does."""
 
     def __init__(
         self,
@@ -41,12 +49,12 @@ class ProcessPool(WorkerPool):
         super().__init__(worker_spec.num_workers, prefetch_factor)
         check_worker_info()
         self._timeout, self._worker_spec, self._replaced = timeout, worker_spec, 0
-        self._crew = crew = _WorkerProcesses(context or torch.multiprocessing, pin)
+        self._group = group = _WorkerProcesses(context or torch.multiprocessing, pin)
         # This runs before multiprocessing's own exit handler, which would send SIGTERM and wait.
-        self._finalizer = Finalize(self, crew.stop, exitpriority=0)
+        self._finalizer = Finalize(self, group.stop, exitpriority=0)
         try:
             end_thread_at_exit()
-            crew.start(worker_spec)
+            group.start(worker_spec)
             end_thread_at_exit()
         except BaseException:
             self.close()
@@ -54,49 +62,49 @@ class ProcessPool(WorkerPool):
 
     @property
     def closed(self) -> bool:
-        return self._crew.closed
+        return self._group.closed
 
     @property
     def usable(self) -> bool:
-        handles = self._crew.handles
+        handles = self._group.handles
         return super().usable and all(h.process.is_alive() and not h.is_lost for h in handles)
 
     @property
     def processes(self) -> list[Any]:
-        return [handle.process for handle in self._crew.handles]
+        return [handle.process for handle in self._group.handles]
 
     def submit(self, task: TaskT, worker: int) -> Job[TaskT]:
         self._refuse_after_fork()
-        return self._crew.handles[worker].submit(task)
+        return self._group.handles[worker].submit(task)
 
     def wait(self, jobs: Sequence[Job[TaskT]]) -> Job[TaskT] | None:
         self._refuse_after_fork()
-        crew, last_arrival = self._crew, time.monotonic()
-        arrived = last_arrival >= crew.next_check and crew.progress(0)
-        while not crew.closed:
+        group, last_arrival = self._group, time.monotonic()
+        arrived = last_arrival >= group.next_check and group.wait_for_any(0)
+        while not group.closed:
             for job in jobs:
                 if job.done:
-                    crew.handles[job.worker].collect(job)
+                    group.handles[job.worker].collect(job)
                     return job
-            for handle in crew.handles:
-                if handle.is_lost and not crew.closed:
+            for handle in group.handles:
+                if handle.is_lost and not group.closed:
                     raise WorkerLost(handle.worker, handle.death)
             now = time.monotonic()
             last_arrival = now if arrived else last_arrival  # as in torch, any result counts
-            left = last_arrival + self._timeout - now if self._timeout else _PULSE
+            left = last_arrival + self._timeout - now if self._timeout else _POLL_SECONDS
             if left <= 0:
                 awaited = sorted({job.worker for job in jobs})
-                detail = "\n".join(crew.handles[worker].describe() for worker in awaited)
+                detail = "\n".join(group.handles[worker].describe() for worker in awaited)
                 raise timeout_error(self._timeout, detail.rstrip())
-            arrived = crew.progress(min(left, _PULSE))
+            arrived = group.wait_for_any(min(left, _POLL_SECONDS))
         return None
 
     def discard(self, job: Job[Any]) -> None:
-        self._crew.handles[job.worker].discard(job, cancel=True)
+        self._group.handles[job.worker].discard(job, cancel=True)
 
     def discard_all(self) -> None:
         # torch's persistent workers finish what they were given, and draw random numbers for it.
-        for handle in self._crew.handles:
+        for handle in self._group.handles:
             for job in list(handle.jobs.values()):
                 handle.discard(job, cancel=False)
 
@@ -104,17 +112,17 @@ class ProcessPool(WorkerPool):
         worker_spec, self._replaced = self._worker_spec, self._replaced + 1
         if new_seed:  # or it would repeat the draws of the worker before it
             worker_spec = worker_spec._replace(base_seed=mix(worker_spec.base_seed, self._replaced))
-        self._crew.replace(worker, worker_spec)
+        self._group.replace(worker, worker_spec)
 
     def close(self) -> None:
-        self._crew.closed = True
+        self._group.closed = True
         if self._pid == os.getpid() and self._finalizer.still_active():
-            self._crew.stop()
+            self._group.stop()
             self._finalizer.cancel()  # only now, so that it makes up for an interrupted stop
 
 
 class _WorkerProcesses:
-    """The processes and their connections. It outlives `ProcessPool` just long enough to stop."""
+    """A pool's processes and connections, which outlive the pool just long enough to stop."""
 
     def __init__(self, context: Any, pin: Callable[[FetchResult], FetchResult] | None) -> None:
         self._context, self._pin = context, pin
@@ -122,24 +130,23 @@ class _WorkerProcesses:
         self.closed = False
         self.next_check = 0.0
         self._retired: list[ProcessHandle] = []
-        """Replaced workers, whose connections only the thread that polls may close."""
+        """The replaced workers, whose connections only the thread that polls may close."""
         self._selector = _Selector()
         self._selected: list[tuple[ProcessHandle, bool]] = []
         self._starting, self._polling = threading.RLock(), threading.RLock()
-        self._pinner: threading.Thread | None = None
+        self._pin_thread: threading.Thread | None = None
         self._pinned = threading.Semaphore(0)
 
     def start(self, worker_spec: WorkerSpec) -> None:
         with self._starting:
             for worker in range(0 if self.closed else worker_spec.num_workers):
-                self._hand_over(down_to=_MAX_UNSENT)
+                self._send_specs(down_to=_MAX_UNSENT)
                 self.handles.append(ProcessHandle(self._context, worker, worker_spec))
-            self._hand_over(down_to=0)
+            self._send_specs(down_to=0)
             if self._pin is not None:
-                pinner = threading.Thread(target=self._pin_arrivals, name="liveloader-pin")
-                pinner.daemon = True
-                pinner.start()
-                self._pinner = pinner
+                thread = threading.Thread(target=self._pin_loop, name="liveloader-pin", daemon=True)
+                thread.start()
+                self._pin_thread = thread
 
     def replace(self, worker: int, worker_spec: WorkerSpec) -> None:
         with self._starting:
@@ -150,50 +157,48 @@ class _WorkerProcesses:
                 self.handles[worker] = ProcessHandle(self._context, worker, worker_spec)
                 self._retired.append(old)
 
-    def _hand_over(self, down_to: int) -> None:
+    def _send_specs(self, down_to: int) -> None:
         """Send the pickled dataset to workers that start side by side and read it when they can."""
         while sum(len(part) for handle in self.handles for part in handle.channel.unsent) > down_to:
             for handle in self.handles:
                 if not handle.process.is_alive():
                     handle.channel.unsent.clear()
                 if handle.channel.unsent:
-                    handle.flush(patience=0.01)
+                    handle.flush(timeout=0.01)
 
-    def progress(self, patience: float) -> bool:
-        """Wait a while for any job to be done. True if one was."""
-        if self._pinner is not None:
-            return bool(patience) and self._pinned.acquire(timeout=patience)
-        return self._poll(patience, _finish)
+    def wait_for_any(self, timeout: float) -> bool:
+        """Wait up to `timeout` seconds for any job to finish, and return whether one did."""
+        if self._pin_thread is not None:
+            return bool(timeout) and self._pinned.acquire(timeout=timeout)
+        return self._poll(timeout, _finish)
 
-    def _pin_arrivals(self) -> None:
+    def _pin_loop(self) -> None:
         limit_intraop_threads()
         while not self.closed:
-            self._poll(_PULSE, self._finish_pinned)
+            self._poll(_POLL_SECONDS, self._finish_pinned)
 
-    def _finish_pinned(self, handle: ProcessHandle, job: Job[Any], answer: Any) -> None:
+    def _finish_pinned(self, handle: ProcessHandle, job: Job[Any], reply: Any) -> None:
         assert self._pin is not None
-        outcome = handle.unpack(answer)
+        outcome = handle.unpack(reply)
         try:
             job.finish(self._pin(outcome) if isinstance(outcome, FetchResult) else outcome)
         except Exception as error:
             job.finish(error)
         self._pinned.release()
 
-    def _poll(
-        self, patience: float, finish: Callable[[ProcessHandle, Job[Any], Any], None]
-    ) -> bool:
+    def _poll(self, timeout: float, finish: Callable[[ProcessHandle, Job[Any], Any], None]) -> bool:
         finished = False
         with self._polling:
             if self.closed:
                 return False
             while self._retired:
                 self._retired.pop().release()
-            for key, events in self._current_selector().select(patience):
+            for key, events in self._current_selector().select(timeout):
                 if events & selectors.EVENT_WRITE:
                     key.data.flush()
                 finished |= key.data.receive(finish)
             if (now := time.monotonic()) >= self.next_check:
-                self.next_check = now + _PULSE
+                self.next_check = now + _POLL_SECONDS
                 for handle in self.handles:
                     if not (handle.is_lost or handle.process.is_alive()):
                         handle.record_death()
@@ -213,7 +218,7 @@ class _WorkerProcesses:
     def stop(self) -> None:
         self.closed = True
         with self._starting:
-            deadline = time.monotonic() + GRACE
+            deadline = time.monotonic() + STOP_TIMEOUT
             try:
                 for handle in self.handles:
                     handle.ask_to_stop()
@@ -223,13 +228,13 @@ class _WorkerProcesses:
                 for handle in self.handles:
                     handle.process.kill()
                 raise
-        if self._pinner is not None and self._pinner is not threading.current_thread():
-            self._pinner.join()
+        if self._pin_thread is not None and self._pin_thread is not threading.current_thread():
+            self._pin_thread.join()
         with self._polling:
             self._selector.close()
             for handle in (*self.handles, *self._retired):
                 handle.release()
 
 
-def _finish(handle: ProcessHandle, job: Job[Any], answer: Any) -> None:
-    job.finish(answer)
+def _finish(handle: ProcessHandle, job: Job[Any], reply: Any) -> None:
+    job.finish(reply)

@@ -1,4 +1,4 @@
-"""Taking a batch from a worker to its parent.
+"""The serialization of tasks for a worker process, and of batches for its parent.
 
 Default collation stacks straight into shared memory. Other large buffers are copied there once,
 and the rest of the batch is pickled around them.
@@ -27,18 +27,20 @@ from .channel import MAX_FILES
 from .shared_memory import Segment, SegmentLeases, SegmentPool
 
 _SMALL = 32 << 10
-"""Fewer bytes than this cross sooner through the socket."""
+"""The size in bytes below which the socket is quicker than shared memory."""
 _ALIGNMENT = 64
 
 
 class PackedBatch(NamedTuple):
+    """A pickled batch whose large buffers lie in shared memory."""
+
     pickled: bytes | None
-    """None if the pickle is large, and so the last of the regions."""
+    """The pickle, or None if it is large and so is the last of the regions."""
     regions: list[tuple[int, int, int]]
-    """Segment, start and stop of each of the pickle's buffers."""
+    """The segment, start and stop of each of the pickle's buffers."""
 
     def segments(self) -> dict[int, int]:
-        """How many bytes of each segment are used."""
+        """Return the number of bytes that are used of each segment."""
         used: dict[int, int] = {}
         for number, _, stop in self.regions:
             used[number] = max(stop, used.get(number, 0))
@@ -47,7 +49,7 @@ class PackedBatch(NamedTuple):
     def open(self, leases: SegmentLeases) -> Any:
         if self.pickled is not None and not self.regions:
             return pickle.loads(self.pickled)
-        roots = {number: leases.lend(number, used) for number, used in self.segments().items()}
+        roots = {number: leases.lease(number, used) for number, used in self.segments().items()}
         buffers: list[Any] = [roots[number][start:stop] for number, start, stop in self.regions]
         pickled = buffers.pop() if self.pickled is None else self.pickled
         return pickle.loads(pickled, buffers=buffers)
@@ -58,7 +60,7 @@ def _rebuild(buffer: Any, dtype: str, shape: tuple[int, ...], strides: Any) -> T
 
 
 class _Pickler(pickle.Pickler):
-    """Gives dense tensors as buffers, and only the part of their storage that they cover."""
+    """A pickler that gives dense tensors as buffers, without the rest of their storage."""
 
     def reducer_override(self, value: Any) -> Any:
         kind: Any = type(value)
@@ -95,7 +97,7 @@ def dumps(value: Any, keep_inside: Callable[[pickle.PickleBuffer], bool] | None 
 
 
 def dump_task(task: Task | StreamTask) -> bytes:
-    """As built-in types only: pickle spends microseconds on looking up any other."""
+    """Pickle a task as built-in types, since looking up any other takes microseconds."""
     if isinstance(task, StreamTask):
         return dumps((False, *task))
     start, stop, positions, keys, *rest = task
@@ -112,14 +114,14 @@ def load_task(pickled: bytes) -> Task | StreamTask:
 
 
 class Packer:
-    """A worker's side. Without a pool, everything goes through the socket."""
+    """A worker's serializer of batches. Without a pool, everything goes through the socket."""
 
     def __init__(self, pool: SegmentPool | None) -> None:
         self._pool = pool
         self._stacked: list[Segment] = []
 
-    def take_over_collation(self) -> None:
-        """Have `default_collate` stack into our memory, whoever calls it in this process."""
+    def patch_collation(self) -> None:
+        """Have `default_collate` stack into shared memory, whoever calls it in this process."""
         functions = collate_functions() or {}
         if is_builtin_collation(current := functions.get(Tensor)):
             # A worker's own worker inherits the replacement.
@@ -147,7 +149,7 @@ class Packer:
         self._stacked = []
 
     def pack(self, value: Any) -> tuple[PackedBatch, list[Segment]]:
-        """The parcel for `value`, and the segments that it uses."""
+        """Return the packed `value`, and the segments that it uses."""
         if self._pool is None:
             return PackedBatch(dumps(value), []), []
         buffers: list[Array] = []
@@ -174,19 +176,19 @@ class Packer:
         copied = 0
         for buffer in buffers:
             address = buffer.ctypes.data
-            home = next((s for s in self._stacked if 0 <= address - s.address < s.size), None)
-            if home is None:
+            segment = next((s for s in self._stacked if 0 <= address - s.address < s.size), None)
+            if segment is None:
                 places.append((None, copied))
                 copied += -(-len(buffer) // _ALIGNMENT) * _ALIGNMENT
             else:
-                places.append((home, address - home.address))
+                places.append((segment, address - segment.address))
 
         common, root = pool.take(copied) if copied else (None, None)
         regions, used = [], {}
-        for buffer, (home, start) in zip(buffers, places, strict=True):
-            if home is None:
+        for buffer, (segment, start) in zip(buffers, places, strict=True):
+            if segment is None:
                 assert common is not None and root is not None
-                home, root[start : start + len(buffer)] = common, buffer
-            used[home.number] = home
-            regions.append((home.number, start, start + len(buffer)))
+                segment, root[start : start + len(buffer)] = common, buffer
+            used[segment.number] = segment
+            regions.append((segment.number, start, start + len(buffer)))
         return regions, list(used.values())

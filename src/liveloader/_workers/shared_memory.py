@@ -1,4 +1,4 @@
-"""Shared memory: a worker writes batches into segments, and its parent lends them to the caller.
+"""Shared memory: a worker writes batches into segments, and its parent leases them to the caller.
 
 A segment is an anonymous file, so it needs no /dev/shm and is gone with its last mapping. Its
 descriptor crosses over once and is then closed at both ends, so kept batches hold no files open.
@@ -22,13 +22,13 @@ import numpy as np
 from .._types import Array
 from .._util.libc import MAP_FAILED, has_memory_files, libc, memory_file
 
-MAX_LOANS = 64
-"""The segments that callers in one process may hold. Further batches are copied out."""
+_MAX_LEASES = 64
+"""The number of segments that one process's callers may hold. Further batches are copied out."""
 _MAX_IDLE = 4
 
 
 def _map(descriptor: int, size: int) -> Any:
-    """A buffer over a whole file."""
+    """Map a whole file, and return a buffer over it."""
     access = mmap.PROT_READ | mmap.PROT_WRITE
     address = libc().mmap(None, size, access, mmap.MAP_SHARED, descriptor, 0)
     if address == MAP_FAILED:
@@ -48,10 +48,10 @@ def _anonymous_file() -> int:
 
 
 class SegmentUpdate(NamedTuple):
-    """What a worker did to its segments since its last message."""
+    """The changes to a worker's segments since its last message."""
 
     created: list[tuple[int, int]]
-    """Number and size. Their descriptors travel with the message."""
+    """The number and size of each new segment, whose descriptor is sent with the message."""
     dropped: list[int]
 
 
@@ -59,12 +59,12 @@ _NO_UPDATE = SegmentUpdate([], [])
 
 
 class Segment:
-    """A worker's side of a segment."""
+    """One shared memory file, as mapped by the worker that writes to it."""
 
     def __init__(self, number: int, size: int) -> None:
         self.number, self.size = number, size
         self.descriptor: int | None = _anonymous_file()
-        """Until the parent has been sent it."""
+        """The file's descriptor, or None once the parent has been sent it."""
         try:
             os.ftruncate(self.descriptor, size)
             self._memory = _map(self.descriptor, size)
@@ -97,7 +97,7 @@ class Segment:
 
 
 class SegmentPool:
-    """A worker's segments."""
+    """A worker's shared memory segments, which are reused once the parent releases them."""
 
     def __init__(self) -> None:
         self._segments: dict[int, Segment] = {}
@@ -105,7 +105,7 @@ class SegmentPool:
         self._dropped: list[int] = []
 
     def take(self, size: int) -> tuple[Segment, Array]:
-        """A segment of at least `size` bytes, which is in use while the array has a view."""
+        """Return a segment of at least `size` bytes, which is in use while the array has a view."""
         # Pages that are never touched cost nothing, and round sizes suit batches that vary.
         size = 1 << (size - 1).bit_length()
         fitting = [s for s in self._segments.values() if s.idle and size <= s.size <= 4 * size]
@@ -116,15 +116,15 @@ class SegmentPool:
             self._segments[segment.number] = segment
         return segment, segment.use()
 
-    def take_back(self, returned: Iterable[tuple[int, bool]]) -> None:
-        """Hear which segments the parent is done with, and whether each may be used again."""
-        for number, reusable in returned:
+    def reclaim(self, released: Iterable[tuple[int, bool]]) -> None:
+        """Reclaim the segments that the parent has released, and drop those not to be reused."""
+        for number, reusable in released:
             self._segments[number].with_parent = False
             if not reusable:
                 self._drop(self._segments[number])
 
     def update(self, sent: Iterable[Segment]) -> tuple[SegmentUpdate, list[Segment]]:
-        """Hand `sent` over. Gives what to tell the parent, and the segments new to it."""
+        """Mark `sent` as the parent's, and return the update for it and the new segments."""
         if not (self._segments or self._dropped):
             return _NO_UPDATE, []
         new = []
@@ -147,7 +147,7 @@ class SegmentPool:
 
 
 _forks = 0
-_loans: dict[int, Any] = {}
+_leases: dict[int, Any] = {}
 
 
 def _count_fork() -> None:
@@ -164,9 +164,9 @@ class SegmentLeases:
 
     def __init__(self) -> None:
         self._mapped: dict[int, Any] = {}
-        self._returned: deque[tuple[int, bool]] = deque()
+        self._released: deque[tuple[int, bool]] = deque()
 
-    def hear(self, update: SegmentUpdate, descriptors: deque[int]) -> None:
+    def apply(self, update: SegmentUpdate, descriptors: deque[int]) -> None:
         for number in update.dropped:
             self._mapped.pop(number, None)
         for number, size in update.created:
@@ -176,28 +176,28 @@ class SegmentLeases:
             finally:
                 os.close(descriptor)
 
-    def lend(self, number: int, used: int) -> Array:
-        """The first `used` bytes of a segment, which stay as they are while any view lives."""
+    def lease(self, number: int, used: int) -> Array:
+        """Return a segment's first `used` bytes, which stay unchanged while any view lives."""
         root = np.frombuffer(self._mapped[number], np.uint8, used)
-        if len(_loans) >= MAX_LOANS:
+        if len(_leases) >= _MAX_LEASES:
             private = root.copy()
-            self.give_back(number)
+            self.release(number)
             return private
-        forks, returned = _forks, self._returned
+        forks, released = _forks, self._released
 
-        def on_last_view(loan: Any) -> None:
-            del _loans[id(loan)]
-            returned.append((number, forks == _forks))  # a child forked since may still read it
+        def on_last_view(lease: Any) -> None:
+            del _leases[id(lease)]
+            released.append((number, forks == _forks))  # a child forked since may still read it
 
-        loan = weakref.ref(root, on_last_view)
-        _loans[id(loan)] = loan
+        lease = weakref.ref(root, on_last_view)
+        _leases[id(lease)] = lease
         return root
 
-    def give_back(self, number: int) -> None:
-        self._returned.append((number, True))
+    def release(self, number: int) -> None:
+        self._released.append((number, True))
 
-    def returned(self) -> list[tuple[int, bool]]:
-        return [self._returned.popleft() for _ in range(len(self._returned))]
+    def pop_released(self) -> list[tuple[int, bool]]:
+        return [self._released.popleft() for _ in range(len(self._released))]
 
     def close(self) -> None:
         self._mapped.clear()

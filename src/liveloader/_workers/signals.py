@@ -1,4 +1,4 @@
-"""How a worker process lives and dies with its parent."""
+"""A worker process's signal handlers, and its exit when its parent dies."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-SHOW_STACK = getattr(signal, "SIGURG", None)
-"""Asks a worker where it stands. It is harmless by default, and schedulers have no use for it."""
+DUMP_STACK = getattr(signal, "SIGURG", None)
+"""The signal that asks a worker for its stack. It is harmless, and schedulers do not use it."""
 _F_SETSIG = 10
 
 
 @contextlib.contextmanager
 def interrupts_blocked(start_method: str) -> Iterator[None]:
     """Shield a child started in this block from Ctrl-C until it has a handler of its own."""
-    # A fork server would pass the mask on to processes that are not ours.
+    # A fork server would pass the mask on to processes that are no workers.
     if start_method == "forkserver" or not hasattr(signal, "pthread_sigmask"):
         yield
         return
@@ -36,14 +36,14 @@ def catches_sigterm() -> bool:
     return signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
 
 
-def settle_in(
-    lifeline: socket.socket, stack_file: int, parent: int, parent_catches_sigterm: bool
+def install_handlers(
+    parent_link: socket.socket, stack_file: int, parent: int, parent_catches_sigterm: bool
 ) -> None:
-    """Install a worker's handlers. `lifeline` ends with the parent."""
+    """Install a worker's handlers. `parent_link` closes when the parent dies."""
 
     def on_sigterm(number: int, frame: object) -> None:
         # At a preemption the whole job is signalled. A trainer that handles it needs its batches
-        # until it has saved, and we go when it goes.
+        # until it has saved, and the worker exits when it does.
         if not _catches_sigterm(parent, otherwise=parent_catches_sigterm):
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
@@ -51,12 +51,12 @@ def settle_in(
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGTERM, on_sigterm)
     signal.signal(signal.SIGINT, lambda *_: None)  # SIG_IGN would pass on to our subprocesses
-    if SHOW_STACK is not None:
+    if DUMP_STACK is not None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
         faulthandler.enable(stack_file, all_threads=False)
-        faulthandler.unregister(SHOW_STACK)
-        faulthandler.register(SHOW_STACK, stack_file, all_threads=False)
-    _die_with_parent(lifeline)
+        faulthandler.unregister(DUMP_STACK)
+        faulthandler.register(DUMP_STACK, stack_file, all_threads=False)
+    _die_with_parent(parent_link)
 
 
 def _catches_sigterm(pid: int, *, otherwise: bool) -> bool:
@@ -68,16 +68,16 @@ def _catches_sigterm(pid: int, *, otherwise: bool) -> bool:
     return any(int(mask, 16) >> (signal.SIGTERM - 1) & 1 for mask in masks)
 
 
-def _die_with_parent(lifeline: socket.socket) -> None:
+def _die_with_parent(parent_link: socket.socket) -> None:
     if sys.platform == "linux":
         import fcntl
 
         # The kernel itself kills us when the other end closes, even inside a stuck C call.
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
-        fcntl.fcntl(lifeline, _F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        fcntl.fcntl(parent_link, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(parent_link, _F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(parent_link, fcntl.F_SETFL, os.O_ASYNC)
         with contextlib.suppress(BlockingIOError):
-            lifeline.recv(1, socket.MSG_DONTWAIT)
+            parent_link.recv(1, socket.MSG_DONTWAIT)
             os._exit(1)
     else:
         threading.Thread(target=_exit_after_parent, daemon=True).start()

@@ -1,3 +1,5 @@
+"""Worker threads, for fused pipelines."""
+
 from __future__ import annotations
 
 import contextlib
@@ -12,16 +14,16 @@ from .._compat.torch_core import limit_intraop_threads
 from .._types import BundlingFetcher, Fetcher, FetchResult, NeedsCaller
 from .._util.messages import name_keys
 from .._util.rng import WorkerThread
-from .base import GRACE, Job, TaskT, WorkerPool, end_thread_at_exit, timeout_error
+from .base import STOP_TIMEOUT, Job, TaskT, WorkerPool, end_thread_at_exit, timeout_error
 
 _BUNDLE_SECONDS = 0.002
-"""Handing the GIL over takes as long as a small batch does, so quick ones are made in bundles."""
+"""The time to aim at for a bundle of batches. A GIL handover takes as long as one small batch."""
 _MAX_BUNDLE = 16
 _MAX_BUNDLE_BYTES = 8 << 20
 
 
 class ThreadPool(WorkerPool):
-    """For a maker that releases the GIL and runs none of the user's code.
+    """A pool of threads, for a fetcher that releases the GIL and runs none of the user's code.
 
     The threads share one queue, since which of them makes a batch has no bearing on it.
     """
@@ -87,7 +89,7 @@ class ThreadPool(WorkerPool):
 
 
 class _ThreadState:
-    """What the threads hold. It is apart from `ThreadPool`, so that dropping that stops them."""
+    """The state that the threads share. They hold no `ThreadPool`, so dropping it stops them."""
 
     def __init__(self, fetcher: Fetcher, pin: Callable[[FetchResult], FetchResult] | None) -> None:
         self.queue: SimpleQueue[list[Job[Any]] | None] = SimpleQueue()
@@ -100,15 +102,15 @@ class _ThreadState:
     def serve(self) -> None:
         limit_intraop_threads()
         while (jobs := self.queue.get()) is not None:
-            self._do([] if self.closed else [job for job in jobs if not job.done])
+            self._run_bundle([] if self.closed else [job for job in jobs if not job.done])
             jobs[0].ticket.release()
-            del jobs  # or their batches would stay on loan while this thread is idle
+            del jobs  # or their buffers would stay in use while this thread is idle
         self.queue.put(None)  # for the next thread, which may not even have started yet
 
     def pinned(self, result: FetchResult) -> FetchResult:
         return result if self._pin is None else self._pin(result)
 
-    def _do(self, jobs: list[Job[Any]]) -> None:
+    def _run_bundle(self, jobs: list[Job[Any]]) -> None:
         started, bundled = time.thread_time(), None
         if len(jobs) > 1 and self._bundler is not None:
             with contextlib.suppress(BaseException):  # it comes again, for the task at fault alone
@@ -131,6 +133,6 @@ class _ThreadState:
         self.closed = True
         self.queue.put(None)
         if threading.current_thread() not in self.threads:  # garbage is collected on any thread
-            deadline = time.monotonic() + GRACE  # one may be stuck in reading a file
+            deadline = time.monotonic() + STOP_TIMEOUT  # one may be stuck in reading a file
             for thread in self.threads:
                 thread.join(max(0, deadline - time.monotonic()))

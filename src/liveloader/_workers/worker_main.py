@@ -1,4 +1,4 @@
-"""The life of a worker process."""
+"""The entry point and the main loop of a worker process."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class FetcherFactory(Protocol):
 
 
 class WorkerSpec(NamedTuple):
-    """What every worker of a loader starts from."""
+    """The arguments from which every worker of a loader starts."""
 
     spec: FetcherFactory
     num_workers: int
@@ -45,11 +45,12 @@ class WorkerSpec(NamedTuple):
 
 
 class WorkerEndpoints(NamedTuple):
-    """What connects one worker with its parent."""
+    """The sockets, pipe and shared status that connect one worker with its parent."""
 
     worker: int
     connection: socket.socket
-    lifeline: socket.socket
+    parent_link: socket.socket
+    """A socket that carries nothing. The worker dies when the parent's end closes."""
     stacks: Any
     """The end of a pipe for stack dumps, whose many small writes would fill a socket."""
     status: WorkerStatus
@@ -58,11 +59,11 @@ class WorkerEndpoints(NamedTuple):
 
 
 def main(endpoints: WorkerEndpoints, worker_spec: WorkerSpec | Literal[False]) -> None:
-    """Serve jobs until the parent hangs up. Without `launch`, the first message is that."""
-    for connection in (endpoints.connection, endpoints.lifeline):
-        connection.setblocking(True)  # whatever socket.setdefaulttimeout() was told
-    signals.settle_in(
-        endpoints.lifeline,
+    """Run jobs until the parent disconnects. If `worker_spec` is False, it is the first message."""
+    for connection in (endpoints.connection, endpoints.parent_link):
+        connection.setblocking(True)  # whatever socket.setdefaulttimeout() has set
+    signals.install_handlers(
+        endpoints.parent_link,
         endpoints.stacks.fileno(),
         endpoints.parent,
         endpoints.parent_catches_sigterm,
@@ -75,12 +76,12 @@ def main(endpoints: WorkerEndpoints, worker_spec: WorkerSpec | Literal[False]) -
     try:
         messages = _messages(channel)
         fetcher = _start(endpoints, worker_spec or next(messages), packer)
-        for job, heard, returned, task in messages:
+        for job, acknowledged, released, task in messages:
             # macOS may drop a descriptor that its sender closes before it has arrived.
-            while in_transit and in_transit[0][0] <= heard:
+            while in_transit and in_transit[0][0] <= acknowledged:
                 os.close(in_transit.popleft()[1])
-            pool.take_back(returned)
-            outcome, segments = _work(endpoints, job, task, fetcher, packer)
+            pool.reclaim(released)
+            outcome, segments = _run_job(endpoints, job, task, fetcher, packer)
             update, created = pool.update(segments)
             files = [segment.detach_descriptor() for segment in created]
             # Plain tuples, because they pickle several times faster.
@@ -111,7 +112,7 @@ def _start(
         entropy = [endpoints.worker, base_seed & 0xFFFFFFFF, base_seed >> 32, 0]
         np.random.seed(np.random.SeedSequence(entropy).generate_state(4))
         set_worker_info(id=endpoints.worker, num_workers=count, seed=seed, dataset=spec.dataset)
-        packer.take_over_collation()
+        packer.patch_collation()
         if worker_init_fn is not None:
             worker_init_fn(endpoints.worker)
         return spec(endpoints.status.watch)
@@ -131,7 +132,7 @@ def _unpickled(worker_spec: WorkerSpec | bytes) -> WorkerSpec:
         raise
 
 
-def _work(
+def _run_job(
     endpoints: WorkerEndpoints,
     job: int,
     task: bytes,
@@ -142,7 +143,7 @@ def _work(
         return fetcher, []
     if endpoints.status.is_cancelled(job):
         return None, []
-    endpoints.status.show(job)
+    endpoints.status.set_job(job)
     try:
         packer.begin()
         result = fetcher(load_task(task))
@@ -156,4 +157,4 @@ def _work(
     except Exception as error:
         return WorkerError.of(error, endpoints.worker), []
     finally:
-        endpoints.status.show(IDLE)
+        endpoints.status.set_job(IDLE)
