@@ -79,7 +79,7 @@ def test_ranks_share_out_what_one_loader_gives(
     for loader in (*loaders, alone):
         loader.exclude([index for index in excluded if index < count])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("liveloader._plan.plan._LOOKED_UP", 0 if looked_up else 10**9)
+        patch.setattr("liveloader._plan.batchers._LOOKED_UP", 0 if looked_up else 10**9)
         for _ in range(2):
             promised, taken = len(loaders[0]), list(steps(loaders))
             assert real(taken) == real(steps([alone]))

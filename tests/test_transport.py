@@ -11,7 +11,7 @@ from helpers import TorchLoader, assert_same
 from torch.utils.data import Dataset, default_collate
 
 from liveloader import DataLoader
-from liveloader._loader import worker_setup as crew
+from liveloader._loader import worker_setup
 from liveloader._workers import channel
 from liveloader._workers import worker_main as child
 
@@ -121,7 +121,7 @@ def test_batches_are_finished_off_the_callers_thread_when_pinning(monkeypatch):
             raise MemoryError("no pinned memory")
         return made._replace(batch={**made.batch, "thread": threading.current_thread().name})
 
-    monkeypatch.setattr(crew, "choose_pinning", lambda *options: pin)
+    monkeypatch.setattr(worker_setup, "choose_pinning", lambda *options: pin)
     loader = DataLoader(Rows(), 2, num_workers=2, pin_memory=True)
     iterator = iter(loader)
     batches = [next(iterator) for _ in range(3)]

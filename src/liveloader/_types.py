@@ -336,15 +336,26 @@ class EditView(Protocol):
     def patches(self, indices: Integers) -> Sequence[Patch]: ...
 
 
+class TaskOptions(NamedTuple):
+    """The options that tasks are cut under. They change only together with the workers."""
+
+    pad_last: bool = False
+    on_error: OnError = "raise"
+    max_errors: int = 0
+    in_order: bool = True
+    negatives: NegativeSource | None = None
+
+
 @dataclass(slots=True)
 class LiveSettings:
-    """What can change under a running iterator. A loader and its iterators share one."""
+    """The settings that decide an epoch's length, which a loader shares with its iterators."""
 
     batch_sampler: BatchSampler | None
-    """None where the size of a batch is not ours to choose."""
+    """The holder of the batch size, or None where the user's sampler forms the batches."""
     edits: EditView
     epoch_stamp: EpochStamp = (0, 0)
-    negatives: NegativeSource | None = None
+    revision: int = 0
+    """A count of the changes to the loader, which an iterator compares at each `next()`."""
 
     @property
     def batch_size(self) -> int:

@@ -16,6 +16,7 @@ from torch.utils.data import IterableDataset
 from .._compat import accelerate
 from .._compat.loaders import LIGHTNING_RECORDS, MULTI_EPOCHS, RUNNING_STATE
 from .._compat.versions import KNOWN_VERSIONS, can_use, missing_name
+from .._loader.control import LoaderControl
 from .._loader.loader import DataLoader
 from .._plan.sampler_state import SIZE_NAME
 from .errors import CannotClone, full_name, lineage, overriders
@@ -190,12 +191,11 @@ def _batched(collate_fn: Any) -> Any:
 
 def _start_live_copy(twin: Any, loader: Any, changes: dict[str, Any]) -> None:
     same_samples = changes.get("dataset", loader.dataset) is loader.dataset
-    options = loader._options._asdict()
-    options["edits"] = copy.deepcopy(loader._options.edits) if same_samples else None
-    twin._set_options(**{**options, **{n: changes[n] for n in LIVE_OPTIONS if n in changes}})
+    options = LoaderControl(loader).options._asdict()
+    options["edits"] = copy.deepcopy(options["edits"]) if same_samples else None
+    options.update((name, changes[name]) for name in LIVE_OPTIONS if name in changes)
     same_sampler = same_samples and not {"sampler", "batch_sampler", "shuffle"} & set(changes)
-    weights = copy.copy(loader._session.weights) if same_sampler else None
-    twin._start_afresh(loader._session.epochs.next_epoch, weights)
+    LoaderControl(twin).take_over(loader, weights=same_sampler, **options)
 
 
 def _is_bound(value: Any, loader: Any) -> bool:

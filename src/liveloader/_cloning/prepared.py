@@ -12,18 +12,17 @@ from torch.utils.data import BatchSampler, RandomSampler
 
 from .._compat import accelerate
 from .._compat.torch_data import given_length
+from .._loader.control import LoaderControl, TrainerLoader
 from .._loader.loader import DataLoader
 from .._loader.rebuilders import TracedTimeout
 from .copying import LIVE_OPTIONS, clone, torch_arguments
 from .errors import CannotClone, full_name
 
 
-class PreparedLoader(DataLoader[Any]):
+class PreparedLoader(TrainerLoader[Any]):
     """A loader that acts as Accelerate's wrapper, but knows its last batch without read-ahead."""
 
     _is_accelerate_prepared = True
-    _owns_options = True
-    _pads_at_end = True  # gather_for_metrics cuts the padding off the end of all ranks' rows
     _processes: int
     """The number of distinct batches in a step. Tensor-parallel processes share one."""
     _is_alone: bool
@@ -34,19 +33,19 @@ class PreparedLoader(DataLoader[Any]):
         from accelerate.utils import synchronize_rng_states
 
         synchronize_rng_states(*self._synchronized)
-        self.set_epoch(self._session.epochs.next_epoch)
-        iterator = self._get_iterator()
+        self.set_epoch(LoaderControl(self).epochs.next_epoch)
+        iterator = super().__iter__()
         with accelerate.active_loader() as status:
             for batch in _in_xla_steps(iterator) if self._ends_xla_steps else iterator:
                 status.end_of_dataloader = not iterator.epoch.engine.has_more()
                 if status.end_of_dataloader:
-                    status.remainder = self._remainder(iterator.step_size)
+                    status.remainder = self._remainder(iterator.epoch.step_size)
                 yield batch
 
     def _remainder(self, step_size: int) -> int:
         """Return the real rows of all processes in a padded last step, 0 if unpadded, or -1."""
-        if self._options.distributed or self._is_alone:
-            may_pad = not self._is_alone or self._options.pad_last
+        if self.distributed or self._is_alone:
+            may_pad = not self._is_alone or self.pad_last
             return step_size % self.total_batch_size if may_pad else 0
         with contextlib.suppress(TypeError):  # no length, or batches of any size
             if not self._groups.drop_last:
@@ -100,7 +99,7 @@ def upgrade_prepared(wrapper: Any, options: dict[str, Any]) -> DataLoader[Any]:
     timeout = wrapper.base_dataloader.timeout
     origin = timeout.origin if isinstance(timeout, TracedTimeout) else None
     if origin is not None:
-        live = {**origin._options._asdict(), **live}
+        live = {**LoaderControl(origin).options._asdict(), **live}
     source = clone(wrapper, **options) if options else wrapper
     arguments = {**torch_arguments(source.base_dataloader), **live}
     arguments["timeout"] = arguments["timeout"] + 0  # a plain number, which lets go of the origin
@@ -117,12 +116,9 @@ def upgrade_prepared(wrapper: Any, options: dict[str, Any]) -> DataLoader[Any]:
     loader._synchronized, loader._ends_xla_steps = (rng_types or [], generator), on_xla
     loader._processes, loader._is_alone = shard[1], PartialState().num_processes == 1
     if shard[1] != PartialState().num_processes:
-        loader._data_parallel_rank = shard
+        LoaderControl(loader).shard_as(shard)
     if origin is not None:
-        loader._start_afresh(*origin._session.inheritance())
-        if origin._session.epochs.is_restored:
-            loader.load_state_dict(origin.state_dict(edits=False))
-        origin._session.is_superseded = True
+        LoaderControl(loader).inherit(origin)
     # Accelerator.save_state asks the wrapper, if it is set to use stateful loaders.
     wrapper.state_dict, wrapper.load_state_dict = loader.state_dict, loader.load_state_dict
     return loader

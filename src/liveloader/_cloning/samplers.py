@@ -13,8 +13,8 @@ from torch.utils.data import BatchSampler, Dataset
 from .._compat.accelerate import BATCH_SHARD
 from .._compat.loaders import REPEAT_SAMPLER
 from .._compat.torch_data import given_length, is_stream_sampler
-from .._plan.orders.identity import arranger_of
-from .._plan.sampler_state import NOT_RANDOM, nested_samplers, resize_obstacle
+from .._plan.sampler_state import NOT_RANDOM, nested_samplers
+from .._plan.samplers import as_planned, resize_obstacle
 from .errors import CannotClone, full_name
 
 _PLAIN_BATCH_SAMPLERS = (
@@ -121,9 +121,9 @@ def _batch_sampler(
     if (
         size != groups.batch_size
         and "sampler" not in changes
-        and (arranger := arranger_of(sampler))
+        and (planned := as_planned(sampler)) is not None
     ):
-        plain.sampler = sampler = arranger._resized(size)
+        plain.sampler = sampler = planned._resized(size)
     if size != groups.batch_size and "sampler" not in changes and (why := resize_obstacle(plain)):
         raise CannotClone(
             f"batch_size cannot be {size}: {why}".replace("Make a loader with", "Pass")

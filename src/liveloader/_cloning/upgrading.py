@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .._compat.accelerate import DISPATCHED, ON_XLA, SHARDED
+from .._loader.control import LoaderControl
 from .._loader.loader import DataLoader
 from .copying import LIVE_OPTIONS, TorchLoader, clone, torch_arguments
 from .errors import CannotClone, full_name, lineage, overriders
@@ -23,7 +24,7 @@ def upgrade(loader: Any, **options: Any) -> DataLoader[Any]:
     if full_name(type(loader)) in (SHARDED, DISPATCHED, ON_XLA):
         return upgrade_prepared(loader, options)
     if isinstance(loader, DataLoader):
-        return clone(loader, **{"edits": loader._options.edits, **options})
+        return clone(loader, **{"edits": LoaderControl(loader).options.edits, **options})
     private = "opacus.data_loader.DPDataLoader" in lineage(loader)
     if (
         private

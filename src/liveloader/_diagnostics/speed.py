@@ -12,6 +12,7 @@ from typing import Any
 
 from .._cloning.copying import clone
 from .._cloning.upgrading import upgrade
+from .._loader.control import LoaderControl
 from .._loader.loader import DataLoader
 from .._util.values import as_numbers, leaves
 from .results import Rate
@@ -34,7 +35,7 @@ def measure(target: Target) -> Iterator[Rate]:
     trials: list[tuple[Callable[..., Any], int]] = [
         (clone, count) for count in counts if count != given
     ]
-    trials += [] if target.is_ours else [(upgrade, count) for count in counts]
+    trials += [] if target.is_liveloader else [(upgrade, count) for count in counts]
     for make, count in trials:
         with contextlib.suppress(Exception):  # it may refuse a copy, or need its workers
             yield _rate(make(loader, num_workers=count), count, size)
@@ -49,7 +50,7 @@ def _worth_trying() -> set[int]:
 def _rate(loader: Any, workers: int | None, size: float | None) -> Rate:
     if not isinstance(loader, DataLoader):
         return Rate(workers, _samples_per_second(loader, workers or 1, size), None)
-    loader._session.load_kernels(loader)  # that wait comes once in a run
+    LoaderControl(loader).load_kernels()  # that wait comes once in a run
     return Rate(workers, _samples_per_second(loader, workers or 1, size), loader.report().path)
 
 

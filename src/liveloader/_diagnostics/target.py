@@ -15,6 +15,7 @@ from torch.utils.data import IterableDataset, RandomSampler, SequentialSampler
 from .._cloning.copying import clone
 from .._cloning.errors import CannotClone
 from .._compat.loaders import INNER_LOADER_NAMES
+from .._loader.control import LoaderControl
 from .._loader.loader import DataLoader
 from .._tree.search import objects_in
 
@@ -39,7 +40,7 @@ class Target:
         self.loader: Any = _innermost(given)
         self.training = training
         self.is_torch = isinstance(self.loader, TorchLoader)
-        self.is_ours = isinstance(self.loader, DataLoader)
+        self.is_liveloader = isinstance(self.loader, DataLoader)
         self.dataset: Any = self.loader.dataset if self.is_torch else None
         self.is_stream = isinstance(self.dataset, IterableDataset)
         self.is_indexed = self.is_torch and not self.is_stream
@@ -56,7 +57,7 @@ class Target:
         """Return a copy of the loader that joins no collective and shares no workers with it."""
         if not self.is_torch:
             return self.loader
-        changes: dict[str, Any] = {"pin_memory": False, **(_PLAIN if self.is_ours else {})}
+        changes: dict[str, Any] = {"pin_memory": False, **(_PLAIN if self.is_liveloader else {})}
         size = self.loader.batch_size or 0
         affordable = _BATCH_SECONDS / (self.sample_seconds or 1e-9)
         if size > max(affordable, _LEAST_BATCH) and self._plain_sampler() is not None:
@@ -82,10 +83,14 @@ class Target:
         options = {name: getattr(self.loader, name) for name in names}
         options.update(num_workers=min(2, self.loader.num_workers), collate_fn=collate_fn)
         options.update(sampler=keys, batch_size=None if self.loader.batch_sampler is None else 1)
-        if self.is_ours:
+        if self.is_liveloader:
             names = "seed", "fuse", "edits"
-            options.update({name: getattr(self.loader._options, name) for name in names})
-        return (DataLoader if self.is_ours else TorchLoader)(self.dataset, **options | changes)
+            options.update(
+                {name: getattr(LoaderControl(self.loader).options, name) for name in names}
+            )
+        return (DataLoader if self.is_liveloader else TorchLoader)(
+            self.dataset, **options | changes
+        )
 
     def groups(self) -> Iterator[list[Any]]:
         """Iterate over the keys of each batch of an epoch."""
@@ -105,7 +110,11 @@ class Target:
         order = np.random.default_rng(0).choice(count, min(count, most), replace=False).tolist()
         # The ends come first, since a wrong length shows there.
         places = list(dict.fromkeys([0, count - 1, *order]))[: len(order)]
-        excluded = set(self.loader._options.edits.excluded().tolist()) if self.is_ours else ()
+        excluded = (
+            set(LoaderControl(self.loader).options.edits.excluded().tolist())
+            if self.is_liveloader
+            else ()
+        )
         return [keys[place] for place in places if not (excluded and keys[place] in excluded)]
 
     def is_for_training(self) -> bool:

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from .._fetch.reading import edited_sample, edits_by_row
 from .._tree.field_values import as_values, equal_values, is_same, joined
 from .._tree.stored_fields import LABEL, Relabelling, stored_values
 from .._types import Array, Integers
 from .._util.fields import INPUT
 from .._util.rng import preserve_rng
+from .applying import edited_sample, edits_by_row
 from .probe import SampleProbe
 from .store import Edits
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -13,9 +13,7 @@ from torch.utils.data import IterableDataset
 
 from .._compat.frames import warn_caller
 from .._compat.torch_tensors import converted
-from .._fetch.reading import edited_sample, edits_by_row, overlaid
-from .._loader.epochs import sampler_of
-from .._plan.weights import is_weighted
+from .._plan.weights import Weights, is_weighted
 from .._tree.parts import part_finder
 from .._tree.split_transform import split_at_transform
 from .._types import Array, Integers
@@ -25,14 +23,12 @@ from .._util.keys import as_indices
 from .._util.messages import name_key
 from .._util.rng import fork_rng, mix, on_main_thread, seed_globals
 from .._util.values import tree_map
+from .applying import edited_sample, edits_by_row, overlaid
 from .freezing import freezing_warning
 from .probe import SampleProbe
 from .schema import check_count
-from .store import Layer
+from .store import Edits, Layer
 from .targets import EditTarget, target_labels, target_values
-
-if TYPE_CHECKING:
-    from .._loader.loader import DataLoader
 
 _LAYERS: dict[str | None, tuple[Layer, ...]] = {
     None: ("before", "after", "labels", "exclusion"),
@@ -46,6 +42,17 @@ Commit: TypeAlias = Callable[[], None]
 _MAX_ALONE = 256
 _FETCH = -1
 """In the place of an epoch, for the seeds of `fetch`."""
+
+
+class EditScope(NamedTuple):
+    """The dataset that a loader's edits concern, and where they are stored."""
+
+    dataset: Any
+    edits: Edits
+    label_field: Any
+    seed: int | None
+    sampler: Any
+    weights: Weights
 
 
 class Editor:
@@ -66,23 +73,21 @@ class Editor:
         self._finder: list[Callable[[Integers], Integers] | None] = []
 
     def replace(
-        self, loader: DataLoader[Any], given: Any, values: Any, field: Any, before: bool | None
+        self, scope: EditScope, given: Any, values: Any, field: Any, before: bool | None
     ) -> Commit:
-        indices, length, single = _checked(loader, given, "replace")
-        how = (target_values, loader._options.label_field, field, before)
-        return self._put(loader, how, indices, [values] if single else values, length)
+        indices, length, single = _checked(scope, given, "replace")
+        how = (target_values, scope.label_field, field, before)
+        return self._put(scope, how, indices, [values] if single else values, length)
 
-    def relabel(self, loader: DataLoader[Any], given: Any, labels: Any) -> Commit:
-        indices, length, single = _checked(loader, given, "relabel")
+    def relabel(self, scope: EditScope, given: Any, labels: Any) -> Commit:
+        indices, length, single = _checked(scope, given, "relabel")
         if single or getattr(labels, "ndim", None) == 0 or isinstance(labels, (int, float, str)):
             labels = [labels] * len(indices)
-        return self._put(
-            loader, (target_labels, loader._options.label_field), indices, labels, length
-        )
+        return self._put(scope, (target_labels, scope.label_field), indices, labels, length)
 
     def _put(
         self,
-        loader: DataLoader[Any],
+        scope: EditScope,
         how: tuple[Any, ...],
         indices: Integers,
         values: Any,
@@ -92,7 +97,7 @@ class Editor:
         check_count(values, len(indices))
         if not len(indices):
             return _nothing
-        dataset, writes = loader.dataset, []
+        dataset, writes = scope.dataset, []
         for part, its_indices, its_values in self._by_part(dataset, indices, values):
             if (part, how) not in self._targets:
                 near = int(its_indices[0])
@@ -109,11 +114,9 @@ class Editor:
                 writes += _one_by_one(dataset, how, its_indices, its_values)
 
         def commit() -> None:
-            with loader._options.edits.lock:
+            with scope.edits.lock:
                 for target, its_indices, arrays in writes:
-                    loader._options.edits.put(
-                        target.place, its_indices, arrays, length, target.hidden
-                    )
+                    scope.edits.put(target.place, its_indices, arrays, length, target.hidden)
 
         return commit
 
@@ -141,28 +144,24 @@ class Editor:
         groups = np.split(order, np.flatnonzero(np.diff(parts[order])) + 1)
         return [(int(parts[rows[0]]), indices[rows], _picked(values, rows)) for rows in groups]
 
-    def exclude(self, loader: DataLoader[Any], given: Any) -> Commit:
-        indices, length, _ = _checked(loader, given, "exclude")
-        return (
-            functools.partial(loader._options.edits.exclude, indices, length)
-            if len(indices)
-            else _nothing
-        )
+    def exclude(self, scope: EditScope, given: Any) -> Commit:
+        indices, length, _ = _checked(scope, given, "exclude")
+        return functools.partial(scope.edits.exclude, indices, length) if len(indices) else _nothing
 
-    def revert(self, loader: DataLoader[Any], given: Any, what: str | None) -> Commit:
+    def revert(self, scope: EditScope, given: Any, what: str | None) -> Commit:
         if what not in _LAYERS:
             raise ValueError(f"what should be one of {list(_LAYERS)}, but got {what!r}")
-        indices = _checked(loader, given, "revert", or_below=loader._options.edits.length)[0]
-        return functools.partial(loader._options.edits.revert, indices, _LAYERS[what])
+        indices = _checked(scope, given, "revert", or_below=scope.edits.length)[0]
+        return functools.partial(scope.edits.revert, indices, _LAYERS[what])
 
-    def reweight(self, loader: DataLoader[Any], given: Any, weights: Any) -> Commit:
-        sampler = sampler_of(loader)
+    def reweight(self, scope: EditScope, given: Any, weights: Any) -> Commit:
+        sampler = scope.sampler
         if not is_weighted(sampler):
             raise TypeError(
                 f"reweight needs torch's WeightedRandomSampler, but this loader has a "
                 f"{type(sampler).__name__}. Pass sampler=WeightedRandomSampler(weights, count)."
             )
-        indices = _checked(loader, given, "reweight")[0]
+        indices = _checked(scope, given, "reweight")[0]
         numbers = numbers_of(weights)
         if numbers.dtype.kind not in "biuf":
             raise TypeError(f"weights should be real numbers, but got {name_key(weights)}")
@@ -174,22 +173,20 @@ class Editor:
             raise IndexError(f"index {last} is beyond the sampler's {len(sampler.weights)} weights")
         numbers = np.broadcast_to(numbers.reshape(-1).astype(np.float64), indices.shape)
         check_weights(numbers, "weights", indices, all_of_them=False)
-        excluded = loader._options.edits.excluded()
-        return functools.partial(loader._session.weights.put, sampler, indices, numbers, excluded)
+        excluded = scope.edits.excluded()
+        return functools.partial(scope.weights.put, sampler, indices, numbers, excluded)
 
-    def fetch(self, loader: DataLoader[Any], given: Any, before: bool, edited: bool) -> list[Any]:
-        indices = _checked(loader, given, "fetch")[0]
-        if loader._options.seed is None or not on_main_thread():
-            return self._fetch(loader, indices, before, edited)
+    def fetch(self, scope: EditScope, given: Any, before: bool, edited: bool) -> list[Any]:
+        indices = _checked(scope, given, "fetch")[0]
+        if scope.seed is None or not on_main_thread():
+            return self._fetch(scope, indices, before, edited)
         with fork_rng():
-            seed_globals(mix(loader._options.seed, _FETCH, next(self._fetches)))
-            return self._fetch(loader, indices, before, edited)
+            seed_globals(mix(scope.seed, _FETCH, next(self._fetches)))
+            return self._fetch(scope, indices, before, edited)
 
-    def _fetch(
-        self, loader: DataLoader[Any], indices: Integers, before: bool, edited: bool
-    ) -> list[Any]:
-        dataset = loader.dataset
-        edits = edits_by_row(loader._options.edits.patches(indices)) if edited else {}
+    def _fetch(self, scope: EditScope, indices: Integers, before: bool, edited: bool) -> list[Any]:
+        dataset = scope.dataset
+        edits = edits_by_row(scope.edits.patches(indices)) if edited else {}
         samples = []
         for row, index in enumerate(indices.tolist()):
             own = edits.get(row, ())
@@ -211,10 +208,10 @@ def _nothing() -> None:
 
 
 def _checked(
-    loader: DataLoader[Any], given: Any, action: str, or_below: int = 0
+    scope: EditScope, given: Any, action: str, or_below: int = 0
 ) -> tuple[Integers, int, bool]:
     """The indices; the dataset's length; and whether a single index was given, in no list."""
-    dataset: Any = loader.dataset
+    dataset: Any = scope.dataset
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         raise TypeError(
             f"{action} goes by index, so it needs a map-style dataset with a length, which a "

@@ -2,14 +2,23 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from .._plan.plan import Plan
-from .._types import Cursor, Keys, LiveSettings
+from .._types import Cursor, Keys, LiveSettings, TaskOptions
 from .._workers.base import Job, WorkerPool
 
 Delivery: TypeAlias = tuple[Job[Any], Cursor, Keys, int, bool, int]
 """A finished job, the cursor after it, its keys, and its `pad_to`, `is_filler` and `step_size`."""
+
+
+class EpochNumbers(NamedTuple):
+    """What `set_epoch` has told a loader's samplers and datasets."""
+
+    by_loader: int | None
+    """The number that the loader's `set_epoch` last passed on."""
+    of_datasets: list[int | None]
+    """The integer `epoch` attribute, if any, of each dataset that has a `set_epoch`."""
 
 
 @dataclass(slots=True, eq=False)
@@ -23,15 +32,13 @@ class Progress:
     plan: Plan | None
     """None for an iterable dataset."""
     num_workers: int
+    numbers: EpochNumbers
+    """The epoch numbers that the samplers and datasets had when the epoch began."""
+    shared_seed: int | None = None
+    """The seed that the ranks had agreed on when the epoch began, in place of `seed`."""
     cursor: Cursor = Cursor()  # noqa: RUF009 (it is immutable)
     base_seed: int | None = None
     pipe_seed: int | None = None
-    shared_seed: int | None = None
-    """What the ranks had agreed on when the epoch began, in place of `seed`."""
-    told_epoch: int | None = None
-    """The number that `set_epoch` had last passed on when the epoch began."""
-    dataset_epochs: tuple[int | None, ...] = ()
-    """The `epoch` attributes that the datasets with a `set_epoch` had then."""
     end: Cursor | None = None
     """The cursor at which the iterator stopped for good."""
 
@@ -48,14 +55,14 @@ class Engine(ABC):
     An engine that is interrupted anywhere before that goes on from the cursor.
     """
 
-    def __init__(self, progress: Progress, workers: WorkerPool, *, in_order: bool) -> None:
-        self._progress, self._workers, self._in_order = progress, workers, in_order
+    def __init__(self, progress: Progress, workers: WorkerPool, options: TaskOptions) -> None:
+        self._progress, self.workers, self._options = progress, workers, options
         self.deaths: list[str] = []
         """The messages of the workers that died and were replaced without an error."""
 
-    @property
-    def closed(self) -> bool:
-        return self._workers.closed
+    def reconfigure(self, workers: WorkerPool, options: TaskOptions) -> None:
+        """Make the batches to come with these workers and options."""
+        self.workers, self._options = workers, options
 
     @abstractmethod
     def prefetch(self) -> None:
@@ -68,6 +75,3 @@ class Engine(ABC):
     @abstractmethod
     def has_more(self) -> bool:
         """Whether `next` has anything to give. This may have to wait for it."""
-
-    def close(self) -> None:
-        self._workers.close()

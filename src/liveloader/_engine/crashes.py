@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from .._types import FIRST_NEGATIVE, Task, listed
+from .._types import FIRST_NEGATIVE, Task, TaskOptions, listed
 from .._util.messages import name_keys
 from .._workers.base import Death
 
@@ -15,8 +15,7 @@ _MAX_IDLE_DEATHS = 3
 class Crashes:
     """Counts the deaths of one epoch. A sample or a batch that causes two is not tried again."""
 
-    def __init__(self, tolerates: bool, max_errors: int) -> None:
-        self._tolerates, self._max_errors = tolerates, max_errors
+    def __init__(self) -> None:
         self._latest: Death | None = None
         self._at_samples: Counter[int | str] = Counter()
         """A key goes by its repr, since it need not be hashable, and a negative by its row."""
@@ -29,11 +28,12 @@ class Crashes:
     def __bool__(self) -> bool:
         return self._latest is not None
 
-    def record(self, death: Death, delivered: int) -> bool:
+    def record(self, death: Death, delivered: int, options: TaskOptions) -> bool:
         """Take in a death, and say whether the caller should now get an error for it."""
         if death is self._latest:
             return False
-        self._latest, task, row, tolerates = death, death.task, death.row, self._tolerates
+        self._latest, task, row = death, death.task, death.row
+        tolerates = options.on_error != "raise"
         if task is None:
             self._idle = delivered, self._idle[1] + 1 if self._idle[0] == delivered else 1
             return not tolerates or self._idle[1] >= _MAX_IDLE_DEATHS
@@ -47,7 +47,7 @@ class Crashes:
             return not tolerates
         self._fatal[sample] = death.cause
         # Its error comes in its batch's turn, as any bad sample's does, unless there is no end.
-        return tolerates and len(self._fatal) > self._max_errors + 1
+        return tolerates and len(self._fatal) > options.max_errors + 1
 
     def error_of(self, task: Task) -> RuntimeError | None:
         """The error of a batch that kills workers although each of its samples can be read."""

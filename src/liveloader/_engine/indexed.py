@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import cast
 
 from .._edits.store import Edits
-from .._types import Cursor, FetchResult, OutOfSpareNegatives, OutOfSpares, Task
+from .._types import Cursor, FetchResult, OutOfSpareNegatives, OutOfSpares, Task, TaskOptions
 from .._workers.base import Job, WorkerLost, WorkerPool
 from .base import Delivery, Engine, Progress
 from .crashes import Crashes
@@ -22,26 +22,28 @@ class IndexedEngine(Engine):
     looks for changes at each `next`: so any thread may make one, at any time.
     """
 
-    def __init__(self, progress: Progress, workers: WorkerPool, *, in_order: bool) -> None:
-        super().__init__(progress, workers, in_order=in_order)
+    def __init__(self, progress: Progress, workers: WorkerPool, options: TaskOptions) -> None:
+        super().__init__(progress, workers, options)
         assert progress.plan is not None
         self._plan, self._settings = progress.plan, progress.plan.settings
-        self.successors: WorkerPool = workers
-        """Assigning other workers has them take over from the next batch on."""
         self._window: list[Job[Task]] = []
         self._turn = 0
         self._sampler_error: Exception | None = None
-        self._crashes = Crashes(self._plan.on_error != "raise", self._plan.max_errors)
+        self._crashes = Crashes()
         self._replan()
         self._window_at: Cursor | None = progress.cursor
-        """The cursor that the window follows. None while it is being changed."""
+        """The cursor that the window follows, or None while the window is being changed."""
 
-    @property
-    def closed(self) -> bool:
-        return self.successors.closed
+    def reconfigure(self, workers: WorkerPool, options: TaskOptions) -> None:
+        same_limit = options._replace(max_errors=self._options.max_errors)
+        if workers is not self.workers or same_limit != self._options:
+            self._window_at = None
+            self._discard_window()
+        self._plan.options = options
+        super().reconfigure(workers, options)
 
     def prefetch(self) -> None:
-        workers, bundle = self._workers, 1
+        workers, bundle = self.workers, 1
         if workers.bundle_size > 1 and self._plan.order.is_pure:
             # Bundles grow only while nothing changes, since a change would waste the work on them.
             undisturbed = self._progress.cursor.batches - self._last_change
@@ -88,7 +90,9 @@ class IndexedEngine(Engine):
         """Wait for the job to deliver. Those that lose their worker or lack spares are redone."""
         while True:
             try:
-                job = self._workers.wait(self._window[:1] if self._in_order else self._window)
+                job = self.workers.wait(
+                    self._window[:1] if self._options.in_order else self._window
+                )
             except WorkerLost as lost:
                 worker, death = lost.worker, lost.death
             else:
@@ -99,12 +103,12 @@ class IndexedEngine(Engine):
                 self._redo(lambda other: task if other is job else None)  # noqa: B023
                 self._window_at = cursor
                 continue
-            if death and self._crashes.record(death, cursor.batches):
+            if death and self._crashes.record(death, cursor.batches, self._options):
                 raise death.error()
-            if death and self._plan.on_error != "raise":
+            if death and self._options.on_error != "raise":
                 self.deaths.append(death.message)
             self._window_at = None
-            self._workers.replace(worker, new_seed=True)
+            self.workers.replace(worker, new_seed=True)
             self._redo(lambda other: other.task if other.worker == worker else None)  # noqa: B023
             self._window_at = cursor
 
@@ -112,16 +116,16 @@ class IndexedEngine(Engine):
         """Replace each job for which there is a new task, on the same worker."""
         for place, job in enumerate(self._window):
             if (task := new_task(job)) is not None:
-                self._workers.discard(job)
+                self.workers.discard(job)
                 (self._window[place],) = self._submit([task], job.worker)
 
     def _submit(self, tasks: list[Task], worker: int) -> list[Job[Task]]:
         if not self._crashes:
-            return self._workers.submit_bundle(tasks, worker)
+            return self.workers.submit_bundle(tasks, worker)
         jobs = []
         for task in tasks:
             if (error := self._crashes.error_of(task)) is None:
-                jobs.append(self._workers.submit(self._crashes.marked(task), worker))
+                jobs.append(self.workers.submit(self._crashes.marked(task), worker))
             else:
                 jobs.append(Job(task, worker))
                 jobs[-1].finish(error)
@@ -129,25 +133,20 @@ class IndexedEngine(Engine):
 
     def _circumstances(self) -> tuple[object, ...]:
         settings = self._settings
-        return (
-            settings.batch_size,
-            settings.epoch_stamp,
-            settings.edits,
-            self.successors,
-            self._plan.basis(),
-        )
+        return settings.batch_size, settings.epoch_stamp, settings.edits, self._plan.basis()
+
+    def _discard_window(self) -> None:
+        window, self._window = self._window, []
+        for job in window:
+            self.workers.discard(job)
 
     def _replan(self) -> None:
         edits = cast(Edits, self._settings.edits)
         revision, circumstances = edits.revision, self._circumstances()
         self._plan.follow(self._progress.cursor)
         self._planned_for, self._edits, self._revision = circumstances, edits, revision
-        for job in self._window:
-            self._workers.discard(job)
-        if self._workers is not (successors := self.successors):
-            self._workers.close()
-            self._workers = successors
-        self._window, self._last_change = [], self._progress.cursor.batches
+        self._discard_window()
+        self._last_change = self._progress.cursor.batches
         self._frontier: int | None = self._progress.cursor.position
         """Where the next task begins. None once the plan has run out."""
 
@@ -190,10 +189,10 @@ class IndexedEngine(Engine):
         return task
 
     def _next_worker(self) -> int:
-        count = self._workers.count
-        if not self._in_order:
+        count = self.workers.count
+        if not self._options.in_order:
             load = Counter(job.worker for job in self._window)
-            while load[self._turn % count] >= max(1, self._workers.prefetch_factor):
+            while load[self._turn % count] >= max(1, self.workers.prefetch_factor):
                 self._turn += 1
         self._turn += 1
         return (self._turn - 1) % count

@@ -6,7 +6,7 @@ import itertools
 
 import numpy as np
 
-from .._types import Cursor, FetchResult, StreamTask, WorkerStreamState
+from .._types import Cursor, FetchResult, StreamTask, TaskOptions, WorkerStreamState
 from .._util.rng import mix
 from .._workers.base import Death, Job, WorkerLost, WorkerPool
 from .base import Delivery, Engine, Progress
@@ -20,17 +20,10 @@ class StreamedEngine(Engine):
     A job is kept until the cursor has passed it. A lost worker resumes as a loaded state does.
     """
 
-    def __init__(
-        self,
-        progress: Progress,
-        workers: WorkerPool,
-        *,
-        in_order: bool,
-        pad_last: bool,
-    ) -> None:
-        super().__init__(progress, workers, in_order=in_order)
-        self._settings, self._pad_last = progress.settings, pad_last
-        self._size = self._settings.batch_size
+    def __init__(self, progress: Progress, workers: WorkerPool, options: TaskOptions) -> None:
+        super().__init__(progress, workers, options)
+        self._settings = progress.settings
+        self._shape = self._current_shape()
         if progress.cursor.streams is None:
             progress.cursor = Cursor(streams=tuple(map(WorkerStreamState, range(workers.count))))
         self._passes = {stream.worker: (next(_serials), stream) for stream in self._streams}
@@ -43,6 +36,11 @@ class StreamedEngine(Engine):
     def _streams(self) -> tuple[WorkerStreamState, ...]:
         return self._progress.cursor.streams or ()
 
+    def _current_shape(self) -> tuple[int, int]:
+        """Return the samples that a batch takes, and the size that it is padded to."""
+        size = self._settings.batch_size
+        return size, size if self._options.pad_last else 0
+
     def first_task(self) -> StreamTask:
         return self._task(self._streams[0], self._streams[0].batches)
 
@@ -52,8 +50,7 @@ class StreamedEngine(Engine):
             serial,
             number,
             stream.batches,
-            self._size,
-            self._size if self._pad_last else 0,
+            *self._shape,
             None if progress.seed is None else mix(progress.seed, progress.epoch, stream.worker),
             progress.pipe_seed,
             self._settings.epoch_stamp,
@@ -62,7 +59,7 @@ class StreamedEngine(Engine):
 
     def prefetch(self) -> None:
         for stream in self._streams:
-            self._fill(stream, self._workers.prefetch_factor)
+            self._fill(stream, self.workers.prefetch_factor)
 
     def has_more(self) -> bool:
         return self._head() is not None
@@ -72,7 +69,7 @@ class StreamedEngine(Engine):
             return None
         cursor, result, size = self._progress.cursor, job.outcome, 0
         stream = self._stream(job.worker)
-        self._fill(stream, self._workers.prefetch_factor + 1)
+        self._fill(stream, self.workers.prefetch_factor + 1)
         if isinstance(result, FetchResult):
             size, snapshot = result.size, result.snapshot or stream.snapshot
             stream = WorkerStreamState(
@@ -89,17 +86,18 @@ class StreamedEngine(Engine):
 
     def _head(self) -> Job[StreamTask] | None:
         """The finished job to deliver next, once the workers that have run out are passed."""
-        if self._size != (size := self._settings.batch_size):
+        if self._shape != (shape := self._current_shape()):
             for stream in self._streams:
                 self._drop(stream.worker)
-            self._size = size
+            self._shape = shape
             self.prefetch()
         while streams := self._streams:
             awaited = [
-                self._fill(stream, 1) for stream in (streams[:1] if self._in_order else streams)
+                self._fill(stream, 1)
+                for stream in (streams[:1] if self._options.in_order else streams)
             ]
             try:
-                job = self._workers.wait(awaited)
+                job = self.workers.wait(awaited)
             except WorkerLost as lost:
                 worker, death = lost.worker, lost.death
             else:
@@ -120,7 +118,7 @@ class StreamedEngine(Engine):
         for stream in self._streams:
             if stream.worker == worker:
                 self._passes[worker] = next(_serials), stream
-        self._workers.replace(worker, new_seed=False)  # its seed may decide its order
+        self.workers.replace(worker, new_seed=False)  # its seed may decide its order
         self.prefetch()
 
     def _stream(self, worker: int) -> WorkerStreamState:
@@ -134,10 +132,10 @@ class StreamedEngine(Engine):
         window = self._windows[stream.worker]
         window.pop(stream.batches - 1, None)
         for number in range(stream.batches + len(window), stream.batches + max(1, depth)):
-            window[number] = self._workers.submit(self._task(stream, number), stream.worker)
+            window[number] = self.workers.submit(self._task(stream, number), stream.worker)
         return window[stream.batches]
 
     def _drop(self, worker: int) -> None:
         window, self._windows[worker] = self._windows[worker], {}
         for job in window.values():
-            self._workers.discard(job)
+            self.workers.discard(job)

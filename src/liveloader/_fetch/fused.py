@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from .._edits.applying import transformed
 from .._tree.identify import Unrecognised
 from .._types import Array, Fetcher, FetchResult, Integers, NeedsCaller, Patch, Task, listed
 from .._util.fields import only_fields
 from .._util.keys import as_indices
 from .._util.rng import WorkerThread, on_main_thread
 from .buffers import BufferPool
-from .reading import Reading, transformed
+from .reading import Reading
 from .sources.base import Draws, Input, Source
 
 _LARGE_ROW = 8 << 10

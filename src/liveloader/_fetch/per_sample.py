@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from .._edits.applying import edited_sample, edits_by_row, is_replaced_whole, needs_sample
 from .._tree.parts import file_of, reads_in_batches
 from .._types import (
     FIRST_NEGATIVE,
@@ -18,21 +18,13 @@ from .._types import (
     RowMonitor,
     Task,
 )
-from .._util.fields import only_fields
+from .._util.fields import only_fields, unshared
 from .._util.messages import add_note, name_key, name_keys
 from .._util.rng import mix
-from .reading import Reader, Reading, edited_sample, edits_by_row, is_replaced_whole, needs_sample
+from .reading import FetchOptions, Reader, Reading
 from .seeding import BATCH, SAMPLE, Seeding
 
-if TYPE_CHECKING:
-    from .spec import FetchSpec
-
 _REMEDY = 'To go on without such samples, pass on_error="skip" or "substitute".'
-
-
-def unshared(sample: Any) -> Any:
-    """A sample that a `collate_fn` may take apart without harm to the original."""
-    return copy.copy(sample) if isinstance(sample, dict | list) else sample
 
 
 def padded(samples: list[Any], size: int) -> list[Any]:
@@ -49,7 +41,7 @@ class SampleFetcher:
 
     def __init__(
         self,
-        spec: FetchSpec,
+        spec: FetchOptions,
         reader: Reader,
         watch: RowMonitor,
         compose_patches: AbstractContextManager[None],
@@ -171,7 +163,8 @@ class SampleFetcher:
     def _refuse_fatal(self, task: Task, row: int) -> None:
         if task.fatal and (cause := task.fatal.get(self._shown(task, row))):
             raise RuntimeError(
-                f"DataLoader worker exited unexpectedly twice while reading this sample: {cause}"
+                "DataLoader worker exited unexpectedly twice while reading the sample at index "
+                f"{name_key(task.key_at(row))}: {cause}"
             )
 
     def _read_each(

@@ -1,19 +1,33 @@
-"""Reading one sample, with its edits."""
+"""The interface by which a fetcher reads a task's samples one at a time."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from .._tree.split_transform import split_at_transform
-from .._types import Patch, Task, listed
-from .._util.fields import with_field
+from .._negatives.fetcher import NegativeSpec
+from .._types import CacheProvider, EpochStamp, OnError, Task, listed
 
-RowEdits: TypeAlias = Sequence[tuple[Patch, int]]
-"""The patches that cover one sample, in the order in which they apply, with its place in each."""
+
+@dataclasses.dataclass(frozen=True)
+class FetchOptions:
+    """The dataset and the loader's options, as far as fetchers need them."""
+
+    dataset: Any
+    collate_fn: Callable[[Any], Any]
+    batched: bool
+    drop_last: bool
+    fuse: bool
+    on_error: OnError
+    epoch_stamp: EpochStamp
+    negatives: NegativeSpec | None = None
+    fields: Sequence[Any] | None = None
+    """The only ones to deliver."""
+    cache: CacheProvider | None = None
+    reads_negatives: bool = False
 
 
 class Reading(NamedTuple):
@@ -34,57 +48,3 @@ def plain_reader(dataset: Any, read: Callable[[Any], Any] | None = None) -> Read
     """`read` stands in for the dataset's own `__getitem__`."""
     read = read or functools.partial(operator.getitem, dataset)
     return lambda task: Reading(listed(task.keys), read)
-
-
-def edits_by_row(patches: Sequence[Patch]) -> dict[int, RowEdits]:
-    rows = defaultdict(list)
-    for patch in patches:
-        for number, row in enumerate(patch.rows.tolist()):
-            rows[row].append((patch, number))
-    return dict(rows)
-
-
-def overlaid(read: Callable[[], Any], edits: RowEdits) -> Any:
-    """What `read` gives, edited. What is replaced whole is not read: it may be what is broken."""
-    sample = None if edits and edits[0][0].field is None else read()
-    for patch, number in edits:
-        try:
-            sample = with_field(sample, patch.field, patch.value(number))
-        except (TypeError, IndexError):
-            raise TypeError(
-                f"Field {patch.field!r} of this sample is edited, but it has no such field. The "
-                "edit was made for other samples: revert it."
-            ) from None
-    return sample
-
-
-def needs_sample(edits: RowEdits) -> bool:
-    """Whether `edited_sample` will call its `read`."""
-    return not any(patch.before_transform or patch.field is None for patch, _ in edits)
-
-
-def is_replaced_whole(edits: RowEdits) -> bool:
-    """Whether the dataset need not be asked for the sample at all."""
-    return any(patch.field is None for patch, _ in edits)
-
-
-def transformed(dataset: Any, key: Any, before: RowEdits) -> Any:
-    """The sample at `key`, with these edits put in before its transforms."""
-    opened = split_at_transform(dataset, key)
-    return opened.finish(overlaid(opened.read, before))
-
-
-def edited_sample(
-    dataset: Any,
-    key: Any,
-    edits: RowEdits,
-    read: Callable[[], Any],
-    read_replaced: Callable[[], Any] | None = None,
-) -> Any:
-    """The sample at `key`, which `read` gives as the dataset has it.
-
-    `read_replaced` may give it with its edits before the transform, in place of the dataset's code.
-    """
-    if before := [edit for edit in edits if edit[0].before_transform]:
-        read = read_replaced or functools.partial(transformed, dataset, key, before)
-    return overlaid(read, edits[len(before) :])

@@ -10,14 +10,12 @@ from typing import Any, Literal, NamedTuple, get_args
 from torch.utils.data import IterableDataset, default_collate
 
 from .._compat.torch_data import collate_functions, is_builtin_collation
-from .._negatives.fetcher import NegativesFetcher, NegativeSpec
+from .._negatives.fetcher import NegativesFetcher
 from .._negatives.fold import Folding
 from .._transforms.per_sample.compose_patch import ComposePatches
 from .._tree.identify import Note
 from .._tree.search import propagate_set_epoch
 from .._types import (
-    CacheProvider,
-    EpochStamp,
     Fetcher,
     FetchResult,
     OnError,
@@ -32,7 +30,7 @@ from .cache_prefix import CachedReader
 from .fused import FusedFetcher, FusedReader
 from .generator_reports import GeneratorReporter
 from .per_sample import SampleFetcher
-from .reading import Reader, plain_reader
+from .reading import FetchOptions, Reader, plain_reader
 from .seeding import Seeding
 from .sources.recognize import Recognition, recognise
 from .stream import StreamFetcher
@@ -55,21 +53,8 @@ class CompiledFetcher(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class FetchSpec:
+class FetchSpec(FetchOptions):
     """All that it takes to make batches. It can be sent to a worker process."""
-
-    dataset: Any
-    collate_fn: Callable[[Any], Any]
-    batched: bool
-    drop_last: bool
-    fuse: bool
-    on_error: OnError
-    epoch_stamp: EpochStamp
-    negatives: NegativeSpec | None = None
-    fields: Sequence[Any] | None = None
-    """The only ones to deliver."""
-    cache: CacheProvider | None = None
-    reads_negatives: bool = False
 
     def __call__(self, watch: RowMonitor) -> Fetcher:
         """The maker of a worker process, for the dataset as `worker_init_fn` left it."""

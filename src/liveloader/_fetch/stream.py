@@ -10,7 +10,7 @@ import pickle
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data.graph_settings import apply_random_seed
@@ -25,6 +25,7 @@ from .._types import (
     WorkerStreamState,
     unmonitored,
 )
+from .._util.fields import unshared
 from .._util.messages import add_note
 from .._util.rng import (
     call_preserving_rng,
@@ -33,13 +34,11 @@ from .._util.rng import (
     set_global_states,
     states_unlike,
 )
-from .per_sample import padded, unshared
+from .per_sample import padded
+from .reading import FetchOptions
 from .replay import ReplayCheck, checks_any, checksums, is_checked
 from .rewinding import iterate_anew, iterate_from
 from .seeding import BATCH, SAMPLE, STREAM, Seeding
-
-if TYPE_CHECKING:
-    from .spec import FetchSpec
 
 _MAX_SKIPPED_ERRORS = 1000
 _ENDED: Iterator[Any] = iter(())
@@ -56,7 +55,7 @@ class StreamFetcher:
 
     def __init__(
         self,
-        spec: FetchSpec,
+        spec: FetchOptions,
         watch: RowMonitor,
         compose_patches: AbstractContextManager[None],
         seeding: Seeding,

@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from .._compat import lightning as loops
 from .._compat.versions import warn_of
+from .._loader.control import LoaderControl
 from .._loader.loader import DataLoader
 
 _PLAIN = (
@@ -50,9 +51,8 @@ def follow_mesh(loader: DataLoader[Any], strategy: Any) -> None:
     shard = getattr(strategy, "distributed_sampler_kwargs", None)
     has_group = dist.is_available() and dist.is_initialized()
     is_part = has_group and shard and shard["num_replicas"] != dist.get_world_size()
-    loader._data_parallel_rank = (
-        (shard["rank"], shard["num_replicas"]) if is_part and shard else None
-    )
+    rank = (shard["rank"], shard["num_replicas"]) if is_part and shard else None
+    LoaderControl(loader).shard_as(rank)
 
 
 def _if_active(hook: Callable[..., None]) -> Callable[..., None]:
@@ -124,8 +124,7 @@ class _TrainerHooks:
             states := loops.states_in(checkpoint)
         ):
             for loader, place in _numbered_live_loaders(trainer.fit_loop):
-                for iterator in loader._session.running()[-1:]:
-                    states[place] = loader._state_at(iterator.place_before(unused))
+                states[place] = LoaderControl(loader).state_before(unused) or states[place]
 
     @_if_active
     def on_train_end(self, trainer: Any, module: Any) -> None:
@@ -133,10 +132,7 @@ class _TrainerHooks:
         for loader in (
             _live_loaders(trainer.fit_loop) if loops.unused_batches(trainer.fit_loop) else ()
         ):
-            for iterator in loader._session.running()[-1:]:
-                iterator._shutdown_workers()
-                progress, cursor = iterator.place_before(1)
-                progress.cursor = cursor
+            LoaderControl(loader).stop_before_last_batch()
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         self._states = loops.states_in(checkpoint)
@@ -161,7 +157,7 @@ class _TrainerHooks:
             except ValueError:
                 if states[place].get("edits"):  # without any, it is fine to go on with other data
                     raise
-            loader._session.epochs.give_up_restored()  # a limit may have cut its epoch short
+            LoaderControl(loader).epochs.give_up_restored()  # a limit may have cut it short
         # At an epoch's end, Lightning takes a stray step unless it finds the iterator closed.
         if not getattr(loop, "restarted_on_epoch_end", False):
             loops.iterate_again(self._package, trainer, _live_loaders(loop))
@@ -175,7 +171,7 @@ class _TrainerHooks:
         is_resuming = loop.restarting or getattr(loop, "is_resuming", False)
         will_iter = trainer.current_epoch > 0 and not is_resuming
         for loader in _live_loaders(loop):
-            epochs = loader._session.epochs
+            epochs = LoaderControl(loader).epochs
             if (unused := epochs.unused_epoch()) is not None:
                 is_behind |= unused < trainer.current_epoch
                 if will_iter or unused < trainer.current_epoch:
@@ -184,7 +180,10 @@ class _TrainerHooks:
             loops.iterate_again(self._package, trainer, _live_loaders(loop))
 
     def _has_changed(self, loop: Any) -> bool:
-        before, now = self._counted_for, [_length_token(loader) for loader in _live_loaders(loop)]
+        before, now = (
+            self._counted_for,
+            [LoaderControl(loader).length_token() for loader in _live_loaders(loop)],
+        )
         self._counted_for = now
         return bool(now) and now != before
 
@@ -211,9 +210,7 @@ class _TrainerHooks:
         if _live_loaders(trainer.fit_loop):
             loops.finish_epoch(self._package, trainer)
         for loader in _live_loaders(trainer.fit_loop):
-            for iterator in loader._session.running():
-                if iterator.epoch.progress.is_over(iterator.epoch.progress.cursor):
-                    next(iterator, None)  # Lightning never asks for the StopIteration
+            LoaderControl(loader).finish_complete_epochs()
 
     @_if_active
     def on_validation_batch_start(self, trainer: Any, *unused: Any) -> None:
@@ -227,7 +224,7 @@ class _TrainerHooks:
 
 def _prepare(prepare: Callable[[], Any], loader: DataLoader[Any], is_predicting: bool) -> Any:
     """Let Lightning rebuild a loader to shard it or to predict, and carry the options over."""
-    options = loader._options
+    options = LoaderControl(loader).options
     if options.distributed:
         loader.sync()  # the edits from before training, when there was no process group
         return loader
@@ -236,9 +233,9 @@ def _prepare(prepare: Callable[[], Any], loader: DataLoader[Any], is_predicting:
         return loader  # its batch sampler would record other indices than the batches hold
     rebuilt = prepare()
     if rebuilt is not loader:
-        rebuilt._set_options(**options._asdict())
-        rebuilt._start_afresh(loader._session.epochs.next_epoch)
-        loader._session.is_superseded |= not is_predicting
+        LoaderControl(rebuilt).take_over(loader, weights=False, **options._asdict())
+        if not is_predicting:
+            LoaderControl(loader).supersede()
     return rebuilt
 
 
@@ -253,19 +250,6 @@ def _numbered_live_loaders(loop: Any) -> list[tuple[DataLoader[Any], int]]:
         for n, each in enumerate(loops.stateful_loaders(loop))
         if isinstance(each, DataLoader)
     ]
-
-
-def _length_token(loader: DataLoader[Any]) -> object:
-    """Return a value that equals an earlier one only if the epoch's length is unchanged."""
-    session, options = loader._session, loader._options
-    if options.edits.excludes_any() or options.on_error == "skip":
-        return object()  # such a length may fall at any step
-    return (
-        session.epochs.latest,
-        loader.batch_size,
-        options.edits.revision,
-        session.weights.revision,
-    )
 
 
 def _limits(trainer: Any, loop: Any, limit: float) -> list[float]:
@@ -283,18 +267,18 @@ def _length(trainer: Any, loader: Any) -> float:
         return math.inf
     if not isinstance(loader, DataLoader):
         return length
-    options = loader._options
+    options = LoaderControl(loader).options
     excludes = options.edits.excludes_any()
     if excludes and trainer.training and trainer.world_size > 1 and not options.distributed:
         raise RuntimeError(
             "Exclusions would give the ranks unequal numbers of steps, and training would hang. "
             "Make the loader with distributed=True."
         )
-    for iterator in loader._session.running()[-1:]:
-        progress, dataset = iterator.epoch.progress, loader.dataset
+    if (epoch := LoaderControl(loader).running) is not None:
+        progress, dataset = epoch.progress, loader.dataset
         if progress.plan is None:  # a stream's `len` takes no account of what was delivered
             left = len(dataset) - progress.cursor.position  # type: ignore[arg-type]
             return progress.cursor.batches + progress.settings.batches_of(left)
-        if excludes and not iterator.epoch.engine.has_more():  # `len` may be an upper bound
+        if excludes and not epoch.engine.has_more():  # `len` may be an upper bound
             return progress.cursor.batches
     return length

@@ -13,6 +13,7 @@ import torch
 
 from .._cloning.upgrading import upgrade
 from .._compat.versions import can_use, is_older
+from .._loader.control import LoaderControl
 from .._loader.loader import DataLoader
 
 if TYPE_CHECKING:
@@ -90,8 +91,9 @@ class TransformersMixin(Trainer):  # type: ignore[misc]
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         """Check the loader's length against the one that the Trainer counted before training."""
         planned, now = self._planned_batches, _length(self._running_loader)
-        epochs, (resumed, lacking) = self._running_loader._session.epochs, self._resumed
-        if resumed is not None and resumed is epochs.current:
+        resumed, lacking = self._resumed
+        current: Any = LoaderControl(self._running_loader).epochs.current
+        if resumed is not None and resumed is current:
             now = resumed.plan.batches(resumed.cursor) + lacking
         if planned is not None and now is not None and now > planned:
             raise RuntimeError(
@@ -133,14 +135,14 @@ class TransformersMixin(Trainer):  # type: ignore[misc]
             return counted
         state = torch.load(self._state_path(checkpoint), weights_only=True)
         self._running_loader.load_state_dict(state)
-        epochs = self._running_loader._session.epochs
+        counter = LoaderControl(self._running_loader).epochs
         if self.args.ignore_data_skip:
-            epochs.restored = None
-        if epochs.restored is None or self._planned_batches is None:
-            return epochs.next_epoch, 0
-        self._resumed = epochs.restored, self._planned_batches - len(self._running_loader)
-        done = max(0, epochs.restored.cursor.batches + self._resumed[1])
-        return epochs.next_epoch, done - done % self.args.gradient_accumulation_steps
+            counter.restored = None
+        if counter.restored is None or self._planned_batches is None:
+            return counter.next_epoch, 0
+        self._resumed = counter.restored, self._planned_batches - len(self._running_loader)
+        done = max(0, counter.restored.cursor.batches + self._resumed[1])
+        return counter.next_epoch, done - done % self.args.gradient_accumulation_steps
 
     @_if_live
     def _run_epoch(self, *args: Any, **kwargs: Any) -> Any:
@@ -162,7 +164,7 @@ class TransformersMixin(Trainer):  # type: ignore[misc]
 
     @_if_live
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if dataloader._session.epochs.is_restored:
+        if LoaderControl(dataloader).epochs.is_restored:
             return dataloader
         if not _is_stream(dataloader):
             warnings.warn(
@@ -188,4 +190,4 @@ def _length(loader: Any) -> int | None:
 
 def _is_shared(loader: Any) -> bool:
     """Return whether any rank's state serves all ranks."""
-    return bool(loader._options.distributed)
+    return bool(LoaderControl(loader).options.distributed)

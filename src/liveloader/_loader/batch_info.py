@@ -55,7 +55,7 @@ class BatchInfo:
         if negatives is not None:
             plan = progress.plan
             assert plan is not None and plan.pool is not None
-            anchors = plan.indices(keys)
+            anchors = plan.batcher.indices(keys)
             if pad_to > len(keys):
                 anchors = np.pad(anchors, (0, pad_to - len(keys)), "edge")
             self._negatives = list(map(torch.from_numpy, plan.pool.describe(anchors, negatives)))

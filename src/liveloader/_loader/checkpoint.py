@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset
@@ -14,20 +14,17 @@ from .._edits.saving import load_edits, save_edits
 from .._edits.schema import Schema
 from .._edits.store import Edits
 from .._engine.base import Progress
-from .._plan.orders.identity import IdentityOrder
-from .._plan.orders.permutations import RandomAccessOrder, draw_seed
+from .._plan.orders.base import draw_seed
 from .._plan.sampler_state import restore_sampler, save_sampler
 from .._tree.search import with_set_epoch
 from .._tree.streams import resumes_by_state, shard_of
 from .._types import Cursor, ReplayRecord, WorkerStreamState, is_stateful
 from .batch_info import BatchInfo
-from .epochs import dataset_epochs, new_progress, sampler_of
+from .config import LoaderConfig
+from .epoch_counter import EpochCounter, epoch_numbers
 from .plain_values import checksum, from_plain, to_plain
 from .ranks import lacks_common_order
-from .timeline import EpochCounter
-
-if TYPE_CHECKING:
-    from .loader import DataLoader
+from .session import Session
 
 FORMAT, VERSION = "liveloader.state", 2
 _CHECKED = ("length", "seed", "epoch", "finished", "position", "progress", "generators")
@@ -36,42 +33,41 @@ _ADDED = {1: (), 2: ("weights",)}
 
 
 def save(
-    loader: DataLoader[Any], place: tuple[Progress, Cursor] | None, with_edits: bool
+    session: Session, place: tuple[Progress, Cursor] | None, with_edits: bool
 ) -> dict[str, Any]:
-    session = loader._session
-    epoch, seed, progress = session.epochs.next_epoch, loader._options.seed, None
-    shared_seed = session.rank_sync.seed
-    finished = session.epochs.restored_after is not None
-    epoch_stamp = session.settings.epoch_stamp
-    set_epochs = epoch_stamp[1] if epoch_stamp[0] else None, dataset_epochs(loader)
+    """Return the state of a loader that stands at `place`, or before its next epoch."""
+    config = session.config
+    epoch, seed, progress = session.epochs.next_epoch, config.options.seed, None
+    shared_seed, finished = session.rank_sync.seed, session.epochs.restored_after is not None
     if place is not None:
         finished = place[0].is_over(place[1])
         epoch = place[0].epoch + finished
-        if not finished:
-            seed, shared_seed = place[0].seed, place[0].shared_seed
-            progress = _save_progress(loader, *place)
-            set_epochs = place[0].told_epoch, place[0].dataset_epochs
+    if place is None or finished:
+        numbers = epoch_numbers(session.settings, config.dataset)
+    else:
+        seed, shared_seed, numbers = place[0].seed, place[0].shared_seed, place[0].numbers
+        progress = _save_progress(config, *place)
     between_epochs = progress is None or progress["order"] is None
-    generators = _save_generators(loader, shared_seed, between_epochs=between_epochs)
+    generators = _save_generators(session, shared_seed, between_epochs=between_epochs)
     state = {
-        "length": _length(loader),
+        "length": _length(config),
         "seed": seed,
         "epoch": epoch,
         "finished": finished,
         "position": 0 if place is None or finished else place[1].position,
         "progress": progress,
-        "generators": {**generators, "set_epoch": set_epochs[0], "dataset_epochs": set_epochs[1]},
+        "generators": {**generators, "set_epoch": numbers[0], "dataset_epochs": numbers[1]},
         "weights": session.weights.save(),
     }
     state = to_plain(state, "the state of the sampler or dataset")
-    edits, edits_sum = _save_edits(loader._options.edits) if with_edits else (None, checksum(None))
+    edits, edits_sum = _save_edits(config.options.edits) if with_edits else (None, checksum(None))
     total = checksum([state[key] for key in (*_CHECKED, *_ADDED[VERSION])], edits_sum)
     return {"format": FORMAT, "version": VERSION, **state, "edits": edits, "checksum": total}
 
 
-def place_of(info: BatchInfo, loader: DataLoader[Any]) -> tuple[Progress, Cursor]:
+def place_of(info: BatchInfo, session: Session) -> tuple[Progress, Cursor]:
     place = getattr(info, "_place", None)
-    if place is None or place[0].settings is not loader._session.settings:
+    if place is None or place[0].settings is not session.settings:
         raise ValueError(
             f"after= takes the info that this loader yielded with a batch, but got {info!r}. "
             "Make the loader with with_info=True."
@@ -79,13 +75,13 @@ def place_of(info: BatchInfo, loader: DataLoader[Any]) -> tuple[Progress, Cursor
     return place  # type: ignore[no-any-return]
 
 
-def _length(loader: DataLoader[Any]) -> int | None:
-    dataset: Any = loader.dataset
+def _length(config: LoaderConfig) -> int | None:
+    dataset: Any = config.dataset
     sized = hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
     return len(dataset) if sized else None
 
 
-def _save_progress(loader: DataLoader[Any], progress: Progress, cursor: Cursor) -> dict[str, Any]:
+def _save_progress(config: LoaderConfig, progress: Progress, cursor: Cursor) -> dict[str, Any]:
     order = None if progress.plan is None else progress.plan.order
     saved = None if order is None else order.save(cursor.position)
     # What differs from rank to rank is left out, so that any rank's state serves all.
@@ -94,32 +90,33 @@ def _save_progress(loader: DataLoader[Any], progress: Progress, cursor: Cursor) 
         saved = {**saved, "rank": 0}
     return {
         "batches": cursor.batches,
-        "all_batches": order.batches_done(cursor) if isinstance(order, IdentityOrder) else None,
+        "all_batches": progress.plan and progress.plan.batcher.save(cursor),
         "errors": 0 if is_sharded else cursor.errors,
         "ahead": cursor.ahead,
         "lanes": cursor.streams and [stream[:3] for stream in cursor.streams],
         "replays": cursor.streams and [stream.replay for stream in cursor.streams],
-        "shard": shard_of(loader.dataset) if order is None else None,
+        "shard": shard_of(config.dataset) if order is None else None,
         "num_workers": progress.num_workers if order is None else None,
         "base_seed": progress.base_seed if progress.seed is None else None,
         "pipe_seed": progress.pipe_seed,
         "order_kind": None if order is None else order.kind,
-        "order_length": order.length() if isinstance(order, RandomAccessOrder) else None,
+        "order_length": order and order.stored_length,
         "order": saved,
     }
 
 
 def _save_generators(
-    loader: DataLoader[Any], shared: int | None, *, between_epochs: bool
+    session: Session, shared: int | None, *, between_epochs: bool
 ) -> dict[str, Any]:
     """What later epochs depend on. Within an epoch, its order knows about the sampler."""
-    generator, sampler = loader.generator, sampler_of(loader)
+    config = session.config
+    generator, sampler = config.generator, config.key_sampler
     own = generator is not None and generator is not torch.default_generator
-    is_used = own and loader._options.seed is None and shared is None
+    is_used = own and config.options.seed is None and shared is None
     return {
         "shared": shared,
-        "loader": generator.get_state() if is_used else None,
-        "workers": loader._session.kept_seed(loader) if between_epochs and shared is None else None,
+        "loader": generator.get_state() if generator and is_used else None,
+        "workers": session.persistent_seed() if between_epochs and shared is None else None,
         "sampler": save_sampler(sampler) if between_epochs else None,
         "sampler_state": sampler.state_dict() if between_epochs and is_stateful(sampler) else None,
     }
@@ -136,7 +133,8 @@ def _save_edits(edits: Edits) -> tuple[Any, int]:
     return [dict(column) for column in plain], total
 
 
-def load(loader: DataLoader[Any], state: Any) -> None:
+def load(session: Session, state: Any) -> int | None:
+    """Have the next epoch go on where `state` was saved, and return the state's seed."""
     _check_format(state)
     keys = *_CHECKED, *_ADDED[state["version"]]
     try:
@@ -147,10 +145,11 @@ def load(loader: DataLoader[Any], state: Any) -> None:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"This state is damaged: {cause}. Load an earlier one.") from error
     try:
-        apply = _prepare(loader, from_plain({key: state[key] for key in (*keys, "edits")}))
+        apply = _prepare(session, from_plain({key: state[key] for key in (*keys, "edits")}))
     except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise ValueError(f"This state does not fit this loader: {error}.") from error
     apply()
+    return state["seed"]  # type: ignore[no-any-return]
 
 
 def _check_format(state: Any) -> None:
@@ -169,62 +168,59 @@ def _check_format(state: Any) -> None:
         raise ValueError(f"This state is damaged: there is no format version {version!r}.")
 
 
-def _prepare(loader: DataLoader[Any], state: dict[str, Any]) -> Callable[[], None]:
+def _prepare(session: Session, state: dict[str, Any]) -> Callable[[], None]:
     """Do all that can fail, and give what is then left to do."""
-    session, length = loader._session, _length(loader)
+    config, length = session.config, _length(session.config)
     if state["length"] != length:
         raise ValueError(
             f"it was saved over a dataset of length {state['length']}, and this one has {length}. "
             "Load it into a loader over the same data"
         )
     shared_seed = state["generators"].get("shared")
-    if state["seed"] is None and shared_seed is None and lacks_common_order(loader):
+    if state["seed"] is None and shared_seed is None and lacks_common_order(config):
         raise ValueError(
             "it was saved without seed=, so its ranks could not agree on later epochs. Resume it "
             "with distributed=True"
         )
-    progress = None if state["progress"] is None else _load_progress(loader, state, shared_seed)
+    progress = None if state["progress"] is None else _load_progress(session, state, shared_seed)
 
     def dataset_schema(index: int, before: bool, field: Any) -> Schema:
-        return SampleProbe(loader.dataset, index).template(before, field).schema
+        return SampleProbe(config.dataset, index).template(before, field).schema
 
     edits = None
     if state["edits"] is not None:
         edits = load_edits(state["edits"], dataset_schema)
-    generators, sampler = state["generators"], sampler_of(loader)
+    generators, sampler = state["generators"], config.key_sampler
     load_weights = session.weights.prepare_load(state.get("weights"), sampler)
-    if generators["loader"] is not None and loader.generator is not None:
-        torch.Generator(loader.generator.device).set_state(generators["loader"])
+    if generators["loader"] is not None and config.generator is not None:
+        torch.Generator(config.generator.device).set_state(generators["loader"])
 
     def apply() -> None:
-        session.close(loader)
+        session.close()
         if not state["finished"]:  # or else the next epoch's number is the user's to give
             if (epoch_stamp := generators.get("set_epoch")) is not None:
-                session.tell_epoch(loader, epoch_stamp)
-            _restore_dataset_epochs(loader, generators.get("dataset_epochs"), progress)
+                session.propagate_epoch(epoch_stamp)
+            _restore_dataset_epochs(session, generators.get("dataset_epochs"), progress)
         if generators["sampler_state"] is not None and is_stateful(sampler):
             sampler.load_state_dict(generators["sampler_state"])
         restore_sampler(sampler, generators["sampler"] or [])
-        if generators["loader"] is not None and loader.generator is not None:
-            loader.generator.set_state(generators["loader"])
+        if generators["loader"] is not None and config.generator is not None:
+            config.generator.set_state(generators["loader"])
         load_weights()
         session.rank_sync.seed = shared_seed
-        loader._set_options(seed=state["seed"])
         ended = state["epoch"] - 1 if state["finished"] else None
         session.epochs = EpochCounter(state["epoch"], None, progress, ended, generators["workers"])
         if edits is not None:
-            loader._options.edits.reset(edits, length or 0)
+            config.options.edits.reset(edits, length or 0)
             session.rank_sync.waiting = []
 
     return apply
 
 
-def _load_progress(
-    loader: DataLoader[Any], state: dict[str, Any], shared_seed: int | None
-) -> Progress:
+def _load_progress(session: Session, state: dict[str, Any], shared_seed: int | None) -> Progress:
     saved, position = state["progress"], state["position"]
-    progress = new_progress(
-        loader, state["epoch"], state["seed"], shared_seed, saved["order_length"]
+    progress = session.new_progress(
+        state["epoch"], state["seed"], shared_seed, saved["order_length"]
     )
     order = None if progress.plan is None else progress.plan.order
     if saved["order_kind"] != (kind := None if order is None else order.kind):
@@ -234,16 +230,15 @@ def _load_progress(
         )
     streams = None
     if order is None or progress.plan is None:
-        streams = _load_streams(loader, saved)
+        streams = _load_streams(session.config, saved)
     else:
         order.restore(_with_first_key(saved), position)
         progress.plan.seed = saved["base_seed"] or 0
     ahead = tuple((start, stop) for start, stop in saved["ahead"])
     progress.cursor = Cursor(position, saved["batches"], ahead, streams, saved["errors"])
-    if isinstance(order, IdentityOrder):
-        order.carry(progress.cursor, saved.get("all_batches") or saved["batches"])
+    if progress.plan is not None:
+        progress.plan.batcher.restore(progress.cursor, saved.get("all_batches") or saved["batches"])
     progress.base_seed, progress.pipe_seed = saved["base_seed"], saved["pipe_seed"]
-    progress.told_epoch = state["generators"].get("set_epoch")
     return progress
 
 
@@ -261,28 +256,29 @@ def _with_first_key(progress: dict[str, Any]) -> Any:
 
 
 def _restore_dataset_epochs(
-    loader: DataLoader[Any], epochs: Sequence[int | None] | None, progress: Progress | None
+    session: Session, epochs: Sequence[int | None] | None, progress: Progress | None
 ) -> None:
     """Give each dataset the `epoch` that it had, since its `set_epoch` may be called directly."""
-    datasets = list(with_set_epoch([loader.dataset]))
+    root = session.config.dataset
+    datasets, now = list(with_set_epoch([root])), epoch_numbers(session.settings, root).of_datasets
     if epochs is None and progress is not None:  # an older state has it in the dataset's own
         states = [stream.snapshot[1] for stream in progress.cursor.streams or () if stream.snapshot]
         epochs = [state.get("epoch") for state in states[:1] if isinstance(state, dict)]
     if epochs is not None and len(epochs) == len(datasets):
-        for dataset, epoch, current in zip(datasets, epochs, dataset_epochs(loader), strict=True):
+        for dataset, epoch, current in zip(datasets, epochs, now, strict=True):
             if type(epoch) is int and current not in (None, epoch):
                 dataset.set_epoch(epoch)
     if progress is not None:
-        progress.dataset_epochs = dataset_epochs(loader)
+        progress.numbers = epoch_numbers(session.settings, root)
 
 
-def _load_streams(loader: DataLoader[Any], saved: dict[str, Any]) -> tuple[WorkerStreamState, ...]:
-    if saved["num_workers"] != loader.num_workers:
+def _load_streams(config: LoaderConfig, saved: dict[str, Any]) -> tuple[WorkerStreamState, ...]:
+    if saved["num_workers"] != config.num_workers:
         raise ValueError(
             f"each worker has its own copy of an iterable dataset, so it needs num_workers="
-            f"{saved['num_workers']} as when it was saved, and not {loader.num_workers}"
+            f"{saved['num_workers']} as when it was saved, and not {config.num_workers}"
         )
-    name, (rank, world_size) = type(loader.dataset).__name__, shard_of(loader.dataset)
+    name, (rank, world_size) = type(config.dataset).__name__, shard_of(config.dataset)
     saved_rank, saved_size = saved.get("shard") or (rank, world_size)
     if saved_size != world_size:
         raise ValueError(
@@ -298,7 +294,7 @@ def _load_streams(loader: DataLoader[Any], saved: dict[str, Any]) -> tuple[Worke
         )
         for number, stream in enumerate(saved["lanes"])
     )
-    if not resumes_by_state(loader.dataset, for_other_rank=saved_rank != rank):
+    if not resumes_by_state(config.dataset, for_other_rank=saved_rank != rank):
         streams = tuple(stream._replace(snapshot=None) for stream in streams)
     if skipped := sum(stream.samples for stream in streams if stream.snapshot is None):
         warnings.warn(

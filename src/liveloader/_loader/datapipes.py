@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import IterDataPipe, MapDataPipe, get_worker_info, graph_settings
 
-from .._plan.orders.permutations import draw_seed
+from .._plan.orders.base import draw_seed
 from .process_groups import all_gather, whole_world
 
 Init = Callable[[int], None]

@@ -7,41 +7,36 @@ import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._compat import xla
 from .._compat.torch_data import BaseIterator
 from .._engine.base import Engine, Progress
-from .._types import Cursor, FetchResult, LiveSettings
+from .._types import Cursor, FetchResult
 from .._util.messages import name_key
 from .._workers.base import Job
 from .batch_info import BatchInfo
+from .length import StatedLength, warn_if_short
+from .options import Options
 from .report import Statistics
 from .worker_setup import WorkerSetup
 
 
-class StatedLength(NamedTuple):
-    """What `len(loader)` has said of an epoch, and the settings under which it said so."""
-
-    batches: int
-    settings: object
-
-
 @dataclass(eq=False, slots=True)
 class Epoch:
-    """One pass, and the options that it began with."""
+    """One pass over the data: its engine and workers, and what it has yielded."""
 
     progress: Progress
     engine: Engine
-    crew: WorkerSetup
+    setup: WorkerSetup
     stats: Statistics
-    with_info: bool
-    max_errors: int
-    length: Callable[[], int]
-    """torch's answer to `len`, for when the engine has none."""
+    options: Options
+    revision: int
+    """The revision of the loader's settings that the epoch has followed."""
+    follow_changes: Callable[[Epoch], None]
+    at_end: Callable[[], None]
     promised_samples: int | None
     """The length that an iterable dataset gave to `len(loader)`."""
-    at_end: Callable[[], None]
     stated: StatedLength | None = None
     elders: list[weakref.ref[LoaderIterator]] = field(default_factory=list)
     """The iterators that were unfinished when it began."""
@@ -57,17 +52,20 @@ class Epoch:
     """The job whose error the latest `offer` raised, and the cursor after it."""
     _left_out: int = 0
     _bad_negatives: set[int] = field(default_factory=set)
-    _last_delivery: float = field(default_factory=time.perf_counter)
+    _last_delivery: float = field(init=False)
 
     def __post_init__(self) -> None:
         self.earlier = self.progress.cursor, self.progress.cursor
+        self._last_delivery = time.perf_counter()
 
     def offer(self) -> tuple[Job[Any], Cursor, Any]:
         """The next batch's job, the cursor after it, and what to yield. The cursor stays put."""
         engine, progress, started = self.engine, self.progress, time.perf_counter()
         self.failed = None
+        if self.revision != progress.settings.revision and not self.finished:
+            self.follow_changes(self)
         while True:
-            delivery = None if self.finished or engine.closed else engine.next()
+            delivery = None if self.finished or engine.workers.closed else engine.next()
             while engine.deaths:
                 self.stats.record_death(engine.deaths.pop(0))
             if delivery is None:
@@ -85,12 +83,12 @@ class Epoch:
             progress.cursor, self._left_out = cursor, self._left_out + 1
 
         stats = self.stats
-        if result.generator_uses and not self.crew.persistent:
+        if result.generator_uses and not self.setup.persistent:
             stats.repeats.record(result.generator_uses, progress.epoch)
-        if self.crew.prefetcher is not None:
-            result = self.crew.prefetcher.receive(result)
+        if self.setup.prefetcher is not None:
+            result = self.setup.prefetcher.receive(result)
         item = result.batch if result.negatives is None else tuple(result.batch)
-        if self.with_info:
+        if self.options.with_info:
             info = BatchInfo(keys, pad_to, progress, cursor, result.negatives, is_filler)
             item = (item, info) if result.negatives is None else (*item, info)
         self.step_size, self.overtaken = step_size or result.size, False
@@ -123,70 +121,44 @@ class Epoch:
                 f"Epoch {self.progress.epoch} ended short of len(loader): "
                 "a batch in which every sample was bad was left out."
             )
-        if cursor.errors > self.max_errors:
+        if cursor.errors > self.options.max_errors:
             key, error, _ = result.bad_samples[-1]
             self.failed = job, cursor
             raise RuntimeError(
                 f"{cursor.errors} samples have failed in this epoch, more than max_errors="
-                f"{self.max_errors}. The last was at index {name_key(key)}, with {error}. "
+                f"{self.options.max_errors}. The last was at index {name_key(key)}, with {error}. "
                 "loader.report() lists them. Repair the data, or raise max_errors."
             )
         return cursor
 
     def _finish(self) -> None:
         progress = self.progress
-        if has_ended := not (self.finished or self.engine.closed):
+        if has_ended := not (self.finished or self.engine.workers.closed):
             progress.end = progress.cursor
             for reference in self.elders:
                 if (elder := reference()) is not None:
                     elder.epoch.overtaken = True
         self.finished = True
-        if not self.crew.persistent:
-            self.crew.workers.close()
+        if not self.setup.persistent:
+            self.setup.workers.close()
         if has_ended:
             self.stats.repeats.finish(progress.epoch)
-            self._warn_if_short()
+            if not self.stats.has_warned_of_length:
+                self.stats.has_warned_of_length = warn_if_short(
+                    progress, self.stated, self._left_out
+                )
             self.at_end()
 
     def note_length(self, batches: int) -> int:
         """Remember the first length that is given out under the current settings."""
-        settings = self.progress.settings
-        if self.stated is None or self.stated.settings != length_settings(settings):
-            self.stated = StatedLength(batches, length_settings(settings))
+        if self.stated is None or not self.stated.holds_under(self.progress.settings):
+            self.stated = StatedLength.of(batches, self.progress.settings)
         return batches
 
-    def _warn_if_short(self) -> None:
-        plan, settings = self.progress.plan, self.progress.settings
-        delivered = stated = self.progress.cursor.batches
-        if plan is not None and plan.order.is_predictable:
-            stated += self._left_out
-        is_estimate = plan is None or not plan.is_length_exact
-        if is_estimate and self.stated and self.stated.settings == length_settings(settings):
-            stated = max(stated, self.stated.batches)
-        if delivered < stated and not self.stats.has_warned_of_length:
-            self.stats.has_warned_of_length = True
-            warnings.warn(
-                f"Epoch {self.progress.epoch} ended after {delivered} batches, but len(loader) was "
-                f"{stated}. {self._why_short()} A schedule that counts on the length will not end.",
-                stacklevel=5,
-            )
-
-    def _why_short(self) -> str:
-        if self._left_out:
-            return 'Batches of only bad samples were left out, as on_error="substitute" avoids.'
-        if self.progress.plan is None:
-            return (
-                "Each worker batches its own share of an iterable dataset, and drop_last drops "
-                "from each; or the dataset's __len__ counts samples that this rank does not get."
-            )
-        if self.progress.settings.edits.excludes_any():
-            return "How many of this sampler's indices are excluded cannot be known beforehand."
-        return "The sampler gave fewer indices than its __len__ says."
-
-
-def length_settings(settings: LiveSettings, batch_size: int | None = None) -> object:
-    """What the user may change that makes an earlier `len(loader)` out of date."""
-    return batch_size or settings.batch_size, len(settings.edits.excluded())
+    def stop(self) -> None:
+        """End the epoch, and stop its workers even if they are persistent."""
+        self.finished = True
+        self.setup.workers.close()
 
 
 class LoaderIterator(BaseIterator):
@@ -211,27 +183,16 @@ class LoaderIterator(BaseIterator):
         # One line without a call: no interrupt comes between counting a batch and returning it.
         job.outcome, epoch.earlier, progress.cursor = None, earlier, cursor; return item  # noqa: E702 # fmt: skip
 
-    @property
-    def finished(self) -> bool:
-        return self.epoch.finished
-
-    @property
-    def step_size(self) -> int:
-        return self.epoch.step_size
-
-    def place_before(self, batches: int) -> tuple[Progress, Cursor]:
-        """Without the last one or two batches, for a trainer that has not used them."""
-        return self.epoch.progress, self.epoch.earlier[batches - 1]
-
     def __len__(self) -> int:
-        epoch, plan = self.epoch, self.epoch.progress.plan
-        length = epoch.length() if plan is None else plan.batches(epoch.progress.cursor)
-        return epoch.note_length(length)
+        progress, dataset = self.epoch.progress, self.epoch.setup.config.dataset
+        if progress.plan is None:
+            return self.epoch.note_length(progress.settings.batches_of(len(dataset)))
+        return self.epoch.note_length(progress.plan.batches(progress.cursor))
 
     # The names by which code written for torch reaches the workers.
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        loader._session.iterate(loader, rewound=self)
+        loader._get_iterator(rewound=self)
 
     @property
     def _num_yielded(self) -> int:  # type: ignore[override]
@@ -239,9 +200,7 @@ class LoaderIterator(BaseIterator):
 
     @property
     def _workers(self) -> list[Any]:
-        return self.epoch.crew._workers
+        return self.epoch.setup._workers
 
     def _shutdown_workers(self) -> None:
-        self.epoch.finished = True
-        self.epoch.crew._shutdown_workers()
-        self.epoch.engine.close()
+        self.epoch.stop()

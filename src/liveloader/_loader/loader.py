@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
-from torch.utils.data import Dataset, Sampler
+from torch.utils.data import BatchSampler, Dataset, Sampler
 
 from .._compat import xla
+from .._compat.torch_loader import is_frozen, reported_length, sampling_of
 from .._types import OnError
 from . import watchers
+from .config import TORCH_ATTRIBUTES, LoaderConfig
 from .options import Options, checked
 from .rebuilders import on_reading_context, on_reading_init, on_reading_timeout, warn_if_superseded
 
@@ -26,10 +28,10 @@ if TYPE_CHECKING:
     from .process_groups import Group
     from .report import Report
     from .session import Session
-    from .worker_setup import WorkerSetup
 
 T_co = TypeVar("T_co", covariant=True)
 _STOCK_CONTEXT: property = vars(torch.utils.data.DataLoader)["multiprocessing_context"]
+_read_attributes = operator.attrgetter(*TORCH_ATTRIBUTES)
 
 
 class DataLoader(torch.utils.data.DataLoader[T_co]):
@@ -77,7 +79,6 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     _data_parallel_rank: tuple[int, int] | None = None  # a trainer's, for distributed=True
     _options: Options
     _session: Session
-    _iterator: WorkerSetup | None  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -157,30 +158,70 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             if shown and not hasattr(type(self), name):
                 vars(self)[name] = value
 
+    def _config(self) -> LoaderConfig:
+        """Return a frozen copy of the attributes, which is all that the session sees of us."""
+        own = self._options, self._pads_at_end, self._data_parallel_rank
+        return LoaderConfig._make((*_read_attributes(self), *sampling_of(self), *own))
+
     def _start_afresh(
         self, next_epoch: int, weights: Weights | None = None, unsynced: Iterable[bytes] = ()
     ) -> None:
-        # Most of the library, which a mere import need not pay for.
-        from .._samplers.live_grouping import check_fit
-        from .ranks import check_shardable
-        from .session import Session
+        from .session import Session  # most of the library, which a mere import need not pay for
 
-        check_fit(self)
-        check_shardable(self)
-        session = Session(self._options.edits, next_epoch, weights)
-        session.rank_sync.waiting += unsynced
-        vars(self).update(_session=session, _iterator=None)
+        vars(self)["_session"] = Session(self._config(), next_epoch, weights)
+        self._session.rank_sync.waiting += unsynced
         watchers.announce(self)
 
+    def _current(self) -> Session:
+        """Return the session, having shown it the attributes as they are now."""
+        with self._session.lock:
+            self._session.configure(self._config())
+        return self._session
+
     def __setattr__(self, name: str, value: Any) -> None:
-        started = "_session" in vars(self)
-        if started and name == "batch_size" and vars(self)["_DataLoader__initialized"]:
+        if "_session" not in vars(self):
+            super().__setattr__(name, value)
+        elif name == "batch_size" and is_frozen(self):
             warn_if_superseded(self, "batch_size")
-            self._session.resize(self, value)
-        elif started and name in Options._fields and vars(type(self)).get("_owns_options"):
-            self._session.set_option(self, name, value)
+            self._resize(value)
+        elif name in Options._fields and vars(type(self)).get("_owns_options"):
+            self._assign_option(name, checked(self, name, value))
         else:
             super().__setattr__(name, value)
+            if name in TORCH_ATTRIBUTES and is_frozen(self):
+                self._current()
+
+    def _resize(self, size: Any) -> None:
+        BatchSampler([], size, False)  # rejects what torch rejects, in torch's words
+        plain = self._current().config.plain_batch_sampler
+        if plain is None or not size == plain.batch_size == self.batch_size:
+            new = self._session.resized(size)
+            with self._session.lock:
+                vars(self).update(batch_size=size, batch_sampler=new)
+                vars(self).update(sampler=new.sampler, drop_last=new.drop_last)
+                self._current()
+
+    def _assign_option(self, name: str, value: Any) -> None:
+        if value != getattr(self._options, name):
+            options = self._options._replace(**{name: value})
+            self._session.check_option(name, self._config()._replace(options=options))
+            with self._session.lock:
+                self._set_options(**{name: value})
+                self._current()
+
+    @property
+    def _iterator(self) -> Any:
+        """The persistent workers, under the name by which code written for torch stops them."""
+        return self._session.workers.persistent if "_session" in vars(self) else None
+
+    @_iterator.setter
+    def _iterator(self, workers: Any) -> None:
+        if workers is None and "_session" in vars(self):
+            self._session.workers.persistent = None
+
+    @_iterator.deleter
+    def _iterator(self) -> None:
+        self._iterator = None
 
     @property
     def timeout(self) -> float:
@@ -211,16 +252,18 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def __iter__(self) -> LoaderIterator:
         return self._get_iterator()
 
-    def _get_iterator(self) -> LoaderIterator:
+    def _get_iterator(self, rewound: LoaderIterator | None = None) -> LoaderIterator:
         try:
-            return self._session.iterate(self)
+            if self.num_workers and self._iterator is None:
+                self.check_worker_number_rationality()
+            return self._current().iterate(reported_length(self), rewound)
         except Exception as error:
             xla.pass_on(error)
             raise
 
     def __len__(self) -> int:
         """The batches delivered this epoch and those to come. Between epochs, the next one's."""
-        return self._session.length(self, super().__len__)
+        return self._current().length(super().__len__)
 
     def replace(
         self, indices: Any, values: Any, field: Any = None, *, before_transform: bool | None = None
@@ -235,24 +278,21 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
                 augmenting it. False delivers the values as given. It must be stated if the
                 dataset is seen to be augmented at random.
         """
-        self._session.rank_sync.edit(self, "replace", indices, values, field, before_transform)
+        self._current().edit("replace", indices, values, field, before_transform)
 
     def relabel(self, indices: Any, labels: Any) -> None:
         """Deliver these labels, as given, from the next batch on. One label may serve for all."""
-        self._session.rank_sync.edit(self, "relabel", indices, labels)
+        self._current().edit("relabel", indices, labels)
 
     def exclude(self, indices: Any) -> None:
         """Leave these samples out from the next batch on. Batches close up over them."""
-        from .ranks import warn_if_uneven
-
-        self._session.rank_sync.edit(self, "exclude", indices)
-        warn_if_uneven(self)
+        self._current().edit("exclude", indices)
 
     def revert(
         self, indices: Any, what: Literal["values", "labels", "exclusion"] | None = None
     ) -> None:
         """Undo the edits of these samples: all of them, or those of one kind."""
-        self._session.rank_sync.edit(self, "revert", indices, what)
+        self._current().edit("revert", indices, what)
 
     def reweight(self, indices: Any, weights: Any) -> None:
         """Draw these samples with these weights from the next batch on. One may serve for all.
@@ -260,7 +300,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         It needs torch's `WeightedRandomSampler`, whose own `weights` are left as they are.
         """
         warn_if_superseded(self, "reweight")
-        self._session.rank_sync.edit(self, "reweight", indices, weights)
+        self._current().edit("reweight", indices, weights)
 
     def sync(self) -> None:
         """Under `distributed=True`, apply all ranks' edits everywhere, and check that they agree.
@@ -268,21 +308,22 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         Every rank must call it at the same step. Where two edit one sample, the higher rank wins.
         Otherwise edits apply at once, and this does nothing.
         """
-        self._session.rank_sync.sync(self)
+        self._current().sync()
 
     def fetch(self, indices: Any, before_transform: bool = False, edited: bool = True) -> list[Any]:
         """Read these samples in this process, outside the epoch. They are the caller's."""
-        return self._session.editor.fetch(self, indices, before_transform, edited)
+        session = self._current()
+        return session.editor.fetch(session.edit_scope, indices, before_transform, edited)
 
     def refresh(self) -> None:
         """Have a change made directly to the dataset show in the next batch."""
-        self._session.refresh(self)
+        self._current().refresh()
 
     def set_epoch(self, epoch: int) -> None:
         """Number the next epoch, and tell the samplers and datasets that have a `set_epoch`."""
         if isinstance(epoch, bool) or not hasattr(epoch, "__index__") or epoch < 0:
             raise ValueError(f"epoch should be an integer of 0 or more, but got {epoch!r}")
-        self._session.set_epoch(self, operator.index(epoch))
+        self._current().set_epoch(operator.index(epoch))
 
     def state_dict(self, after: BatchInfo | None = None, edits: bool = True) -> dict[str, Any]:
         """The loader's place, weights and edits, as tensors and plain containers.
@@ -292,17 +333,12 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
                 or several iterators are unfinished.
             edits: False leaves the edits out. Loading such a state leaves them as they are.
         """
-        from .checkpoint import place_of
+        from .checkpoint import place_of, save
 
         warn_if_superseded(self, "state_dict")
         self._session.rank_sync.warn_if_waiting("in this state")
-        place = self._session.place() if after is None else place_of(after, self)
-        return self._state_at(place, edits)
-
-    def _state_at(self, place: Any, edits: bool = True) -> dict[str, Any]:
-        from .checkpoint import save
-
-        return save(self, place, edits)
+        session = self._current()
+        return save(session, session.place() if after is None else place_of(after, session), edits)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next `iter()` go on where `state` was saved. Running epochs end.
@@ -313,26 +349,26 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         from .checkpoint import load
 
         warn_if_superseded(self, "load_state_dict")
-        load(self, state)
+        self._set_options(seed=load(self._current(), state))
 
     def report(self) -> Report:
         """How each step runs and why, what was delivered, and which samples were bad."""
-        return self._session.report(self)
+        return self._current().report()
 
     def close(self) -> None:
         """End every running epoch, stop all workers and free the buffers.
 
         Batches already delivered stay valid, and the loader can be iterated again.
         """
-        self._session.close(self)
+        self._session.close()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the options of this loader, and none of its workers or running epochs."""
         if "_session" not in vars(self):  # a subclass that never called our constructor
             return vars(self)
-        return {**vars(self), "_session": self._session.inheritance(), "_iterator": None}
+        return {**vars(self), "_session": self._session.inheritance()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if "_session" in state:
-            self._start_afresh(*state["_session"])
+        for key in state.keys() & {"_session", "_runtime"}:  # the latter is an older pickle's
+            self._start_afresh(*vars(self).pop(key))

@@ -6,7 +6,7 @@ import os
 import warnings
 import zlib
 from collections.abc import Mapping, Sized
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch.distributed as dist
 from torch.utils.data import BatchSampler, IterableDataset
@@ -17,67 +17,65 @@ from .._plan.weights import is_weighted
 from .._tree.parts import file_of
 from .._util.arrays import numbers_of
 from .._util.messages import name_key
+from .config import LoaderConfig
 from .process_groups import Group, all_gather, seed_across_groups, whole_world
-
-if TYPE_CHECKING:
-    from .loader import DataLoader
 
 _COMPARED_FILES = 256
 
 
-def rank_in(loader: DataLoader[Any]) -> Rank:
+def rank_in(config: LoaderConfig) -> Rank:
     """The share of each step that this loader takes, and how many shares there are."""
-    given = loader._options.distributed
+    given = config.options.distributed
     if not given:
         rank = Rank()
     elif isinstance(given, tuple):
         rank = Rank(*given)
-    elif given is True and loader._data_parallel_rank is not None:
-        rank = Rank(*loader._data_parallel_rank)
+    elif given is True and config.data_parallel_rank is not None:
+        rank = Rank(*config.data_parallel_rank)
     else:
-        group = _group_of(loader)
+        group = _group_of(config)
         rank = Rank(group.own_rank(), len(group.ranks))
-    return rank._replace(pads_at_end=loader._pads_at_end)
+    return rank._replace(pads_at_end=config.pads_at_end)
 
 
-def communicates(loader: DataLoader[Any]) -> bool:
+def communicates(config: LoaderConfig) -> bool:
     """Whether its ranks are a process group, for which `iter()` and `sync()` are collectives."""
-    given = loader._options.distributed
+    given = config.options.distributed
     return given is True or isinstance(given, Group)
 
 
-def shares_batches(loader: DataLoader[Any]) -> bool:
+def shares_batches(config: LoaderConfig) -> bool:
     """Whether other processes may need this one's batches too, as under tensor parallelism."""
-    return communicates(loader) and rank_in(loader).world_size < dist.get_world_size()
+    return communicates(config) and rank_in(config).world_size < dist.get_world_size()
 
 
-def common_seed(loader: DataLoader[Any], drawn: int) -> int:
+def common_seed(config: LoaderConfig, drawn: int) -> int:
     """A seed for the groups that run this loader side by side, given the one this group drew."""
-    size, dataset = len(_group_of(loader).ranks), loader.dataset
+    size, dataset = len(_group_of(config).ranks), config.dataset
     if size == dist.get_world_size():
         return drawn
     return seed_across_groups(f"{size}/{len(dataset) if isinstance(dataset, Sized) else 0}", drawn)
 
 
-def _group_of(loader: DataLoader[Any]) -> Group:
+def _group_of(config: LoaderConfig) -> Group:
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError(
             "distributed=True needs a process group. Call torch.distributed.init_process_group "
             "first, or pass distributed=(rank, world_size)."
         )
-    given = loader._options.distributed
+    given = config.options.distributed
     return given if isinstance(given, Group) else whole_world()
 
 
-def _sampler(loader: DataLoader[Any]) -> Any:
-    return getattr(loader.batch_sampler, "sampler", loader.sampler)
+def _sampler(config: LoaderConfig) -> Any:
+    return getattr(config.batch_sampler, "sampler", config.sampler)
 
 
-def warn_if_uneven(loader: DataLoader[Any]) -> None:
+def warn_if_uneven(config: LoaderConfig) -> None:
     """Such samplers are torch's `DistributedSampler` and Accelerate's shard."""
-    if not (loader._options.edits.excludes_any() and dist.is_available() and dist.is_initialized()):
+    if not (config.options.edits.excludes_any() and dist.is_available() and dist.is_initialized()):
         return
-    samplers = nested_samplers(loader.sampler, loader.batch_sampler)
+    samplers = nested_samplers(config.sampler, config.batch_sampler)
     names = "num_replicas", "num_processes"
     if any(getattr(sampler, name, 1) != 1 for sampler in samplers for name in names):
         warnings.warn(
@@ -87,18 +85,18 @@ def warn_if_uneven(loader: DataLoader[Any]) -> None:
         )
 
 
-def lacks_common_order(loader: DataLoader[Any]) -> bool:
+def lacks_common_order(config: LoaderConfig) -> bool:
     """Whether it has a random order, and no way to hear of rank 0's seed."""
-    is_pair = isinstance(loader._options.distributed, tuple)
-    return is_pair and type(_sampler(loader)) not in NOT_RANDOM
+    is_pair = isinstance(config.options.distributed, tuple)
+    return is_pair and type(_sampler(config)) not in NOT_RANDOM
 
 
-def check_shardable(loader: DataLoader[Any], shared_seed: int | None = None) -> None:
+def check_shardable(config: LoaderConfig, shared_seed: int | None = None) -> None:
     """Raise unless the loader's epochs can be dealt over ranks in equal steps."""
-    options, groups = loader._options, loader.batch_sampler
+    options, groups = config.options, config.batch_sampler
     if not options.distributed:
         return
-    if isinstance(loader.dataset, IterableDataset):
+    if isinstance(config.dataset, IterableDataset):
         raise ValueError(
             "distributed= deals out indices, which an iterable dataset has not. Leave it out, and "
             "have the dataset's __iter__ take its rank's share."
@@ -113,25 +111,25 @@ def check_shardable(loader: DataLoader[Any], shared_seed: int | None = None) -> 
             f"distributed= cannot deal the batches of a {type(groups).__name__}. Pass sampler= and "
             "batch_size=, or leave distributed= out and have it take its rank's share."
         )
-    for inner in nested_samplers(_sampler(loader)):
+    for inner in nested_samplers(_sampler(config)):
         if getattr(inner, "num_replicas", 1) != 1:
             raise ValueError(
                 f"The {type(inner).__name__} takes a rank's share already, so distributed= would "
                 "shard twice. Leave one of them out. If Lightning added it, pass "
                 "use_distributed_sampler=False."
             )
-    if options.seed is None and shared_seed is None and lacks_common_order(loader):
+    if options.seed is None and shared_seed is None and lacks_common_order(config):
         raise ValueError(
             f"With distributed={options.distributed}, the ranks cannot share their order, "
             "and their shares would overlap. Pass the same seed= on every rank."
         )
 
 
-def facts_of(loader: DataLoader[Any], epoch: int) -> dict[str, Any]:
+def facts_of(config: LoaderConfig, epoch: int) -> dict[str, Any]:
     """What must be the same on all ranks, by its name in an error."""
-    dataset: Any = loader.dataset
-    length, settings = len(dataset) if hasattr(dataset, "__len__") else 0, loader._session.settings
-    groups, sampler = loader.batch_sampler, _sampler(loader)
+    dataset: Any = config.dataset
+    length = len(dataset) if hasattr(dataset, "__len__") else 0
+    groups, sampler = config.batch_sampler, _sampler(config)
     weights = numbers_of(sampler.weights).tobytes() if is_weighted(sampler) else b""
     paths = (file_of(dataset, index) for index in range(0, length, length // _COMPARED_FILES + 1))
     names = repr([path and os.path.basename(path) for path in paths])
@@ -141,15 +139,15 @@ def facts_of(loader: DataLoader[Any], epoch: int) -> dict[str, Any]:
         "the sampler's weights (a checksum)": zlib.crc32(weights),
         "batch_size": getattr(groups, "batch_size", None),
         "drop_last": getattr(groups, "drop_last", None),
-        "seed": loader._options.seed,
+        "seed": config.options.seed,
         "the epoch": epoch,
-        "the excluded samples (a checksum)": zlib.crc32(settings.edits.excluded().tobytes()),
+        "the excluded samples (a checksum)": zlib.crc32(config.options.edits.excluded().tobytes()),
     }
 
 
-def exchange(loader: DataLoader[Any], facts: Mapping[str, Any], payload: Any = None) -> list[Any]:
+def exchange(config: LoaderConfig, facts: Mapping[str, Any], payload: Any = None) -> list[Any]:
     """Each rank's payload. It is a collective, and raises on all ranks if their facts differ."""
-    group = _group_of(loader)
+    group = _group_of(config)
     gathered = all_gather(group, (dict(facts), payload))
     leader, first = group.ranks[0], gathered[0][0]
     for rank, (own, _) in zip(group.ranks, gathered, strict=True):

@@ -7,13 +7,10 @@ Those go by the reader's package, so that a rename within it cannot silence a wa
 from __future__ import annotations
 
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .._compat.frames import property_reader
 from .watchers import announce
-
-if TYPE_CHECKING:
-    from .loader import DataLoader
 
 _LIGHTNINGS = "lightning", "lightning_fabric", "pytorch_lightning"
 _TO_RESUME = "To resume, use the loader's state_dict() and load_state_dict()."
@@ -30,13 +27,13 @@ _REMEDIES = {
 class TracedTimeout(float):
     """A timeout that remembers its loader, so that `upgrade` can find the original of a copy."""
 
-    origin: DataLoader[Any]
+    origin: Any
 
     def __reduce__(self) -> tuple[Any, ...]:
         return float, (float(self),)
 
 
-def on_reading_timeout(loader: DataLoader[Any], timeout: float) -> float:
+def on_reading_timeout(loader: Any, timeout: float) -> float:
     """Warn if the reader is rebuilding the loader as torch's class, which needs `timeout`."""
     module, function = property_reader()
     package = module.partition(".")[0]
@@ -58,20 +55,20 @@ def on_reading_timeout(loader: DataLoader[Any], timeout: float) -> float:
     return traced
 
 
-def on_reading_context(loader: DataLoader[Any]) -> None:
+def on_reading_context(loader: Any) -> None:
     """Mark the loader as superseded if Lightning Fabric is about to rebuild it."""
     module = property_reader()[0]
     if module.partition(".")[0] in _LIGHTNINGS and "fabric" in module:
         loader._session.is_superseded = True
 
 
-def on_reading_init(loader: DataLoader[Any]) -> None:
+def on_reading_init(loader: Any) -> None:
     """Announce a loader that Lightning is setting up, which is when it reads `worker_init_fn`."""
     if property_reader()[0].partition(".")[0] in _LIGHTNINGS:
         announce(loader, is_being_set_up=True)
 
 
-def warn_if_superseded(loader: DataLoader[Any], action: str) -> None:
+def warn_if_superseded(loader: Any, action: str) -> None:
     if loader._session.is_superseded:
         warnings.warn(
             f"Training runs on a copy of this loader, which its {action} does not concern. Use the "

@@ -60,6 +60,11 @@ class Statistics:
     deaths: int = 0
     repeats: RepeatDetector = field(default_factory=RepeatDetector)
 
+    def count_epoch(self, setup_seconds: float) -> None:
+        self.epochs += 1
+        self.waited += setup_seconds
+        self.elapsed += setup_seconds
+
     def record_death(self, message: str) -> None:
         """Count a worker that died and was replaced without an error."""
         self.deaths += 1

@@ -1,216 +1,356 @@
-"""The part of a loader that runs: its epochs, iterators, workers and memory."""
+"""The part of a loader that runs: its epochs, iterators and workers."""
 
 from __future__ import annotations
 
 import copy
 import functools
+import operator
 import os
 import threading
 import time
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
 
-from torch.utils.data import BatchSampler, IterableDataset, RandomSampler
+from torch.utils.data import BatchSampler, RandomSampler
 
-from .._cache.sample_cache import SampleCache
 from .._compat.xla import XlaReader
-from .._edits.editor import Editor
-from .._edits.store import Edits
-from .._engine.base import Progress
+from .._edits.editor import Editor, EditScope
+from .._engine.base import Engine, Progress
 from .._engine.indexed import IndexedEngine
-from .._fetch.buffers import BufferPool
-from .._negatives.live_pool import LivePool, negative_spec
-from .._plan.orders.identity import arranger_of
-from .._plan.sampler_state import nested_samplers, resize_obstacle
+from .._engine.streamed import StreamedEngine
+from .._fetch.stream import StreamFetcher
+from .._negatives.live_pool import LivePool
+from .._plan.batchers import EpochSpec
+from .._plan.plan import Plan
+from .._plan.sampler_state import nested_samplers
+from .._plan.samplers import as_planned, batcher_for, check_fit, resize_obstacle
+from .._plan.sharding import Rank
 from .._plan.weights import Weights, is_weighted
-from .._samplers.live_grouping import LiveGrouping, check_fit
 from .._tree.search import propagate_set_epoch
-from .._types import Cursor, LiveSettings
-from .._util.rng import mix, on_main_thread, preserve_rng
+from .._types import Cursor, LiveSettings, TaskOptions
+from .._util.rng import on_main_thread, preserve_rng
 from .._workers.processes import ProcessPool
-from .epochs import (
-    batch_sampler_of,
-    begin_epoch,
-    count_batches,
-    new_progress,
-    plain_batch_sampler,
-    sampler_of,
-)
-from .forecast import LengthForecast
-from .iterator import Epoch, LoaderIterator, StatedLength, length_settings
+from . import datapipes
+from .config import WORKER_OPTIONS, LoaderConfig
+from .epoch_counter import EpochCounter, epoch_numbers
+from .iterator import Epoch, LoaderIterator
+from .length import LengthForecast, StatedLength
 from .rank_sync import RankSync
-from .ranks import check_shardable, communicates, warn_if_uneven
+from .ranks import check_shardable, communicates, rank_in, warn_if_uneven
 from .report import Report, Statistics
-from .timeline import EpochCounter
-from .worker_setup import WorkerSetup, choose_workers, fetch_spec_of, start_workers
-
-if TYPE_CHECKING:
-    from .loader import DataLoader
+from .seeds import order_seed, restart_seed, seed_epoch, worker_seed
+from .worker_setup import WorkerManager, WorkerSetup, choose_workers
 
 
 class Session:
-    """Holds no reference to its loader, so that dropping the loader stops the workers at once."""
+    """The running state of one loader, which it knows only by its latest config.
+
+    Every change arrives as a new revision of the settings, which each epoch follows at its next
+    `next()`, on the thread that iterates. So a change may be made from any thread, at any time.
+    """
 
     lock = threading.RLock()
-    """Keeps changes apart from `iter()`. All loaders share it, so that a fork can renew it."""
+    """The lock under which a config is published. Loaders share it, so that a fork can renew it."""
 
-    def __init__(self, edits: Edits, next_epoch: int, weights: Weights | None) -> None:
-        self.settings = LiveSettings(None, edits)
-        self.stats = Statistics()
-        self.buffers = BufferPool()
+    def __init__(self, config: LoaderConfig, next_epoch: int, weights: Weights | None) -> None:
+        self.settings, self.stats = LiveSettings(None, config.options.edits), Statistics()
+        self.workers = WorkerManager(self.settings, self.stats)
         self.editor, self.rank_sync, self._xla = Editor(), RankSync(), XlaReader()
         self.weights = weights or Weights()
-        self._grouping: LiveGrouping | None = None
-        self._pool: LivePool | None = None
-        self._sample_cache: SampleCache | None = None
         self.epochs = EpochCounter(next_epoch)
         self.is_superseded = False
-        """Whether a trainer has made a copy to train on, and this one has not run since."""
+        """Whether a trainer has made a copy to train on, and this loader has not run since."""
+        self._negative_pool: tuple[int, LivePool] | None = None
         self._iterators: list[weakref.ref[LoaderIterator]] = []
         self._stated: StatedLength | None = None
-        """What `len(loader)` has said of the next epoch."""
+        """The length that `len(loader)` has given for the next epoch."""
         self._beginning = 0
-        """The calls of `iter()` that are under way."""
-        self._deferred: list[Callable[[], None]] = []
+        """The number of calls of `iter()` that are under way."""
+        self._check(config)
+        self._publish(config)
+
+    def _check(self, config: LoaderConfig) -> None:
+        check_fit(config.dataset, config.sampler, config.batch_sampler)
+        check_shardable(config, self.rank_sync.seed)
 
     def inheritance(self) -> tuple[int, Weights, list[bytes]]:
-        """What a loader that takes this one's place begins with."""
+        """Return what a loader that takes this one's place begins with."""
         return self.epochs.next_epoch, copy.copy(self.weights), list(self.rank_sync.waiting)
 
-    def resize(self, loader: DataLoader[Any], size: Any) -> None:
-        BatchSampler([], size, False)  # rejects what torch rejects, in torch's words
-        current = plain_batch_sampler(loader)
-        if current is not None and size == current.batch_size == loader.batch_size:
-            return
-        if obstacle := resize_obstacle(batch_sampler_of(loader)):
-            raise ValueError(f"batch_size cannot be set to {size}: {obstacle}")
-        assert current is not None
-        # New ones, since wrappers and other loaders may share the old.
-        sampler = current.sampler
-        if arranger := arranger_of(sampler):
-            self.grouping(loader)().check(size)
-            sampler = arranger._resized(size)
-        resized = BatchSampler(sampler, size, current.drop_last)
-        with self.lock:
-            vars(loader).update(
-                batch_size=size,
-                batch_sampler=resized,
-                sampler=resized.sampler,
-                drop_last=resized.drop_last,
+    # Changes
+
+    def configure(self, config: LoaderConfig) -> None:
+        """Take in the loader's attributes, if they have changed. The caller holds the lock."""
+        if not all(map(operator.is_, config, self.config)):
+            if not config.starts_same_workers(self.config):
+                self.stats.execution = None
+            self._publish(config)
+
+    def _publish(self, config: LoaderConfig) -> None:
+        self.config, plain = config, config.plain_batch_sampler
+        if plain is not None or not config.is_batched:
+            self.settings.batch_sampler = plain
+        elif config.is_iterable and config.batch_size is not None:
+            self.settings.batch_sampler = BatchSampler([], config.batch_size, config.drop_last)
+        self.settings.edits = config.options.edits
+        self.workers.follow_cache(config)
+        self.settings.revision += 1
+
+    def check_option(self, name: str, config: LoaderConfig) -> None:
+        """Raise `ValueError` unless an option's new value could show in the very next batch."""
+        if name == "negatives":
+            self.workers.fetch_spec(config)
+        needs_workers = name in WORKER_OPTIONS and name not in ("cache", "label_field")
+        is_fixed = name in ("seed", "distributed") or (config.is_iterable and needs_workers)
+        begun = [each.epoch.progress for each in self.running() if not each.epoch.overtaken]
+        if name in ("seed", "distributed") and self.epochs.restored is not None:
+            begun.append(self.epochs.restored)
+        if is_fixed and not all(progress.is_over(progress.cursor) for progress in begun):
+            raise ValueError(
+                f"{name} cannot be changed in the middle of this epoch, since its "
+                f"{'workers read a stream' if needs_workers else 'order depends on it'}. Assign it "
+                "between epochs, or end this one with close() and set_epoch()."
             )
-            self.settings.batch_sampler = resized
+        if begun:
+            check_shardable(config, self.rank_sync.seed)
+            self._task_options(config)
 
-    def set_option(self, loader: DataLoader[Any], name: str, value: Any) -> None:
-        before = getattr(loader._options, name)
-        loader._set_options(**{name: value})
-        self.settings.edits = loader._options.edits
-        self.sample_cache(loader)  # a cache that is replaced gives its memory back
-        if name == "negatives" and value is not before:
-            try:
-                negative_spec(loader)
-                self.refresh(loader)
-            except BaseException:
-                loader._set_options(negatives=before)
-                raise
+    def resized(self, size: int) -> BatchSampler:
+        """Return a new batch sampler, since wrappers and other loaders may share the old one."""
+        config = self.config
+        if obstacle := resize_obstacle(config.index_sampler if config.is_batched else None):
+            raise ValueError(f"batch_size cannot be set to {size}: {obstacle}")
+        sampler = config.key_sampler
+        if (planned := as_planned(sampler)) is not None:
+            sampler = planned._resized(size, self._epoch_spec(config, None, None, Rank()))
+        return BatchSampler(sampler, size, config.index_sampler.drop_last)
 
-    def sample_cache(self, loader: DataLoader[Any]) -> SampleCache | None:
-        if (options := loader._options.cache) != (
-            self._sample_cache and self._sample_cache.options
-        ):
-            self._sample_cache = None if options is None else SampleCache(options)
-        return self._sample_cache
+    def set_epoch(self, epoch: int) -> None:
+        with self.lock:
+            self.epochs.set_epoch(epoch)
+        self.propagate_epoch(self.epochs.next_epoch)
 
-    def grouping(self, loader: DataLoader[Any]) -> LiveGrouping:
-        if self._grouping is None:
-            self._grouping = LiveGrouping(self.settings)
-            self._grouping.refresh(loader)
-        return self._grouping
+    def propagate_epoch(self, epoch: int) -> None:
+        """Call `set_epoch` on the samplers and datasets that have one, in the workers too."""
+        config = self.config
+        for sampler in nested_samplers(config.sampler, config.batch_sampler):
+            if callable(getattr(sampler, "set_epoch", None)):
+                sampler.set_epoch(epoch)
+        count = self.settings.epoch_stamp[0] + 1
+        source = getattr(config.options.negatives, "source", None)
+        if propagate_set_epoch([config.dataset, source], epoch) or count == 1:
+            self.editor.forget()
+            with self.lock:
+                self.settings.epoch_stamp = count, epoch
+                self.settings.revision += 1
 
-    def _read_dataset(self, loader: DataLoader[Any]) -> None:
-        """Have identities and negatives follow changes made directly to the dataset."""
-        if self._grouping is not None:
-            self._grouping.refresh(loader)
-        negatives, pool = loader._options.negatives, self._pool
-        if negatives is None:
-            pool = None
+    def refresh(self) -> None:
+        """Outdate all that was read from the dataset, the workers' copies included."""
+        with self.lock:
+            running = self.running()
+            if (running or self._beginning) and self.config.is_iterable:
+                raise RuntimeError(
+                    "refresh() cannot reach an iterable dataset in mid-epoch, because its samples "
+                    "cannot be read again. Call it between epochs, or after close()."
+                )
+            self.editor.forget()
+            if self.workers.cache is not None:
+                self.workers.cache.renew()
+            for iterator in running:
+                if (plan := iterator.epoch.progress.plan) is not None:
+                    plan.order.refresh(self.config.options.label_field)
+            self.workers.refreshes += 1
+            self.settings.revision += 1
+            self.stats.execution = None
+            if not (self._beginning or self._user_of(self.workers.persistent, running)):
+                self.workers.stop_persistent()
+
+    def _follow_changes(self, epoch: Epoch) -> None:
+        """Bring a running epoch up to the latest config, with new workers if it takes them."""
+        with self.lock:
+            config, revision, old = self.config, self.settings.revision, epoch.setup
+        if epoch.progress.plan is not None and not old.workers.closed:
+            if old.refreshes == self.workers.refreshes:  # the order is that of the old dataset
+                config = config._replace(dataset=old.config.dataset)
+            if config.options.label_field != old.config.options.label_field:
+                epoch.progress.plan.order.refresh(config.options.label_field)
+            if not self.workers.is_current(old, config):
+                setup = self.workers.start(config, restart_seed(old.base_seed))
+                epoch.setup = self.workers.keep(setup)
+        stale = epoch.engine.workers
+        epoch.engine.reconfigure(epoch.setup.workers, self._task_options(config))
+        if stale is not epoch.setup.workers:
+            stale.close()
+        epoch.options, epoch.revision = config.options, revision
+
+    def _task_options(self, config: LoaderConfig, *, rereads: bool = False) -> TaskOptions:
+        options, pool = config.options, None
+        if options.negatives is not None:
+            refreshes, pool = self._negative_pool or (None, None)
+            if (
+                refreshes != self.workers.refreshes
+                or not pool
+                or pool.options is not options.negatives
+            ):
+                pool = LivePool(options.negatives, config.dataset, self.settings)
+            if rereads or pool.read_for != (options.label_field,):
+                with preserve_rng():
+                    pool.refresh(options.label_field, options.with_info)
+        self._negative_pool = None if pool is None else (self.workers.refreshes, pool)
+        in_order = config.in_order or bool(options.distributed)
+        return TaskOptions(options.pad_last, options.on_error, options.max_errors, in_order, pool)
+
+    @property
+    def edit_scope(self) -> EditScope:
+        config, options = self.config, self.config.options
+        sampling = config.key_sampler, self.weights
+        return EditScope(
+            config.dataset, options.edits, options.label_field, options.seed, *sampling
+        )
+
+    def edit(self, method: str, *arguments: object) -> None:
+        """Check an edit, and apply it: at once, or in a process group at the next `sync`."""
+        if communicates(self.config):
+            self.rank_sync.defer(self.editor, self.edit_scope, method, *arguments)
         else:
-            if pool is None or pool.options is not negatives:
-                pool = LivePool(negatives, loader.dataset, self.settings)
-            with preserve_rng():
-                pool.refresh(loader)
-        self.settings.negatives = self._pool = pool
+            getattr(self.editor, method)(self.edit_scope, *arguments)()
+        if method == "exclude":
+            warn_if_uneven(self.config)
 
-    def iterate(
-        self, loader: DataLoader[Any], rewound: LoaderIterator | None = None
-    ) -> LoaderIterator:
+    def sync(self) -> None:
+        if communicates(self.config):
+            self.rank_sync.sync(self.config, self.epochs, self.editor, self.edit_scope)
+
+    # Epochs
+
+    def _epoch_spec(
+        self, config: LoaderConfig, seed: int | None, length: int | None, rank: Rank
+    ) -> EpochSpec:
+        label_field = config.options.label_field
+        return EpochSpec(
+            config.dataset, self.settings, rank, seed, length, self.weights, label_field
+        )
+
+    def new_progress(
+        self, epoch: int, seed: int | None, shared_seed: int | None, length: int | None = None
+    ) -> Progress:
+        """Return an epoch that has not begun. No random number is drawn."""
+        config, plan = self.config, None
+        if not config.is_iterable:
+            own_seed = order_seed(shared_seed if seed is None else seed, epoch)
+            spec = self._epoch_spec(config, own_seed, length, rank_in(config))
+            gives_batches = config.is_batched and config.plain_batch_sampler is None
+            plan = Plan(batcher_for(config.key_sampler, spec, gives_batches=gives_batches))
+        numbers = epoch_numbers(self.settings, config.dataset)
+        return Progress(epoch, seed, self.settings, plan, config.num_workers, numbers, shared_seed)
+
+    def iterate(self, promised: int | None, rewound: LoaderIterator | None) -> LoaderIterator:
         """Begin an epoch, with a new iterator unless one is to be `rewound`."""
         with self.lock:
             self._beginning += 1
         try:
             # No local holds the iterator, since an error that a dataset keeps holds this frame.
-            return self._iterator_for(*self._begin(loader), rewound)
+            return self._iterator_for(self._usable_workers(), self._begin(promised), rewound)
         finally:
             with self.lock:
                 self._beginning -= 1
-                while self._deferred and not self._beginning:
-                    self._deferred.pop(0)()
 
-    def _change(self, action: Callable[[], None]) -> None:
-        """Make a change that restarts workers: now, or as soon as `iter()` has started its own."""
-        with self.lock:
-            if self._beginning:
-                self._deferred.append(action)
-            else:
-                action()
+    def _usable_workers(self) -> WorkerSetup | None:
+        if (kept := self.workers.persistent) is not None and not kept.workers.usable:
+            self.workers.stop_persistent()
+        return self.workers.persistent
 
-    def _begin(self, loader: DataLoader[Any]) -> tuple[Epoch, WorkerSetup | None]:
-        """The new epoch, and the persistent workers that it has taken the place of or over."""
+    def _begin(self, promised: int | None) -> Epoch:
         self.is_superseded, started = False, time.perf_counter()
-        self._xla.begin_epoch(loader.persistent_workers)
-        check_fit(loader)
-        check_shardable(loader, self.rank_sync.seed)
-        warn_if_uneven(loader)
-        self._meet(loader)
-        self._read_dataset(loader)
-        kept: WorkerSetup | None = loader._iterator
-        if kept is not None and not kept.workers.usable:
-            kept.workers.close()
-            kept = vars(loader)["_iterator"] = None
+        with self.lock:
+            config, revision, epochs = self.config, self.settings.revision, copy.copy(self.epochs)
+        self._xla.begin_epoch(config.persistent_workers)
+        self._check(config)
+        warn_if_uneven(config)
+        restored = epochs.restored
+        if self.rank_sync.agree_on_seed(config, epochs.next_epoch) and restored is not None:
+            # An order that is yet to be drawn now has a seed.
+            restored = restored if restored.cursor.delivered else None
+        options = self._task_options(config, rereads=True)
+        progress = restored or self.new_progress(
+            epochs.next_epoch, config.options.seed, self.rank_sync.seed
+        )
+        engine, setup = self._start(config, progress, options, is_restored=restored is not None)
+        with self.lock:
+            if self.epochs.calls == epochs.calls:  # or else another thread has set the next epoch
+                self.epochs.begin(progress)
+        self.editor.forget()
+        if restored is not None and restored.cursor.position and not engine.has_more():
+            # It was saved after its last batch, at a time when nobody could know that.
+            if not setup.persistent:
+                setup.workers.close()
+            if self.settings.epoch_stamp[0]:
+                self.set_epoch(self.epochs.next_epoch)
+            self._stated = None
+            return self._begin(promised)
+
+        self.stats.count_epoch(time.perf_counter() - started)
+        at_end = functools.partial(self.rank_sync.warn_if_waiting, "by the end of the epoch")
+        hooks, stated, self._stated = (self._follow_changes, at_end), self._stated, None
+        return Epoch(
+            progress, engine, setup, self.stats, config.options, revision, *hooks, promised, stated
+        )
+
+    def _start(
+        self, config: LoaderConfig, progress: Progress, options: TaskOptions, *, is_restored: bool
+    ) -> tuple[Engine, WorkerSetup]:
+        """Seed an epoch, start workers unless persistent ones serve, and give them jobs."""
+        plan, kept, forecast = progress.plan, self.workers.persistent, self.epochs.forecast
         if kept is not None:
             kept.workers.discard_all()
+        if plan is None and progress.num_workers != config.num_workers:
+            raise ValueError(
+                f"The loaded state needs num_workers={progress.num_workers}, as when it was saved."
+            )
+        if plan is not None:
+            plan.options = options
+            if is_restored:
+                plan.order.refresh(config.options.label_field)
+        if forecast is not None and forecast.is_current and progress.base_seed is None:
+            forecast.draw(functools.partial(self._count, progress))
+        else:
+            seed_epoch(config, progress, self.persistent_seed())
+        if communicates(config):
+            self.rank_sync.compare_orders(config, progress)
 
-        restored = self.epochs.restored
-        progress = restored or new_progress(
-            loader, self.epochs.next_epoch, loader._options.seed, self.rank_sync.seed
+        # Threads cost nothing to start, and new ones see today's dataset.
+        if kept and isinstance(kept.workers, ProcessPool) and self.workers.is_current(kept, config):
+            setup = kept._replace(base_seed=worker_seed(config, progress, is_new=False))
+        else:
+            self.workers.stop_persistent()
+            if not config.num_workers:
+                datapipes.shard_in_place(config.dataset)
+            setup = self.workers.start(config, worker_seed(config, progress, is_new=True))
+        self.workers.keep(setup)
+        engine = (StreamedEngine if plan is None else IndexedEngine)(
+            progress, setup.workers, options
         )
-        epoch = begin_epoch(loader, progress, kept)
-        self.epochs.begin(progress)
-        self.editor.forget()
-        vars(loader)["_iterator"] = epoch.crew if epoch.crew.persistent else None
-        if restored is not None and restored.cursor.position and not epoch.engine.has_more():
-            # It was saved after its last batch, at a time when nobody could know that.
-            if not epoch.crew.persistent:
-                epoch.crew.workers.close()
-            if self.settings.epoch_stamp[0]:
-                self._set_epoch(loader, self.epochs.next_epoch)
-            self._stated = None
-            return self._begin(loader)[0], kept
+        if isinstance(engine, StreamedEngine) and isinstance(setup.inline_fetcher, StreamFetcher):
+            setup.inline_fetcher.begin(engine.first_task())
+        engine.prefetch()
+        return engine, setup
 
-        self.stats.epochs += 1
-        self.stats.waited += (setting_up := time.perf_counter() - started)
-        self.stats.elapsed += setting_up
-        self.stats.execution, self.stats.workers = epoch.crew.execution, epoch.crew.description
-        epoch.stated, self._stated = self._stated, None
-        return epoch, kept
+    def persistent_seed(self) -> int | None:
+        """Return the base seed of persistent workers, for which no new one may be drawn."""
+        if (kept := self.workers.persistent) is not None:
+            is_stale = kept.refreshes != self.workers.refreshes
+            return restart_seed(kept.base_seed) if is_stale else kept.base_seed
+        return self.epochs.restored_seed if self.config.persistent_workers else None
+
+    # Iterators
 
     def _iterator_for(
-        self, epoch: Epoch, kept: WorkerSetup | None, rewound: LoaderIterator | None
+        self, kept: WorkerSetup | None, epoch: Epoch, rewound: LoaderIterator | None
     ) -> LoaderIterator:
-        # As in torch, persistent workers serve one iterator, which each iter() rewinds.
         live = self._live()
-        iterator = next((i for i in live if kept and i.epoch.crew.workers is kept.workers), rewound)
+        # As in torch, persistent workers serve one iterator, which each iter() rewinds.
+        iterator = next(iter(self._user_of(kept, live)), rewound)
         if iterator is not None:
             epoch.elders, iterator.epoch = iterator.epoch.elders, epoch
             return iterator
@@ -218,171 +358,95 @@ class Session:
         self._iterators = [weakref.ref(each) for each in (*live, iterator)]
         return iterator
 
-    def _meet(self, loader: DataLoader[Any]) -> None:
-        if communicates(loader):
-            had_seed = self.rank_sync.seed is not None
-            self.rank_sync.meet(loader, self.epochs.next_epoch)
-            is_new = self.rank_sync.seed is not None and not had_seed
-            if (
-                is_new
-                and self.epochs.restored is not None
-                and not self.epochs.restored.cursor.delivered
-            ):
-                self.epochs.restored = None  # its order is yet to be drawn, and now has a seed
-
-    def kept_seed(self, loader: DataLoader[Any]) -> int | None:
-        """Persistent workers draw no new base seed, and must not on resuming either."""
-        if loader._iterator is not None:
-            return loader._iterator.base_seed
-        return self.epochs.restored_seed if loader.persistent_workers else None
+    @staticmethod
+    def _user_of(setup: WorkerSetup | None, among: list[LoaderIterator]) -> list[LoaderIterator]:
+        return [each for each in among if setup and each.epoch.setup.workers is setup.workers]
 
     def _live(self) -> list[LoaderIterator]:
-        """The iterators that someone still holds, oldest first."""
+        """Return the iterators that someone still holds, oldest first."""
         return [iterator for ref in self._iterators if (iterator := ref()) is not None]
 
     def running(self) -> list[LoaderIterator]:
-        return [iterator for iterator in self._live() if not iterator.finished]
-
-    def length(self, loader: DataLoader[Any], as_torch: Callable[[], int]) -> int:
-        """The batches of the newest running epoch, or of the next."""
-        running = [i.epoch for i in self.running() if not i.epoch.overtaken]
-        progress = running[-1].progress if running else self.epochs.restored
-        if progress is None:
-            batches = self._next_length(loader)
-        else:
-            batches = None if progress.plan is None else progress.plan.batches(progress.cursor)
-        batches = as_torch() if batches is None else batches
-        if running:
-            return running[-1].note_length(batches)
-        size = getattr(plain_batch_sampler(loader), "batch_size", 1)
-        self._stated = StatedLength(batches, length_settings(self.settings, size))
-        return batches
-
-    def _next_length(self, loader: DataLoader[Any]) -> int | None:
-        """The batches of an epoch that has not begun. None leaves it to torch."""
-        options, sampler, epochs = loader._options, sampler_of(loader), self.epochs
-        shortened = self.settings.edits.excludes_any() or self.weights.tree is not None
-        if not (shortened or options.distributed or arranger_of(sampler)):
-            return None
-        progress = new_progress(loader, epochs.next_epoch, options.seed, self.rank_sync.seed)
-        if (plan := progress.plan) is None:
-            return None
-        count = functools.partial(count_batches, loader, progress)
-        if plan.length_needs_order and (options.seed, self.rank_sync.seed) != (None, None):
-            return count()
-        if not (plan.length_needs_order and on_main_thread()) or communicates(loader):
-            return plan.batches(progress.cursor, may_draw=False)
-        forecast = epochs.forecast
-        forecast = (
-            forecast if forecast is not None and forecast.is_current else LengthForecast.now()
-        )
-        if isinstance(sampler, RandomSampler) or is_weighted(sampler):  # the others repeat no index
-            epochs.forecast = forecast
-        return forecast.preview(count, [loader.generator, getattr(sampler, "generator", None)])
-
-    def set_epoch(self, loader: DataLoader[Any], epoch: int) -> None:
-        self._change(functools.partial(self._set_epoch, loader, epoch))
-
-    def _set_epoch(self, loader: DataLoader[Any], epoch: int) -> None:
-        self.epochs.set_epoch(epoch)
-        self.tell_epoch(loader, self.epochs.next_epoch)
-
-    def tell_epoch(self, loader: DataLoader[Any], epoch: int) -> None:
-        """Call `set_epoch` on the samplers and datasets that have one, in the workers too."""
-        for sampler in nested_samplers(loader.sampler, loader.batch_sampler):
-            if callable(getattr(sampler, "set_epoch", None)):
-                sampler.set_epoch(epoch)
-        count = self.settings.epoch_stamp[0] + 1
-        source = getattr(loader._options.negatives, "source", None)
-        if propagate_set_epoch([loader.dataset, source], epoch) or count == 1:
-            self.settings.epoch_stamp = count, epoch
-            self.editor.forget()
-            # Processes hear of it with their next job. Other workers may hold what is now stale.
-            for iterator in self.running():
-                if not isinstance(iterator.epoch.crew.workers, ProcessPool):
-                    self._restart(loader, iterator)
-
-    def refresh(self, loader: DataLoader[Any]) -> None:
-        if (self._beginning or self.running()) and isinstance(loader.dataset, IterableDataset):
-            raise RuntimeError(
-                "refresh() cannot reach an iterable dataset in mid-epoch, because its samples "
-                "cannot be read again. Call it between epochs, or after close()."
-            )
-        self._change(functools.partial(self._refresh, loader))
-
-    def _refresh(self, loader: DataLoader[Any]) -> None:
-        running = self.running()
-        self.editor.forget()
-        if self._sample_cache is not None:
-            self._sample_cache.renew()
-        self._pool = None  # and with it the fields that were found by reading every sample
-        if running or self._grouping:
-            self._read_dataset(loader)
-        kept = loader._iterator
-        vars(loader)["_iterator"] = None
-        if kept is not None and not any(i.epoch.crew.workers is kept.workers for i in running):
-            kept.workers.close()
-        for iterator in running:
-            self._restart(loader, iterator)
-        if not running:
-            self.stats.execution = None
-
-    def _restart(self, loader: DataLoader[Any], iterator: LoaderIterator) -> None:
-        epoch = iterator.epoch
-        if isinstance(epoch.engine, IndexedEngine):
-            crew = start_workers(loader, mix(epoch.crew.base_seed, 2))
-            epoch.engine.successors, epoch.crew = crew.workers, crew
-            self.stats.execution, self.stats.workers = crew.execution, crew.description
-            if crew.persistent:
-                vars(loader)["_iterator"] = crew
+        return [iterator for iterator in self._live() if not iterator.epoch.finished]
 
     def place(self) -> tuple[Progress, Cursor] | None:
-        """Where a state saved now would stand. None before an epoch that has not begun."""
+        """Return where a state saved now would stand, or None before an epoch has begun."""
         if self.epochs.latest is not None:
             self._xla.warn_if_ahead()
-        running = self.running()
+        running = [iterator.epoch for iterator in self.running()]
         if len(running) > 1 or self.epochs.latest is None:
-            progresses = [iterator.epoch.progress for iterator in running]
-            running = [
-                i for i, p in zip(running, progresses, strict=True) if not p.is_over(p.cursor)
-            ]
+            running = [each for each in running if not each.progress.is_over(each.progress.cursor)]
         if len(running) > 1:
             raise RuntimeError(
                 f"{len(running)} iterators of this loader are unfinished, so it is not clear which "
                 "to save. Delete those that you are done with, or make the loader with "
                 "with_info=True and call state_dict(after=info)."
             )
-        if running and running[0].epoch.overtaken:
+        if running and running[0].overtaken:
             warnings.warn(
                 "Saving the place of an unfinished iterator, though a later epoch has ended. "
                 "If it was only a peek, delete it first.",
                 stacklevel=3,
             )
-        if running:
-            return running[0].epoch.progress, running[0].epoch.progress.cursor
-        progress = self.epochs.current
+        progress = running[0].progress if running else self.epochs.current
         return None if progress is None else (progress, progress.cursor)
 
-    def report(self, loader: DataLoader[Any]) -> Report:
+    def close(self) -> None:
+        for iterator in self._live():
+            iterator.epoch.stop()
+        self.workers.stop_persistent()
+        self.workers.buffers.clear()
+
+    # Lengths and reports
+
+    def length(self, as_torch: Callable[[], int]) -> int:
+        """Return the batches of the newest running epoch, or else of the next."""
+        running = [each.epoch for each in self.running() if not each.epoch.overtaken]
+        progress = running[-1].progress if running else self.epochs.restored
+        if progress is None:
+            batches = self._next_length()
+        else:
+            batches = None if progress.plan is None else progress.plan.batches(progress.cursor)
+        batches = as_torch() if batches is None else batches
+        if running:
+            return running[-1].note_length(batches)
+        self._stated = StatedLength.of(batches, self.settings)
+        return batches
+
+    def _next_length(self) -> int | None:
+        """Return the batches of an epoch that has not begun, or None if torch's count is right."""
+        config, epochs = self.config, self.epochs
+        sampler, seeds = config.key_sampler, (config.options.seed, self.rank_sync.seed)
+        shortened = self.settings.edits.excludes_any() or self.weights.tree is not None
+        if not (shortened or config.options.distributed or as_planned(sampler) is not None):
+            return None
+        progress = self.new_progress(epochs.next_epoch, *seeds)
+        if (plan := progress.plan) is None:
+            return None
+        if plan.batcher.count_needs_keys and seeds != (None, None):
+            return self._count(progress)
+        if not (plan.batcher.count_needs_keys and on_main_thread()) or communicates(config):
+            return plan.batcher.count(progress.cursor, None)
+        forecast = epochs.forecast
+        if forecast is None or not forecast.is_current:
+            forecast = LengthForecast.now()
+        if isinstance(sampler, RandomSampler) or is_weighted(sampler):  # the others repeat no index
+            epochs.forecast = forecast
+        generators = [config.generator, getattr(sampler, "generator", None)]
+        return forecast.preview(functools.partial(self._count, progress), generators)
+
+    def _count(self, progress: Progress) -> int:
+        """Draw an epoch's seeds and its order, and return its length."""
+        assert progress.plan is not None
+        seed_epoch(self.config, progress, self.persistent_seed())
+        return progress.plan.batches(progress.cursor)
+
+    def report(self) -> Report:
         execution, workers = self.stats.execution, self.stats.workers
         if execution is None:
-            execution = fetch_spec_of(loader).prepare(self.buffers).execution
-            workers = choose_workers(loader, execution)[1]
-        return self.stats.report(
-            execution, workers, loader._options.edits, self.sample_cache(loader)
-        )
-
-    def load_kernels(self, loader: DataLoader[Any]) -> None:
-        """Also those that would otherwise be loaded only once a run proves long."""
-        fetch_spec_of(loader).prepare(self.buffers).warm_up(True)
-
-    def close(self, loader: DataLoader[Any]) -> None:
-        for iterator in self._live():
-            iterator._shutdown_workers()
-        if loader._iterator is not None:
-            loader._iterator.workers.close()
-            vars(loader)["_iterator"] = None
-        self.buffers.clear()
+            execution = self.workers.fetch_spec(self.config).prepare(self.workers.buffers).execution
+            workers = choose_workers(self.config, execution)[1]
+        return self.stats.report(execution, workers, self.config.options.edits, self.workers.cache)
 
 
 if hasattr(os, "register_at_fork"):  # another thread may hold it, and the child has no such thread

@@ -1,14 +1,16 @@
-"""Choosing and starting the workers for a loader's options."""
+"""Starting the workers that a config asks for, and keeping the persistent ones."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from .._cache.sample_cache import SampleCache
+from .._fetch.buffers import BufferPool
 from .._fetch.spec import ExecutionPath, FetchSpec
 from .._negatives.live_pool import negative_spec
 from .._transforms.per_sample.chain import WORTH_LOADING
-from .._types import Fetcher, FetchResult
+from .._types import Fetcher, FetchResult, LiveSettings
 from .._workers.base import WorkerPool
 from .._workers.devices import DevicePrefetcher, prefetcher_for
 from .._workers.inline import InlinePool
@@ -17,29 +19,25 @@ from .._workers.processes import ProcessPool
 from .._workers.threads import ThreadPool
 from .._workers.worker_main import WorkerSpec
 from . import datapipes
-
-if TYPE_CHECKING:
-    from .loader import DataLoader
-
-
-_SEEDERS = {
-    "lightning.fabric.utilities.seed.pl_worker_init_function",
-    "lightning_fabric.utilities.seed.pl_worker_init_function",
-    "transformers.trainer_utils.seed_worker",
-}
-"""Init functions that only seed the global generators, which fused steps do not use."""
+from .config import LoaderConfig
+from .report import Statistics
+from .seeds import seeded_rank
 
 
 class WorkerSetup(NamedTuple):
-    """Running workers. A loader with persistent ones keeps this as its `_iterator`."""
+    """A running worker pool, and what it was started from. Persistent ones are `_iterator`."""
 
     workers: WorkerPool
-    execution: ExecutionPath
-    description: str
-    persistent: bool
+    config: LoaderConfig
+    refreshes: int
+    epochs_set: int
     base_seed: int
     inline_fetcher: Fetcher | None
     prefetcher: DevicePrefetcher | None
+
+    @property
+    def persistent(self) -> bool:
+        return self.config.persistent_workers and self.inline_fetcher is None
 
     # The names by which code written for torch reaches the workers.
 
@@ -51,77 +49,105 @@ class WorkerSetup(NamedTuple):
         self.workers.close()
 
 
-def fetch_spec_of(loader: DataLoader[Any]) -> FetchSpec:
-    batched, sample_cache = loader._auto_collation, loader._session.sample_cache(loader)
-    if sample_cache is not None:
-        sample_cache.begin()
-    return FetchSpec(
-        loader.dataset,
-        loader.collate_fn,
-        batched,
-        loader.drop_last,
-        loader._options.fuse,
-        loader._options.on_error,
-        loader._session.settings.epoch_stamp,
-        negative_spec(loader),
-        cache=sample_cache,
-    )
+class WorkerManager:
+    """Starts a loader's workers, and holds what outlives an epoch: buffers, cache, processes."""
+
+    def __init__(self, settings: LiveSettings, stats: Statistics) -> None:
+        self._settings, self._stats = settings, stats
+        self.buffers = BufferPool()
+        self.cache: SampleCache | None = None
+        self.persistent: WorkerSetup | None = None
+        self.refreshes = 0
+        """A count of the calls of `refresh`, each of which outdates all workers."""
+
+    def follow_cache(self, config: LoaderConfig) -> None:
+        """Keep the cache that the config names. One that is replaced gives its memory back."""
+        if (options := config.options.cache) != (self.cache and self.cache.options):
+            self.cache = None if options is None else SampleCache(options)
+
+    def fetch_spec(self, config: LoaderConfig) -> FetchSpec:
+        options = config.options
+        if self.cache is not None:
+            self.cache.begin()
+        return FetchSpec(
+            config.dataset,
+            config.collate_fn,
+            config.is_batched,
+            config.drop_last,
+            options.fuse,
+            options.on_error,
+            self._settings.epoch_stamp,
+            negative_spec(
+                options.negatives, config.dataset, config.collate_fn, options.label_field
+            ),
+            cache=self.cache,
+        )
+
+    def is_current(self, setup: WorkerSetup, config: LoaderConfig) -> bool:
+        """Say whether running workers still make the batches that the config asks for."""
+        # Processes hear of set_epoch with their next job. Other workers may hold what is stale.
+        knows_epoch = isinstance(setup.workers, ProcessPool)
+        knows_epoch |= setup.epochs_set == self._settings.epoch_stamp[0]
+        is_fresh = knows_epoch and setup.refreshes == self.refreshes
+        return is_fresh and config.starts_same_workers(setup.config)
+
+    def start(self, config: LoaderConfig, base_seed: int) -> WorkerSetup:
+        """Start workers for the dataset as it is now."""
+        count, timeout, prefetch_factor = config.num_workers, config.timeout, config.prefetch_factor
+        if timeout and not count:
+            raise AssertionError(
+                f"timeout={timeout} needs workers to wait for: "
+                "pass num_workers > 0, or timeout == 0"
+            )
+        if count and not prefetch_factor:
+            raise AssertionError(f"prefetch_factor must be greater than 0, not {prefetch_factor}")
+        versions = self.refreshes, self._settings.epoch_stamp[0]
+        prefetcher = prefetcher_for(config.options.device, config.pin_memory)
+        pin = choose_pinning(config.pin_memory, config.pin_memory_device, count > 0)
+        if prefetcher is not None and prefetcher.sends_ahead:
+            pin = prefetcher.send  # which pins as well
+        spec = self.fetch_spec(config)
+        compiled = spec.prepare(self.buffers)
+        if self.cache is not None:
+            self.cache.open()
+        kind, self._stats.workers = choose_workers(config, compiled.execution)
+        self._stats.execution = compiled.execution
+        # Workers inherit what is loaded here, and so need not load it on the timeout's clock.
+        compiled.warm_up(bool(timeout) or self._stats.samples >= WORTH_LOADING)
+        workers: WorkerPool
+        if not count or not prefetch_factor:
+            workers = InlinePool(_pinning(compiled.fetcher, pin))
+        elif kind is ThreadPool:
+            workers = ThreadPool(compiled.fetcher, count, prefetch_factor, timeout, pin)
+        else:
+            init = datapipes.sharding_init(config.dataset, config.worker_init_fn)
+            worker_spec = WorkerSpec(spec, count, base_seed, init)
+            context = config.multiprocessing_context
+            workers = ProcessPool(worker_spec, prefetch_factor, timeout, context, pin)
+        inline_fetcher = None if count else compiled.fetcher
+        return WorkerSetup(workers, config, *versions, base_seed, inline_fetcher, prefetcher)
+
+    def keep(self, setup: WorkerSetup) -> WorkerSetup:
+        """Remember an epoch's workers for the next, if they are persistent."""
+        self.persistent = setup if setup.persistent else None
+        return setup
+
+    def stop_persistent(self) -> None:
+        setup, self.persistent = self.persistent, None
+        if setup is not None:
+            setup.workers.close()
 
 
-def seeded_rank(init: Any) -> int | None:
-    """The rank for which `init` seeds a worker, if that is all that it does."""
-    function = getattr(init, "func", init)
-    name = f"{getattr(function, '__module__', '')}.{getattr(function, '__name__', '')}"
-    return getattr(init, "keywords", {}).get("rank") or 0 if name in _SEEDERS else None
-
-
-def choose_workers(
-    loader: DataLoader[Any], execution: ExecutionPath
-) -> tuple[type[WorkerPool], str]:
-    """The user's code runs where torch would run it. Without any, threads do, and copy nothing."""
-    count, plural = loader.num_workers, loader.num_workers != 1
+def choose_workers(config: LoaderConfig, execution: ExecutionPath) -> tuple[type[WorkerPool], str]:
+    """Return the kind of pool, and its description: the user's code runs where torch runs it."""
+    count, plural = config.num_workers, config.num_workers != 1
     if not count:
         return InlinePool, "in the calling thread"
-    init = loader.worker_init_fn
+    init = config.worker_init_fn
     if execution.path == "fused" and (init is None or seeded_rank(init) is not None):
         return ThreadPool, f"on {count} thread{'s' * plural}"
     reason = ", since there is a worker_init_fn to run" if execution.path == "fused" else ""
     return ProcessPool, f"in {count} worker process{'es' * plural}{reason}"
-
-
-def start_workers(loader: DataLoader[Any], base_seed: int) -> WorkerSetup:
-    """Workers for the dataset as it is now."""
-    prefetcher = prefetcher_for(loader._options.device, loader.pin_memory)
-    pin = choose_pinning(loader.pin_memory, loader.pin_memory_device, loader.num_workers > 0)
-    if prefetcher is not None and prefetcher.sends_ahead:
-        pin = prefetcher.send  # which pins as well
-    spec = fetch_spec_of(loader)
-    prepared = spec.prepare(loader._session.buffers)
-    if (sample_cache := loader._session.sample_cache(loader)) is not None:
-        sample_cache.open()
-    kind, description = choose_workers(loader, prepared.execution)
-    # Workers inherit what is loaded here, and so need not load it on the timeout's clock.
-    prepared.warm_up(bool(loader.timeout) or loader._session.stats.samples >= WORTH_LOADING)
-    workers: WorkerPool
-    if kind is InlinePool:
-        workers = InlinePool(_pinning(prepared.fetcher, pin))
-    else:
-        prefetch_factor, count = loader.prefetch_factor, loader.num_workers
-        if not prefetch_factor:
-            raise AssertionError(f"prefetch_factor must be greater than 0, not {prefetch_factor}")
-        loader.check_worker_number_rationality()
-        if kind is ThreadPool:
-            workers = ThreadPool(prepared.fetcher, count, prefetch_factor, loader.timeout, pin)
-        else:
-            init = datapipes.sharding_init(loader.dataset, loader.worker_init_fn)
-            worker_spec = WorkerSpec(spec, count, base_seed, init)
-            context = loader.multiprocessing_context
-            workers = ProcessPool(worker_spec, prefetch_factor, loader.timeout, context, pin)
-    persistent = loader.persistent_workers and kind is not InlinePool
-    inline_fetcher = prepared.fetcher if kind is InlinePool else None
-    return WorkerSetup(
-        workers, prepared.execution, description, persistent, base_seed, inline_fetcher, prefetcher
-    )
 
 
 def _pinning(fetcher: Fetcher, pin: Callable[[FetchResult], FetchResult] | None) -> Fetcher:

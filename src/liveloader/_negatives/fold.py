@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import default_collate
 
-from .._fetch.per_sample import unshared
-from .._util.fields import with_field
+from .._util.fields import unshared, with_field
 from .._util.messages import name_callable
 from .._util.rng import preserve_rng
 

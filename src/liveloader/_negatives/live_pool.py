@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from torch.utils.data import default_collate
@@ -18,9 +18,6 @@ from .fetcher import NegativeSpec
 from .layout import Fields, PoolLayout
 from .options import Negatives, field_list
 from .pool import Pool
-
-if TYPE_CHECKING:
-    from .._loader.loader import DataLoader
 
 _NONE = np.empty(0, np.int64)
 
@@ -36,10 +33,12 @@ class LivePool:
         self._edited: list[EditedField | None] = []
         self._of_source: list[Array | None] = []
         self._length = 0
+        self.read_for: tuple[Any] | None = None
+        """The `label_field` under which the fields were last read, once they have been."""
         self._checked: tuple[Edits, int, Pool] | None = None
         self._built: tuple[Fields, PoolLayout, Integers, Pool] | None = None
 
-    def refresh(self, loader: DataLoader[Any]) -> None:
+    def refresh(self, label: Any, with_info: bool) -> None:
         """Take in the dataset and the source as they are now."""
         options, length = self.options, len(self._source)
         if options.weights is not None and len(options.weights) != length:
@@ -47,7 +46,7 @@ class LivePool:
                 f"Negatives got {len(options.weights)} weights for a source of {length} rows"
             )
         differ, unseen = field_list(options.differ), field_list(options.unseen)
-        if options.shared and (differ or unseen) and not loader._options.with_info:
+        if options.shared and (differ or unseen) and not with_info:
             warnings.warn(
                 "Shared negatives follow differ and unseen only through info.negative_mask. "
                 "Pass with_info=True to get it.",
@@ -55,7 +54,7 @@ class LivePool:
             )
         labels = users = items = source_labels = source_items = None
         if (differ or unseen) and len(self._dataset):
-            own, label = SampleProbe(self._dataset, 0), loader._options.label_field
+            own = SampleProbe(self._dataset, 0)
             fields = [_field(own, name, label, "the dataset") for name in differ[:1] + unseen[:2]]
             found = self._readers[0].read(own, fields, own.label_field(label))
             edited = [EditedField(own, *each) for each in zip(fields, found, strict=True)]
@@ -65,7 +64,7 @@ class LivePool:
                 users, items = edited[-2:]
                 source_items = self._source_values(unseen[1:], found[-1], own)
         self._edited, self._of_source = [labels, users, items], [source_labels, source_items]
-        self._length, self._checked = length, None
+        self._length, self._checked, self.read_for = length, None, (label,)
 
     def _source_values(self, names: list[Any], own_values: Array, own: SampleProbe) -> Array | None:
         """Those of the source's field `names[-1]`. None if the source is the dataset."""
@@ -126,22 +125,24 @@ class LivePool:
         return pool
 
 
-def negative_spec(loader: DataLoader[Any]) -> NegativeSpec | None:
-    options = loader._options.negatives
+def negative_spec(
+    options: Negatives | None, dataset: Any, batch_collate: Any, label: Any
+) -> NegativeSpec | None:
+    """Return how to read and collate the negatives of a dataset's batches."""
     if options is None:
         return None
-    source = loader.dataset if options.source is None else options.source
-    probe, label = SampleProbe(source, 0), loader._options.label_field
-    label = label if source is loader.dataset else None
+    source = dataset if options.source is None else options.source
+    probe = SampleProbe(source, 0)
+    label = label if source is dataset else None
     fields = [_field(probe, name, label, "the source") for name in field_list(options.fields)]
     collate_fn = options.collate_fn or default_collate
-    if options.collate_fn is None and not fields and loader.collate_fn is not default_collate:
-        own = SampleProbe(loader.dataset, 0)
-        if source is loader.dataset or own.field_names() == probe.field_names():
-            collate_fn = loader.collate_fn
+    if options.collate_fn is None and not fields and batch_collate is not default_collate:
+        own = SampleProbe(dataset, 0)
+        if source is dataset or own.field_names() == probe.field_names():
+            collate_fn = batch_collate
     rules = {
-        "is another than its own": source is loader.dataset and not options.shared,
-        "is not excluded": source is loader.dataset,
+        "is another than its own": source is dataset and not options.shared,
+        "is not excluded": source is dataset,
         "has a positive weight": options.weights is not None,
         f"differs in {options.differ!r}": options.differ is not None and not options.shared,
         "holds an item that its user has not seen": options.unseen and not options.shared,

@@ -11,38 +11,21 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch.utils import data
-from torch.utils.data import BatchSampler, Dataset, Sampler
+from torch.utils.data import Dataset, Sampler
 
 from .._util.rng import GENERATORS, set_state, state_of
-from .orders.identity import arranger_of
 
 SIZE_NAME = re.compile(r"batch_?size|^_?bs$|_per_gpu$", re.IGNORECASE)
 RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 NOT_RANDOM = (list, tuple, range, np.ndarray, torch.Tensor, data.SequentialSampler)
 
 
-def resize_obstacle(batch_sampler: Any) -> str | None:
-    """Why this batch sampler cannot be rebuilt with another size, with the way out; or None."""
-    if batch_sampler is None:
-        return (
-            "with batch_size=None the dataset or the sampler forms the batches. "
-            "Change the size there."
-        )
-    if type(batch_sampler) is not BatchSampler:
-        return (
-            f"the batches are formed by a {type(batch_sampler).__name__}, given as batch_sampler. "
-            "Make a loader with a new batch_sampler, or use sampler= and batch_size=."
-        )
-    if arranger_of(batch_sampler.sampler):
-        return None
-    for sampler in nested_samplers(batch_sampler.sampler):
-        for name, value in _attributes(sampler).items():
+def own_batch_size(sampler: Any) -> tuple[Any, str] | None:
+    """Return a sampler, at any depth, that holds a batch size, and that as `name=value`."""
+    for inner in nested_samplers(sampler):
+        for name, value in _attributes(inner).items():
             if SIZE_NAME.search(name) and isinstance(value, int):
-                return (
-                    f"the sampler {type(sampler).__name__} arranges its indices for its own "
-                    f"{name}={value}, and its groups would no longer match the batches. "
-                    "Make a loader with a new sampler."
-                )
+                return inner, f"{name}={value}"
     return None
 
 

@@ -21,7 +21,7 @@ class Rank(NamedTuple):
     pads_at_end: bool = False
     """Whether a short step fills rank after rank, so that all padding follows all real rows."""
 
-    def share(self, samples: int, unit: int, pad_to: int) -> Shard:
+    def shard(self, samples: int, unit: int, pad_to: int) -> Shard:
         """Samples are dealt in runs of `unit`, and ranks get as equal shares as those allow."""
         runs = samples // unit
         each, extra = divmod(runs, self.world_size)

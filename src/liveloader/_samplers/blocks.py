@@ -6,18 +6,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._plan.orders.blocks import Blocks, BlockShuffleOrder, BlockShuffler
+from .._plan.batchers import EpochSpec, RandomAccessBatcher
+from .._plan.samplers import PlannedSampler
 from .._tree.field_values import as_values
 from .._tree.nodes import Concat, Map, Node, Select
 from .._tree.resolve import resolve_by_class
 from .._util.messages import whole_number
+from .block_order import Blocks, BlockShuffleOrder
 
 _PLAIN_BLOCK = 4096
 """The rows of a block, for a dataset that does not say how it is stored."""
 _LISTED = 8192
 
 
-class BlockShuffleSampler(BlockShuffler):
+class BlockShuffleSampler(PlannedSampler):
     """Each row once, from a few blocks at a time: for data that is larger than memory, or far away.
 
     The blocks come in a random order, and the rows of those that are open are shuffled together. A
@@ -66,6 +68,9 @@ class BlockShuffleSampler(BlockShuffler):
         order.restore(state["order"], state["position"])
         self._running = None
         self._loaded = None if state["order"] is None else _Pass(order, state["position"])
+
+    def _batcher(self, spec: EpochSpec) -> RandomAccessBatcher:
+        return RandomAccessBatcher(BlockShuffleOrder(self, spec.seed), spec)
 
     def _blocks(self) -> Blocks:
         sizes, members = _blocks_of(resolve_by_class(self.dataset))

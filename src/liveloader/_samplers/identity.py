@@ -9,14 +9,17 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from .._plan.orders.identity import Arranger
-from .._plan.orders.permutations import draw_seed
+from .._plan.batchers import EpochSpec
+from .._plan.orders.base import draw_seed
+from .._plan.samplers import PlannedSampler
 from .._tree.field_values import as_values, is_same
 from .._tree.stored_fields import CAMERA, LABEL, Relabelling, stored_values
 from .._types import Array, Integers
 from .._util.messages import whole_number
 from .._util.rng import on_main_thread
 from .identity_batches import Identities, Rules
+from .identity_order import IdentityBatcher
+from .live_identities import LiveIdentities
 from .positions import warn_if_ambiguous
 
 _NONE = np.empty(0, np.int64)
@@ -24,7 +27,7 @@ _LISTED = 1 << 14
 _OPTIONS = ("data_source", "labels", "cameras", "epoch_covers", "ignore_label", "num_batches")
 
 
-class RandomIdentitySampler(Arranger):
+class RandomIdentitySampler(PlannedSampler):
     """Batches of P identities with K instances each. Pass it as `sampler=`, with its `batch_size`.
 
     P is `batch_size // num_instances`. No identity comes twice in a batch, and a group repeats a
@@ -181,9 +184,31 @@ class RandomIdentitySampler(Arranger):
             wanted &= labels != as_values([label])
         return wanted
 
-    def _resized(self, batch_size: int) -> RandomIdentitySampler:
+    def _batcher(self, spec: EpochSpec) -> IdentityBatcher | None:
+        return None if spec.settings.batch_sampler is None else IdentityBatcher(self, spec)
+
+    def _check_fit(self, dataset: Any, outermost: Any, batch_size: int | None) -> None:
+        name, wrapper = type(self).__name__, type(outermost).__name__
+        if wrapper == "DistributedSamplerWrapper" and outermost.num_replicas > 1:
+            raise ValueError(
+                "A DistributedSamplerWrapper shards single indices, which would tear the identity "
+                "batches apart. Make the loader with distributed=True in its place."
+            )
+        if outermost is self and batch_size not in (None, self.batch_size):
+            raise ValueError(
+                f"The loader has batch_size={batch_size}, but its {name} arranges batches of "
+                f"{self.batch_size}. Give the loader batch_size={self.batch_size}."
+            )
+        length = len(self.data_source)
+        if outermost is self and hasattr(dataset, "__len__") and length != len(dataset):
+            raise ValueError(
+                f"The {name} was made for {length} samples, but the loader's dataset has "
+                f"{len(dataset)}. Give both the same dataset."
+            )
+
+    def _resized(self, batch_size: int, spec: EpochSpec | None = None) -> RandomIdentitySampler:
         assert self._latest is not None
-        self._latest[2].check(batch_size)
+        (self._latest[2] if spec is None else LiveIdentities(self, spec)()).check(batch_size)
         resized = copy.copy(self)
         resized.batch_size = batch_size
         resized._original = self._original or (self, self._options())

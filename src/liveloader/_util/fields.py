@@ -56,3 +56,8 @@ def only_fields(sample: Any, fields: Sequence[Any]) -> Any:
     if isinstance(sample, Mapping):
         return {field: sample[field] for field in fields}
     return tuple(sample[field] for field in fields)
+
+
+def unshared(sample: Any) -> Any:
+    """Return a copy of a sample that a `collate_fn` may take apart without harm."""
+    return copy.copy(sample) if isinstance(sample, dict | list) else sample

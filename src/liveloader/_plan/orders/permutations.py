@@ -1,88 +1,16 @@
-"""An epoch's keys by position, for the orders that we compute ourselves."""
+"""The permutations of all indices: sequential, torch's shuffle and the seeded shuffle."""
 
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
 
-from ..._types import Array, Cursor, Integers, Keys
+from ..._types import Array, Integers
 from ..._util.rng import GOLDEN, mix, scramble
-
-SPARES = 64
-MAX_COUNTED = 1 << 24
-"""The most keys that are drawn ahead of time, to count those that are excluded."""
-
-
-def draw_seed(generator: torch.Generator | None) -> int:
-    """One draw, as torch's loader and its `RandomSampler` make it."""
-    device = "cpu" if generator is None else generator.device
-    return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
-
-
-class Order(ABC):
-    """The keys of one epoch. An order draws random numbers exactly when torch's sampler would."""
-
-    kind: ClassVar[str]
-    """Its name in a saved state."""
-    is_pure = False
-    """Whether nobody can tell how far ahead it has been read."""
-    is_predictable = True
-    """Whether it is sure to give as many keys as it says, since it runs no code of the user's."""
-
-    def open(self) -> None:  # noqa: B027
-        """Call `iter()` on the user's sampler now, and not when the first key is needed."""
-
-    @abstractmethod
-    def keys(self, start: int, stop: int) -> Keys:
-        """The keys at these positions: fewer if the epoch ends among them."""
-
-    @abstractmethod
-    def length(self) -> int:
-        """How long the sampler says that it is. Raises `TypeError` if it does not say."""
-
-    @abstractmethod
-    def spares(self, count: int) -> Keys:
-        """About `count` keys of this epoch. For `SPARES` they are the same however it is cut."""
-
-    def upcoming(self, cursor: Cursor, seed: int) -> Keys | None:
-        """All keys from the cursor on, or None if looking so far ahead could change them."""
-        return None
-
-    def forget(self, position: int) -> None:  # noqa: B027
-        """No task will begin before this position again."""
-
-    def save(self, position: int) -> Any:
-        """What another order of the same kind needs in order to go on from `position`."""
-        return None
-
-    def restore(self, saved: Any, position: int) -> None:  # noqa: B027
-        """Check `saved` and keep it. The user's objects are not touched before a key is needed."""
-
-
-class RandomAccessOrder(Order):
-    """A permutation of a dataset's indices, any part of which can be looked up at little cost."""
-
-    is_pure = True
-
-    def __init__(self, length: int) -> None:
-        self._length = length
-
-    @abstractmethod
-    def at(self, positions: Integers) -> Integers: ...
-
-    @abstractmethod
-    def positions_of(self, indices: Integers) -> Integers:
-        """Where these indices are, in any order."""
-
-    def length(self) -> int:
-        return self._length
-
-    def spares(self, count: int) -> Keys:
-        return self.at(np.arange(0, self._length, max(1, self._length // count), dtype=np.int64))
+from .base import RandomAccessOrder, draw_seed
 
 
 class SequentialOrder(RandomAccessOrder):

@@ -31,7 +31,7 @@ from ..sampler_state import (
     shards_of,
     uses_globals,
 )
-from .permutations import MAX_COUNTED, SPARES, Order
+from .base import MAX_COUNTED, SPARES, Order
 
 _HISTORY = 1 << 18
 """The delivered keys that are kept, for a state as of an earlier batch."""
@@ -348,9 +348,6 @@ class BatchSamplerOrder(SamplerOrder):
         self._stops[start] = start + len(keys)
         self._drawn[len(self._drawn) :], self._arrived = keys, []
         return True
-
-    def upcoming(self, cursor: Cursor, seed: int) -> None:
-        return None
 
     def spares(self, count: int) -> Keys:
         return [key for key in super().spares(count) if key is not EMPTY_GROUP]

@@ -13,18 +13,18 @@ from ..._types import Cursor, Integers, Keys
 from ..._util.rng import mix
 from ..sampler_state import restore_sampler, save_sampler
 from ..weights import TORCH_LIMIT, Weights
-from .live import KeyBuffer, LiveOrder
-from .permutations import MAX_COUNTED, draw_seed
+from .base import MAX_COUNTED, Order, draw_seed
+from .key_buffer import KeyBuffer
 from .sampler import SamplerOrder
 from .sum_tree import SumTree
 
 _ROUND = 512
 
 
-class WeightedOrder(LiveOrder):
+class WeightedOrder(Order):
     """Is the sampler's own order until the first `reweight`, and from then on draws for itself."""
 
-    kind = SamplerOrder.kind
+    kind, is_live = SamplerOrder.kind, True
 
     def __init__(
         self,

@@ -3,33 +3,22 @@
 from __future__ import annotations
 
 import zlib
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import Sampler
 
-from ..._types import Array, Integers
-from ..._util.rng import mix, set_state, state_of
-from .permutations import ComputedOrder, SeededShuffleOrder, draw_seed
+from .._plan.orders.base import draw_seed
+from .._plan.orders.permutations import ComputedOrder, SeededShuffleOrder
+from .._types import Array, Integers
+from .._util.rng import mix, set_state, state_of
 
 
 class Blocks(NamedTuple):
     sizes: Integers
     members: Integers | None = None
     """The dataset's indices, block after block, unless they are in that order already."""
-
-
-class BlockShuffler(Sampler[int], ABC):
-    """A sampler whose order a loader can compute for itself."""
-
-    blocks_open: int
-    generator: torch.Generator | None
-
-    @abstractmethod
-    def _blocks(self) -> Blocks: ...
 
 
 class _Windows:
@@ -76,7 +65,7 @@ class BlockShuffleOrder(ComputedOrder):
 
     kind = "block-shuffled"
 
-    def __init__(self, sampler: BlockShuffler, seed: int | None) -> None:
+    def __init__(self, sampler: Any, seed: int | None) -> None:
         self._sizes, self._members = sampler._blocks()
         super().__init__(int(self._sizes.sum()))
         self._blocks_open, self._generator = sampler.blocks_open, sampler.generator

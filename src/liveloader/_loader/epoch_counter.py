@@ -3,9 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
-from .._engine.base import Progress
-from .forecast import LengthForecast
+from .._engine.base import EpochNumbers, Progress
+from .._tree.search import with_set_epoch
+from .._types import LiveSettings
+from .length import LengthForecast
+
+
+def epoch_numbers(settings: LiveSettings, dataset: Any) -> EpochNumbers:
+    """Return the epoch numbers that the samplers and datasets have been given."""
+    found = (getattr(each, "epoch", None) for each in with_set_epoch([dataset]))
+    count, latest = settings.epoch_stamp
+    return EpochNumbers(latest if count else None, [n if type(n) is int else None for n in found])
 
 
 @dataclass
@@ -20,6 +30,8 @@ class EpochCounter:
     restored_seed: int | None = None
     """The base seed of the persistent workers that a loaded state was saved with."""
     forecast: LengthForecast | None = None
+    calls: int = 0
+    """A count of the calls of `set_epoch`."""
 
     @property
     def is_restored(self) -> bool:
@@ -39,7 +51,7 @@ class EpochCounter:
             epoch += 1
         elif epoch != self.next_epoch:
             self.restored = self.restored_after = None
-        self.next_epoch, self.latest = epoch, None
+        self.next_epoch, self.latest, self.calls = epoch, None, self.calls + 1
 
     def give_up_restored(self) -> None:
         """Go on with the next epoch, and not with the rest of the loaded one."""

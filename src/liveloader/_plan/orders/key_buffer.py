@@ -1,30 +1,12 @@
-"""Orders whose undelivered rest is planned again when what it was planned from changes."""
+"""The keys of an order whose undelivered rest can be planned again."""
 
 from __future__ import annotations
 
-from abc import abstractmethod
 from typing import Any
 
 import numpy as np
 
 from ..._types import Cursor, Integers
-from .permutations import Order
-
-
-class LiveOrder(Order):
-    """Only the engine calls `follow`. Asking for the length or the state never changes a plan."""
-
-    @abstractmethod
-    def basis(self) -> object:
-        """Equal to an earlier result unless the plan may be out of date. It is cheap."""
-
-    @abstractmethod
-    def follow(self, cursor: Cursor, seed: int) -> None:
-        """Bring all that is undelivered up to date. `seed` is for an order that has none."""
-
-    @abstractmethod
-    def left(self, cursor: Cursor) -> int:
-        """How many keys are to come, once it is up to date."""
 
 
 class KeyBuffer:

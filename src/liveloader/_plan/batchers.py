@@ -1,0 +1,264 @@
+"""Batchers, which form an order's positions into batches and count those batches."""
+
+from __future__ import annotations
+
+import itertools
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from .._types import Array, Cursor, Integers, Keys, LiveSettings
+from .._util.keys import as_indices
+from .._util.messages import name_keys
+from .holes import Holes
+from .orders.base import MAX_COUNTED, Order, RandomAccessOrder
+from .orders.sampler import EMPTY_GROUP, BatchSamplerOrder
+from .sharding import Rank, Shard
+from .weights import Weights
+
+Span: TypeAlias = tuple[range | Integers, Keys, int]
+"""Some positions, their keys, and the position after them."""
+Cut: TypeAlias = tuple[Span, int, bool, int]
+"""A batch's span, followed by its task's `pad_to`, `is_filler` and `step_size`."""
+MAX_HOLES = 10_000_000
+"""The excluded keys in a row after which a user's sampler is taken to give no other."""
+_LOOKED_UP = 4096
+"""From a step of this many samples on, it is quicker to look up one rank's keys alone."""
+
+
+class EpochSpec(NamedTuple):
+    """What a sampler is told in order to supply an epoch's order and batcher."""
+
+    dataset: Any
+    settings: LiveSettings
+    rank: Rank
+    seed: int | None
+    """The epoch's own seed. With one, the order depends on no generator of the user's."""
+    length: int | None
+    """The length of a saved epoch, during which the dataset may have grown."""
+    weights: Weights
+    label_field: Any
+
+
+class Batcher(ABC):
+    """Forms the batches of one epoch, under the batch size and exclusions of the moment."""
+
+    group_size = 0
+    """The number of consecutive keys that share an identity, or 0 if there are no such groups."""
+    count_needs_keys = False
+    """Whether only the drawn keys can tell how many of them are excluded."""
+
+    def __init__(self, order: Order, spec: EpochSpec) -> None:
+        self.order, self.settings, self.rank = order, spec.settings, spec.rank
+        self._dataset = spec.dataset
+
+    @abstractmethod
+    def cut(self, start: int, cursor: Cursor, pads: bool) -> Cut | None:
+        """Return the batch that begins at `start` and repeats nothing, or None at the end."""
+
+    @abstractmethod
+    def count(self, cursor: Cursor, seed: int | None) -> int:
+        """Return the batches delivered and to come. Without a `seed`, no key is drawn for it."""
+
+    @property
+    def is_count_exact(self) -> bool:
+        """Whether `count` is sure to be right, unless all of a batch's samples are bad."""
+        return False
+
+    def save(self, cursor: Cursor) -> int | None:
+        """Return the batches that all ranks have had, if a resumed epoch depends on that."""
+        return None
+
+    def restore(self, cursor: Cursor, all_batches: int) -> None:  # noqa: B027
+        """Take back the number that `save` gave, perhaps on another world size."""
+
+    def indices(self, keys: Keys) -> Integers:
+        """Return keys as non-negative indices, or raise `TypeError` if they are not integers."""
+        if isinstance(keys, np.ndarray):
+            return keys
+        indices = as_indices(keys)
+        if indices is None:
+            raise TypeError(
+                "Edits and negatives go by integer index, but the sampler gave the keys "
+                f"{name_keys(keys)}. Do without them, or use a sampler of single integers with "
+                "batch_size=."
+            )
+        if indices.min(initial=0) >= 0:
+            return indices
+        return np.where(indices < 0, indices + len(self._dataset), indices)
+
+    def are_included(self, keys: Keys) -> Array:
+        """Return a mask that is true for each key that is not excluded."""
+        return ~self.settings.edits.are_excluded(self.indices(keys))
+
+    def _check_holes(self, passed: int) -> None:
+        if passed > MAX_HOLES and self.order.stored_length is None:  # it may be endless
+            raise RuntimeError(
+                f"The sampler gave {MAX_HOLES:,} indices without filling a batch, because they "
+                "are excluded. Revert some exclusions."
+            )
+
+
+class FixedSizeBatcher(Batcher):
+    """Takes `batch_size` keys for each rank, and closes up over those that are excluded."""
+
+    _upcoming: tuple[object, int, Integers] | None = None
+    """The order's basis, a position, and the indices that were to come from that position on."""
+
+    def _batch_size(self) -> int:
+        return self.settings.batch_size
+
+    def _has_holes(self) -> bool:
+        return self.settings.edits.excludes_any()
+
+    def cut(self, start: int, cursor: Cursor, pads: bool) -> Cut | None:
+        size = self._batch_size()
+        pad_to = size if pads else 0
+        if self.rank.world_size == 1:
+            span = self._step(start, size, cursor)
+            return span and (span, pad_to, False, 0)
+        if (sharded := self._sharded(start, size, pad_to, cursor)) is None:
+            return None
+        span, shard = sharded
+        pad_to = max(pad_to, shard.pad_to * (shard.pad_to > len(shard.places)))
+        return span, pad_to, shard.is_filler, shard.step_size
+
+    def _step(self, start: int, size: int, cursor: Cursor) -> Span | None:
+        positions: range | Integers
+        if cursor.ahead or self._has_holes():
+            positions, keys = self._close_up(start, size, cursor)
+        else:
+            keys = self.order.keys(start, start + size)
+            positions = range(start, start + len(keys))
+        if len(keys) < (size if self.settings.drop_last else 1):
+            return None
+        return positions, keys, int(positions[-1]) + 1
+
+    def _sharded(
+        self, start: int, size: int, pad_to: int, cursor: Cursor
+    ) -> tuple[Span, Shard] | None:
+        """Return this rank's shard of a step of all ranks."""
+        if (step := self._step(start, size * self.rank.world_size, cursor)) is None:
+            return None
+        shard = self.rank.shard(len(step[1]), size if self.group_size else 1, pad_to)
+        own = slice(shard.places.start, shard.places.stop)
+        return (step[0][own], step[1][own], step[2]), shard
+
+    def _close_up(self, start: int, size: int, cursor: Cursor) -> tuple[Integers, Keys]:
+        """Return the first `size` positions from `start` on that are no holes, and their keys."""
+        positions, pieces, first, missing = [], [], start, size
+        for attempt in itertools.count():
+            # Ask for just what is missing, as a user's sampler expects, until holes abound.
+            asked = missing << min(max(0, attempt - 3), 12)
+            keys = self.order.keys(first, first + asked)
+            wanted = self.are_included(keys) if self._has_holes() else np.ones(len(keys), bool)
+            for begin, end in cursor.ahead:
+                wanted[max(0, begin - first) : max(0, end - first)] = False
+            places = np.flatnonzero(wanted)[:missing]
+            positions.append(places + first)
+            pieces.append(picked(keys, places))
+            first, missing = first + asked, missing - len(places)
+            if not missing or len(keys) < asked:
+                break
+            self._check_holes(first - start)
+        if isinstance(keys, np.ndarray):
+            return np.concatenate(positions), np.concatenate(pieces)
+        return np.concatenate(positions), [key for piece in pieces for key in piece]
+
+    @property
+    def count_needs_keys(self) -> bool:  # type: ignore[override]
+        is_permutation = self.order.stored_length is not None
+        return self.order.is_predictable and not is_permutation and self._has_holes()
+
+    @property
+    def is_count_exact(self) -> bool:
+        is_counted = not self.count_needs_keys or self.order.length() <= MAX_COUNTED
+        return self.order.is_predictable and is_counted
+
+    def count(self, cursor: Cursor, seed: int | None) -> int:
+        left = self._left(cursor, seed)
+        return cursor.batches + self.settings.batches_of(left, self.rank.world_size)
+
+    def _left(self, cursor: Cursor, seed: int | None) -> int:
+        """Return how many keys are to come, less the excluded ones if those can be known."""
+        if seed is None or not self.count_needs_keys:
+            return self.order.left(cursor)
+        basis, known = self.order.basis(), self._upcoming
+        if known is None or known[0] != basis or cursor.position < known[1]:
+            keys = self.order.upcoming(cursor, seed)
+            if keys is None or as_indices(keys) is None:
+                return self.order.left(cursor)
+            known = self._upcoming = basis, cursor.position, self.indices(keys)
+        wanted = self.are_included(known[2][cursor.position - known[1] :])
+        for start, stop in cursor.ahead:
+            wanted[start - cursor.position : stop - cursor.position] = False
+        return int(np.count_nonzero(wanted))
+
+
+class RandomAccessBatcher(FixedSizeBatcher):
+    """Forms fixed-size batches of a permutation, without computing the other ranks' keys."""
+
+    order: RandomAccessOrder
+    _holes: Holes | None = None
+
+    def _sharded(
+        self, start: int, size: int, pad_to: int, cursor: Cursor
+    ) -> tuple[Span, Shard] | None:
+        if cursor.ahead or (whole := size * self.rank.world_size) < _LOOKED_UP:
+            return super()._sharded(start, size, pad_to, cursor)
+        holes = self._current_holes()
+        first = holes.filled_before(start)
+        count = min(whole, holes.filled_before(self.order.length()) - first)
+        if count < (whole if self.settings.drop_last else 1):
+            return None
+        shard = self.rank.shard(count, 1, pad_to)
+        found = holes.positions_of(first + np.array([*shard.places, count - 1]))
+        return (found[:-1], self.order.at(found[:-1]), int(found[-1]) + 1), shard
+
+    def _current_holes(self) -> Holes:
+        order, excluded = self.order, self.settings.edits.excluded()
+        if self._holes is None or self._holes.excluded is not excluded:
+            inside = excluded[excluded < order.length()]
+            self._holes = Holes(excluded, order.positions_of(inside) if len(inside) else inside)
+        return self._holes
+
+    def _left(self, cursor: Cursor, seed: int | None) -> int:
+        left = self.order.left(cursor)
+        if self._has_holes():
+            left -= int((self.settings.edits.excluded() < self.order.length()).sum())
+            if cursor.position or cursor.ahead:  # before that, the order may not be drawn yet
+                spans = [(0, cursor.position), *cursor.ahead]
+                left += int(np.diff(self._current_holes().positions.searchsorted(spans)).sum())
+        return left
+
+
+class BatchSamplerBatcher(Batcher):
+    """Takes the groups of a user's batch sampler as the batches, less the excluded keys."""
+
+    order: BatchSamplerOrder
+
+    def cut(self, start: int, cursor: Cursor, pads: bool) -> Cut | None:
+        first, delivered = start, dict(cursor.ahead)
+        while True:
+            first = delivered.get(first, first)
+            stop = self.order.group_stop(first)
+            if stop == first:
+                return None
+            keys = self.order.keys(first, stop)
+            if keys[0] is EMPTY_GROUP:
+                return (range(0), [], stop), 0, False, 0
+            if not self.settings.edits.excludes_any():
+                return (range(first, stop), keys, stop), 0, False, 0
+            if len(places := np.flatnonzero(self.are_included(keys))):
+                return (places + first, picked(keys, places), stop), 0, False, 0
+            first = stop
+            self._check_holes(stop - start)
+
+    def count(self, cursor: Cursor, seed: int | None) -> int:
+        return self.order.length()
+
+
+def picked(keys: Keys, places: Integers) -> Keys:
+    """Return the keys at these places, in the same kind of container."""
+    return keys[places] if isinstance(keys, np.ndarray) else [keys[place] for place in places]

@@ -1,0 +1,106 @@
+"""The interface of an order, which gives an epoch's dataset keys by position."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from ..._types import Cursor, Integers, Keys
+
+SPARES = 64
+MAX_COUNTED = 1 << 24
+"""The most keys that are drawn ahead of time, to count those that are excluded."""
+
+
+def draw_seed(generator: torch.Generator | None) -> int:
+    """Draw one seed from a generator, as torch's loader and its `RandomSampler` do."""
+    device = "cpu" if generator is None else generator.device
+    return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
+
+
+class Order(ABC):
+    """The keys of one epoch. An order draws random numbers exactly when torch's sampler would."""
+
+    kind: ClassVar[str]
+    """The name by which a saved state knows this class of order."""
+    is_pure = False
+    """Whether reading keys ahead of time has no effect that the user could see."""
+    is_predictable = True
+    """Whether the order runs no code of the user's, and so gives as many keys as it says."""
+    is_live = False
+    """Whether a change of labels or weights plans the undelivered keys again."""
+    stored_length: int | None = None
+    """The length to keep in a state, since the dataset may grow before the epoch ends."""
+
+    def open(self) -> None:  # noqa: B027
+        """Call `iter()` on the user's sampler now, and not when the first key is needed."""
+
+    @abstractmethod
+    def keys(self, start: int, stop: int) -> Keys:
+        """Return the keys at these positions, or fewer if the epoch ends among them."""
+
+    @abstractmethod
+    def length(self) -> int:
+        """Return the sampler's length, or raise `TypeError` if the sampler has none."""
+
+    def left(self, cursor: Cursor) -> int:
+        """Return how many keys are still to come, excluded ones too."""
+        return self.length() - cursor.delivered
+
+    def spares(self, count: int) -> Keys:
+        """Return about `count` keys of this epoch, which can take the place of bad samples."""
+        return self.keys(0, count)
+
+    def upcoming(self, cursor: Cursor, seed: int) -> Keys | None:
+        """Return all keys from the cursor on, or None if looking so far ahead could change them."""
+        return None
+
+    def basis(self) -> object:
+        """Return a cheap value that changes whenever the undelivered keys may be out of date."""
+        return None
+
+    def follow(self, cursor: Cursor, seed: int) -> None:  # noqa: B027
+        """Bring the undelivered keys up to date. `seed` serves an order that has none."""
+
+    def refresh(self, label_field: Any) -> None:  # noqa: B027
+        """Read again what the order took from the dataset, which the user may have changed."""
+
+    def facts(self) -> dict[str, Any]:
+        """Return what must be equal on all ranks besides the keys, by its name in an error."""
+        return {}
+
+    def forget(self, position: int) -> None:  # noqa: B027
+        """Allow the keys before `position` to be dropped, since no task will begin there."""
+
+    def save(self, position: int) -> Any:
+        """Return what another order of this kind needs in order to go on from `position`."""
+        return None
+
+    def restore(self, saved: Any, position: int) -> None:  # noqa: B027
+        """Check and keep what `save` gave, touching no object of the user's until a key is read."""
+
+
+class RandomAccessOrder(Order):
+    """A permutation of a dataset's indices, any part of which can be looked up at little cost."""
+
+    is_pure = True
+
+    def __init__(self, length: int) -> None:
+        self._length = self.stored_length = length
+
+    @abstractmethod
+    def at(self, positions: Integers) -> Integers:
+        """Return the indices at these positions."""
+
+    @abstractmethod
+    def positions_of(self, indices: Integers) -> Integers:
+        """Return the positions of these indices, in any order."""
+
+    def length(self) -> int:
+        return self._length
+
+    def spares(self, count: int) -> Keys:
+        return self.at(np.arange(0, self._length, max(1, self._length // count), dtype=np.int64))

@@ -1,0 +1,102 @@
+"""Finding the order and the batcher that serve a sampler."""
+
+from __future__ import annotations
+
+import copy
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, RandomSampler, Sampler, SequentialSampler
+
+from .._compat.torch_data import given_length
+from .batchers import Batcher, BatchSamplerBatcher, EpochSpec, FixedSizeBatcher, RandomAccessBatcher
+from .orders.permutations import SeededShuffleOrder, SequentialOrder, TorchShuffleOrder
+from .orders.sampler import BatchSamplerOrder, SamplerOrder
+from .orders.weighted import WeightedOrder
+from .sampler_state import RANDOM_SAMPLERS, nested_samplers, own_batch_size
+from .weights import is_weighted
+
+
+class PlannedSampler(Sampler[int], ABC):
+    """A sampler that supplies its own order, which the loader then reads in place of `__iter__`."""
+
+    @abstractmethod
+    def _batcher(self, spec: EpochSpec) -> Batcher | None:
+        """Return the next epoch's batcher, having drawn nothing; or None to be iterated instead."""
+
+    def _check_fit(self, dataset: Any, outermost: Any, batch_size: int | None) -> None:
+        """Raise `ValueError` if a loader would break this sampler's promises.
+
+        `outermost` is what the loader iterates over for keys: this sampler, or a wrapper of it.
+        """
+
+    def _resized(self, batch_size: int, spec: EpochSpec | None = None) -> PlannedSampler:
+        """Return the sampler to use with another batch size, or raise `ValueError`."""
+        return self
+
+
+def as_planned(sampler: Any) -> PlannedSampler | None:
+    """Return the sampler if it supplies its order, which a subclass's own `__iter__` revokes."""
+    if not isinstance(sampler, PlannedSampler):
+        return None
+    supplier = next(kind for kind in type(sampler).__mro__ if "_batcher" in vars(kind))
+    return sampler if type(sampler).__iter__ is supplier.__iter__ else None  # type: ignore[attr-defined]
+
+
+def check_fit(dataset: Any, sampler: Any, batch_sampler: Any) -> None:
+    """Raise `ValueError` unless every sampler that supplies its order fits the loader."""
+    if as_planned(batch_sampler) is not None:
+        raise ValueError(
+            f"A {type(batch_sampler).__name__} gives indices, not lists of them. Pass it as "
+            f"sampler=, with batch_size={getattr(batch_sampler, 'batch_size', '')}."
+        )
+    outermost = sampler if batch_sampler is None else getattr(batch_sampler, "sampler", None)
+    for inner in nested_samplers(outermost):
+        if (planned := as_planned(inner)) is not None:
+            planned._check_fit(dataset, outermost, getattr(batch_sampler, "batch_size", None))
+
+
+def batcher_for(sampler: Any, spec: EpochSpec, *, gives_batches: bool) -> Batcher:
+    """Return the batcher of a sampler's next epoch, or of a batch sampler's. Nothing is drawn."""
+    seed = spec.seed
+    if gives_batches:
+        return BatchSamplerBatcher(BatchSamplerOrder(sampler, seed), spec)
+    if (planned := as_planned(sampler)) is not None and (batcher := planned._batcher(spec)):
+        return batcher
+    if type(sampler) is SequentialSampler:
+        return RandomAccessBatcher(SequentialOrder(spec.length or len(sampler)), spec)
+    if type(sampler) is RandomSampler and not sampler.replacement and not given_length(sampler):
+        length = spec.length or len(sampler)
+        if seed is None:
+            return RandomAccessBatcher(TorchShuffleOrder(length, sampler.generator), spec)
+        return RandomAccessBatcher(SeededShuffleOrder(length, seed), spec)
+    source = sampler
+    if seed is not None and type(sampler) in RANDOM_SAMPLERS:
+        source = copy.copy(sampler)
+        vars(source)["generator"] = torch.Generator().manual_seed(seed)
+    order = SamplerOrder(source, seed, forgets=not is_weighted(sampler))
+    if is_weighted(sampler):
+        return FixedSizeBatcher(WeightedOrder(order, sampler, seed, spec.weights), spec)
+    return FixedSizeBatcher(order, spec)
+
+
+def resize_obstacle(batch_sampler: Any) -> str | None:
+    """Say why a batch sampler cannot be rebuilt with another size, and the remedy; or None."""
+    if batch_sampler is None:
+        return (
+            "with batch_size=None the dataset or the sampler forms the batches. "
+            "Change the size there."
+        )
+    if type(batch_sampler) is not BatchSampler:
+        return (
+            f"the batches are formed by a {type(batch_sampler).__name__}, given as batch_sampler. "
+            "Make a loader with a new batch_sampler, or use sampler= and batch_size=."
+        )
+    sampler = batch_sampler.sampler
+    if as_planned(sampler) is not None or (found := own_batch_size(sampler)) is None:
+        return None
+    return (
+        f"the sampler {type(found[0]).__name__} arranges its indices for its own {found[1]}, and "
+        "its groups would no longer match the batches. Make a loader with a new sampler."
+    )

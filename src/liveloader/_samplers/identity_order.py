@@ -1,0 +1,132 @@
+"""The order and the batcher of `RandomIdentitySampler`, which follow the loader's edits."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .._plan.batchers import EpochSpec, FixedSizeBatcher
+from .._plan.orders.base import Order, draw_seed
+from .._plan.orders.key_buffer import KeyBuffer
+from .._types import Cursor, Integers
+from .._util.rng import mix, set_state, state_of
+from .identity_batches import Identities
+from .live_identities import LiveIdentities
+
+
+class IdentityOrder(Order):
+    """Keys that leave out what is excluded, and fill batches of P identities exactly."""
+
+    kind, is_live = "identity-sampled", True
+
+    def __init__(self, sampler: Any, spec: EpochSpec) -> None:
+        self._identities = LiveIdentities(sampler, spec)
+        self._generator, self._settings = sampler.generator, spec.settings
+        self._seed, self._world_size = spec.seed, spec.rank.world_size
+        self.carried = 0
+        """The correction to the count of batches, for steps taken on another world size."""
+        self._buffer = KeyBuffer()
+        self._first: Identities | None = None
+        """The identities to begin with, since the seed is drawn only at the first key."""
+        self._planned: tuple[int, int] | None = None
+        """The batch size and the identities' fingerprint, as of the last arrangement."""
+        self._since = 0
+        """The number of keys that were delivered before the last arrangement."""
+        self._generator_state: Any = None
+        self.batch_size = spec.settings.batch_size
+
+    def basis(self) -> Identities:
+        return self._identities()
+
+    def refresh(self, label_field: Any) -> None:
+        self._identities.refresh(label_field)
+
+    def facts(self) -> dict[str, Any]:
+        return {"the labels (a checksum)": self.basis().fingerprint}
+
+    def batches_done(self, cursor: Cursor) -> int:
+        """Return the batches that all ranks together have been given."""
+        return cursor.batches * self._world_size + self.carried
+
+    def follow(self, cursor: Cursor, seed: int) -> None:
+        if self._generator_state is not None and self._generator is not None:
+            set_state(self._generator, self._generator_state)
+        self._generator_state = None
+        identities, size = self._identities(), self._settings.batch_size
+        if self._planned is None:
+            identities.check(size)
+            self._first = identities
+        elif not self._is_current(identities, size, cursor):
+            self._arrange(identities, size, cursor)
+        self.batch_size = size
+
+    def _is_current(self, identities: Identities, size: int, cursor: Cursor) -> bool:
+        # A state may have been saved as of a batch before the last arrangement.
+        return self._planned == (size, identities.fingerprint) and cursor.delivered >= self._since
+
+    def _arrange(self, identities: Identities, size: int, cursor: Cursor) -> None:
+        delivered = self._buffer.delivered(cursor)
+        if identities.batches(size, delivered, self.batches_done(cursor)):
+            identities.check(size)
+        if self._seed is None:
+            self._seed = draw_seed(self._generator)
+        seed = mix(self._seed, len(delivered)) if len(delivered) else self._seed
+        keys = identities.arrange(size, delivered, self.batches_done(cursor), seed)
+        self._planned, self._first = (0, 0), None  # so that an interrupt here has it done again
+        self._buffer.rewind(cursor)
+        self._buffer.extend(keys)
+        self._planned, self._since = (size, identities.fingerprint), len(delivered)
+
+    def keys(self, start: int, stop: int) -> Integers:
+        if self._first is not None:
+            self._arrange(self._first, self.batch_size, Cursor())
+        return self._buffer.keys(start, stop)
+
+    def left(self, cursor: Cursor) -> int:
+        identities, size = self._identities(), self._settings.batch_size
+        if self._is_current(identities, size, cursor) and not cursor.ahead:
+            return max(0, self._buffer.end - cursor.position)
+        return size * identities.batches(
+            size, self._buffer.delivered(cursor), self.batches_done(cursor)
+        )
+
+    def length(self) -> int:
+        return self.left(Cursor())
+
+    def save(self, position: int) -> Any:
+        if self._planned is None:
+            return None
+        generator = self._generator_state
+        if generator is None and self._generator not in (None, torch.default_generator):
+            generator = state_of(self._generator)
+        plan = {"seed": self._seed, "planned": self._planned, "since": self._since}
+        return {**plan, "ledger": self._buffer.save(), "generator": generator}
+
+    def restore(self, saved: Any, position: int) -> None:
+        if saved is not None:
+            self._seed, self._since = saved["seed"], saved["since"]
+            self._planned, self._buffer = tuple(saved["planned"]), KeyBuffer.load(saved["ledger"])
+            self._generator_state = saved["generator"]
+
+
+class IdentityBatcher(FixedSizeBatcher):
+    """Takes an identity order's batches as they are arranged, and gives ranks whole ones."""
+
+    order: IdentityOrder
+
+    def __init__(self, sampler: Any, spec: EpochSpec) -> None:
+        super().__init__(IdentityOrder(sampler, spec), spec)
+        self.group_size = sampler.num_instances
+
+    def _batch_size(self) -> int:
+        return self.order.batch_size  # another thread may have changed the loader's since
+
+    def _has_holes(self) -> bool:
+        return False
+
+    def save(self, cursor: Cursor) -> int:
+        return self.order.batches_done(cursor)
+
+    def restore(self, cursor: Cursor, all_batches: int) -> None:
+        self.order.carried += all_batches - self.order.batches_done(cursor)
