@@ -22,6 +22,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
 
+from torch.utils.data import IterableDataset
+
 import liveloader
 
 SOURCE = os.path.dirname(liveloader.__file__)
@@ -82,6 +84,7 @@ class TwinMachine(RuleBasedStateMachine):
     """The loader under test, once for each rank."""
     twin = None
     has_processes = False
+    is_indexed = property(lambda self: not isinstance(self.ranks[0].dataset, IterableDataset))
     has_length = is_in_order = True
 
     def start(self, *, has_twin):
@@ -225,6 +228,12 @@ class TwinMachine(RuleBasedStateMachine):
     def set_epoch(self, skipped):
         self.epoch += skipped
         self.change(lambda loader: loader.set_epoch(self.epoch))
+
+    @precondition(lambda self: self.ranks and self.ranks[0].num_workers and self.is_indexed)
+    @rule(factor=st.integers(1, 3))
+    def assign_what_takes_new_workers(self, factor):
+        for loader in self.ranks:
+            loader.prefetch_factor = factor
 
     @rule(seed=st.integers(0, 10**6))
     def interrupt(self, seed):

@@ -114,6 +114,11 @@ class LoaderMachine(RuleBasedStateMachine):
     def resize(self, size):
         self.loader.batch_size = self.reference.batch_size = size
 
+    @rule(pad_last=st.booleans(), on_error=st.sampled_from(["raise", "skip", "substitute"]))
+    def assign(self, pad_last, on_error):
+        self.loader.pad_last = self.reference.pad_last = self.options["pad_last"] = pad_last
+        self.loader.on_error = on_error
+
     @rule(picked=picks, kind=st.sampled_from(REVERTED[None]), base=st.integers(50, 240))
     def edit(self, picked, kind, base):
         indices = [index % self.count for index in picked]

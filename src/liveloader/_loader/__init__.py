@@ -1,1 +1,1 @@
-"""The public class: options and delegation."""
+"""The public loader, and the session that runs its epochs."""

@@ -1,3 +1,5 @@
+"""The `info` that a loader yields with each batch."""
+
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
@@ -16,7 +18,7 @@ _NO_NEGATIVES: list[torch.Tensor | None] = [None] * 3
 
 
 class BatchInfo:
-    """Says which samples a batch holds. A loader yields it with each batch under `with_info=True`.
+    """The record of which samples a batch holds, yielded with each under `with_info=True`.
 
     Attributes:
         epoch: The epoch of the batch, counted from 0.
@@ -79,7 +81,7 @@ class BatchInfo:
 
     @property
     def mask(self) -> torch.Tensor:
-        """True for each real row, and false for padding. On the CPU."""
+        """A mask on the CPU that is true for each real row, and false for padding."""
         if self._mask is None:
             self._mask = torch.from_numpy(np.arange(self._size) < self._real)
         return self._mask
@@ -99,11 +101,11 @@ class BatchInfo:
 
     @property
     def negative_mask(self) -> torch.Tensor | None:
-        """`[B, k]`, and false where a shared negative is not valid for a row."""
+        """A `[B, k]` mask that is false where a shared negative is not valid for a row."""
         return self._negatives[2]
 
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
-        """A copy describes the batch, and has no tie to the running epoch."""
+        """Return what a copy gets: the batch's description, but no tie to the running epoch."""
         return None, {name: getattr(self, name) for name in self.__slots__ if name != "_place"}
 
     def __repr__(self) -> str:

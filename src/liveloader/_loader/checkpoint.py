@@ -29,7 +29,7 @@ from .session import Session
 FORMAT, VERSION = "liveloader.state", 2
 _CHECKED = ("length", "seed", "epoch", "finished", "position", "progress", "generators")
 _ADDED = {1: (), 2: ("weights",)}
-"""The keys that each version has beyond those."""
+"""The checksummed keys that each format version has beyond `_CHECKED`."""
 
 
 def save(
@@ -63,6 +63,29 @@ def save(
     edits, edits_sum = _save_edits(config.options.edits) if with_edits else (None, checksum(None))
     total = checksum([state[key] for key in (*_CHECKED, *_ADDED[VERSION])], edits_sum)
     return {"format": FORMAT, "version": VERSION, **state, "edits": edits, "checksum": total}
+
+
+def current_place(session: Session) -> tuple[Progress, Cursor] | None:
+    """Return where a state saved now would stand, or None before an epoch has begun."""
+    if session.epochs.latest is not None:
+        session.xla.warn_if_ahead()
+    running = [iterator.epoch for iterator in session.running()]
+    if len(running) > 1 or session.epochs.latest is None:
+        running = [each for each in running if not each.progress.is_over(each.progress.cursor)]
+    if len(running) > 1:
+        raise RuntimeError(
+            f"{len(running)} iterators of this loader are unfinished, so it is not clear which "
+            "to save. Delete those that you are done with, or make the loader with "
+            "with_info=True and call state_dict(after=info)."
+        )
+    if running and running[0].overtaken:
+        warnings.warn(
+            "Saving the place of an unfinished iterator, though a later epoch has ended. "
+            "If it was only a peek, delete it first.",
+            stacklevel=3,
+        )
+    progress = running[0].progress if running else session.epochs.current
+    return None if progress is None else (progress, progress.cursor)
 
 
 def place_of(info: BatchInfo, session: Session) -> tuple[Progress, Cursor]:
@@ -108,7 +131,7 @@ def _save_progress(config: LoaderConfig, progress: Progress, cursor: Cursor) -> 
 def _save_generators(
     session: Session, shared: int | None, *, between_epochs: bool
 ) -> dict[str, Any]:
-    """What later epochs depend on. Within an epoch, its order knows about the sampler."""
+    """Return the random states that later epochs depend on. In mid-epoch the order has the rest."""
     config = session.config
     generator, sampler = config.generator, config.key_sampler
     own = generator is not None and generator is not torch.default_generator
@@ -123,7 +146,7 @@ def _save_generators(
 
 
 def _save_edits(edits: Edits) -> tuple[Any, int]:
-    """Remembered, since Accelerate asks for a state at every batch."""
+    """Return the plain edits and their checksum, cached since Accelerate asks at each batch."""
 
     def convert() -> tuple[Any, int]:
         plain = to_plain(save_edits(edits), "the edits. Pass edits=False to leave them out")
@@ -169,7 +192,7 @@ def _check_format(state: Any) -> None:
 
 
 def _prepare(session: Session, state: dict[str, Any]) -> Callable[[], None]:
-    """Do all that can fail, and give what is then left to do."""
+    """Check a state against the loader, and return the function that applies it."""
     config, length = session.config, _length(session.config)
     if state["length"] != length:
         raise ValueError(
@@ -243,7 +266,7 @@ def _load_progress(session: Session, state: dict[str, Any], shared_seed: int | N
 
 
 def _with_first_key(progress: dict[str, Any]) -> Any:
-    """The saved order. An older state omits that the base seed was drawn before the first key."""
+    """Return the saved order, adding for an older state that the base seed was drawn first."""
     order = progress["order"]
     if not isinstance(order, dict) or "first_key" in order or "witnesses" not in order:
         return order

@@ -1,4 +1,4 @@
-"""Which epoch a loader is at, and what a loaded state has left for the next iterator."""
+"""Tracking which epoch a loader is at, and what a loaded state leaves for the next one."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 from .._engine.base import EpochNumbers, Progress
 from .._tree.search import with_set_epoch
 from .._types import LiveSettings
-from .length import LengthForecast
+from .stated_length import LengthForecast
 
 
 def epoch_numbers(settings: LiveSettings, dataset: Any) -> EpochNumbers:
@@ -46,7 +46,7 @@ class EpochCounter:
         self.restored = self.restored_after = self.restored_seed = self.forecast = None
 
     def set_epoch(self, epoch: int) -> None:
-        """Naming the epoch of a loaded state keeps its place, or if that had ended, the next's."""
+        """Number the next epoch. A loaded state keeps its place if its own epoch is named."""
         if epoch == self.restored_after:
             epoch += 1
         elif epoch != self.next_epoch:
@@ -59,5 +59,5 @@ class EpochCounter:
             self.restored, self.next_epoch = None, self.next_epoch + 1
 
     def unused_epoch(self) -> int | None:
-        """The epoch that was begun last, if nothing of it was delivered."""
+        """Return the number of the epoch that was begun last, if nothing of it was delivered."""
         return self.latest.epoch if self.latest and not self.latest.cursor.batches else None

@@ -1,4 +1,4 @@
-"""What `iter(loader)` returns."""
+"""The iterator that `iter(loader)` returns, and the epoch that it delivers."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from .._types import Cursor, FetchResult
 from .._util.messages import name_key
 from .._workers.base import Job
 from .batch_info import BatchInfo
-from .length import StatedLength, warn_if_short
 from .options import Options
 from .report import Statistics
+from .stated_length import StatedLength, warn_if_short
 from .worker_setup import WorkerSetup
 
 
@@ -39,7 +39,7 @@ class Epoch:
     """The length that an iterable dataset gave to `len(loader)`."""
     stated: StatedLength | None = None
     elders: list[weakref.ref[LoaderIterator]] = field(default_factory=list)
-    """The iterators that were unfinished when it began."""
+    """The iterators that were unfinished when this epoch began."""
     finished: bool = False
     overtaken: bool = False
     """Whether a later epoch has ended since this one was last used, as after a peek."""
@@ -59,7 +59,7 @@ class Epoch:
         self._last_delivery = time.perf_counter()
 
     def offer(self) -> tuple[Job[Any], Cursor, Any]:
-        """The next batch's job, the cursor after it, and what to yield. The cursor stays put."""
+        """Return the next batch's job, the cursor after it and the item to yield, uncounted."""
         engine, progress, started = self.engine, self.progress, time.perf_counter()
         self.failed = None
         if self.revision != progress.settings.revision and not self.finished:
@@ -162,7 +162,7 @@ class Epoch:
 
 
 class LoaderIterator(BaseIterator):
-    """Delivers an epoch. It derives from torch's class only because trainers test for that."""
+    """The iterator over an epoch, which derives from torch's class since trainers test for that."""
 
     def __init__(self, epoch: Epoch) -> None:
         self.epoch = epoch

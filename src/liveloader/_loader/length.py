@@ -1,91 +1,53 @@
-"""Telling an epoch's length before it begins, and warning if it then ends short of that."""
+"""The answer to `len(loader)`: the batches of the running epoch, or else of the next."""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
 
-import torch
+from torch.utils.data import RandomSampler
 
-from .._engine.base import Progress
-from .._types import LiveSettings
+from .._plan.samplers import as_planned
+from .._plan.weights import is_weighted
 from .._util.rng import on_main_thread
+from .ranks import communicates
+from .session import Session
+from .stated_length import LengthForecast, StatedLength
 
 
-class StatedLength(NamedTuple):
-    """What `len(loader)` has said of an epoch, and under which batch size and exclusions."""
-
-    batches: int
-    batch_size: int
-    excluded: int
-
-    @classmethod
-    def of(cls, batches: int, settings: LiveSettings) -> StatedLength:
-        return cls(batches, settings.batch_size, len(settings.edits.excluded()))
-
-    def holds_under(self, settings: LiveSettings) -> bool:
-        return self == self.of(self.batches, settings)
-
-
-def warn_if_short(progress: Progress, stated: StatedLength | None, left_out: int) -> bool:
-    """Warn, and return True, if an epoch has ended with fewer batches than `len` promised."""
-    plan, delivered = progress.plan, progress.cursor.batches
-    promised = delivered + (left_out if plan is not None and plan.order.is_predictable else 0)
-    is_estimate = plan is None or not plan.batcher.is_count_exact
-    if is_estimate and stated is not None and stated.holds_under(progress.settings):
-        promised = max(promised, stated.batches)
-    if delivered == promised:
-        return False
-    if left_out:
-        why = 'Batches of only bad samples were left out, as on_error="substitute" avoids.'
-    elif plan is None:
-        why = (
-            "Each worker batches its own share of an iterable dataset, and drop_last drops from "
-            "each; or the dataset's __len__ counts samples that this rank does not get."
-        )
-    elif progress.settings.edits.excludes_any():
-        why = "How many of this sampler's indices are excluded cannot be known beforehand."
+def length(session: Session, as_torch: Callable[[], int]) -> int:
+    """Return the batches of the newest running epoch, or else of the next."""
+    running = [each.epoch for each in session.running() if not each.epoch.overtaken]
+    progress = running[-1].progress if running else session.epochs.restored
+    if progress is None:
+        batches = _next_length(session)
     else:
-        why = "The sampler gave fewer indices than its __len__ says."
-    warnings.warn(
-        f"Epoch {progress.epoch} ended after {delivered} batches, but len(loader) was {promised}. "
-        f"{why} A schedule that counts on the length will not end.",
-        stacklevel=5,
-    )
-    return True
+        batches = None if progress.plan is None else progress.plan.batches(progress.cursor)
+    batches = as_torch() if batches is None else batches
+    if running:
+        return running[-1].note_length(batches)
+    session.stated = StatedLength.of(batches, session.settings)
+    return batches
 
 
-class LengthForecast(NamedTuple):
-    """The state of torch's global generator from which `len(loader)` drew the next epoch's order.
-
-    That epoch draws from the same state, so that the length is true, unless torch is seeded anew.
-    """
-
-    initial_seed: int
-    state: torch.Tensor
-
-    @classmethod
-    def now(cls) -> LengthForecast:
-        return cls(torch.initial_seed(), torch.get_rng_state())
-
-    @property
-    def is_current(self) -> bool:
-        return self.initial_seed == torch.initial_seed() and on_main_thread()
-
-    def draw(self, count: Callable[[], int]) -> int:
-        """Draw the epoch for good. If nothing was drawn meanwhile, this is what torch would do."""
-        if torch.equal(self.state, torch.get_rng_state()):
-            return count()
-        return self.preview(count, ())
-
-    def preview(self, count: Callable[[], int], generators: Sequence[object]) -> int:
-        """Draw the epoch, and put the global generator and these others back as they were."""
-        kept = [g for g in (torch.default_generator, *generators) if isinstance(g, torch.Generator)]
-        states = [generator.get_state() for generator in kept]
-        try:
-            torch.set_rng_state(self.state)
-            return count()
-        finally:
-            for generator, state in zip(kept, states, strict=True):
-                generator.set_state(state)
+def _next_length(session: Session) -> int | None:
+    """Return the batches of an epoch that has not begun, or None if torch's count is right."""
+    config, epochs = session.config, session.epochs
+    sampler, seeds = config.key_sampler, (config.options.seed, session.rank_sync.seed)
+    shortened = session.settings.edits.excludes_any() or session.weights.tree is not None
+    if not (shortened or config.options.distributed or as_planned(sampler) is not None):
+        return None
+    progress = session.new_progress(epochs.next_epoch, *seeds)
+    if (plan := progress.plan) is None:
+        return None
+    if plan.batcher.count_needs_keys and seeds != (None, None):
+        return session.draw_and_count(progress)
+    if not (plan.batcher.count_needs_keys and on_main_thread()) or communicates(config):
+        return plan.batcher.count(progress.cursor, None)
+    forecast = epochs.forecast
+    if forecast is None or not forecast.is_current:
+        forecast = LengthForecast.now()
+    if isinstance(sampler, RandomSampler) or is_weighted(sampler):  # the others repeat no index
+        epochs.forecast = forecast
+    generators = [config.generator, getattr(sampler, "generator", None)]
+    return forecast.preview(functools.partial(session.draw_and_count, progress), generators)

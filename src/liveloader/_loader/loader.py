@@ -1,3 +1,5 @@
+"""The public `DataLoader`, which checks its arguments and hands a frozen config to its session."""
+
 from __future__ import annotations
 
 import operator
@@ -30,7 +32,7 @@ if TYPE_CHECKING:
     from .session import Session
 
 T_co = TypeVar("T_co", covariant=True)
-_STOCK_CONTEXT: property = vars(torch.utils.data.DataLoader)["multiprocessing_context"]
+_TORCH_CONTEXT: property = vars(torch.utils.data.DataLoader)["multiprocessing_context"]
 _read_attributes = operator.attrgetter(*TORCH_ATTRIBUTES)
 
 
@@ -50,7 +52,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         with_info: True adds an `info` to what is yielded, which is a `BatchInfo`.
         pad_last: True gives every batch the same size, by repeating its last row. `info.mask`
             marks the real ones.
-        distributed: True deals one plan over the ranks of `torch.distributed`, a `ProcessGroup`
+        distributed: True shards each step over the ranks of `torch.distributed`, a `ProcessGroup`
             or a `DeviceMesh` of one dimension over its own, and `(rank, world_size)` does so
             without communication. `batch_size` is then per rank.
         on_error: What becomes of a sample that raises: "raise", "skip", which shortens its batch,
@@ -159,7 +161,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
                 vars(self)[name] = value
 
     def _config(self) -> LoaderConfig:
-        """Return a frozen copy of the attributes, which is all that the session sees of us."""
+        """Return a frozen copy of the attributes, which is all that the session sees."""
         own = self._options, self._pads_at_end, self._data_parallel_rank
         return LoaderConfig._make((*_read_attributes(self), *sampling_of(self), *own))
 
@@ -243,11 +245,11 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     @property
     def multiprocessing_context(self) -> Any:
         on_reading_context(self)
-        return _STOCK_CONTEXT.__get__(self)
+        return _TORCH_CONTEXT.__get__(self)
 
     @multiprocessing_context.setter
     def multiprocessing_context(self, context: Any) -> None:
-        _STOCK_CONTEXT.__set__(self, context)
+        _TORCH_CONTEXT.__set__(self, context)
 
     def __iter__(self) -> LoaderIterator:
         return self._get_iterator()
@@ -262,8 +264,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             raise
 
     def __len__(self) -> int:
-        """The batches delivered this epoch and those to come. Between epochs, the next one's."""
-        return self._current().length(super().__len__)
+        """Return the batches delivered this epoch and to come; between epochs, the next one's."""
+        from .length import length
+
+        return length(self._current(), super().__len__)
 
     def replace(
         self, indices: Any, values: Any, field: Any = None, *, before_transform: bool | None = None
@@ -311,7 +315,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self._current().sync()
 
     def fetch(self, indices: Any, before_transform: bool = False, edited: bool = True) -> list[Any]:
-        """Read these samples in this process, outside the epoch. They are the caller's."""
+        """Return copies of these samples, read in this process and outside the epoch."""
         session = self._current()
         return session.editor.fetch(session.edit_scope, indices, before_transform, edited)
 
@@ -326,19 +330,21 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self._current().set_epoch(operator.index(epoch))
 
     def state_dict(self, after: BatchInfo | None = None, edits: bool = True) -> dict[str, Any]:
-        """The loader's place, weights and edits, as tensors and plain containers.
+        """Return the loader's place, weights and edits, as tensors and plain containers.
 
         Args:
             after: The info of the last batch that was really used, where a wrapper reads ahead
                 or several iterators are unfinished.
             edits: False leaves the edits out. Loading such a state leaves them as they are.
         """
-        from .checkpoint import place_of, save
+        from .checkpoint import current_place, place_of, save
 
         warn_if_superseded(self, "state_dict")
         self._session.rank_sync.warn_if_waiting("in this state")
         session = self._current()
-        return save(session, session.place() if after is None else place_of(after, session), edits)
+        return save(
+            session, current_place(session) if after is None else place_of(after, session), edits
+        )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next `iter()` go on where `state` was saved. Running epochs end.
@@ -352,7 +358,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self._set_options(seed=load(self._current(), state))
 
     def report(self) -> Report:
-        """How each step runs and why, what was delivered, and which samples were bad."""
+        """Return a report of how each step runs, what was delivered and which samples were bad."""
         return self._current().report()
 
     def close(self) -> None:
@@ -363,7 +369,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self._session.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has the options of this loader, and none of its workers or running epochs."""
+        """Return what a copy gets: the options, but no workers and no running epochs."""
         if "_session" not in vars(self):  # a subclass that never called our constructor
             return vars(self)
         return {**vars(self), "_session": self._session.inheritance()}

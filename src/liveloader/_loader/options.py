@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Options(NamedTuple):
-    """Held apart from the loader's attributes, whose names a subclass may use for its own ends."""
+    """The options that torch lacks, held apart since a subclass may use their names otherwise."""
 
     seed: int | None
     fuse: bool
@@ -35,7 +35,7 @@ class Options(NamedTuple):
 
 
 def checked(loader: Any, name: str, value: Any) -> Any:
-    """What to store for an option."""
+    """Return the value to store for an option, or raise `ValueError` if it is not valid."""
     if name == "edits":
         return _edits(loader, value)
     if name == "distributed" and not isinstance(value, bool):
@@ -111,7 +111,7 @@ def _check_negatives(loader: Any, negatives: Any) -> None:
 
 
 def _edits(loader: Any, edits: Any) -> Edits:
-    """`edits`, or new ones in place of None."""
+    """Return `edits` if they fit the loader's dataset, or new ones in place of None."""
     from .._edits.store import Edits
 
     if edits is None:

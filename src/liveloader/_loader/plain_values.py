@@ -17,7 +17,7 @@ _TAG = "__numpy__"
 
 
 def to_plain(value: Any, where: str) -> Any:
-    """A copy in which a NumPy value is `{"__numpy__": its type and shape, "bytes": a tensor}`."""
+    """Return a copy in which each NumPy value is `{"__numpy__": form, "bytes": tensor}`."""
     if type(value) in _PRIMITIVES:
         return value
     if type(value) is Tensor and value.layout == torch.strided:
@@ -54,7 +54,7 @@ def from_plain(value: Any) -> Any:
 
 
 def checksum(value: Any, running: int = 0) -> int:
-    """CRC-32 of a plain value. It is part of the stored format."""
+    """Return the CRC-32 of a plain value, which is part of the stored format."""
     if isinstance(value, Tensor):
         running = checksum([str(value.dtype), *value.shape], running)
         return zlib.crc32(as_array(value.cpu().contiguous()).reshape(-1).view("u1").data, running)

@@ -1,4 +1,4 @@
-"""Under `distributed=`: which rank this is, and keeping the ranks on one plan."""
+"""Finding this process's rank under `distributed=`, and checking that the ranks agree."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _COMPARED_FILES = 256
 
 
 def rank_in(config: LoaderConfig) -> Rank:
-    """The share of each step that this loader takes, and how many shares there are."""
+    """Return which shard of each step this loader takes, and how many shards there are."""
     given = config.options.distributed
     if not given:
         rank = Rank()
@@ -39,18 +39,18 @@ def rank_in(config: LoaderConfig) -> Rank:
 
 
 def communicates(config: LoaderConfig) -> bool:
-    """Whether its ranks are a process group, for which `iter()` and `sync()` are collectives."""
+    """Say whether the ranks are a process group, so that `iter()` and `sync()` are collectives."""
     given = config.options.distributed
     return given is True or isinstance(given, Group)
 
 
 def shares_batches(config: LoaderConfig) -> bool:
-    """Whether other processes may need this one's batches too, as under tensor parallelism."""
+    """Say whether other processes may need the same batches, as under tensor parallelism."""
     return communicates(config) and rank_in(config).world_size < dist.get_world_size()
 
 
 def common_seed(config: LoaderConfig, drawn: int) -> int:
-    """A seed for the groups that run this loader side by side, given the one this group drew."""
+    """Return one seed for all groups that run this loader, given the one this group drew."""
     size, dataset = len(_group_of(config).ranks), config.dataset
     if size == dist.get_world_size():
         return drawn
@@ -72,7 +72,7 @@ def _sampler(config: LoaderConfig) -> Any:
 
 
 def warn_if_uneven(config: LoaderConfig) -> None:
-    """Such samplers are torch's `DistributedSampler` and Accelerate's shard."""
+    """Warn of exclusions under a sampler that shards, such as torch's `DistributedSampler`."""
     if not (config.options.edits.excludes_any() and dist.is_available() and dist.is_initialized()):
         return
     samplers = nested_samplers(config.sampler, config.batch_sampler)
@@ -86,19 +86,19 @@ def warn_if_uneven(config: LoaderConfig) -> None:
 
 
 def lacks_common_order(config: LoaderConfig) -> bool:
-    """Whether it has a random order, and no way to hear of rank 0's seed."""
+    """Say whether the order is random and the ranks have no way to learn rank 0's seed."""
     is_pair = isinstance(config.options.distributed, tuple)
     return is_pair and type(_sampler(config)) not in NOT_RANDOM
 
 
 def check_shardable(config: LoaderConfig, shared_seed: int | None = None) -> None:
-    """Raise unless the loader's epochs can be dealt over ranks in equal steps."""
+    """Raise unless the loader's epochs can be sharded over ranks in equal steps."""
     options, groups = config.options, config.batch_sampler
     if not options.distributed:
         return
     if isinstance(config.dataset, IterableDataset):
         raise ValueError(
-            "distributed= deals out indices, which an iterable dataset has not. Leave it out, and "
+            "distributed= shards indices, which an iterable dataset has not. Leave it out, and "
             "have the dataset's __iter__ take its rank's share."
         )
     if options.on_error == "skip":
@@ -108,8 +108,8 @@ def check_shardable(config: LoaderConfig, shared_seed: int | None = None) -> Non
         )
     if groups is not None and type(groups) is not BatchSampler:
         raise ValueError(
-            f"distributed= cannot deal the batches of a {type(groups).__name__}. Pass sampler= and "
-            "batch_size=, or leave distributed= out and have it take its rank's share."
+            f"distributed= cannot shard the batches of a {type(groups).__name__}. Pass sampler= "
+            "and batch_size=, or leave distributed= out and have it take its rank's share."
         )
     for inner in nested_samplers(_sampler(config)):
         if getattr(inner, "num_replicas", 1) != 1:
@@ -126,7 +126,7 @@ def check_shardable(config: LoaderConfig, shared_seed: int | None = None) -> Non
 
 
 def facts_of(config: LoaderConfig, epoch: int) -> dict[str, Any]:
-    """What must be the same on all ranks, by its name in an error."""
+    """Return the values that must be equal on all ranks, by their names in an error."""
     dataset: Any = config.dataset
     length = len(dataset) if hasattr(dataset, "__len__") else 0
     groups, sampler = config.batch_sampler, _sampler(config)
@@ -146,7 +146,7 @@ def facts_of(config: LoaderConfig, epoch: int) -> dict[str, Any]:
 
 
 def exchange(config: LoaderConfig, facts: Mapping[str, Any], payload: Any = None) -> list[Any]:
-    """Each rank's payload. It is a collective, and raises on all ranks if their facts differ."""
+    """Gather each rank's payload in a collective, and raise on all ranks if their facts differ."""
     group = _group_of(config)
     gathered = all_gather(group, (dict(facts), payload))
     leader, first = group.ranks[0], gathered[0][0]

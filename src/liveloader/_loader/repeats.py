@@ -12,9 +12,9 @@ from .._compat.frames import warn_caller
 from .._types import GeneratorUse
 
 _EPOCHS = 3
-"""An epoch that was left early may have been a peek, so it takes this many such to warn."""
+"""The equal starts that it takes to warn of epochs left early, which may have been peeks."""
 _MAX_DRAWS, _CHUNK = 1 << 24, 1 << 15
-"""How far a stream is searched for a later state. All of it takes about 60 ms."""
+"""How far a generator's stream is searched for a later state, which takes up to 60 ms."""
 _MAX_NAMED = 3
 
 
@@ -23,7 +23,7 @@ class RepeatDetector:
 
     def __init__(self) -> None:
         self._uses: dict[int, dict[tuple[str, int], GeneratorUse]] = {}
-        """For the latest epochs, by path and worker."""
+        """The generators' uses in the latest epochs, by attribute path and worker."""
         self._finished: int | None = None
         self._reseeded: set[str] = set()
         self._has_warned = False
@@ -33,7 +33,7 @@ class RepeatDetector:
         self._finished = epoch
 
     def record(self, uses: Sequence[GeneratorUse], epoch: int) -> None:
-        """Take in what came with a batch, from a worker that was started for this epoch."""
+        """Take in the generator uses that a worker, started for this epoch, sent with a batch."""
         if self._has_warned:
             return
         self._uses.setdefault(epoch, {}).update(((use.path, use.worker), use) for use in uses)
@@ -58,7 +58,7 @@ class RepeatDetector:
 
 
 def _was_only_drawn_from(use: GeneratorUse) -> bool:
-    """Whether its later state lies on the stream that it began with, and so was not seeded anew."""
+    """Say whether a generator's later state follows from its first, so it was not reseeded."""
     (seed, start), (later_seed, later) = pickle.loads(use.start), pickle.loads(use.later)
     if seed is not None:
         return bool(seed == later_seed)

@@ -1,4 +1,4 @@
-"""What a loader has done, and how it tells the user."""
+"""The statistics of a loader's epochs, and the report that shows them."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Report(str):
 
 @dataclass
 class Statistics:
-    """Kept by a loader's iterators."""
+    """The counts and timings that a loader's iterators keep for `report()`."""
 
     execution: ExecutionPath | None = None
     workers: str = ""

@@ -8,11 +8,9 @@ import operator
 import os
 import threading
 import time
-import warnings
 import weakref
-from collections.abc import Callable
 
-from torch.utils.data import BatchSampler, RandomSampler
+from torch.utils.data import BatchSampler
 
 from .._compat.xla import XlaReader
 from .._edits.editor import Editor, EditScope
@@ -26,20 +24,20 @@ from .._plan.plan import Plan
 from .._plan.sampler_state import nested_samplers
 from .._plan.samplers import as_planned, batcher_for, check_fit, resize_obstacle
 from .._plan.sharding import Rank
-from .._plan.weights import Weights, is_weighted
+from .._plan.weights import Weights
 from .._tree.search import propagate_set_epoch
-from .._types import Cursor, LiveSettings, TaskOptions
-from .._util.rng import on_main_thread, preserve_rng
+from .._types import LiveSettings, TaskOptions
+from .._util.rng import preserve_rng
 from .._workers.processes import ProcessPool
 from . import datapipes
 from .config import WORKER_OPTIONS, LoaderConfig
 from .epoch_counter import EpochCounter, epoch_numbers
 from .iterator import Epoch, LoaderIterator
-from .length import LengthForecast, StatedLength
 from .rank_sync import RankSync
 from .ranks import check_shardable, communicates, rank_in, warn_if_uneven
 from .report import Report, Statistics
 from .seeds import order_seed, restart_seed, seed_epoch, worker_seed
+from .stated_length import StatedLength
 from .worker_setup import WorkerManager, WorkerSetup, choose_workers
 
 
@@ -56,14 +54,14 @@ class Session:
     def __init__(self, config: LoaderConfig, next_epoch: int, weights: Weights | None) -> None:
         self.settings, self.stats = LiveSettings(None, config.options.edits), Statistics()
         self.workers = WorkerManager(self.settings, self.stats)
-        self.editor, self.rank_sync, self._xla = Editor(), RankSync(), XlaReader()
+        self.editor, self.rank_sync, self.xla = Editor(), RankSync(), XlaReader()
         self.weights = weights or Weights()
         self.epochs = EpochCounter(next_epoch)
         self.is_superseded = False
         """Whether a trainer has made a copy to train on, and this loader has not run since."""
         self._negative_pool: tuple[int, LivePool] | None = None
         self._iterators: list[weakref.ref[LoaderIterator]] = []
-        self._stated: StatedLength | None = None
+        self.stated: StatedLength | None = None
         """The length that `len(loader)` has given for the next epoch."""
         self._beginning = 0
         """The number of calls of `iter()` that are under way."""
@@ -265,7 +263,7 @@ class Session:
         self.is_superseded, started = False, time.perf_counter()
         with self.lock:
             config, revision, epochs = self.config, self.settings.revision, copy.copy(self.epochs)
-        self._xla.begin_epoch(config.persistent_workers)
+        self.xla.begin_epoch(config.persistent_workers)
         self._check(config)
         warn_if_uneven(config)
         restored = epochs.restored
@@ -287,12 +285,12 @@ class Session:
                 setup.workers.close()
             if self.settings.epoch_stamp[0]:
                 self.set_epoch(self.epochs.next_epoch)
-            self._stated = None
+            self.stated = None
             return self._begin(promised)
 
         self.stats.count_epoch(time.perf_counter() - started)
         at_end = functools.partial(self.rank_sync.warn_if_waiting, "by the end of the epoch")
-        hooks, stated, self._stated = (self._follow_changes, at_end), self._stated, None
+        hooks, stated, self.stated = (self._follow_changes, at_end), self.stated, None
         return Epoch(
             progress, engine, setup, self.stats, config.options, revision, *hooks, promised, stated
         )
@@ -313,7 +311,7 @@ class Session:
             if is_restored:
                 plan.order.refresh(config.options.label_field)
         if forecast is not None and forecast.is_current and progress.base_seed is None:
-            forecast.draw(functools.partial(self._count, progress))
+            forecast.draw(functools.partial(self.draw_and_count, progress))
         else:
             seed_epoch(config, progress, self.persistent_seed())
         if communicates(config):
@@ -369,73 +367,13 @@ class Session:
     def running(self) -> list[LoaderIterator]:
         return [iterator for iterator in self._live() if not iterator.epoch.finished]
 
-    def place(self) -> tuple[Progress, Cursor] | None:
-        """Return where a state saved now would stand, or None before an epoch has begun."""
-        if self.epochs.latest is not None:
-            self._xla.warn_if_ahead()
-        running = [iterator.epoch for iterator in self.running()]
-        if len(running) > 1 or self.epochs.latest is None:
-            running = [each for each in running if not each.progress.is_over(each.progress.cursor)]
-        if len(running) > 1:
-            raise RuntimeError(
-                f"{len(running)} iterators of this loader are unfinished, so it is not clear which "
-                "to save. Delete those that you are done with, or make the loader with "
-                "with_info=True and call state_dict(after=info)."
-            )
-        if running and running[0].overtaken:
-            warnings.warn(
-                "Saving the place of an unfinished iterator, though a later epoch has ended. "
-                "If it was only a peek, delete it first.",
-                stacklevel=3,
-            )
-        progress = running[0].progress if running else self.epochs.current
-        return None if progress is None else (progress, progress.cursor)
-
     def close(self) -> None:
         for iterator in self._live():
             iterator.epoch.stop()
         self.workers.stop_persistent()
         self.workers.buffers.clear()
 
-    # Lengths and reports
-
-    def length(self, as_torch: Callable[[], int]) -> int:
-        """Return the batches of the newest running epoch, or else of the next."""
-        running = [each.epoch for each in self.running() if not each.epoch.overtaken]
-        progress = running[-1].progress if running else self.epochs.restored
-        if progress is None:
-            batches = self._next_length()
-        else:
-            batches = None if progress.plan is None else progress.plan.batches(progress.cursor)
-        batches = as_torch() if batches is None else batches
-        if running:
-            return running[-1].note_length(batches)
-        self._stated = StatedLength.of(batches, self.settings)
-        return batches
-
-    def _next_length(self) -> int | None:
-        """Return the batches of an epoch that has not begun, or None if torch's count is right."""
-        config, epochs = self.config, self.epochs
-        sampler, seeds = config.key_sampler, (config.options.seed, self.rank_sync.seed)
-        shortened = self.settings.edits.excludes_any() or self.weights.tree is not None
-        if not (shortened or config.options.distributed or as_planned(sampler) is not None):
-            return None
-        progress = self.new_progress(epochs.next_epoch, *seeds)
-        if (plan := progress.plan) is None:
-            return None
-        if plan.batcher.count_needs_keys and seeds != (None, None):
-            return self._count(progress)
-        if not (plan.batcher.count_needs_keys and on_main_thread()) or communicates(config):
-            return plan.batcher.count(progress.cursor, None)
-        forecast = epochs.forecast
-        if forecast is None or not forecast.is_current:
-            forecast = LengthForecast.now()
-        if isinstance(sampler, RandomSampler) or is_weighted(sampler):  # the others repeat no index
-            epochs.forecast = forecast
-        generators = [config.generator, getattr(sampler, "generator", None)]
-        return forecast.preview(functools.partial(self._count, progress), generators)
-
-    def _count(self, progress: Progress) -> int:
+    def draw_and_count(self, progress: Progress) -> int:
         """Draw an epoch's seeds and its order, and return its length."""
         assert progress.plan is not None
         seed_epoch(self.config, progress, self.persistent_seed())
