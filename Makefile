@@ -25,7 +25,8 @@ test-xla: $(VENV)-xla/.ready
 	$(VENV)-xla/bin/python -m pytest tests/xla $(ARGS)
 
 # The oldest NumPy that is allowed promotes types by other rules. ARGS=tests runs everything on it.
-NUMPY1_TESTS := $(addprefix tests/test_,released_streams.py fused.py edits.py file_formats.py)
+NUMPY1_TESTS := $(addprefix tests/,_loader/test_released_streams.py _fetch/test_fused.py _edits \
+	_formats/test_file_formats.py)
 test-numpy1: $(VENV)/.numpy1
 	PYTHONPATH=$(abspath $(VENV))/numpy1 $(BIN)/python -m pytest -n 2 --dist loadfile \
 		$(or $(ARGS),$(NUMPY1_TESTS))

@@ -21,7 +21,6 @@ from helpers import seed_all, through_a_file
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
-
 from torch.utils.data import IterableDataset
 
 import liveloader

@@ -39,7 +39,9 @@ def test_it_gets_resizing_exclusions_ranks_and_resume():
     assert (len(loader), items(iterator)) == (3, [[7, 5, 4, 3], [2, 1]])
     shards = []
     for rank in range(2):
-        resumed = DataLoader(numbers(10), 3, sampler=ReversedSampler(), seed=0, distributed=(rank, 2))
+        resumed = DataLoader(
+            numbers(10), 3, sampler=ReversedSampler(), seed=0, distributed=(rank, 2)
+        )
         resumed.load_state_dict(state)
         shards.append(flat(resumed))
     assert np.concatenate(shards).tolist() == [7, 5, 4, 3, 2, 1]
