@@ -17,8 +17,8 @@ TREES = {
 OUTSIDE = {path: tree for path, tree in TREES.items() if path.parts[0] != "_compat"}
 # These are documented, in spite of the underscore.
 PUBLIC = {"_replace", "_fields", "_field_defaults", "_asdict", "_make", "_exit"}
-# These only look like names: two prefixes of standard modules, and one of pandas' columns.
-LOOKALIKES = {"_io", "_thread", "__index_level_"}
+# No library's attributes: two standard modules, a pandas column, and a key of our older pickles.
+LOOKALIKES = {"_io", "_thread", "__index_level_", "_runtime"}
 FRAMES = re.compile(
     r"_getframe|currentframe|(extract|walk)_(stack|tb)|tb_frame|f_(back|locals|globals)"
 )
