@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 from torch.nn import Module
-from torch.utils.data import BatchSampler
 
 T = TypeVar("T")
 Array: TypeAlias = NDArray[Any]
@@ -23,31 +21,33 @@ EpochStamp: TypeAlias = tuple[int, int]
 """How often `set_epoch` was called, and the last epoch given."""
 
 
-class Patch(Protocol):
-    """New values for one field of some of a task's samples, or with `field=None` for all of it."""
+class Patch(NamedTuple):
+    """The edited values of one field, for some of a task's samples."""
 
-    @property
-    def before_transform(self) -> bool: ...
-
-    @property
-    def field(self) -> Any: ...
-
-    @property
-    def rows(self) -> Integers:
-        """Ascending places among the task's keys, after which come its spares."""
-
-    @property
-    def leaves(self) -> Sequence[Array]:
-        """An array for each leaf of the field. `leaves[j][slots[i]]` belongs to `rows[i]`."""
-
-    @property
-    def slots(self) -> Integers: ...
+    before_transform: bool
+    field: Any
+    """The field's key or position, or None if whole samples are replaced."""
+    schema: Any
+    """The field's `Schema`, which builds a value from its leaves."""
+    rows: Integers
+    """The task's rows that are edited, in ascending order."""
+    slots: Integers
+    leaves: Sequence[Array]
+    """An array for each leaf of the field. `leaves[j][slots[i]]` belongs to `rows[i]`."""
 
     def value(self, number: int) -> Any:
-        """The value for `rows[number]`."""
+        """Return the new value for `rows[number]`."""
+        return self.schema.build(leaf[self.slots[number]] for leaf in self.leaves)
 
     def picked(self, rows: Integers) -> Patch:
-        """The patch for a task whose keys are those at these places."""
+        """Return the patch for a task that consists of just these rows."""
+        numbers = self.rows.searchsorted(rows)
+        (edited,) = (self.rows.take(numbers, mode="clip") == rows).nonzero()
+        return self._replace(rows=edited, slots=self.slots[numbers[edited]])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        leaves = [leaf[self.slots] for leaf in self.leaves]
+        return Patch, (*self[:4], np.arange(len(self.slots)), leaves)
 
 
 class NegativeCandidates(NamedTuple):
@@ -59,30 +59,6 @@ class NegativeCandidates(NamedTuple):
     """Of each row. The rest are spares."""
     patches: Sequence[Patch] = ()
     """Their rows are places in the flattened `indices`."""
-
-
-class NegativeInfo(NamedTuple):
-    indices: Integers
-    log_q: Array
-    mask: Array
-
-
-class NegativePool(Protocol):
-    """The rows that negatives are drawn from, at one moment."""
-
-    count: int
-
-    def draw(self, seed: int, anchors: Integers, positions: Integers, spares: int) -> Integers: ...
-
-    def describe(self, anchors: Integers, rows: Integers) -> NegativeInfo: ...
-
-
-class NegativeSource(Protocol):
-    is_own: bool
-    """Whether it is the loader's dataset, which edits reach."""
-
-    def __call__(self) -> NegativePool:
-        """The same pool until it is out of date."""
 
 
 class Task(NamedTuple):
@@ -318,57 +294,6 @@ class Cursor(NamedTuple):
             else:
                 spans.append((start, stop))
         return Cursor(spans[0][1], self.batches + batches, tuple(spans[1:]), None, self.errors)
-
-
-class EditView(Protocol):
-    """What a plan needs to know of the edits."""
-
-    length: int
-
-    def is_empty(self) -> bool: ...
-
-    def excludes_any(self) -> bool: ...
-
-    def are_excluded(self, indices: Integers) -> Array: ...
-
-    def excluded(self) -> Integers: ...
-
-    def patches(self, indices: Integers) -> Sequence[Patch]: ...
-
-
-class TaskOptions(NamedTuple):
-    """The options that tasks are cut under. They change only together with the workers."""
-
-    pad_last: bool = False
-    on_error: OnError = "raise"
-    max_errors: int = 0
-    in_order: bool = True
-    negatives: NegativeSource | None = None
-
-
-@dataclass(slots=True)
-class LiveSettings:
-    """The settings that decide an epoch's length, which a loader shares with its iterators."""
-
-    batch_sampler: BatchSampler | None
-    """The holder of the batch size, or None where the user's sampler forms the batches."""
-    edits: EditView
-    epoch_stamp: EpochStamp = (0, 0)
-    revision: int = 0
-    """A count of the changes to the loader, which an iterator compares at each `next()`."""
-
-    @property
-    def batch_size(self) -> int:
-        # Read through the sampler, since code written for torch assigns its size directly.
-        return 1 if self.batch_sampler is None else self.batch_sampler.batch_size
-
-    @property
-    def drop_last(self) -> bool:
-        return self.batch_sampler is not None and self.batch_sampler.drop_last
-
-    def batches_of(self, samples: int, world_size: int = 1) -> int:
-        whole, rest = divmod(max(0, samples), self.batch_size * world_size)
-        return whole + (rest > 0 and not self.drop_last)
 
 
 def listed(keys: Keys) -> Sequence[Any]:

@@ -45,13 +45,16 @@ class EditColumn:
 
     def remove(self, indices: Integers, length: int) -> bool:
         """True if any of them was here."""
-        present = indices[self.slots.get(indices) != NO_SLOT]
+        present = indices[self.contains(indices)]
         if len(present):
             self.slots.set(present, np.full(len(present), NO_SLOT))
             self._removed += len(present)
             if 2 * self._removed >= self._used:
                 self._move(length, 0, self.leaves)
         return bool(len(present))
+
+    def contains(self, indices: Integers) -> Array:
+        return np.not_equal(self.slots.get(indices), NO_SLOT)
 
     def is_empty(self) -> bool:
         return not self._used

@@ -10,11 +10,13 @@ import numpy as np
 
 from .._tree.field_values import as_values, equal_values, is_same, joined
 from .._tree.stored_fields import LABEL, Relabelling, stored_values
-from .._types import Array, Integers
+from .._types import Array, Integers, Patch
 from .._util.fields import INPUT
 from .._util.rng import preserve_rng
 from .applying import edited_sample, edits_by_row
+from .leaves import Leaf
 from .probe import SampleProbe
+from .schema import leaves_of
 from .store import Edits
 
 
@@ -44,14 +46,26 @@ class EditedField:
         for patch in patches:
             if patch.before_transform and (self._field == INPUT or not self._probe.keeps_fields()):
                 unknown += patch.rows.tolist()
-            elif (edited := patch.values_of(self._field)) is not None:
-                values = _with(values, patch.rows, as_values(edited))
+            elif patch.field in (None, self._field):
+                values = _with(values, patch.rows, as_values(_field_values(patch, self._field)))
         if not unknown:
             return values
         dataset, by_row = self._probe.dataset, edits_by_row(patches)
         with preserve_rng():  # only the transform can tell what becomes of these
             read = [edited_sample(dataset, int(indices[r]), by_row[r], tuple) for r in unknown]
         return _with(values, np.array(unknown), as_values(sample[self._field] for sample in read))
+
+
+def _field_values(patch: Patch, field: Any) -> Any:
+    """Return one field's value for each row of a patch that covers the field."""
+    schema, leaves = patch.schema, patch.leaves
+    if patch.field is None:
+        number = schema.keys.index(field)
+        first = sum(1 for child in schema.children[:number] for _ in leaves_of(child))
+        schema, leaves = schema.children[number], leaves[first:]
+    if isinstance(schema, Leaf):
+        return leaves[0][patch.slots]
+    return [schema.build(leaf[slot] for leaf in leaves) for slot in patch.slots]
 
 
 def _with(values: Array, indices: Integers, new: Array) -> Array:

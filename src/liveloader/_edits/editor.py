@@ -13,7 +13,6 @@ from torch.utils.data import IterableDataset
 
 from .._compat.frames import warn_caller
 from .._compat.torch_tensors import converted
-from .._plan.weights import Weights, is_weighted
 from .._tree.parts import part_finder
 from .._tree.split_transform import split_at_transform
 from .._types import Array, Integers
@@ -29,6 +28,7 @@ from .probe import SampleProbe
 from .schema import check_count
 from .store import Edits, Layer
 from .targets import EditTarget, target_labels, target_values
+from .weights import Weights, is_weighted
 
 _LAYERS: dict[str | None, tuple[Layer, ...]] = {
     None: ("before", "after", "labels", "exclusion"),

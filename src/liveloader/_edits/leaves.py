@@ -61,11 +61,11 @@ class Leaf(NamedTuple):
             return (value.height, value.width, *_IMAGE_CHANNELS[value.mode])
         return () if self.kind == "object" else tuple(np.shape(value))
 
-    def value(self, stored: Any) -> Any:
+    def build(self, stored: Iterator[Any]) -> Any:
         """A new object for what a column holds, which the receiver may change."""
         if self.kind == "object":
-            return _copied(stored)
-        array = np.array(stored)
+            return _copied(next(stored))
+        array = np.array(next(stored))
         if self.kind == "tensor":
             tensor = as_tensor(array, getattr(torch, self.dtype))
             return tensor if self.subclass is None else tensor.as_subclass(self.subclass)

@@ -17,6 +17,18 @@ class Branch(NamedTuple):
     children: tuple[Schema, ...]
     subclass: type | None = None
 
+    def build(self, stored: Iterator[Any]) -> Any:
+        """Return a new value, made of what a column holds for each leaf."""
+        values = [child.build(stored) for child in self.children]
+        kind: Any = self.subclass or CONTAINERS[self.container]
+        if self.container != "dict":
+            return kind(*values) if hasattr(kind, "_fields") else kind(values)
+        fields = dict(zip(self.keys, values, strict=True))
+        try:
+            return kind(fields)
+        except TypeError:  # a defaultdict, say
+            return fields
+
 
 Schema: TypeAlias = Leaf | Branch
 
@@ -51,21 +63,6 @@ def shapes_of(schema: Schema, value: Any) -> Iterator[tuple[int, ...]]:
     else:
         for key, child in zip(schema.keys, schema.children, strict=True):
             yield from shapes_of(child, value[key])
-
-
-def build(schema: Schema, stored: Iterator[Any]) -> Any:
-    """A value, from what its column holds for each leaf."""
-    if isinstance(schema, Leaf):
-        return schema.value(next(stored))
-    values = [build(child, stored) for child in schema.children]
-    kind: Any = schema.subclass or CONTAINERS[schema.container]
-    if schema.container != "dict":
-        return kind(*values) if hasattr(kind, "_fields") else kind(values)
-    fields = dict(zip(schema.keys, values, strict=True))
-    try:
-        return kind(fields)
-    except TypeError:  # a defaultdict, say
-        return fields
 
 
 def convert(schema: Schema, values: Any, path: str = "") -> list[Array]:

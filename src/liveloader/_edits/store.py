@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import threading
-from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .._types import Array, Integers
+from .._types import Array, Integers, Patch, T
+from .changes import ChangeLog
 from .column import EditColumn
-from .leaves import Leaf
-from .schema import Schema, build, leaves_of
+from .schema import Schema
 from .slots import NO_SLOT
 
 Layer: TypeAlias = Literal["before", "after", "labels", "exclusion"]
@@ -41,43 +39,7 @@ class Place(NamedTuple):
 _EXCLUSION = Place("exclusion")
 
 
-class ColumnPatch(NamedTuple):
-    """The part of a column that one task needs: a `Patch`."""
-
-    before_transform: bool
-    field: Any
-    schema: Any
-    rows: Integers
-    slots: Integers
-    leaves: Sequence[Array]
-
-    def value(self, number: int) -> Any:
-        return build(self.schema, (leaf[self.slots[number]] for leaf in self.leaves))
-
-    def values_of(self, field: Any) -> Any:
-        """The values of a field for all its rows, or None if it leaves that field alone."""
-        if self.field not in (None, field):
-            return None
-        schema, leaves = self.schema, self.leaves
-        if self.field is None:
-            number = schema.keys.index(field)
-            first = sum(1 for child in schema.children[:number] for _ in leaves_of(child))
-            schema, leaves = schema.children[number], leaves[first:]
-        if isinstance(schema, Leaf):
-            return leaves[0][self.slots]
-        return [build(schema, (leaf[slot] for leaf in leaves)) for slot in self.slots]
-
-    def picked(self, rows: Integers) -> ColumnPatch:
-        numbers = self.rows.searchsorted(rows)
-        (edited,) = (self.rows.take(numbers, mode="clip") == rows).nonzero()
-        return self._replace(rows=edited, slots=self.slots[numbers[edited]])
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        leaves = [leaf[self.slots] for leaf in self.leaves]
-        return ColumnPatch, (*self[:4], np.arange(len(self.slots)), leaves)
-
-
-class Edits:
+class Edits(ChangeLog[tuple[bool, list[int]]]):
     """A loader's replacements, labels and exclusions.
 
     To users it is opaque: they change it through a loader, and pass it to another as `edits=`.
@@ -87,11 +49,10 @@ class Edits:
     """Hold it to have several changes show at once."""
 
     def __init__(self) -> None:
-        self.revision = 0
+        super().__init__(capacity=256)
         self.length = 0
         """Of the dataset, when it was last edited."""
         self._columns: dict[Place, EditColumn] = {}
-        self._log: deque[tuple[bool, list[int]] | None] = deque(maxlen=256)
         self._derived: dict[object, Any] = {}
 
     def __repr__(self) -> str:
@@ -162,9 +123,8 @@ class Edits:
 
     def _changed(self, indices: Integers | None, *, excluded: bool) -> None:
         listable = indices is not None and len(indices) <= _MAX_LOGGED
-        self._log.append((excluded, indices.tolist()) if listable else None)  # type: ignore[union-attr]
         self._derived = {}
-        self.revision += 1
+        self._record((excluded, indices.tolist()) if listable else None)  # type: ignore[union-attr]
 
     # Reading
 
@@ -174,12 +134,11 @@ class Edits:
         None stands for changes that may concern any index.
         """
         with _lock:
-            current = self.revision
-            entries = list(itertools.islice(reversed(self._log), current - revision))
-        if len(entries) < current - revision or None in entries:
+            current, entries = self.revision, self.logged_since(revision)
+        if entries is None:
             return current, None
         changes: dict[int, bool] = {}
-        for excluded, indices in sorted(filter(None, entries)):
+        for excluded, indices in sorted(entries):
             changes.update(dict.fromkeys(indices, excluded))
         return current, changes
 
@@ -189,9 +148,7 @@ class Edits:
     def are_excluded(self, indices: Integers) -> Array:
         with _lock:
             column = self._columns.get(_EXCLUSION)
-            slots = np.full(len(indices), NO_SLOT) if column is None else column.slots.get(indices)
-        excluded: Array = slots != NO_SLOT
-        return excluded
+            return np.zeros(len(indices), bool) if column is None else column.contains(indices)
 
     def has_values(self) -> bool:
         return len(self._columns) > self.excludes_any()
@@ -201,7 +158,7 @@ class Edits:
         with _lock:
             for place, column in self._columns.items():
                 if place.layer == "labels":
-                    relabelled |= column.slots.get(indices) != NO_SLOT
+                    relabelled |= column.contains(indices)
         return relabelled
 
     def excluded(self) -> Integers:
@@ -211,9 +168,9 @@ class Edits:
             column = self._columns.get(_EXCLUSION)
             return np.empty(0, np.int64) if column is None else column.items()[0]
 
-        return self.derive("excluded", find)  # type: ignore[no-any-return]
+        return self.derive("excluded", find)
 
-    def patches(self, indices: Integers) -> list[ColumnPatch]:
+    def patches(self, indices: Integers) -> list[Patch]:
         patches = []
         with _lock:
             for (layer, field, schema), column in self._columns.items():
@@ -221,10 +178,8 @@ class Edits:
                     slots = column.slots.get(indices)
                     (rows,) = (slots != NO_SLOT).nonzero()
                     if len(rows):
-                        before, leaves = layer == "before", column.leaves
-                        patches.append(
-                            ColumnPatch(before, field, schema, rows, slots[rows], leaves)
-                        )
+                        own = rows, slots[rows], column.leaves
+                        patches.append(Patch(layer == "before", field, schema, *own))
         return patches
 
     def contents(self) -> list[tuple[Place, Integers, list[Array]]]:
@@ -232,12 +187,12 @@ class Edits:
             every = [(place, *column.items()) for place, column in self._columns.items()]
         return [entry for entry in every if len(entry[1])]
 
-    def derive(self, name: object, compute: Callable[[], Any]) -> Any:
+    def derive(self, name: object, compute: Callable[[], T]) -> T:
         """`compute()`, remembered until the next change."""
         with _lock:
             if name not in self._derived:
                 self._derived[name] = compute()
-            return self._derived[name]
+            return self._derived[name]  # type: ignore[no-any-return]
 
 
 def _turn(entry: tuple[Place, EditColumn]) -> tuple[int, bool]:

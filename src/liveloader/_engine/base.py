@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from .._plan.plan import Plan
-from .._types import Cursor, Keys, LiveSettings, TaskOptions
+from .._plan.settings import LiveSettings, TaskOptions
+from .._types import Cursor, Keys
 from .._workers.base import Job, WorkerPool
 
 Delivery: TypeAlias = tuple[Job[Any], Cursor, Keys, int, bool, int]

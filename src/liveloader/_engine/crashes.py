@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 
-from .._types import FIRST_NEGATIVE, Task, TaskOptions, listed
+from .._plan.settings import TaskOptions
+from .._types import FIRST_NEGATIVE, Task, listed
 from .._util.messages import name_keys
 from .._workers.base import Death
 

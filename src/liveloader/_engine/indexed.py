@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
-from typing import cast
 
-from .._edits.store import Edits
-from .._types import Cursor, FetchResult, OutOfSpareNegatives, OutOfSpares, Task, TaskOptions
+from .._plan.settings import TaskOptions
+from .._types import Cursor, FetchResult, OutOfSpareNegatives, OutOfSpares, Task
 from .._workers.base import Job, WorkerLost, WorkerPool
 from .base import Delivery, Engine, Progress
 from .crashes import Crashes
@@ -141,7 +140,7 @@ class IndexedEngine(Engine):
             self.workers.discard(job)
 
     def _replan(self) -> None:
-        edits = cast(Edits, self._settings.edits)
+        edits = self._settings.edits
         revision, circumstances = edits.revision, self._circumstances()
         self._plan.follow(self._progress.cursor)
         self._planned_for, self._edits, self._revision = circumstances, edits, revision

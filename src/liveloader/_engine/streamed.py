@@ -6,7 +6,8 @@ import itertools
 
 import numpy as np
 
-from .._types import Cursor, FetchResult, StreamTask, TaskOptions, WorkerStreamState
+from .._plan.settings import TaskOptions
+from .._types import Cursor, FetchResult, StreamTask, WorkerStreamState
 from .._util.rng import mix
 from .._workers.base import Death, Job, WorkerLost, WorkerPool
 from .base import Delivery, Engine, Progress

@@ -15,15 +15,7 @@ from .._negatives.fold import Folding
 from .._transforms.per_sample.compose_patch import ComposePatches
 from .._tree.identify import Note
 from .._tree.search import propagate_set_epoch
-from .._types import (
-    Fetcher,
-    FetchResult,
-    OnError,
-    RowMonitor,
-    StreamTask,
-    Task,
-    unmonitored,
-)
+from .._types import Fetcher, FetchResult, OnError, RowMonitor, StreamTask, Task, unmonitored
 from .._util.messages import name_callable
 from .buffers import BufferPool
 from .cache_prefix import CachedReader

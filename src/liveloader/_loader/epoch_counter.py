@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._engine.base import EpochNumbers, Progress
+from .._plan.settings import LiveSettings
 from .._tree.search import with_set_epoch
-from .._types import LiveSettings
 from .stated_length import LengthForecast
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from torch.utils.data import RandomSampler
 
+from .._edits.weights import is_weighted
 from .._plan.samplers import as_planned
-from .._plan.weights import is_weighted
 from .._util.rng import on_main_thread
 from .ranks import communicates
 from .session import Session

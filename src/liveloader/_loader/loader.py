@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
     from .._cache.options import Cache
     from .._edits.store import Edits
+    from .._edits.weights import Weights
     from .._negatives.options import Negatives
-    from .._plan.weights import Weights
     from .batch_info import BatchInfo
     from .iterator import LoaderIterator
     from .process_groups import Group
@@ -168,7 +168,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def _start_afresh(
         self, next_epoch: int, weights: Weights | None = None, unsynced: Iterable[bytes] = ()
     ) -> None:
-        from .session import Session  # most of the library, which a mere import need not pay for
+        from .session import Session
 
         vars(self)["_session"] = Session(self._config(), next_epoch, weights)
         self._session.rank_sync.waiting += unsynced

@@ -14,6 +14,7 @@ from torch.utils.data import BatchSampler
 
 from .._compat.xla import XlaReader
 from .._edits.editor import Editor, EditScope
+from .._edits.weights import Weights
 from .._engine.base import Engine, Progress
 from .._engine.indexed import IndexedEngine
 from .._engine.streamed import StreamedEngine
@@ -23,10 +24,9 @@ from .._plan.batchers import EpochSpec
 from .._plan.plan import Plan
 from .._plan.sampler_state import nested_samplers
 from .._plan.samplers import as_planned, batcher_for, check_fit, resize_obstacle
+from .._plan.settings import LiveSettings, TaskOptions
 from .._plan.sharding import Rank
-from .._plan.weights import Weights
 from .._tree.search import propagate_set_epoch
-from .._types import LiveSettings, TaskOptions
 from .._util.rng import preserve_rng
 from .._workers.processes import ProcessPool
 from . import datapipes
@@ -191,7 +191,7 @@ class Session:
                 or not pool
                 or pool.options is not options.negatives
             ):
-                pool = LivePool(options.negatives, config.dataset, self.settings)
+                pool = LivePool(options.negatives, config.dataset)
             if rereads or pool.read_for != (options.label_field,):
                 with preserve_rng():
                     pool.refresh(options.label_field, options.with_info)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from .._engine.base import Progress
-from .._types import LiveSettings
+from .._plan.settings import LiveSettings
 from .._util.rng import on_main_thread
 
 

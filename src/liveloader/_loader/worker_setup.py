@@ -9,8 +9,9 @@ from .._cache.sample_cache import SampleCache
 from .._fetch.buffers import BufferPool
 from .._fetch.spec import ExecutionPath, FetchSpec
 from .._negatives.live_pool import negative_spec
+from .._plan.settings import LiveSettings
 from .._transforms.per_sample.chain import WORTH_LOADING
-from .._types import Fetcher, FetchResult, LiveSettings
+from .._types import Fetcher, FetchResult
 from .._workers.base import WorkerPool
 from .._workers.devices import DevicePrefetcher, prefetcher_for
 from .._workers.inline import InlinePool

@@ -9,24 +9,25 @@ from typing import Any
 import numpy as np
 from torch.utils.data import default_collate
 
+from .._edits.changes import Derived
 from .._edits.edited_fields import EditedField, FieldReader
 from .._edits.probe import SampleProbe
 from .._edits.store import Edits
 from .._tree.field_values import factorize, is_same, joined
-from .._types import Array, Integers, LiveSettings
+from .._types import Array, Integers
 from .fetcher import NegativeSpec
 from .layout import Fields, PoolLayout
 from .options import Negatives, field_list
-from .pool import Pool
+from .pool import NegativePool
 
 _NONE = np.empty(0, np.int64)
 
 
-class LivePool:
+class LivePool(Derived[NegativePool]):
     """Gives the pool of the moment, which is the same object until it changes."""
 
-    def __init__(self, options: Negatives, dataset: Any, settings: LiveSettings) -> None:
-        self.options, self._dataset, self._settings = options, dataset, settings
+    def __init__(self, options: Negatives, dataset: Any) -> None:
+        self.options, self._dataset = options, dataset
         self._source = dataset if options.source is None else options.source
         self.is_own = self._source is dataset
         self._readers = FieldReader(dataset), FieldReader(self._source)
@@ -35,8 +36,7 @@ class LivePool:
         self._length = 0
         self.read_for: tuple[Any] | None = None
         """The `label_field` under which the fields were last read, once they have been."""
-        self._checked: tuple[Edits, int, Pool] | None = None
-        self._built: tuple[Fields, PoolLayout, Integers, Pool] | None = None
+        self._built: tuple[Fields, PoolLayout, Integers, NegativePool] | None = None
 
     def refresh(self, label: Any, with_info: bool) -> None:
         """Take in the dataset and the source as they are now."""
@@ -64,7 +64,7 @@ class LivePool:
                 users, items = edited[-2:]
                 source_items = self._source_values(unseen[1:], found[-1], own)
         self._edited, self._of_source = [labels, users, items], [source_labels, source_items]
-        self._length, self._checked, self.read_for = length, None, (label,)
+        self._length, self._latest, self.read_for = length, None, (label,)
 
     def _source_values(self, names: list[Any], own_values: Array, own: SampleProbe) -> Array | None:
         """Those of the source's field `names[-1]`. None if the source is the dataset."""
@@ -105,14 +105,7 @@ class LivePool:
             )
         return values
 
-    def __call__(self) -> Pool:
-        edits: Edits = self._settings.edits  # type: ignore[assignment]
-        checked, revision = self._checked, edits.revision
-        if checked is None or checked[:2] != (edits, revision):
-            checked = self._checked = edits, revision, self._pool(edits)
-        return checked[2]
-
-    def _pool(self, edits: Edits) -> Pool:
+    def _compute(self, edits: Edits) -> NegativePool:
         own = [None if field is None else field.values(edits) for field in self._edited]
         fields = Fields(*own, *self._of_source)
         excluded = edits.excluded() if self.is_own else _NONE
@@ -120,7 +113,7 @@ class LivePool:
         if layout is None or layout.length != self._length or not all(map(is_same, known, fields)):
             layout, pool = PoolLayout(self._length, fields, is_own=self.is_own), None
         if pool is None or not is_same(was_excluded, excluded):
-            pool = Pool(self.options, layout, excluded)
+            pool = NegativePool(self.options, layout, excluded)
         self._built = fields, layout, excluded, pool
         return pool
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from .. import _kernels
-from .._types import Array, Integers, NegativeInfo
+from .._types import Array, Integers
 from .._util.rng import mix
 from .layout import PoolLayout
 from .options import Negatives
@@ -28,7 +28,7 @@ def _kernel() -> Callable[..., None]:
     return draw
 
 
-class Pool:
+class NegativePool:
     """Lays the rows out on the line that `_kernels/negatives.py` describes. It never changes."""
 
     def __init__(self, options: Negatives, layout: PoolLayout, excluded: Integers) -> None:
@@ -73,14 +73,14 @@ class Pool:
         self._draw(seed, positions, own, *bans, self._line, self._total, *scratch, free, places)
         return places, free
 
-    def describe(self, anchors: Integers, rows: Integers) -> NegativeInfo:
+    def describe(self, anchors: Integers, rows: Integers) -> tuple[Integers, Array, Array]:
         """`rows` are the negatives that were delivered with `anchors`."""
         weights = np.ones(rows.shape) if self._weights is None else self._weights[rows]
         if self.is_shared:
             free, mask = np.array(self._total), self._layout.allows(anchors, rows)
         else:
             free, mask = self._run(0, anchors, anchors, 0)[1][:, None], np.ones(rows.shape, bool)
-        return NegativeInfo(rows, np.log(weights / free).astype(np.float32), mask)
+        return rows, np.log(weights / free).astype(np.float32), mask
 
 
 def _whole_weights(given: Array | None, length: int, excluded: Integers) -> Integers:

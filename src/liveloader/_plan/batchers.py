@@ -8,14 +8,15 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .._types import Array, Cursor, Integers, Keys, LiveSettings
+from .._edits.weights import Weights
+from .._types import Array, Cursor, Integers, Keys
 from .._util.keys import as_indices
 from .._util.messages import name_keys
 from .holes import Holes
 from .orders.base import MAX_COUNTED, Order, RandomAccessOrder
 from .orders.sampler import EMPTY_GROUP, BatchSamplerOrder
+from .settings import LiveSettings
 from .sharding import Rank, Shard
-from .weights import Weights
 
 Span: TypeAlias = tuple[range | Integers, Keys, int]
 """Some positions, their keys, and the position after them."""

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from .._types import Cursor, Integers, Keys, NegativeCandidates, NegativePool, Task, TaskOptions
+from .._negatives.pool import NegativePool
+from .._types import Cursor, Integers, Keys, NegativeCandidates, Task
 from .._util.keys import as_indices
 from .batchers import MAX_HOLES, Batcher, picked
 from .orders.base import SPARES
+from .settings import TaskOptions
 
 _SPARE_NEGATIVES = 8
 
@@ -26,13 +28,13 @@ class Plan:
     def basis(self) -> object:
         """Return a value that changes whenever every task cut so far may be out of date."""
         negatives = self.options.negatives
-        return self.order.basis(), negatives and negatives()
+        return self.order.basis(), negatives and negatives.current(self.settings.edits)
 
     def follow(self, cursor: Cursor) -> None:
         """Plan from the labels, weights and exclusions of the moment."""
         self.order.follow(cursor, self.seed)
         negatives = self.options.negatives
-        self.pool = None if negatives is None else negatives()
+        self.pool = None if negatives is None else negatives.current(self.settings.edits)
         self._edits_reach_negatives = negatives is not None and negatives.is_own
 
     def cut(self, start: int, cursor: Cursor) -> Task | None:

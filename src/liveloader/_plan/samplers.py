@@ -10,12 +10,12 @@ import torch
 from torch.utils.data import BatchSampler, RandomSampler, Sampler, SequentialSampler
 
 from .._compat.torch_data import given_length
+from .._edits.weights import is_weighted
 from .batchers import Batcher, BatchSamplerBatcher, EpochSpec, FixedSizeBatcher, RandomAccessBatcher
 from .orders.permutations import SeededShuffleOrder, SequentialOrder, TorchShuffleOrder
 from .orders.sampler import BatchSamplerOrder, SamplerOrder
 from .orders.weighted import WeightedOrder
 from .sampler_state import RANDOM_SAMPLERS, nested_samplers, own_batch_size
-from .weights import is_weighted
 
 
 class PlannedSampler(Sampler[int], ABC):

@@ -208,7 +208,8 @@ class RandomIdentitySampler(PlannedSampler):
 
     def _resized(self, batch_size: int, spec: EpochSpec | None = None) -> RandomIdentitySampler:
         assert self._latest is not None
-        (self._latest[2] if spec is None else LiveIdentities(self, spec)()).check(batch_size)
+        live = spec and LiveIdentities(self, spec).current(spec.settings.edits)
+        (live or self._latest[2]).check(batch_size)
         resized = copy.copy(self)
         resized.batch_size = batch_size
         resized._original = self._original or (self, self._options())

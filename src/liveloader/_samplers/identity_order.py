@@ -37,7 +37,7 @@ class IdentityOrder(Order):
         self.batch_size = spec.settings.batch_size
 
     def basis(self) -> Identities:
-        return self._identities()
+        return self._identities.current(self._settings.edits)
 
     def refresh(self, label_field: Any) -> None:
         self._identities.refresh(label_field)
@@ -53,7 +53,7 @@ class IdentityOrder(Order):
         if self._generator_state is not None and self._generator is not None:
             set_state(self._generator, self._generator_state)
         self._generator_state = None
-        identities, size = self._identities(), self._settings.batch_size
+        identities, size = self.basis(), self._settings.batch_size
         if self._planned is None:
             identities.check(size)
             self._first = identities
@@ -84,7 +84,7 @@ class IdentityOrder(Order):
         return self._buffer.keys(start, stop)
 
     def left(self, cursor: Cursor) -> int:
-        identities, size = self._identities(), self._settings.batch_size
+        identities, size = self.basis(), self._settings.batch_size
         if self._is_current(identities, size, cursor) and not cursor.ahead:
             return max(0, self._buffer.end - cursor.position)
         return size * identities.batches(

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .._edits.changes import Derived
 from .._edits.edited_fields import EditedField, agrees
 from .._edits.probe import SampleProbe
 from .._edits.store import Edits
@@ -14,7 +15,7 @@ from .._types import Array
 from .identity_batches import Identities
 
 
-class LiveIdentities:
+class LiveIdentities(Derived[Identities]):
     """Gives a sampler's identities under the edits of the moment: one object until they change."""
 
     def __init__(self, sampler: Any, spec: EpochSpec) -> None:
@@ -29,15 +30,10 @@ class LiveIdentities:
         self._label = label_field
         self._stored: Array = self._sampler._read_labels()
         self._field: tuple[EditedField | None, bool] | None = None
-        self._latest: tuple[Edits, int, Identities] | None = None
+        self._latest = None
 
-    def __call__(self) -> Identities:
-        edits: Edits = self._settings.edits  # type: ignore[assignment]
-        latest, revision = self._latest, edits.revision
-        if latest is None or latest[:2] != (edits, revision):
-            identities = self._sampler._grouping(self._labels(edits), edits.excluded())
-            latest = self._latest = edits, revision, identities
-        return latest[2]
+    def _compute(self, edits: Edits) -> Any:
+        return self._sampler._grouping(self._labels(edits), edits.excluded())
 
     def _labels(self, edits: Edits) -> Array:
         if not edits.has_values():

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch.utils.data import WeightedRandomSampler
 
+from ..._edits.sum_tree import SumTree
+from ..._edits.weights import TORCH_LIMIT, Weights
 from ..._types import Cursor, Integers, Keys
 from ..._util.rng import mix
 from ..sampler_state import restore_sampler, save_sampler
-from ..weights import TORCH_LIMIT, Weights
 from .base import MAX_COUNTED, Order, draw_seed
 from .key_buffer import KeyBuffer
 from .sampler import SamplerOrder
-from .sum_tree import SumTree
 
 _ROUND = 512
 
@@ -147,7 +147,7 @@ class _DrawsWithoutReplacement:
             assert weights.tree is not None
             revision = weights.loaded_revision if self._was_current else self._revision
             tree, self._tree = self._tree, None  # so that an interrupt here has it built again
-            changes = weights.changes_since(revision) if tree else None
+            changes = weights.logged_since(revision) if tree else None
             if revision != weights.revision or cursor.delivered < self._since:
                 returned = self.buffer.rewind(cursor)
                 self._since, self._round = cursor.delivered, 0

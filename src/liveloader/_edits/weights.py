@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -13,7 +12,8 @@ from torch.utils.data import WeightedRandomSampler
 
 from .._types import Array, Integers
 from .._util.arrays import check_weights, numbers_of
-from .orders.sum_tree import SumTree
+from .changes import ChangeLog
+from .sum_tree import SumTree
 
 _LOGGED = 64
 TORCH_LIMIT = 1 << 24
@@ -24,17 +24,17 @@ def is_weighted(sampler: Any) -> bool:
     return getattr(type(sampler), "__iter__", None) is WeightedRandomSampler.__iter__
 
 
-class Weights:
+class Weights(ChangeLog[Integers]):
     """Those that `reweight` has set, over the sampler's. It holds nothing until it is needed."""
 
     def __init__(self) -> None:
+        super().__init__(_LOGGED)
         self.lock = threading.RLock()
         self.tree: SumTree | None = None
         self.positive = 0
         """How many are above zero."""
-        self.revision = self.loaded_revision = 0
+        self.loaded_revision = 0
         self._is_set = np.empty(0, dtype=bool)
-        self._log: deque[Integers | None] = deque(maxlen=_LOGGED)
 
     def __getstate__(self) -> dict[str, Any]:
         with self.lock:
@@ -51,14 +51,14 @@ class Weights:
         with self.lock:
             is_set = np.zeros(len(weights), dtype=bool)
             if self.tree is not None:
-                kept = np.flatnonzero(self._is_set[: len(weights)])
-                is_set[kept], weights[kept] = True, self.tree.weights[kept]
+                assigned = np.flatnonzero(self._is_set[: len(weights)])
+                is_set[assigned], weights[assigned] = True, self.tree.weights[assigned]
                 if np.array_equal(weights, self.tree.weights):
                     return self.tree
             check_weights(weights, "the sampler's weights")
             self.tree, self._is_set = SumTree(weights), is_set
             self.positive = int(np.count_nonzero(weights))
-            self._changed(None)
+            self._record(None)
             return self.tree
 
     def put(self, sampler: Any, indices: Integers, weights: Array, excluded: Integers) -> None:
@@ -83,17 +83,7 @@ class Weights:
             tree.set(indices, weights)
             self._is_set[indices] = True
             self.positive += gained
-            self._changed(indices)
-
-    def _changed(self, indices: Integers | None) -> None:
-        self._log.append(indices)
-        self.revision += 1
-
-    def changes_since(self, revision: int) -> list[Integers] | None:
-        """None stands for changes that may concern any index."""
-        entries = list(itertools.islice(reversed(self._log), self.revision - revision))
-        listed = [indices for indices in entries if indices is not None]
-        return listed if len(listed) == self.revision - revision else None
+            self._record(indices)
 
     def save(self) -> dict[str, Array] | None:
         with self.lock:
@@ -114,15 +104,12 @@ class Weights:
             loaded.put(sampler, saved["indices"], saved["weights"], np.empty(0, np.int64))
         elif is_weighted(sampler) and len(sampler.weights) > TORCH_LIMIT:
             loaded.rebase(sampler)
+        state = loaded.tree, loaded.positive, loaded._is_set
 
         def apply() -> None:
             with self.lock:
-                self.tree, self.positive, self._is_set = (
-                    loaded.tree,
-                    loaded.positive,
-                    loaded._is_set,
-                )
-                self._changed(None)
+                self.tree, self.positive, self._is_set = state
+                self._record(None)
                 self.loaded_revision = self.revision
 
         return apply

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..._types import Array, Integers
-from ..._util.rng import GOLDEN, mix, scramble
+from .._types import Array, Integers
+from .._util.rng import GOLDEN, mix, scramble
 
 _WIDTH = 16
 """Wide nodes make few levels, and each level costs a few NumPy calls."""
