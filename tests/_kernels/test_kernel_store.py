@@ -91,10 +91,10 @@ def test_a_numba_without_the_private_names_warns_once_and_compiles(folder, monke
 @pytest.fixture
 def package(tmp_path):
     """The store in a package of its own, which imports no torch."""
-    source, copy = Path(liveloader.__file__).parent / "_kernels", tmp_path / "copied"
-    copy.mkdir()
-    for name in ("jit.py", "store.py", "codes.py"):
-        shutil.copy(source / name, copy)
+    source, copy = Path(liveloader.__file__).parent, tmp_path / "copied" / "_kernels"
+    for name in ("_kernels/jit.py", "_kernels/store.py", "_kernels/codes.py", "_compat/numba.py"):
+        (copy.parent / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source / name, copy.parent / name)
     (copy / "__init__.py").touch()
     (copy / "part.py").write_text("from .jit import helper\noffset = helper(lambda: 10)\n")
     (copy / "whole.py").write_text(
@@ -105,10 +105,10 @@ def package(tmp_path):
 
 
 def start(package, numbers="1", before=""):
-    script = f"{before}\nfrom copied.whole import add\n"
+    script = f"{before}\nfrom copied._kernels.whole import add\n"
     script += f"print(*map(add, [{numbers}]), len(add.stats.cache_hits))"
     command = [sys.executable, "-B", "-W", "error", "-c", script]
-    return subprocess.Popen(command, cwd=package.parent, stdout=subprocess.PIPE, text=True)
+    return subprocess.Popen(command, cwd=package.parents[1], stdout=subprocess.PIPE, text=True)
 
 
 def output(process):

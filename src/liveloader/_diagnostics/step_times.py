@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from .._transforms.containers import contents
+from .._transforms.identify import contents
 from .._util.messages import name_callable
 from .._util.values import as_numbers
 from .results import Finding, StepTime

@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from .._transforms.containers import flatten
+from .._transforms.identify import flatten
 from .._transforms.per_sample.chain import Chain
 from .._transforms.registry import is_declared_deterministic
 from .._transforms.table import is_conversion, is_deterministic

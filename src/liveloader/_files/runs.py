@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._kernels import load
+from .._kernels.loading import load
 from .._types import Array, Integers
 from .addresses import read_at
 from .maps import Maps

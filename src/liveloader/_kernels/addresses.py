@@ -43,14 +43,14 @@ def _store(code: Emitter, value: Any, address: Any) -> None:
     code.builder.store(value, code.builder.inttoptr(address, value.type.as_pointer()), align=1)
 
 
-def _splat(code: Emitter, value: Any, streams: int) -> Any:
+def _splat(code: Emitter, value: Any, elements: int) -> Any:
     one = code.builder.insert_element(ir.Constant(ir.VectorType(_I32, 1), None), value, _I32(0))
-    return code.pick(one, [0] * streams)
+    return code.pick(one, [0] * elements)
 
 
 @contextlib.contextmanager
 def _rolled(code: Emitter, count: Any) -> Iterator[Any]:
-    """A loop of one turn or more. It is short, so unrolling it would only add branches."""
+    """Emit a loop of one turn or more, so short that unrolling it would only add branches."""
     builder, module = code.builder, code.builder.module
     before, body, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
     builder.branch(body)
@@ -72,7 +72,7 @@ def _rolled(code: Emitter, count: Any) -> Iterator[Any]:
 def weigh_rows(
     code: Emitter, source: Any, step: Any, out: Any, weights: Any, taps: Any, bits: Any
 ) -> None:
-    """`WIDE` sums over `taps` rows, by fixed-point weights, rounded and clamped to bytes."""
+    """Write `WIDE` sums over `taps` rows, by fixed-point weights, rounded and clamped to bytes."""
     builder, wide = code.builder, ir.VectorType(_I32, WIDE)
     shift = builder.trunc(bits, _I32)
     half = builder.lshr(builder.shl(_I32(1), shift), _I32(1))
@@ -92,23 +92,16 @@ def _row(code: Emitter, first: Any, step: Any, number: int) -> Any:
     return code.builder.add(first, code.builder.mul(first.type(number), step))
 
 
-def _shuffle(code: Emitter, first: Any, second: Any, streams: Sequence[int]) -> Any:
-    mask = ir.Constant(ir.VectorType(_I32, len(streams)), list(streams))
+def _shuffle(code: Emitter, first: Any, second: Any, elements: Sequence[int]) -> Any:
+    mask = ir.Constant(ir.VectorType(_I32, len(elements)), list(elements))
     return code.builder.shuffle_vector(first, second, mask)
 
 
 def _transposed(code: Emitter, rows: list[Any]) -> list[Any]:
-    """Two square blocks side by side, each turned by itself. Four perfect shuffles do that."""
+    """Transpose each of two square blocks that lie side by side, by four perfect shuffles."""
     half = NARROW // 2
-    masks = [
-        [
-            block + start + n + side
-            for block in (0, NARROW)
-            for n in range(half)
-            for side in (0, WIDE)
-        ]
-        for start in (0, half)
-    ]
+    low = [block + n + side for block in (0, NARROW) for n in range(half) for side in (0, WIDE)]
+    masks = low, [element + half for element in low]
     for _ in range(4):
         rows = [
             _shuffle(code, rows[n], rows[n + half], mask) for n in range(half) for mask in masks
@@ -118,7 +111,7 @@ def _transposed(code: Emitter, rows: list[Any]) -> list[Any]:
 
 @operation
 def rows_to_strip(code: Emitter, source: Any, step: Any, strip: Any) -> None:
-    """`WIDE` rows of `NARROW` bytes become `NARROW` rows of `WIDE`, end to end."""
+    """Transpose `WIDE` rows of `NARROW` bytes to `NARROW` rows of `WIDE`, end to end."""
     rows = [
         _load(code, ir.VectorType(_I8, NARROW), _row(code, source, step, n)) for n in range(WIDE)
     ]
@@ -129,13 +122,10 @@ def rows_to_strip(code: Emitter, source: Any, step: Any, strip: Any) -> None:
 
 @operation
 def strip_to_rows(code: Emitter, strip: Any, out: Any, step: Any) -> None:
-    """The inverse."""
+    """Transpose a strip back to `WIDE` rows of `NARROW` bytes."""
     places = [_row(code, strip, strip.type(WIDE), number) for number in range(NARROW)]
     columns = [_load(code, ir.VectorType(_I8, WIDE), place) for place in places]
     for number, pair in enumerate(_transposed(code, columns)):
         for start in (0, NARROW):
-            _store(
-                code,
-                code.pick(pair, range(start, start + NARROW)),
-                _row(code, out, step, number + start),
-            )
+            row = code.pick(pair, range(start, start + NARROW))
+            _store(code, row, _row(code, out, step, number + start))

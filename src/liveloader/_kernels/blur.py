@@ -1,4 +1,4 @@
-"""The filter family: a Gaussian, down and then across, with the edges reflected."""
+"""The blur kernel: a Gaussian, down and then across, with the edges reflected."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .codes import ADDRESS, CHANNELS, HEIGHT, WIDTH, Y_STEP
 from .jit import helper, kernel
 
 _REACH = 5.0
-"""In sigmas. The taps beyond it weigh under a thousandth of a grey level."""
+"""The blur's reach in sigmas. Taps beyond it weigh under a thousandth of a grey level."""
 
 
 @helper
@@ -33,7 +33,7 @@ def _weights(radius: int, sigma: float, at: int) -> None:
 
 @kernel
 def run(sources: Array, targets: Array, parameters: Array, scratch: int) -> None:
-    """The parameters are the radius across, the radius down, and sigma."""
+    """Blur each image. The parameters are the radius across, the radius down, and sigma."""
     for n in range(len(sources)):
         height, width, channels = sources[n, HEIGHT], sources[n, WIDTH], sources[n, CHANNELS]
         sigma, line = parameters[n, 2], width * channels
@@ -56,9 +56,8 @@ def run(sources: Array, targets: Array, parameters: Array, scratch: int) -> None
             for beyond in range(1, across + 1):
                 for x in (-beyond, width - 1 + beyond):
                     for channel in range(channels):
-                        middle[x * channels + channel] = middle[
-                            _reflected(x, width) * channels + channel
-                        ]
+                        inside = _reflected(x, width) * channels + channel
+                        middle[x * channels + channel] = middle[inside]
             for tap in range(2 * across + 1):
                 weight, shifted = floats_at(scratch)[tap], floats_at(padded_at + 4 * tap * channels)
                 for i in range(line):

@@ -1,4 +1,4 @@
-"""The numbers by which the picture kernels are told what to do. This imports no Numba.
+"""The codes that select what the ragged kernels do. This module imports no Numba.
 
 Each such kernel is `run(sources, targets, parameters, scratch)`. `sources` and `targets` have a row
 for each image, `parameters` has one of floats, and `scratch` is an address. Targets are contiguous.
@@ -12,20 +12,8 @@ SLACK = 64
 CONSTANT, EDGE, REFLECT, SYMMETRIC = range(4)
 NEAREST, BILINEAR, BICUBIC, NEAREST_EXACT = range(4)
 PILLOW, TORCH = range(2)
-"""Whose arithmetic to follow. They round differently."""
+"""The libraries whose arithmetic a kernel can follow. They round differently."""
 
-(
-    IDENTITY,
-    BRIGHTNESS,
-    CONTRAST,
-    INVERT,
-    POSTERIZE,
-    SOLARIZE,
-    SOLARIZE_ADD,
-    AUTOCONTRAST,
-    EQUALIZE,
-    SATURATION,
-    HUE,
-    SHARPNESS,
-) = range(12)
-"""Those up to EQUALIZE are tables of a channel's values."""
+IDENTITY, BRIGHTNESS, CONTRAST, INVERT, POSTERIZE, SOLARIZE, SOLARIZE_ADD = range(7)
+AUTOCONTRAST, EQUALIZE, SATURATION, HUE, SHARPNESS = range(7, 12)
+"""The colour adjustments. Those up to EQUALIZE are lookup tables of a channel's values."""

@@ -1,4 +1,4 @@
-"""The colour family. Its arithmetic is in the widths that give Pillow's bytes exactly."""
+"""The colour kernel. Its arithmetic is in the widths that give Pillow's bytes exactly."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def _fixed_table(table_at: int, code: int, value: float) -> None:
 
 @helper
 def _spreading_table(table_at: int, code: int, pixels: int) -> None:
-    """From the channel's histogram, which it replaces."""
+    """Replace a channel's histogram by its autocontrast or equalising table."""
     table, lowest, highest = ints_at(table_at), 0, 255
     while not table[lowest]:
         lowest += 1
@@ -103,7 +103,7 @@ def _saturate(at: int, pixels: int, factor: Any, library: int) -> None:
 
 @helper
 def _turn_hue(at: int, pixels: int, turn: float, library: int) -> None:
-    """Pillow holds hue and saturation as bytes on the way, and torch as floats."""
+    # Pillow holds hue and saturation as bytes on the way, and torch as floats.
     image, shift, coarse = bytes_at(at), _i(turn * 255), library == PILLOW
     for i in range(pixels):
         red, green, blue = _f(image[3 * i]), _f(image[3 * i + 1]), _f(image[3 * i + 2])
@@ -131,7 +131,7 @@ def _turn_hue(at: int, pixels: int, turn: float, library: int) -> None:
 
 @helper
 def _sharpen(at: int, height: int, line: int, channels: int, factor: Any, copy_at: int) -> None:
-    """Against a 3×3 mean whose centre counts five times. The border stays."""
+    """Blend with a 3×3 mean whose centre counts five times, leaving the border as it is."""
     copy_bytes(copy_at, at, height * line)
     for y in range(1, height - 1):
         above, here = bytes_at(copy_at + (y - 1) * line), bytes_at(copy_at + y * line)
@@ -145,7 +145,7 @@ def _sharpen(at: int, height: int, line: int, channels: int, factor: Any, copy_a
 
 @kernel
 def run(sources: Array, targets: Array, parameters: Array, scratch: int) -> None:
-    """The parameters are the library, and then any number of codes, each with its value."""
+    """Adjust each image. The parameters are the library, and then pairs of code and value."""
     for n in range(len(sources)):
         at, library = targets[n, ADDRESS], int(parameters[n, 0])
         height, line, channels = targets[n, HEIGHT], targets[n, Y_STEP], targets[n, CHANNELS]

@@ -8,12 +8,12 @@ from .jit import helper
 
 _u = np.uint64
 GOLDEN = _u(0x9E3779B97F4A7C15)
-"""Add it to a stream's state for the next number."""
+"""The increment that takes a stream's state to its next number."""
 
 
 @helper
 def _mix(x: np.uint64) -> np.uint64:
-    """SplitMix64's finaliser."""
+    """Apply SplitMix64's finaliser."""
     x = (x ^ (x >> _u(30))) * _u(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> _u(27))) * _u(0x94D049BB133111EB)
     return x ^ (x >> _u(31))

@@ -1,25 +1,20 @@
-"""The index and table families: stored images to a batch, in one call.
+"""The dense kernel, which turns stored images into a batch in one call.
 
 Each image is first arranged (padded, cropped, flipped, split into planes) in a scratch buffer that
-stays in the cache, and then converted in one sweep that writes the batch from front to back.
+stays in the cache, and then converted in one pass that writes the batch from front to back.
 
 The loops are plain and few on purpose: every user waits once for them to compile.
 """
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
+from .._types import Array, Integers
 from . import simd
 from .hashing import GOLDEN, stream, uniform
 from .jit import helper, kernel
-from .simd import STREAMS
-
-Array = NDArray[Any]
-Integers = NDArray[np.int64]
+from .simd import VECTOR
 
 FIRST, STOP, IS_LAST, START, CHOICES, SPACING = range(6)
 """The columns of `moves`, whose rows are the pipeline's moves, last first.
@@ -34,7 +29,7 @@ _u = np.uint64
 
 @helper
 def _trace(moves: Integers, maps: Integers, choices: Integers, pixels: Integers) -> bool:
-    """Follow the output's rows and columns back to the stored image. True if any is fill."""
+    """Trace the output's rows and columns to the stored image. Return whether any is fill."""
     signs = move = 0
     while move < moves.shape[0]:
         start = moves[move, START] + choices[move] * moves[move, SPACING]
@@ -72,11 +67,11 @@ def _arrange(
             step = -1 if run_stop < width and xs[_u(run_stop)] < xs[_u(x)] else 1
             while run_stop < width and xs[_u(run_stop)] == xs[_u(run_stop - 1)] + step >= 0:
                 run_stop += 1
-        wide = (run_stop - run_start >= STREAMS) & (interleaved | (x_stride == 1))
-        if wide & (x + STREAMS > run_stop):
-            x = run_stop - STREAMS  # the last strip overlaps the one before it
-        at, to = origin + xs[_u(x + STREAMS - 1 if wide & (step < 0) else x)] * x_stride, x
-        x += STREAMS if wide else 1
+        wide = (run_stop - run_start >= VECTOR) & (interleaved | (x_stride == 1))
+        if wide & (x + VECTOR > run_stop):
+            x = run_stop - VECTOR  # the last strip overlaps the one before it
+        at, to = origin + xs[_u(x + VECTOR - 1 if wide & (step < 0) else x)] * x_stride, x
+        x += VECTOR if wide else 1
 
         if wide & interleaved:
             if step < 0:
@@ -102,18 +97,16 @@ def _normalise(
     plane = image.size // (formula.size // 3)
     at = 0
     while at < image.size:
-        terms, blocks = at // plane * 3, (plane - at % plane) // STREAMS
-        if (blocks == 0) | (streaming & ((to + at) % STREAMS != 0)):
+        terms, blocks = at // plane * 3, (plane - at % plane) // VECTOR
+        if (blocks == 0) | (streaming & ((to + at) % VECTOR != 0)):
             simd.normalise_singles(image, at, 1, formula, terms, out, to, source, upcoming)
             at += 1
         elif streaming:
-            simd.normalise_blocks_streaming(
-                image, at, blocks, formula, terms, out, to, source, upcoming
-            )
-            at += blocks * STREAMS
+            simd.normalise_streaming(image, at, blocks, formula, terms, out, to, source, upcoming)
+            at += blocks * VECTOR
         else:
             simd.normalise_blocks(image, at, blocks, formula, terms, out, to, source, upcoming)
-            at += blocks * STREAMS
+            at += blocks * VECTOR
 
 
 @kernel

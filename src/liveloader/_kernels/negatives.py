@@ -1,8 +1,8 @@
 """Drawing negatives exactly, with no rejection loop.
 
 The source's rows lie end to end on a line, each as long as its weight, and sorted so that what an
-anchor may not have is a few stretches of it. A point is drawn on what is left, and moved past the
-stretches before it. Lengths are integers, so no rounding can put it inside one.
+anchor may not have is a few intervals of it. A point is drawn on what is left, and moved past the
+intervals before it. Lengths are integers, so no rounding can put it inside one.
 """
 
 from __future__ import annotations
@@ -10,19 +10,17 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from .._types import Integers
 from .hashing import GOLDEN, stream, uniform
 from .jit import helper, kernel
-
-Integers = NDArray[np.int64]
 
 
 @helper
 def _search(
     ascending: Integers, first: int, stop: int, values: Integers, found: Integers, count: int
 ) -> None:
-    """For `count` values: `first`, plus how many of `ascending[first:stop]` are not above it.
+    """Find for `count` values `first` plus how many of `ascending[first:stop]` are not above each.
 
     The searches go in step and have no branches, so that their waits for memory overlap.
     """
@@ -62,11 +60,11 @@ def draw(
     """Fill each anchor's row of `places` with places on the line, or -1 when none is left.
 
     Args:
-        own: For each anchor, the start and stop of one stretch that it may not have.
-        bans: For each anchor, where its other stretches begin and end in the next three.
-        starts: Of the stretches on the line.
-        gaps: The same on what is left of the line without them.
-        lengths: Of each stretch and those before it of the same anchor.
+        own: For each anchor, the start and stop of one interval that it may not have.
+        bans: For each anchor, where its other intervals begin and end in the next three.
+        starts: Where the intervals start on the line.
+        gaps: Where they start on what is left of the line without them.
+        lengths: The running total of each anchor's intervals' lengths.
         line: Where each row starts, and the last stops. Empty if all are of length 1.
         taken: Scratch, with a row more than there are draws. With just one, draws may repeat.
         points: Scratch, as is `found`, with an entry for each draw and at least two.

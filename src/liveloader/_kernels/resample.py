@@ -1,4 +1,4 @@
-"""The resample family: antialiased resizing, across and then down, in fixed point.
+"""The resample kernel: antialiased resizing, across and then down, in fixed point.
 
 Only sums down the columns vectorise, so the pass across works on transposed strips of rows.
 """
@@ -16,7 +16,7 @@ from .jit import helper, kernel
 from .simd import copy_bytes, prefetch_address
 
 _BITS = 22
-"""Pillow's precision. torch takes the most at which its weights fit 16 bits."""
+"""The precision of Pillow's weights. torch takes the most at which its weights fit 16 bits."""
 
 
 @helper
@@ -46,7 +46,7 @@ def _nearest(
 
 @helper
 def _taps(length: int, size: int, kind: int, library: int, starts_at: int) -> tuple[int, int]:
-    """Each output pixel's first tap, and after those the weights. Gives their number and bits.
+    """Write each output pixel's first tap and then the weights. Return the taps and the bits.
 
     All have as many taps, some of no weight, so that the loops over them have one length.
     """
@@ -90,7 +90,7 @@ def _rounded_up(size: int) -> int:
 def _across(
     source: Array, out: int, out_step: int, size: int, kind: int, library: int, free: int
 ) -> None:
-    """`out` has room for `WIDE` rows at least, and `free` is the rest of the scratch."""
+    """Resample across. `out` has room for at least `WIDE` rows, and `free` is spare scratch."""
     at, step, height, channels = source[ADDRESS], source[Y_STEP], source[HEIGHT], source[CHANNELS]
     line = source[WIDTH] * channels
     strip, result = free, free + WIDE * _rounded_up(line)
@@ -114,10 +114,8 @@ def _across(
                 if offset >= line + 64:
                     ahead, offset = ahead + step, 0
             for channel in range(channels):
-                first, to = (
-                    strip + (starts[x] * channels + channel) * WIDE,
-                    result + (x * channels + channel) * WIDE,
-                )
+                first = strip + (starts[x] * channels + channel) * WIDE
+                to = result + (x * channels + channel) * WIDE
                 weigh_rows(first, channels * WIDE, to, weights + 4 * count * x, count, bits)
         for i in range(0, size * channels, NARROW):
             strip_to_rows(result + i * WIDE, out + y * out_step + i, out_step)
@@ -141,7 +139,7 @@ def _down(
 
 @kernel
 def run(sources: Array, targets: Array, parameters: Array, scratch: int) -> None:
-    """The parameters are the filter and the library."""
+    """Resize each image. The parameters are the filter and the library."""
     for n in range(len(sources)):
         source, target = sources[n], targets[n]
         kind, library = int(parameters[n, 0]), int(parameters[n, 1])

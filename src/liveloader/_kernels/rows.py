@@ -7,13 +7,13 @@ from .jit import helper, kernel
 from .simd import copy_bytes, prefetch_address
 
 _BLOCK = 32
-"""Rows that are asked for from memory while those before them are copied."""
+"""The number of rows that are prefetched while those before them are copied."""
 _LINE, _PREFETCHED = 64, 256
 
 
 @helper
 def _piece_of(row: int, ends: Integers) -> int:
-    """A bisection with no branch to mispredict."""
+    """Return the piece that holds a row, by a bisection with no branch to mispredict."""
     first, count = 0, len(ends)
     while count > 1:
         half = count >> 1
@@ -26,7 +26,7 @@ def _piece_of(row: int, ends: Integers) -> int:
 def gather(
     rows: Integers, ends: Integers, run: Array, mapped: Integers, parts: Array, sources: Integers
 ) -> bool:
-    """False if a file is not mapped.
+    """Copy fields of rows out of mapped files. Return False if a file is not mapped.
 
     `run` has each piece's slot, origin and stride. `parts` has the start and size of each wanted
     field within a row, and the address of its output. `sources` is scratch space.
@@ -62,7 +62,7 @@ def gather(
 
 @kernel
 def take(source: Array, size: int, rows: Integers, out: Array) -> bool:
-    """Rows of `size` bytes, between flat arrays of bytes. False if one is not in `source`."""
+    """Copy rows of `size` bytes between flat arrays. Return False if one is out of range."""
     count, first, to = len(source) // size, source.ctypes.data, out.ctypes.data
     last = min(size, _PREFETCHED) - 1
     for place in range(len(rows)):

@@ -15,8 +15,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-STREAMS = 16
-"""Values moved by one operation. As float32 they fill one cache line."""
+VECTOR = 16
+"""The number of values in one vector. As float32 they fill one cache line."""
 
 _I32 = ir.IntType(32)
 Operation = Callable[..., None]
@@ -50,17 +50,16 @@ class Emitter:
         if streaming:
             store.set_metadata("nontemporal", self.builder.module.add_metadata([_I32(1)]))
 
-    def pick(self, vector: Any, streams: Sequence[int]) -> Any:
-        mask = ir.Constant(ir.VectorType(_I32, len(streams)), list(streams))
+    def pick(self, vector: Any, elements: Sequence[int]) -> Any:
+        mask = ir.Constant(ir.VectorType(_I32, len(elements)), list(elements))
         return self.builder.shuffle_vector(vector, vector, mask)
 
     def prefetch(self, array: Any, at: Any) -> None:
-        self.prefetch_at(
-            self.builder.bitcast(self.builder.gep(array.data, [at]), cgutils.voidptr_t)
-        )
+        address = self.builder.gep(array.data, [at])
+        self.prefetch_at(self.builder.bitcast(address, cgutils.voidptr_t))
 
     def prefetch_at(self, address: Any) -> None:
-        """A hint, harmless at any address."""
+        """Issue a prefetch hint, which is harmless at any address."""
         self.call("llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(3), _I32(1))
 
     @contextlib.contextmanager
@@ -75,7 +74,7 @@ class Emitter:
 
 
 def operation(emit: Callable[..., None]) -> Operation:
-    """A function for kernels to call, which stands for the instructions that `emit` issues."""
+    """Return a function for kernels to call, which inlines the instructions that `emit` issues."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
         unpacked = cgutils.unpack_tuple(builder, values[0])
@@ -92,7 +91,7 @@ def operation(emit: Callable[..., None]) -> Operation:
 
 
 def _copy_strip(pixels: range, channels: int) -> Operation:
-    """`(source, at, ys, y_stride, out, to, width)`: copy a strip of columns, top to bottom.
+    """Return the operation `(source, at, ys, y_stride, out, to, width)`, which copies a strip.
 
     Row `y` of the strip is the `pixels` that begin at `source[at + ys[y] * y_stride]`, each with
     its `channels` side by side; they go to separate planes. Rows where `ys[y] < 0` are left out.
@@ -109,15 +108,15 @@ def _copy_strip(pixels: range, channels: int) -> Operation:
                 block = code.load(source, add(at, mul(row, y_stride)), len(pixels) * channels)
                 place = add(to, mul(y, width))
                 for channel in range(channels):
-                    streams = [pixel * channels + channel for pixel in pixels]
-                    code.store(code.pick(block, streams), out, place)
+                    elements = [pixel * channels + channel for pixel in pixels]
+                    code.store(code.pick(block, elements), out, place)
                     place = add(place, plane)
 
     return operation(emit)
 
 
-def _normalise(streams: int, *, streaming: bool) -> Operation:
-    """`(image, at, blocks, formula, terms, out, to, source, upcoming)`: convert blocks of bytes.
+def _normalise(elements: int, *, streaming: bool) -> Operation:
+    """Return the conversion `(image, at, blocks, formula, terms, out, to, source, upcoming)`.
 
     `formula[terms:]` begins `high, low, shift`, and `x` becomes `x * (high + low) + shift`. A
     factor held in two floats rounds as a true division by 255 does, and costs far less. Meanwhile
@@ -126,14 +125,14 @@ def _normalise(streams: int, *, streaming: bool) -> Operation:
 
     def emit(code: Emitter, image: Any, at: Any, blocks: Any, formula: Any, *rest: Any) -> None:
         first_term, out, to, source, upcoming = rest
-        builder, floats = code.builder, ir.VectorType(ir.FloatType(), streams)
+        builder, floats = code.builder, ir.VectorType(ir.FloatType(), elements)
         terms = code.load(formula, first_term, 3)
-        high, low, shift = (code.pick(terms, [term] * streams) for term in range(3))
-        multiply_add = functools.partial(code.call, f"llvm.fmuladd.v{streams}f32", floats)
+        high, low, shift = (code.pick(terms, [term] * elements) for term in range(3))
+        multiply_add = functools.partial(code.call, f"llvm.fmuladd.v{elements}f32", floats)
         with code.loop(blocks) as block:
-            here = builder.add(at, builder.mul(block, block.type(streams)))
+            here = builder.add(at, builder.mul(block, block.type(elements)))
             code.prefetch(source, builder.add(upcoming, here))
-            x = builder.uitofp(code.load(image, here, streams), floats)
+            x = builder.uitofp(code.load(image, here, elements), floats)
             result = multiply_add(x, high, multiply_add(x, low, shift))
             code.store(result, out, builder.add(to, here), streaming=streaming)
 
@@ -153,17 +152,17 @@ def prefetch_address(code: Emitter, address: Any) -> None:
 
 @operation
 def copy_bytes(code: Emitter, to: Any, source: Any, size: Any) -> None:
-    """Between two addresses, which nothing can check."""
+    """Copy bytes between two addresses, which nothing can check."""
     to, source = (code.builder.inttoptr(address, cgutils.voidptr_t) for address in (to, source))
     cgutils.raw_memcpy(code.builder, to, source, size, 1)
 
 
 copy_column = _copy_strip(range(1), channels=1)
-copy_forwards = _copy_strip(range(STREAMS), channels=1)
-copy_backwards = _copy_strip(range(STREAMS)[::-1], channels=1)
-split_rgb_forwards = _copy_strip(range(STREAMS), channels=3)
-split_rgb_backwards = _copy_strip(range(STREAMS)[::-1], channels=3)
+copy_forwards = _copy_strip(range(VECTOR), channels=1)
+copy_backwards = _copy_strip(range(VECTOR)[::-1], channels=1)
+split_rgb_forwards = _copy_strip(range(VECTOR), channels=3)
+split_rgb_backwards = _copy_strip(range(VECTOR)[::-1], channels=3)
 normalise_singles = _normalise(1, streaming=False)
-normalise_blocks = _normalise(STREAMS, streaming=False)
-normalise_blocks_streaming = _normalise(STREAMS, streaming=True)
-"""Writes past the cache, which spares reading the old lines. Each block must fill one line."""
+normalise_blocks = _normalise(VECTOR, streaming=False)
+normalise_streaming = _normalise(VECTOR, streaming=True)
+"""The conversion that writes past the cache. Each block must fill one cache line."""

@@ -8,6 +8,7 @@ and begins with a hash of its code and of all that the code was made from.
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import importlib.resources
 import os
@@ -23,32 +24,34 @@ import llvmlite
 import numba
 import numpy as np
 
+from .._compat.numba import NO_RUNTIME, replace_cache
 from . import codes
 
 
 def _hash_sources() -> bytes:
-    """Empty if the package was installed without them."""
+    """Return a hash of the kernels' sources, or nothing if they are not installed."""
     files = importlib.resources.files(__package__).iterdir()
     texts = sorted((file.name, file.read_bytes()) for file in files if file.name.endswith(".py"))
     # `codes` is imported long before the rest, and the package may have been upgraded since.
     constants = [(name, value) for name, value in vars(codes).items() if name.isupper()]
-    return hashlib.sha256(pickle.dumps((texts, repr(constants)))).digest() if texts else b""
+    inputs = pickle.dumps((texts, repr(constants), NO_RUNTIME))
+    return hashlib.sha256(inputs).digest() if texts else b""
 
 
 _SOURCES = _hash_sources()
 _HASH_SIZE = hashlib.sha256().digest_size
 
 
-def keep_on_disk(dispatcher: Any, function: Callable[..., Any]) -> None:
+def cache_on_disk(dispatcher: Any, function: Callable[..., Any]) -> None:
     """Give a Numba dispatcher this store as its cache, if there is a folder to write to."""
     with _guarded(), contextlib.suppress(RuntimeError):  # Numba found no such folder
-        if _SOURCES and dispatcher._cache is not None:
-            dispatcher._cache = _Store(function)
+        if _SOURCES:
+            replace_cache(dispatcher, functools.partial(_KernelCache, function))
 
 
 @contextlib.contextmanager
 def _guarded() -> Iterator[None]:
-    """Compiling is always right, so no failure of the store may fail a batch."""
+    """Suppress any failure of the store, because compiling is always right."""
     try:
         yield
     except OSError:  # nothing is stored yet, or the disk is full or read-only
@@ -73,18 +76,15 @@ def _warn(error: Exception) -> None:
         )
 
 
-class _Store:
-    """What a dispatcher asks of its cache. Numba still chooses the folder and serialises."""
+class _KernelCache:
+    """A dispatcher's cache of compiled code. Numba still chooses the folder and serialises."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        from numba.core.caching import FunctionCache
-
-        stock = FunctionCache(function)
-        self.cache_path, self._serialiser = stock.cache_path, stock._impl
+    def __init__(self, function: Callable[..., Any], folder: str, serialiser: Any) -> None:
+        self.cache_path, self._serialiser = folder, serialiser
         self._name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
 
     def _file(self, signature: Any, codegen: Any) -> Path:
-        """Its name leaves the sources out, so that an upgrade replaces it."""
+        # The name leaves the sources out, so that an upgrade replaces the file.
         versions = sys.version, numba.__version__, llvmlite.__version__, np.__version__
         key = repr(signature), codegen.magic_tuple(), versions, numba.config.BOUNDSCHECK
         digest = hashlib.sha256(repr(key).encode()).hexdigest()

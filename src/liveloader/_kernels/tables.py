@@ -1,4 +1,4 @@
-"""The bookkeeping around the picture kernels, which in NumPy would cost as much as they do."""
+"""The bookkeeping around the ragged kernels, which in NumPy would cost as much as they do."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ import numpy as np
 from .._types import Array, Integers
 from .codes import ADDRESS, CHANNEL_STEP, CHANNELS, HEIGHT, WIDTH, X_STEP, Y_STEP
 from .hashing import GOLDEN, uniform
-from .jit import brief
+from .jit import short_kernel
 
 
-@brief
+@short_kernel
 def lay_out(sources: Array, targets: Array) -> tuple[int, bool]:
     """Put the targets, whose sizes are given, end to end from address 0.
 
-    Gives their bytes, and whether any source has rows that are not one run of bytes.
+    Returns their bytes, and whether any source has rows that are not one run of bytes.
     """
     end, is_scattered = 0, False
     for n in range(len(sources)):
@@ -26,7 +26,7 @@ def lay_out(sources: Array, targets: Array) -> tuple[int, bool]:
     return end, is_scattered
 
 
-@brief
+@short_kernel
 def fill_uniform(streams: Array, rows: Integers, place: int, out: Array) -> None:
     for number in range(len(out)):
         offset = np.uint64(place) + np.uint64(number) * GOLDEN
@@ -34,9 +34,9 @@ def fill_uniform(streams: Array, rows: Integers, place: int, out: Array) -> None
             out[number, n] = uniform(streams[rows[n]] + offset)
 
 
-@brief
+@short_kernel
 def fill_boxes(batch: Array, slots: Integers, boxes: Array, fill: Array) -> None:
-    """`boxes` have a row, top, left, height and width. `fill` has a value for each channel."""
+    """Fill `boxes`, each a row, top, left, height and width, with a value for each channel."""
     for n in range(len(boxes)):
         top, left = boxes[n, 1], boxes[n, 2]
         for channel in range(len(fill)):

@@ -1,4 +1,4 @@
-"""The warp family: each output pixel is read from where a 3×3 matrix puts its centre."""
+"""The warp kernel: each output pixel is read from where a 3×3 matrix puts its centre."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def _along(line_at: int, left: int, t: float, width: int, channels: int, kind: i
 def _sample(
     at: int, step: int, height: int, width: int, channels: int, x: float, y: float, kind: int
 ) -> float:
-    """Within a pixel of the image, whose edge is repeated."""
+    """Interpolate at a point within a pixel of the image, whose edge is repeated."""
     left, top, last = math.floor(x), math.floor(y), height - 1
     first = _along(at + max(top, 0) * step, left, x - left, width, channels, kind)
     second = _along(at + min(top + 1, last) * step, left, x - left, width, channels, kind)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .. import _kernels
+from .._kernels.loading import load
 from .._types import Array, Integers
 from .._util.rng import mix
 from .layout import PoolLayout
@@ -24,7 +24,7 @@ _DRAWS = 0x4E4547
 @functools.cache
 def _kernel() -> Callable[..., None]:
     nothing = 0, _NONE, _PAIRS, _PAIRS, *[_NONE] * 4, 0, _PAIRS, *[_NONE] * 3, _PAIRS
-    draw: Callable[..., None] = _kernels.load("negatives", lambda it: it.draw(*nothing)).draw
+    draw: Callable[..., None] = load("negatives", lambda it: it.draw(*nothing)).draw
     return draw
 
 

@@ -1,4 +1,4 @@
-"""The program for some steps. Lowering takes milliseconds, so each epoch asks here first."""
+"""Compiling steps to a fused program. That takes milliseconds, so programs are memoised."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ from torch import Tensor
 
 from .._tree.identify import Unrecognised
 from .._util.rng import preserve_rng
-from .containers import flatten
 from .dense.ops import Op
 from .dense.program import Program
+from .identify import flatten
 from .pipeline import Pipeline
 from .ragged.ops import OpSequence, RaggedOp, Size
 from .table import lower_ragged, spec_of, why_no_kernel
 from .value_specs import ValueKind, ValueSpec, planes_of
 
-_REMEMBERED = 64
+_MAX_PROGRAMS = 64
 _ANY_SIZE = (520, 600)
 
 
@@ -29,38 +29,38 @@ class Fused(NamedTuple):
     program: Program | Pipeline | None
     result: ValueSpec
     taken: int
-    """How many of the steps the program stands for."""
+    """The number of steps that the program replaces."""
     obstacle: str | None
 
 
-_remembered: dict[object, Fused] = {}
+_programs: dict[object, Fused] = {}
 
 
 def fused_program(steps: Sequence[Any], spec: ValueSpec, *, encoded: bool = False) -> Fused:
-    """For stock `steps`, on images of this spec. `encoded` of no one size have a shape of zeros."""
+    """Fuse as many of `steps` as can be. For `encoded` images of no one size, the shape is 0s."""
     try:
         # A pickle holds every parameter, where a repr leaves some out. It is only ever compared.
-        held = pickle.dumps([_parameters(step) for step in steps])
-        key = held, spec, encoded, torch.get_default_dtype(), _subclass_returned(steps)
-        fused = _remembered.get(key)
+        pickled = pickle.dumps([_parameters(step) for step in steps])
+        key = pickled, spec, encoded, torch.get_default_dtype(), _subclass_returned(steps)
+        fused = _programs.get(key)
         own_steps = steps if fused else copy.deepcopy(steps)
     except (pickle.PicklingError, AttributeError, TypeError, RuntimeError):
         return _fuse(steps, spec, encoded)
     if fused is None:
-        if len(_remembered) >= _REMEMBERED:
-            _remembered.clear()
-        fused = _remembered[key] = _fuse(own_steps, spec, encoded)
+        if len(_programs) >= _MAX_PROGRAMS:
+            _programs.clear()
+        fused = _programs[key] = _fuse(own_steps, spec, encoded)
     return fused
 
 
 def _subclass_returned(steps: Sequence[Any]) -> bool:
-    """torchvision's `set_return_type`, which can decide the type that a step hands on."""
+    """Return the effect of torchvision's `set_return_type`, which can decide a step's output."""
     tv_image = ValueSpec(ValueKind.TV_IMAGE, (), np.dtype("u1"), torch.uint8)
     return bool(steps) and not tv_image.stacks()
 
 
 def _parameters(step: Any) -> Any:
-    """With what a gate's registered steps are now translated to."""
+    """Return a step together with the current translations of the steps that it holds."""
     inner = getattr(step, "transforms", ())
     return step, [_parameters(own) for each in inner for own in flatten(each, translated=True)]
 
@@ -80,25 +80,22 @@ def _fuse(steps: Sequence[Any], spec: ValueSpec, encoded: bool) -> Fused:
         return Fused(None, spec, 0, stopped)
     between = ValueSpec.of_image(example)
     assert between.dtype is not None
-    program = Program(ops, between.shape, between.dtype)
-    # An empty op, such as that of a ColorJitter with no ranges, does not end the cacheable prefix.
-    draws = (
-        n for n, op in enumerate(head) if op != OpSequence() and not spec_of(steps[n]).deterministic
-    )
-    split = next(draws, len(head))
-    whole = (
-        Pipeline(head[:split], head[split:], between.shape, program) if head or encoded else program
-    )
+    program: Program | Pipeline = (ending := Program(ops, between.shape, between.dtype))
+    if head or encoded:
+        # An empty op, as of a ColorJitter with no ranges, does not end the deterministic prefix.
+        same = [op == OpSequence() or spec_of(steps[n]).deterministic for n, op in enumerate(head)]
+        split = [*same, False].index(False)
+        program = Pipeline(head[:split], head[split:], between.shape, ending)
     output = ValueSpec.of_image(result) if taken else between
-    return Fused(whole, output, len(head) + taken, stopped)
+    return Fused(program, output, len(head) + taken, stopped)
 
 
 def _head(
     steps: Sequence[Any], example: Any, size: Size
 ) -> tuple[list[RaggedOp] | None, Any, str | None]:
-    """The fewest steps after which only index maps and tables are left and images have one size.
+    """Return the fewest ragged ops after which images have one size and only dense steps remain.
 
-    Also an example of their output, and what stopped further ones. None if sizes never agree.
+    With them come an example of their output and why no more fit. None means sizes never agree.
     """
     lowered: list[RaggedOp] = []
     ends, needed, obstacle = {0: example} if size else {}, 0, None
@@ -108,11 +105,8 @@ def _head(
         try:
             with preserve_rng():
                 own, example = lower_ragged(step, example)
-        except Unrecognised as reason:
-            obstacle = str(reason)
-            break
-        except Exception as error:  # run as written, the step raises it where torch's loader would
-            obstacle = f"it rejects its input: {error}"
+        except Exception as error:
+            obstacle = _as_obstacle(error)
             break
         lowered.append(own)
         needed = needed if spec_of(step).dense else len(lowered)
@@ -139,13 +133,16 @@ def lower_dense(steps: Sequence[Any], like: Any) -> tuple[list[Op], int, Any, st
             step_ops, result = rule(step, _noise(like) if example is None else example)
             if not planes_of(result).numel():
                 raise Unrecognised("its output is empty")
-        except Unrecognised as reason:
-            return ops, taken, example, str(reason)
-        except Exception as error:  # run as written, the step raises it where torch's loader would
-            return ops, taken, example, f"it rejects its input: {error}"
+        except Exception as error:
+            return ops, taken, example, _as_obstacle(error)
         ops += step_ops
         example = result
     return ops, len(steps), example, None
+
+
+def _as_obstacle(error: Exception) -> str:
+    # Run as written, a step raises its own error again where torch's loader would.
+    return str(error) if isinstance(error, Unrecognised) else f"it rejects its input: {error}"
 
 
 def _noise(like: Any) -> Any:

@@ -1,12 +1,16 @@
-"""Telling a library's unchanged transform from one that only looks like it."""
+"""Recognising a library's unaltered transforms, and flattening its containers into steps."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from .._compat.torch_hooks import why_hooks_may_run
 from .._tree.identify import Unrecognised, origin
+from .registry import equivalent_step
 
+COMPOSE = "torchvision.Compose"
+_SEQUENTIAL = "torch.nn.modules.container.Sequential"
 _LIBRARIES = ("torch.", "torchvision.", "timm.data.", "liveloader.")
 _TRANSFORM_PACKAGES = ("torchvision.transforms.", "timm.data.")
 
@@ -36,3 +40,25 @@ def library_name(transform: Any) -> str:
 
 def is_v2(transform: Any) -> bool:
     return type(transform).__module__.startswith("torchvision.transforms.v2")
+
+
+def flatten(transform: Any, *, translated: bool = False) -> list[Any]:
+    """Return a transform's steps. If `translated`, registered steps give their equivalents."""
+    if transform is None:
+        return []
+    inner = contents(transform := equivalent_step(transform) if translated else transform)
+    if inner is None:
+        return [transform]
+    return [step for part in inner for step in flatten(part, translated=translated)]
+
+
+def contents(transform: Any) -> Sequence[Any] | None:
+    """Return the steps in an unaltered `Compose` or `Sequential`, or None for anything else."""
+    try:
+        name = library_name(transform)
+    except Unrecognised:
+        return None
+    if name == _SEQUENTIAL:
+        return list(transform)
+    steps = transform.transforms if name == COMPOSE else None
+    return steps if isinstance(steps, list | tuple) and all(map(callable, steps)) else None

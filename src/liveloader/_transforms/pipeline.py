@@ -1,4 +1,4 @@
-"""A fused pipeline that begins with steps on 8-bit images, and ends with a `Program`."""
+"""The fused program that runs ragged ops on 8-bit images and then a dense `Program`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .ragged.kernels import load_kernel
 from .ragged.ops import OpSequence, RaggedOp
 
 _CHUNK_BYTES = 10 << 20
-"""Images go through all steps a few at a time, so that they stay in the processor's cache."""
+"""The size of the chunks that go through all ops, so that they stay in the processor's cache."""
 _SHAPE = struct.Struct("<3I4x")
 _scratch = ScratchMemory()
 
@@ -60,7 +60,7 @@ class Pipeline:
         seed: int,
         out: Array,
     ) -> dict[int, Exception]:
-        """As `Program.write`. Gives the error of each slot whose image could not be read."""
+        """Write as `Program.write` does. Return the error of each unreadable image by slot."""
         rows, failures = within(rows, len(stored)), {}
         slots = np.arange(len(rows)) if slots is None else slots
         rng = CounterRNG.of(seed, positions[slots])
@@ -86,14 +86,14 @@ class Pipeline:
             self.prefix.run(images, rows, CounterRNG(images.rows))
 
     def _from_memory(self, stored: Stored, rows: Integers) -> RaggedImageBatch:
-        """The first few rows, after the deterministic steps."""
+        """Return the first chunk of the rows, after the deterministic prefix."""
         count = -(-_CHUNK_BYTES // max(stored.array[0].size, int(np.prod(self._shape))))
         images = RaggedImageBatch.of_planes(stored.array, rows[:count], _scratch)
         self._run_prefix(images, images.rows)
         return images
 
     def _from_reader(self, reader: ImageReader, rows: Integers) -> RaggedImageBatch:
-        """Likewise."""
+        """Return the first chunk of the rows after the prefix, from the cache where it has them."""
         sources: list[SourceImage] = []
         fresh: dict[int, tuple[str, str]] = {}
         namespace, size, least = reader.namespace, 0, int(np.prod(self._shape))
@@ -120,13 +120,13 @@ class Pipeline:
 
 
 def _scratch_bytes(source: SourceImage, *, is_fresh: bool) -> int:
-    """What comes from a cache in memory is read where it lies."""
+    # What comes from a cache in memory is read where it lies.
     is_in_place = not is_fresh and isinstance(source, np.ndarray) and not source.flags.writeable
     return 0 if is_in_place or isinstance(source, Exception) else source.size
 
 
 def _packed(array: Array) -> Array:
-    """The pixels, and then their shape."""
+    """Return an image's cache entry: its pixels, and then their shape."""
     data = _scratch.take(array.size + _SHAPE.size)
     data[: array.size] = array.reshape(-1)
     _SHAPE.pack_into(data.data, array.size, *array.shape)

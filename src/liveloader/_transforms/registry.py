@@ -23,8 +23,8 @@ def register_transform(
 
     Args:
         cls: Your step's class, or a function that is a step.
-        fn: Called at each `iter()` with a step. It returns a stock one, or a `Compose` of them,
-            that does the same, or None if there is none.
+        fn: Called at each `iter()` with a step. It returns a library's own, or a `Compose` of
+            them, that does the same, or None if there is none.
         deterministic: Promises that the step's output depends on its input and parameters alone.
     """
     if not callable(cls) or not (fn is None or callable(fn)):
@@ -42,7 +42,7 @@ def _registered(step: Any) -> _Registration:
 
 
 def equivalent_step(step: Any) -> Any:
-    """The step itself, if it has no other."""
+    """Return the transform that is registered as a step's equivalent, or else the step."""
     translate = _registered(step).translate
     if (other := translate and translate(step)) is None or type(other) is type(step):
         return step
@@ -55,6 +55,6 @@ def equivalent_step(step: Any) -> Any:
 
 
 def is_declared_deterministic(step: Any) -> bool:
-    """Itself, as a method, or as the function of torchvision's `Lambda`."""
+    """Return whether the user declared a step deterministic, or its method or `Lambda` function."""
     inner = getattr(step, "lambd" if type(step).__name__ == "Lambda" else "__func__", None)
     return _registered(step).deterministic or bool(inner and is_declared_deterministic(inner))

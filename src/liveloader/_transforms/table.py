@@ -13,16 +13,10 @@ from typing import Any
 import torch
 
 from .._tree.identify import Unrecognised
-from .containers import flatten
-from .frontends import (
-    timm,
-    torchvision_auto_augment,
-    torchvision_colour,
-    torchvision_geometry,
-    torchvision_tensors,
-)
+from .frontends import timm
 from .frontends.parameters import image_size
-from .identify import library_name
+from .frontends.torchvision import auto_augment, colour, geometry, tensors
+from .identify import flatten, library_name
 from .ragged.ops import Choice, OpSequence, RaggedOp, maybe
 from .spec import Apply, TransformSpec
 from .value_specs import image_kind, planes_of
@@ -117,10 +111,10 @@ def _random_choice(step: Any, example: Any) -> RaggedOp:
 
 
 SPECS: dict[str, TransformSpec] = {
-    **torchvision_geometry.SPECS,
-    **torchvision_colour.SPECS,
-    **torchvision_tensors.SPECS,
-    **torchvision_auto_augment.SPECS,
+    **geometry.SPECS,
+    **colour.SPECS,
+    **tensors.SPECS,
+    **auto_augment.SPECS,
     **timm.SPECS,
     "torchvision.RandomApply": TransformSpec(ragged=_random_apply, exact=_exact_random_apply),
     "torchvision.RandomChoice": TransformSpec(ragged=_random_choice),

@@ -22,16 +22,16 @@ class ValueKind(enum.Enum):
     TV_IMAGE = enum.auto()
     PIL_IMAGE = enum.auto()
     NUMPY_IMAGE = enum.auto()
-    """Bytes, channels last."""
+    """An array of bytes with its channels last."""
     NUMPY = enum.auto()
     PYTHON = enum.auto()
-    """A number, or with the dtype `object` anything."""
+    """A Python number, or any object if the array's dtype is `object`."""
     STRINGS = enum.auto()
     """Text or bytes, which collate to a list."""
 
 
 def image_kind(value: Any) -> ValueKind | None:
-    """The kind of image that `value` is, if it is one that we handle."""
+    """Return the kind of image that `value` is, or None if no kernel takes it."""
     kind = type(value)
     if kind is np.ndarray:
         return ValueKind.NUMPY_IMAGE if value.dtype == np.uint8 and value.ndim in (2, 3) else None
@@ -48,7 +48,7 @@ def image_kind(value: Any) -> ValueKind | None:
 
 
 def planes_of(image: Any) -> Tensor:
-    """An image of any kind as a `[C, H, W]` tensor."""
+    """Return an image of any kind as a `[C, H, W]` tensor."""
     if image_kind(image) is None:
         raise Unrecognised("its input is not an image that we handle")
     if isinstance(image, Tensor):
@@ -63,7 +63,7 @@ class ValueSpec(NamedTuple):
     shape: tuple[int, ...]
     array_type: np.dtype[Any]
     dtype: torch.dtype | None = None
-    """For images and tensors."""
+    """The dtype of an image or tensor, and None for other values."""
 
     @classmethod
     def of_image(cls, image: Any) -> ValueSpec:
@@ -72,7 +72,7 @@ class ValueSpec(NamedTuple):
         return cls(kind, tuple(planes.shape), as_array(planes).dtype, planes.dtype)
 
     def value(self, array: Array) -> Any:
-        """An image or tensor of this spec, held in `array`, as a step would hand it on."""
+        """Return `array` as an image or tensor of this spec, as a step would hand it on."""
         if self.kind in (ValueKind.PIL_IMAGE, ValueKind.NUMPY_IMAGE):
             pixels = array[0] if len(array) == 1 else _interleaved(array)
             return pixels if self.kind is ValueKind.NUMPY_IMAGE else _pil_image(pixels)
@@ -85,7 +85,6 @@ class ValueSpec(NamedTuple):
         return tensor
 
     def values(self, batch: Array) -> Sequence[Any]:
-        """The values of a batch, one by one."""
         if self.kind in (ValueKind.PYTHON, ValueKind.STRINGS):
             numbers: list[Any] = batch.tolist()
             return numbers
@@ -97,7 +96,7 @@ class ValueSpec(NamedTuple):
         return [self.value(array) for array in batch]
 
     def stacks(self) -> bool:
-        """Whether torch's default collation of such values gives just what `batch` does."""
+        """Return whether torch's default collation of such values gives what `batch` does."""
         if self.kind is ValueKind.STRINGS:
             return True
         if self.kind is ValueKind.TV_IMAGE:

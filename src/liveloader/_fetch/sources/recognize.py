@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..._transforms.containers import flatten
 from ..._transforms.dense.program import Program
 from ..._transforms.dense.stored import Stored, load_taking_kernel
+from ..._transforms.identify import flatten
 from ..._transforms.per_sample.chain import Chain
 from ..._transforms.pipeline import Pipeline
 from ..._transforms.table import why_no_kernel

@@ -19,12 +19,12 @@ from .stored import Stored
 
 
 def borrow(values: Tensor | Array) -> Stored:
-    """A view of memory that is not ours, to be read only through `current()`."""
+    """Return a view of the user's memory, which must be read only through `current()`."""
     return _BorrowedTensor(values) if isinstance(values, Tensor) else _BorrowedArray(values)
 
 
 class _BorrowedTensor(Stored):
-    """It shares ownership of the memory, so other threads go on reading the old values.
+    """A view that shares ownership of a tensor's memory, so other threads read the old values.
 
     The thread that made it follows the tensor, as torch's loader does without workers. Others do
     not look at the tensor, which torch changes without the GIL.
@@ -54,7 +54,7 @@ class _BorrowedTensor(Stored):
 
 
 class _BorrowedArray(Stored):
-    """NumPy cannot share ownership, so the owner is locked for each read, and checked before it.
+    """A view of an array whose owner is checked before each read and locked during it.
 
     An array with a weak reference refuses even `resize(refcheck=False)`, and a buffer that is
     exported refuses to be closed or resized.
@@ -112,7 +112,7 @@ def _base_of(holder: Any) -> Any:
 
 
 def _span_of(array: Array) -> tuple[int, int]:
-    """The address of its lowest byte, and that after its highest."""
+    """Return the address of an array's lowest byte, and the one after its highest."""
     if not array.size:
         return 0, 0
     reach = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]

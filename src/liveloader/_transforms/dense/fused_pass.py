@@ -1,4 +1,4 @@
-"""One kernel call: any number of moves, then a table."""
+"""The pass that runs any number of index maps and then a lookup table in one kernel call."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ... import _kernels
+from ..._kernels.loading import load
 from ..._types import Array, Integers
 from ..._util.arrays import as_array
 from .ops import COLUMNS, ROWS, IndexMap
@@ -20,16 +20,14 @@ from .stored import Stored
 
 _TOLERANCE = 1e-6
 _STREAMING_BYTES = 512 << 10
-"""A batch of this size would not stay in a core's cache anyway."""
+"""The size from which a batch would not stay in a core's cache, and is written past it."""
 _NONE = np.empty(0, dtype=np.int64)
 _FIRST = np.zeros(1, dtype=np.int64)
 _NO_FORMULA = np.empty(0, dtype=np.float32)
 
-kernels_loaded = _kernels.is_loaded
-
 
 def ramp(channels: int) -> Tensor:
-    """An image with every byte in every channel. Converted, it is a table."""
+    """Return an image with every byte in every channel. Converting it gives a lookup table."""
     return torch.arange(256, dtype=torch.uint8, device="cpu").repeat(channels, 1, 1)
 
 
@@ -39,9 +37,9 @@ def load_kernels() -> None:
 
 
 class FusedPass:
-    """Moves images of one shape, then looks their bytes up in `table`, if there is one.
+    """A pass that moves the pixels of images of one shape, and maps their bytes by `table`.
 
-    Unless `exact`, a multiply-add that is within 1e-6 of the table may stand in for it.
+    Unless `exact`, a multiply-add that is within 1e-6 of the table may replace it.
     """
 
     def __init__(
@@ -91,7 +89,7 @@ class FusedPass:
 
     def _load(self) -> Callable[..., None]:
         nothing = Stored(np.empty((0, 1, 1, 1), self._source_type)).flat()
-        images = _kernels.load(
+        images = load(
             "images",
             lambda images: self._run(images.augment, *nothing, _NONE, _NONE, _NONE, 0, _NO_FORMULA),
         )
@@ -114,7 +112,7 @@ class FusedPass:
         self._run(self._augment, *stored.flat(), rows, slots, positions, seed, out)
 
     def apply(self, pixels: Array, layout: Integers, choices: Sequence[int]) -> Array:
-        """One image, from flat read-only `pixels`. `choices` go with `self.moves`."""
+        """Transform one image's flat read-only `pixels`, with a choice for each of `self.moves`."""
         if self._augment is None:
             self.prepare()
         out = np.empty(self.shape, self.array_type)
@@ -164,12 +162,12 @@ class _Scratch(threading.local):
 
 
 def single_layout(channel_stride: int, y_stride: int, x_stride: int) -> Integers:
-    """The layout of one image, for `FusedPass.apply`."""
+    """Return the layout of one image, for `FusedPass.apply`."""
     return np.array([1, 0, 0, channel_stride, y_stride, x_stride], dtype=np.int64)
 
 
 def _merged(moves: Sequence[IndexMap], sizes: Sequence[int]) -> list[IndexMap]:
-    """`moves` with each fixed one folded into the next on its axis, and one at least per axis."""
+    """Fold each fixed move into the next on its axis, leaving at least one for each axis."""
     fixed = {axis: IndexMap.fixed(axis, np.arange(sizes[axis])) for axis in (ROWS, COLUMNS)}
     merged = []
     for move in moves:
@@ -183,7 +181,7 @@ def _merged(moves: Sequence[IndexMap], sizes: Sequence[int]) -> list[IndexMap]:
 
 
 def _pack(last_first: Sequence[IndexMap], height: int, width: int) -> tuple[Integers, Integers]:
-    """The kernel's `moves` and `maps`."""
+    """Return the kernel's `moves` and `maps` arguments."""
     spans = {ROWS: (0, height), COLUMNS: (height, height + width)}
     rows, start, seen = [], 0, set()
     for move in last_first:
@@ -196,7 +194,7 @@ def _pack(last_first: Sequence[IndexMap], height: int, width: int) -> tuple[Inte
 
 @functools.lru_cache(maxsize=64)
 def _fit(table_bytes: bytes, exact: bool) -> Array:
-    """A formula that the kernel itself shows to give this float32 table, or an empty one."""
+    """Return a formula by which the kernel reproduces a float32 table, or else an empty one."""
     table = np.frombuffer(table_bytes, np.float32).reshape(-1, 256).astype(np.float64)
     if not np.isfinite(table).all():
         return _NO_FORMULA

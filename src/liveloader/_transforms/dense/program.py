@@ -10,15 +10,16 @@ from torch import Tensor
 
 from ..._types import Array, Integers
 from ..._util.arrays import as_array, as_tensor
+from .erasing import EraseOp
 from .fused_pass import FusedPass, ramp
-from .ops import ConvertOp, EraseOp, IndexMap, Op
+from .ops import ConvertOp, IndexMap, Op
 from .stored import Stored
 
 _SEED_STEP = 0x1D8E4E27C47D124F
 
 
 class Program:
-    """Turns stored images of one shape and type into a batch.
+    """The stages that turn stored images of one shape and type into a batch.
 
     Bytes usually take one pass. Another begins at a second fill value, or at a fill that the
     table does not hold. Other types have no table, so their conversions are passes of their own.
@@ -66,13 +67,11 @@ class Program:
             if isinstance(stage, EraseOp):
                 own = slots if is_in_out and slots is not None else np.arange(len(rows))
                 # NumPy 2.0 shows any tensor as read-only.
-                painted = out if is_in_out else np.require(stored.array, requirements="W")
-                stage.function(painted, own, seed, drawn_at)
+                erased = out if is_in_out else np.require(stored.array, requirements="W")
+                stage.run(erased, own, seed, drawn_at)
                 if not is_in_out and isinstance(stored.values, Tensor):
-                    stored = Stored(as_tensor(painted, stored.values.dtype))
-            elif is_in_out := all(
-                isinstance(later, EraseOp) for later in self.stages[number + 1 :]
-            ):
+                    stored = Stored(as_tensor(erased, stored.values.dtype))
+            elif is_in_out := all(isinstance(op, EraseOp) for op in self.stages[number + 1 :]):
                 stage.write(stored, rows, slots, positions, seed, out)
             else:
                 between = np.empty((len(rows), *stage.shape), stage.array_type)
@@ -86,7 +85,7 @@ class Program:
 def _fold(
     ops: Sequence[Op], shape: Sequence[int], dtype: torch.dtype, exact: bool
 ) -> tuple[FusedPass, Sequence[Op]]:
-    """The fused_pass for as many of `ops` as one can do, and the ops left over."""
+    """Return one pass for as many of `ops` as it can do, and the ops that are left."""
     moves: list[IndexMap] = []
     fill: Tensor | None = None
     table: Tensor | None = None
@@ -110,7 +109,7 @@ def _fold(
 
 
 def _bytes_for(values: Tensor, table: Tensor) -> Tensor | None:
-    """For each channel, the byte that `table` turns into its value."""
+    """Return for each channel the byte that `table` turns into its value, or None."""
     matches = as_array(table)[:, 0] == as_array(values)[:, None]
     if not matches.any(axis=1).all():
         return None

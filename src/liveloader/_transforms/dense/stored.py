@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 
-from ..._kernels import load
+from ..._kernels.loading import load
 from ..._types import Array, Integers
 from ..._util.arrays import as_array
 from ..._util.keys import GIL_KEPT_UP_TO
@@ -18,23 +18,21 @@ _take: Any = None
 
 
 def load_taking_kernel() -> None:
-    """Unlike NumPy, it asks for rows from memory well before it copies them."""
+    """Load the kernel that gathers rows, which unlike NumPy prefetches them."""
     global _take
     rows, nothing = np.empty(0, np.int64), np.empty(0, np.uint8)
-    _take = (
-        _take or load("rows", lambda module: module.take(_fixed(nothing), 1, rows, nothing)).take
-    )
+    _take = _take or load("rows", lambda it: it.take(_readonly(nothing), 1, rows, nothing)).take
 
 
-def _fixed(array: Array) -> Array:
-    """Read-only, so that one kernel serves all sources."""
+def _readonly(array: Array) -> Array:
+    # Numba then needs only one signature for all sources.
     view = array.view()
     view.flags.writeable = False
     return view
 
 
 def within(rows: Integers, length: int) -> Integers:
-    """`rows`, with negative ones counted from the end. Raises `IndexError` as a list would."""
+    """Return `rows` with negative ones counted from the end, or raise `IndexError`."""
     if not np.count_nonzero(rows.view(np.uint64) >= length):
         return rows
     if rows.min() < -length or rows.max() >= length:
@@ -46,21 +44,21 @@ class Stored:
     """Values with a row for each sample, in any strides."""
 
     def __init__(self, values: Tensor | Array, array: Array | None = None) -> None:
-        """The memory must be ours: `borrow` is for the user's."""
+        # The loader must own the memory: `borrow` is for the user's.
         if array is None:
             array = as_array(values) if isinstance(values, Tensor) else np.asarray(values)
         self.values, self.array = values, array
         self._flat: tuple[Array, Integers] | None = None
         is_large = _BEYOND_THE_CACHE <= array.nbytes <= _MAX_SHORT_ROW * len(array)
         self.waits_for_memory = is_large and array.flags.c_contiguous and not array.dtype.hasobject
-        """Whether reading its rows at random is mostly that."""
-        self._bytes = _fixed(array.reshape(-1).view(np.uint8)) if self.waits_for_memory else None
+        """Whether random reads of the rows mostly wait for memory, so that prefetching pays."""
+        self._bytes = _readonly(array.ravel().view(np.uint8)) if self.waits_for_memory else None
 
     def __len__(self) -> int:
         return len(self.array)
 
     def current(self) -> tuple[Stored, object]:
-        """What to read now, and a lock on its memory, to be referenced until the read is over."""
+        """Return the rows to read now, and a lock on their memory to hold during the read."""
         return self, None
 
     def gather(self, rows: Integers, slots: Integers | None, out: Array) -> None:
@@ -87,7 +85,7 @@ class Stored:
         return bool(_take(self._bytes, size, rows, np.frombuffer(out, np.uint8)))
 
     def flat(self) -> tuple[Array, Integers]:
-        """The memory that the rows span, and their count, first offset and strides in it."""
+        """Return the memory that the rows span, and their count, first offset and strides in it."""
         array = self.array
         if self._flat is None:
             size = array.itemsize

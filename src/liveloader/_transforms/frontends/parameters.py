@@ -1,4 +1,4 @@
-"""Reading the parameters that many steps share."""
+"""Parsing the parameters that many transforms share."""
 
 from __future__ import annotations
 
@@ -22,22 +22,20 @@ _FILTERS = {
     **dict.fromkeys(["bicubic", 3], codes.BICUBIC),
     "nearest-exact": codes.NEAREST_EXACT,
 }
-"""By torchvision's names and Pillow's numbers."""
+"""The kernels' filter codes, by torchvision's names and Pillow's numbers."""
 
 
 def image_size(step: Any, example: Any) -> tuple[int, int]:
-    """The height and width of an image that `step` moves in the usual way."""
+    """Return the height and width of an image that `step` treats in the usual way."""
     kind = image_kind(example)
     # v1 drops the type of a tv_tensors.Image, or keeps it, depending on what it draws.
-    usual = kind in (ValueKind.TENSOR, ValueKind.PIL_IMAGE) or (
-        kind is ValueKind.TV_IMAGE and is_v2(step)
-    )
-    if not usual or (isinstance(example, Tensor) and example.ndim != 3):
+    usual = kind is not ValueKind.NUMPY_IMAGE and (kind is not ValueKind.TV_IMAGE or is_v2(step))
+    if not (kind and usual) or (isinstance(example, Tensor) and example.ndim != 3):
         raise Unrecognised("its input is not an image that we handle")
     return tuple(example.shape[1:]) if isinstance(example, Tensor) else example.size[::-1]  # type: ignore[return-value]
 
 
-def given_fill(step: Any, example: Any) -> Any:
+def fill_of(step: Any, example: Any) -> Any:
     if not is_v2(step):
         return step.fill
     fills = fills_by_type(step)
@@ -66,13 +64,12 @@ def filters_of(modes: Any) -> tuple[int, ...]:
     return tuple(map(filter_of, modes if isinstance(modes, list | tuple) else [modes]))
 
 
-def as_fill(fill: Any) -> tuple[float, ...] | None:
+def as_rgb(fill: Any) -> tuple[float, ...] | None:
     if fill is None:
         return None
     values = [fill] if isinstance(fill, numbers.Real) else list(fill)
-    if len(values) not in (1, 3) or not all(
-        isinstance(v, numbers.Real) and 0 <= float(v) <= 255 for v in values
-    ):
+    are_bytes = all(isinstance(v, numbers.Real) and 0 <= float(v) <= 255 for v in values)
+    if len(values) not in (1, 3) or not are_bytes:
         raise Unrecognised("its fill is not of bytes")
     return tuple(map(float, values * (3 // len(values))))
 
@@ -81,7 +78,7 @@ def interpolation_of(step: Any, example: Any) -> Interpolation:
     kind, library = filter_of(step.interpolation), library_of(example)
     if kind == codes.NEAREST_EXACT or (kind, library) == (codes.BICUBIC, codes.TORCH):
         raise Unrecognised("there is no kernel for its interpolation")
-    return Interpolation((kind,), library, as_fill(given_fill(step, example)))
+    return Interpolation((kind,), library, as_rgb(fill_of(step, example)))
 
 
 def erase_fill(step: Any, example: Any, values: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The steps of timm's `create_transform` that work on Pillow's images."""
+"""The specs of the steps that timm's `create_transform` builds."""
 
 from __future__ import annotations
 
@@ -12,18 +12,18 @@ from ..._compat.timm import level_kind
 from ..._kernels import codes
 from ..._tree.identify import Unrecognised, origin
 from ..._types import Array, Integers
-from ..dense.ops import EraseOp, Op
+from ..dense.erasing import EraseOp
+from ..dense.ops import Op
 from ..identify import library_name
 from ..ragged.counter_rng import CounterRNG, below, normal
-from ..ragged.erasing import Erase
 from ..ragged.geometry import ResizedCrop
 from ..ragged.ops import RaggedOp
-from ..ragged.policies import Action, Policy
+from ..ragged.policies import Action, Actions, Policy
 from ..ragged.warps import Interpolation
 from ..spec import TransformSpec
 from ..value_specs import planes_of
-from .parameters import as_fill, erase_fill, filters_of, library_of, pair
-from .torchvision_tensors import CONVERSION, RETYPING
+from .parameters import as_rgb, erase_fill, filters_of, library_of, pair
+from .torchvision.tensors import CONVERSION, RETYPING
 
 _TOP_LEVEL = 10.0
 _ACTIONS = {
@@ -71,7 +71,7 @@ class _Operation:
             raise Unrecognised(f"there is no kernel for its {op.name}")
         self._amount = _AMOUNTS.get(level)
 
-    def draw(self, uniforms: Array, heights: Integers, widths: Integers) -> tuple[Integers, Array]:
+    def draw(self, uniforms: Array, heights: Integers, widths: Integers) -> Actions:
         op, (gate, first, second, sign) = self._op, uniforms
         actions = np.where(gate < op.prob, _ACTIONS[self._name], codes.IDENTITY)
         if self._amount is None:
@@ -88,16 +88,14 @@ class _Operation:
 def _policy(
     ops: Sequence[Any], choose: Callable[[Integers, CounterRNG], Integers], example: Any
 ) -> RaggedOp:
-    """`choose` gives the number of an op, by round and row."""
+    """Return a policy over `ops`. `choose` draws the number of an op for each round and row."""
     operations = [_Operation(op) for op in ops]
     if library_of(example) != codes.PILLOW or len(planes_of(example)) != 3:
         raise Unrecognised("its input is not an RGB image of Pillow's")
     if any(op.kwargs != ops[0].kwargs for op in ops):
         raise Unrecognised("its operations differ in fill or interpolation")
 
-    def draw(
-        rows: Integers, heights: Integers, widths: Integers, rng: CounterRNG
-    ) -> tuple[Integers, Array]:
+    def draw(rows: Integers, heights: Integers, widths: Integers, rng: CounterRNG) -> Actions:
         chosen = choose(rows, rng.part(0))
         uniforms = rng.uniform(rows, 4 * len(chosen)).reshape(4, *chosen.shape)
         actions, amounts = np.zeros_like(chosen), np.zeros(chosen.shape)
@@ -107,7 +105,7 @@ def _policy(
             actions[rounds, own], amounts[rounds, own] = drawn
         return actions, amounts
 
-    fill, filters = as_fill(ops[0].kwargs["fillcolor"]), filters_of(ops[0].kwargs["resample"])
+    fill, filters = as_rgb(ops[0].kwargs["fillcolor"]), filters_of(ops[0].kwargs["resample"])
     return Policy(draw, Interpolation(filters, codes.PILLOW, fill))
 
 
@@ -148,9 +146,8 @@ def _erase(step: Any, example: Any) -> tuple[list[Op], Any]:
     if step.device != "cpu":
         raise Unrecognised("it draws on another device")
     low, high = np.exp(step.log_aspect_ratio).tolist()
-    counts = step.min_count, step.max_count
-    erase = Erase(step.probability, (step.min_area, step.max_area), (low, high), fill, counts)
-    return [EraseOp(erase, erase.prepare)], example
+    areas, counts = (step.min_area, step.max_area), (step.min_count, step.max_count)
+    return [EraseOp(step.probability, areas, (low, high), fill, counts)], example
 
 
 SPECS = {

@@ -1,7 +1,7 @@
 """Running steps on one sample, with a compiled equivalent for each run of known ones.
 
-The equivalent takes its random numbers from torch's generator in the stock order and looks its
-values up in torchvision's own results, so it can take over at any sample and nobody can tell.
+The equivalent takes its random numbers from torch's generator in the library's order and looks its
+values up in torchvision's own results, so it can take over at any sample unnoticed.
 """
 
 from __future__ import annotations
@@ -15,9 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._kernels.loading import kernels_loaded
 from ..._util.arrays import as_array
 from ..compile import lower_dense
-from ..dense.fused_pass import FusedPass, kernels_loaded, load_kernels, single_layout
+from ..dense.fused_pass import FusedPass, load_kernels, single_layout
 from ..dense.ops import IndexMap
 from ..dense.program import Program
 from ..table import exact_equivalent, spec_of
@@ -25,9 +26,9 @@ from ..value_specs import ValueKind, ValueSpec, image_kind
 from .exact import agrees_with_pillow
 
 WORTH_LOADING = 2000
-"""The samples that a process runs as written before it spends a second on loading Numba."""
+"""The number of samples that a process runs as written before it spends a second on Numba."""
 _WORTH_LOWERING = 3
-_MAX_FORMS = 1024
+_MAX_SHAPES = 1024
 _SMALL_IMAGE = 128 * 128
 _samples_seen = itertools.count()
 
@@ -38,7 +39,7 @@ class _CompiledRun(NamedTuple):
 
 
 class Chain:
-    """Does to one value what `steps` do."""
+    """A callable that does to one value what `steps` do."""
 
     def __init__(self, steps: Sequence[Any]) -> None:
         self._steps = steps
@@ -50,7 +51,7 @@ class Chain:
         self._sightings: Counter[object] = Counter()
 
     def compilable(self) -> list[bool]:
-        """For each step, whether it is part of a run of known ones, or has an exact equivalent."""
+        """Return for each step whether it is in a run of dense steps or has an exact equivalent."""
         in_runs = [a or b for a, b in itertools.pairwise([False, *self._starts_run])]
         return [a or b is not None for a, b in zip(in_runs, self._exact, strict=True)]
 
@@ -90,11 +91,11 @@ class Chain:
 
         if not _is_worth_loading():
             return None
-        # Photos come in many sizes, and most sizes never come again.
-        if len(self._sightings) >= _MAX_FORMS:
+        # Decoded images come in many sizes, and most sizes never come again.
+        if len(self._sightings) >= _MAX_SHAPES:
             self._sightings.clear()
         self._sightings[key] += 1
-        if self._sightings[key] >= _WORTH_LOWERING and len(self._runs) < _MAX_FORMS:
+        if self._sightings[key] >= _WORTH_LOWERING and len(self._runs) < _MAX_SHAPES:
             self._runs[key] = _compile(self._steps[at:], value)
         return self._runs.get(key)
 
@@ -116,21 +117,21 @@ def _compile(steps: Sequence[Any], like: Any) -> _CompiledRun | None:
     assert isinstance(fused_pass, FusedPass)
 
     # Pillow crops and flips a large image sooner than it hands over all of its pixels.
-    area, kept = given.shape[1] * given.shape[2], result.shape[1] * result.shape[2]
+    area, left = given.shape[1] * given.shape[2], result.shape[1] * result.shape[2]
     large = given.kind is ValueKind.PIL_IMAGE and area > _SMALL_IMAGE
-    pillow_is_quicker = large and (result.kind is ValueKind.PIL_IMAGE or area > 2 * kept)
+    pillow_is_quicker = large and (result.kind is ValueKind.PIL_IMAGE or area > 2 * left)
     if pillow_is_quicker or result.kind is ValueKind.NUMPY_IMAGE:
         return None
 
-    read, draws = _reader(given), [_drawer(move) for move in fused_pass.moves]
+    read, draws = _reader(given), [_choice_drawer(move) for move in fused_pass.moves]
     # Later steps can see the memory layout: `randn_like` fills in its order, for one.
     relaid = isinstance(example, Tensor) and not torch.empty_like(example).is_contiguous()
 
-    keeps_info = result.kind is ValueKind.PIL_IMAGE and bool(example.info)
+    passes_info = result.kind is ValueKind.PIL_IMAGE and bool(example.info)
 
     def apply(image: Any) -> Any:
         value = result.value(fused_pass.apply(*read(image), [draw() for draw in draws]))
-        if keeps_info:
+        if passes_info:
             value.info = image.info.copy()
         return torch.empty_like(example).copy_(value).as_subclass(type(value)) if relaid else value
 
@@ -138,7 +139,7 @@ def _compile(steps: Sequence[Any], like: Any) -> _CompiledRun | None:
 
 
 def _reader(spec: ValueSpec) -> Callable[[Any], tuple[Any, Any]]:
-    """Gives an image's bytes, and their layout."""
+    """Return a function that gives an image's bytes and their layout."""
     channels, height, width = spec.shape
     if spec.kind in (ValueKind.PIL_IMAGE, ValueKind.NUMPY_IMAGE):
         interleaved = single_layout(1, width * channels, channels)
@@ -147,8 +148,8 @@ def _reader(spec: ValueSpec) -> Callable[[Any], tuple[Any, Any]]:
     return lambda image: (np.frombuffer(as_array(image).tobytes(), np.uint8), planar)
 
 
-def _drawer(move: IndexMap) -> Callable[[], int]:
-    """Draws as `torch.rand(1)` or `torch.randint` would, without making a tensor each time."""
+def _choice_drawer(move: IndexMap) -> Callable[[], int]:
+    """Return a function that draws as `torch.rand(1)` or `torch.randint` do, into one tensor."""
     odds, choices = move.odds, move.choices
     if not move.draws:
         return lambda: 0

@@ -1,4 +1,4 @@
-"""Standing in for the original `Compose` objects that a hand-written dataset calls.
+"""Patching the unaltered `Compose` objects that a hand-written dataset calls.
 
 While a batch is made, such an object's class is a subclass whose call runs a `Chain`. Its
 attributes are never touched, so the dataset may read and change its steps as it likes.
@@ -14,8 +14,7 @@ from typing import Any
 from ..._tree.identify import Note
 from ..._tree.search import objects_in
 from ..._util.messages import name_callable
-from ..containers import COMPOSE, contents, flatten
-from ..identify import class_key
+from ..identify import COMPOSE, class_key, contents, flatten
 from ..table import exact_equivalent, spec_of, why_no_kernel
 from .chain import Chain
 
@@ -25,7 +24,7 @@ _active: dict[int, _PatchedCompose] = {}
 
 
 class ComposePatches:
-    """The stand-ins for a dataset. They are in place inside a `with` block."""
+    """The patches of a dataset's `Compose` objects, which are in place inside a `with` block."""
 
     def __init__(self, dataset: Any) -> None:
         loaded = "torchvision.transforms" in sys.modules
@@ -68,7 +67,7 @@ class _PatchedCompose:
         self.chain = Chain(self._steps)
 
     def is_current(self) -> bool:
-        """Follow changes to the steps. False if they change too often for that to pay."""
+        """Follow changes to the steps. Return False if they change too often for that to pay."""
         try:
             if self._watched == self._as_built:
                 return True
@@ -117,14 +116,14 @@ def _known_parts(transform: Any) -> Iterator[Any]:
 
 
 def _frozen(value: Any) -> Any:
-    """A copy of the lists and dicts in `value`, so that a change inside one shows."""
+    """Copy the lists and dicts in `value`, so that a later change inside one shows."""
     if isinstance(value, dict):
         return {key: _frozen(item) for key, item in value.items()}
     return [_frozen(item) for item in value] if isinstance(value, list) else value
 
 
 def _composes_in(dataset: Any) -> Iterator[Any]:
-    """The outermost original `Compose` objects that `dataset` can call."""
+    """Yield the outermost unaltered `Compose` objects that `dataset` can call."""
 
     def unknown_steps(value: Any) -> list[Any] | None:
         return [s for s in flatten(value) if not spec_of(s).dense] if _is_compose(value) else None

@@ -14,7 +14,7 @@ from .jpeg import Jpeg
 from .kernels import load_kernel, tables
 
 SourceImage: TypeAlias = "Array | Jpeg | Exception"
-"""An array is `[H, W, C]`, with `SLACK` readable bytes after it."""
+"""An image to load. An array is `[H, W, C]`, with `SLACK` readable bytes after it."""
 _BLOCK, _MAX_BLOCKS = 16 << 20, 4
 _BLANK = np.zeros(3 + SLACK, np.uint8)[:3].reshape(1, 1, 3)
 
@@ -27,7 +27,7 @@ class ScratchMemory(threading.local):
         self.reset()
 
     def reset(self) -> None:
-        """All that was taken may now be overwritten."""
+        """Make all memory that was taken available again."""
         self._blocks = [block for block in self._blocks if len(block) == _BLOCK][:_MAX_BLOCKS]
         self._block = self._used = 0
 
@@ -43,44 +43,42 @@ class ScratchMemory(threading.local):
 
 
 class RaggedImageBatch:
-    """Crops and flips only change the table. Other steps write new images, so sources stay intact.
+    """Images that crops and flips only re-address. Other ops write copies, so sources stay intact.
 
     A JPEG is decoded when its pixels are first needed, and only down to its last row that is left.
     """
 
-    def __init__(self, table: Integers, space: ScratchMemory, owner: Any) -> None:
-        self.table, self._space, self._owner = table, space, owner
+    def __init__(self, table: Integers, memory: ScratchMemory, owner: Any) -> None:
+        self.table, self._memory, self._owner = table, memory, owner
         self.rows = np.arange(len(table))
         self.failures: dict[int, Exception] = {}
-        """A failed image goes through the steps like any other, with pixels of no meaning."""
+        """The error of each failed image, which goes through the ops with meaningless pixels."""
         self._encoded: list[tuple[int, Jpeg, Array]] = []
         self._is_borrowed = False
-        """Whether some lie in the user's memory, which has no slack."""
+        """Whether some images lie in the user's memory, which has no slack."""
         self._last: Array = _BLANK
-        """What the last kernel wrote."""
+        """The memory that the last kernel wrote."""
         self._is_whole = False
-        """Whether that is all the images, as they are now."""
+        """Whether `_last` holds all the images, as they are now."""
 
     @classmethod
-    def of_planes(cls, planes: Array, rows: Integers, space: ScratchMemory) -> RaggedImageBatch:
-        """From `[N, C, H, W]` bytes in any strides. `rows` must be in range."""
+    def of_planes(cls, planes: Array, rows: Integers, memory: ScratchMemory) -> RaggedImageBatch:
+        """Return a batch of `rows`, all in range, of `[N, C, H, W]` bytes in any strides."""
         _, channels, height, width = planes.shape
         step, channel_step, y_step, x_step = planes.strides
         table = np.empty((len(rows), 7), np.int64)
         table[:] = 0, height, width, channels, y_step, x_step, channel_step
         table[:, ADDRESS] = planes.ctypes.data + rows * step
-        images = cls(table, space, planes)
+        images = cls(table, memory, planes)
         images._is_borrowed = True
         return images
 
     @classmethod
-    def of_images(cls, sources: Sequence[SourceImage], space: ScratchMemory) -> RaggedImageBatch:
-        readable = (_BLANK if isinstance(s, Exception) else s for s in sources)
-        arrays = [
-            space.take(s.size).reshape(s.shape) if isinstance(s, Jpeg) else s for s in readable
-        ]
+    def of_images(cls, sources: Sequence[SourceImage], memory: ScratchMemory) -> RaggedImageBatch:
+        given = (_BLANK if isinstance(s, Exception) else s for s in sources)
+        arrays = [memory.take(s.size).reshape(s.shape) if isinstance(s, Jpeg) else s for s in given]
         table = [(a.ctypes.data, *a.shape, a.shape[1] * a.shape[2], a.shape[2], 1) for a in arrays]
-        images = cls(np.array(table, np.int64), space, arrays)
+        images = cls(np.array(table, np.int64), memory, arrays)
         for row, source in enumerate(sources):
             if isinstance(source, Jpeg):
                 images._encoded.append((row, source, arrays[row]))
@@ -92,7 +90,7 @@ class RaggedImageBatch:
         return self.table[rows, HEIGHT], self.table[rows, WIDTH]
 
     def crop(self, rows: Integers, top: Any, left: Any, heights: Any, widths: Any) -> None:
-        """Each box must lie inside its image."""
+        """Crop some images to boxes, each of which must lie inside its image."""
         part = self.table[rows]
         part[:, ADDRESS] += top * part[:, Y_STEP] + left * part[:, X_STEP]
         part[:, HEIGHT], part[:, WIDTH] = heights, widths
@@ -126,11 +124,11 @@ class RaggedImageBatch:
         if kernel != "arrange" and (is_scattered or self._is_borrowed):
             self.pack(self.rows if self._is_borrowed else rows)
             sources = self.table.take(rows, axis=0)
-        memory = self._space.take(size)
-        targets[:, ADDRESS] += memory.ctypes.data
-        working = self._space.take(scratch).ctypes.data if scratch else 0
+        written = self._memory.take(size)
+        targets[:, ADDRESS] += written.ctypes.data
+        working = self._memory.take(scratch).ctypes.data if scratch else 0
         load_kernel(kernel)(sources, targets, np.ascontiguousarray(parameters, float), working)
-        self.table[rows], self._last = targets, memory
+        self.table[rows], self._last = targets, written
         self._is_whole = len(rows) == len(self.rows)
         self._is_borrowed &= not self._is_whole
 
@@ -145,14 +143,14 @@ class RaggedImageBatch:
         self._encoded.clear()
 
     def arrays(self, rows: Integers) -> list[Array]:
-        """Copies, which last until the space is reset."""
+        """Return copies of some images, which last until the scratch memory is reset."""
         shapes = self.table[rows, HEIGHT : CHANNELS + 1]
         self.pack(rows)
         parts = np.split(self._last, shapes.prod(axis=1).cumsum()[:-1])
         return [part.reshape(shape) for part, shape in zip(parts, shapes.tolist(), strict=True)]
 
     def batch(self, shape: Sequence[int]) -> Array:
-        """`[N, C, H, W]`. Raises `IndexError` unless that is the shape of all that did not fail."""
+        """Return an `[N, C, H, W]` array, or raise `IndexError` if an image has another shape."""
         channels, height, width = shape
         self._decode()
         differ = (self.table[:, HEIGHT : CHANNELS + 1] != (height, width, channels)).any(axis=1)

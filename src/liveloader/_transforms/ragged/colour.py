@@ -1,4 +1,4 @@
-"""Colour adjustments and blur."""
+"""The ragged ops that adjust colours and blur."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _TABLE_BYTES = 1024
 def adjust(
     images: RaggedImageBatch, rows: Integers, library: int, codes: Array, values: Array
 ) -> None:
-    """`codes` and `values` have a column for each of the rows, and are applied downwards."""
+    """Apply adjustments in turn. `codes` and `values` have a column for each of the `rows`."""
     parameters = np.empty((len(rows), 1 + 2 * len(codes)))
     parameters[:, 0], parameters[:, 1::2], parameters[:, 2::2] = library, codes.T, values.T
     largest = 3 * int(np.multiply(*images.sizes(rows)).max(initial=0))
@@ -29,7 +29,7 @@ def adjust(
 
 @dataclass(frozen=True)
 class Adjust(RaggedOp):
-    """Fixed adjustments, in turn."""
+    """An op that applies fixed adjustments in turn."""
 
     codes: tuple[int, ...]
     values: tuple[float, ...]
@@ -54,7 +54,7 @@ class Grey(RaggedOp):
 
 @dataclass(frozen=True)
 class Jitter(RaggedOp):
-    """Adjustments by random amounts, in a random order."""
+    """An op that applies adjustments by random amounts, in a random order."""
 
     codes: tuple[int, ...]
     ranges: tuple[tuple[float, float], ...]
@@ -74,7 +74,7 @@ class Jitter(RaggedOp):
 @dataclass(frozen=True)
 class Blur(RaggedOp):
     radii: tuple[int, int]
-    """Across and down."""
+    """The blur's radii across and down."""
     sigma: tuple[float, float]
     KERNELS = ("blur",)
 

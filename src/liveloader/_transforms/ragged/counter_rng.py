@@ -16,7 +16,7 @@ _place_within = functools.cache(mix)
 
 class CounterRNG(NamedTuple):
     streams: Array
-    """One for each image."""
+    """The random stream of each image."""
     place: int = 0
 
     @classmethod
@@ -25,11 +25,11 @@ class CounterRNG(NamedTuple):
         return cls(scramble(counters + np.uint64(mix(seed, 7))))
 
     def part(self, number: int) -> CounterRNG:
-        """Independent dice, for one of the steps within a step."""
+        """Return an independent generator for one of the ops within an op."""
         return CounterRNG(self.streams, _place_within(self.place, number))
 
     def uniform(self, rows: Integers, count: int) -> Array:
-        """`[count, rows]` numbers from 0 up to 1. Another call gives the same ones."""
+        """Return `[count, rows]` numbers from 0 up to 1. Another call gives the same ones."""
         numbers = np.empty((count, len(rows)))
         tables().fill_uniform(self.streams, rows, self.place, numbers)
         return numbers
@@ -54,6 +54,6 @@ def weighted(uniforms: Array, weights: Array) -> Integers:
 
 
 def normal(first: Array, second: Array) -> Array:
-    """Box and Muller's."""
+    """Return normal numbers from two arrays of uniform ones, by the Box-Muller transform."""
     values: Array = np.sqrt(-2 * np.log1p(-first)) * np.cos(2 * np.pi * second)
     return values

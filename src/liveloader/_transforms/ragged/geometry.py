@@ -1,4 +1,4 @@
-"""Pads, crops, flips and resizing."""
+"""The ragged ops that pad, crop, flip and resize."""
 
 from __future__ import annotations
 
@@ -29,14 +29,14 @@ class Flip(RaggedOp):
 @dataclass(frozen=True)
 class Pad(RaggedOp):
     sides: tuple[int, ...]
-    """Left, top, right and bottom."""
+    """The padding on the left, top, right and bottom."""
     mode: int
     fill: tuple[float, ...]
     at_least: tuple[int, int] = (0, 0)
-    """Where the result would be smaller, each side gets what is missing as well."""
+    """The least height and width. In a smaller result, each side also gets what is missing."""
 
     def _margins(self, heights: Any, widths: Any) -> tuple[Any, Any, Any, Any]:
-        """The padding above and to the left, and the new size."""
+        """Return the padding above and to the left, and the new height and width."""
         left, top, right, bottom = self.sides
         heights, widths = heights + top + bottom, widths + left + right
         higher = np.maximum(0, self.at_least[0] - heights)
@@ -75,7 +75,7 @@ def _pad(
 class Crop(RaggedOp):
     size: tuple[int, int]
     anywhere: bool
-    """If not, at the centre, and what is too small is padded."""
+    """Whether the crop is random. A centre crop pads an image that is too small."""
 
     def draw(self, images: RaggedImageBatch, rows: Integers, rng: CounterRNG) -> Any:
         spare = np.maximum(0, np.stack(images.sizes(rows)) - np.array(self.size)[:, None])
@@ -127,7 +127,7 @@ def _passes(images: RaggedImageBatch, rows: Integers, sizes: Any, parameters: Ar
 @dataclass(frozen=True)
 class Resize(RaggedOp):
     size: tuple[int, ...]
-    """Height and width; or the shorter side; or with neither, the longer side is `longest`."""
+    """The height and width, or the shorter side, or nothing if the longer side is `longest`."""
     longest: int | None
     filter: int
     library: int
@@ -157,7 +157,7 @@ class Resize(RaggedOp):
 def candidate_sides(
     uniforms: Array, area: Any, scale: tuple[float, float], ratio: tuple[float, float]
 ) -> tuple[Integers, Integers]:
-    """Two sides for each of the `ATTEMPTS`, of which the first is `ratio` times the second."""
+    """Return two sides for each of the `ATTEMPTS`, the first being `ratio` times the second."""
     areas = between(uniforms[:ATTEMPTS], scale) * area
     logs = math.log(ratio[0]), math.log(ratio[1])
     ratios = np.exp(between(uniforms[ATTEMPTS : 2 * ATTEMPTS], logs))
@@ -170,12 +170,12 @@ class ResizedCrop(RaggedOp):
     scale: tuple[float, float]
     ratio: tuple[float, float]
     filters: tuple[int, ...]
-    """Each image takes one of them."""
+    """The filters, of which each image draws one."""
     library: int
     KERNELS = ("resample",)
 
     def boxes(self, heights: Integers, widths: Integers, uniforms: Array) -> tuple[Integers, ...]:
-        """Top, left, height and width: the first attempt that fits, or else the centre."""
+        """Return top, left, height and width of the first attempt that fits, or of the centre."""
         wide, high = candidate_sides(uniforms, heights * widths, self.scale, self.ratio)
         fits = (wide > 0) & (wide <= widths) & (high > 0) & (high <= heights)
         first = fits.argmax(axis=0), np.arange(len(heights))

@@ -19,7 +19,7 @@ _ROWS_LEFT_OVER = "extraneous bytes before marker 0xd9"
 _SEGMENT, _FRAME = struct.Struct(">BBH"), struct.Struct(">BHHB")
 _START_OF_SCAN, _END_OF_IMAGE = 0xDA, b"\xff\xd9"
 _CONTEXT_ROWS = 4
-"""Smooth upsampling of chroma looks at the next row of it."""
+"""The rows to decode past the last one needed, which smooth chroma upsampling reads."""
 
 
 @functools.cache
@@ -34,7 +34,7 @@ class Jpeg(NamedTuple):
     data: bytes
     shape: tuple[int, int, int]
     height_at: int | None
-    """Where the header has it, if the rows come in one run, so that decoding can stop early."""
+    """The offset of the height in the header, or None if decoding cannot stop early."""
 
     @property
     def size(self) -> int:
@@ -46,7 +46,7 @@ class Jpeg(NamedTuple):
             out[...] = _by_pillow(self.data)
 
     def _decode(self, out: Array, rows: int) -> bool:
-        """libjpeg is told that the image ends after `rows`. False if it finds damage."""
+        """Decode as if the image ended after `rows`. Return False if libjpeg finds damage."""
         data: Any = self.data
         if self.height_at is not None and rows + _CONTEXT_ROWS < self.shape[0]:
             data = bytearray(data)
@@ -61,7 +61,7 @@ class Jpeg(NamedTuple):
 
 @functools.cache
 def _stopping_works() -> bool:
-    """Whether this simplejpeg fills the rows before it complains, which it does not promise."""
+    """Return whether simplejpeg fills the rows before it complains, which it does not promise."""
     from PIL import Image
 
     noise = np.random.default_rng(0).integers(0, 256, (64, 24, 3), np.uint8)
@@ -77,7 +77,7 @@ def _stopping_works() -> bool:
 
 
 def open_image(data: bytes) -> Array | Jpeg:
-    """Raises what Pillow would, unless the fault shows only in decoding."""
+    """Open an image, raising what Pillow would unless the fault shows only in decoding."""
     from PIL import Image
 
     jpeg = _header(data) if _decoder() else None
@@ -86,7 +86,7 @@ def open_image(data: bytes) -> Array | Jpeg:
 
 
 def _header(data: bytes) -> Jpeg | None:
-    """None for all but a plain grey or colour JPEG that has its end, and so is not truncated."""
+    """Parse the header of a plain, untruncated grey or colour JPEG. Return None for other data."""
     if not data.startswith(b"\xff\xd8\xff"):
         return None
     at, jpeg, components, is_one_run = 2, None, 0, True

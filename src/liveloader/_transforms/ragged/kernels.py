@@ -1,4 +1,4 @@
-"""Each family's kernel is compiled when a pipeline first needs it."""
+"""Loading the ragged ops' kernels, each of which is compiled when a pipeline first needs it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._kernels import load
+from ..._kernels.loading import load
 from ..._types import Array
 
 _NOTHING, _NO_ROWS = np.empty((0, 7), np.int64), np.empty(0, np.int64)
@@ -35,6 +35,4 @@ def tables() -> Any:
 @functools.cache
 def box_filler(item_size: int) -> Any:
     batch, fill = np.empty((0, 0, 0, 0), f"u{item_size}"), np.empty(0, f"u{item_size}")
-    return load(
-        "tables", lambda module: module.fill_boxes(batch, _NO_ROWS, _NOTHING, fill)
-    ).fill_boxes
+    return load("tables", lambda it: it.fill_boxes(batch, _NO_ROWS, _NOTHING, fill)).fill_boxes

@@ -19,21 +19,21 @@ from .warps import Interpolation, inverse_affine
 
 
 class Action(enum.IntEnum):
-    """The warps. The codes of the colour kernel are actions too."""
+    """The actions that warp an image. The colour kernel's codes are actions too."""
 
     ROTATE = 100
-    """By degrees, anticlockwise."""
+    """A rotation, whose amount is in degrees anticlockwise."""
     SHEAR_X, SHEAR_Y, SHIFT_X, SHIFT_Y = range(101, 105)
-    """By the entry of the matrix."""
+    """The shears and shifts, whose amounts are entries of the matrix."""
 
 
-Actions: TypeAlias = Callable[[Integers, Integers, Integers, CounterRNG], tuple[Integers, Array]]
-"""From the rows, their heights and widths, and dice: the actions and amounts, by round and row."""
+Actions: TypeAlias = tuple[Integers, Array]
+"""The actions and their amounts, each by round and row."""
 
 
 @dataclass(frozen=True)
 class Policy(RaggedOp):
-    draw_actions: Actions
+    draw_actions: Callable[[Integers, Integers, Integers, CounterRNG], Actions]
     interpolation: Interpolation
     KERNELS = ("colour", "warp")
 
@@ -53,12 +53,9 @@ class Policy(RaggedOp):
                 self.interpolation.warp(images, rows[warps], matrices, filters[warps])
 
 
-def _matrices(
-    actions: Integers, amounts: Array, heights: Integers, widths: Integers
-) -> list[Array]:
+def _matrices(actions: Integers, amounts: Array, heights: Array, widths: Array) -> list[Array]:
     is_taken = actions == np.array(list(Action))[:, None]
     turn, shear_x, shear_y, shift_x, shift_y = is_taken * amounts
-    a, b, c, d, e, f = inverse_affine(
-        -np.radians(turn), (0, 0), 1, (0, 0), (widths / 2, heights / 2)
-    )
+    centre = widths / 2, heights / 2
+    a, b, c, d, e, f = inverse_affine(-np.radians(turn), (0, 0), 1, (0, 0), centre)
     return [a, b + shear_x, c + shift_x, d + shear_y, e, f + shift_y]

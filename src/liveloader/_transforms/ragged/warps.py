@@ -1,4 +1,4 @@
-"""Rotation, affine and perspective steps.
+"""The ragged ops for rotations, affine maps and perspectives.
 
 A matrix takes a point of the output to the input. Pixel centres lie at the halves, and y is down.
 """
@@ -20,12 +20,12 @@ _NONE = (0.0, 0.0)
 
 class Interpolation(NamedTuple):
     filters: tuple[int, ...]
-    """Each image takes one of them."""
+    """The filters, of which each image draws one."""
     library: int
     fill: tuple[float, ...] | None
 
     def warp(self, images: RaggedImageBatch, rows: Integers, matrices: Any, filters: Any) -> None:
-        """`matrices` are six or eight entries, each a number or an array with one for each row."""
+        """Warp images by six or eight matrix entries, each a number or an array by row."""
         parameters = np.zeros((len(rows), 14))
         for place, entry in enumerate(matrices):
             parameters[:, place] = entry
@@ -35,7 +35,7 @@ class Interpolation(NamedTuple):
 
 
 def inverse_affine(turn: Any, shear: Any, scale: Any, shift: Any, centre: Any) -> list[Any]:
-    """The matrix that undoes a shear, a clockwise turn, a scaling and a shift; in radians."""
+    """Return the matrix that undoes a shear and clockwise turn (in radians), scale and shift."""
     slant, lean = np.tan(shear[0]), turn - shear[1]
     xx, yx = np.cos(lean) / np.cos(shear[1]), np.sin(lean) / np.cos(shear[1])
     xy, yy = -xx * slant - np.sin(turn), -yx * slant + np.cos(turn)
@@ -56,10 +56,10 @@ class _Warp(RaggedOp):
 @dataclass(frozen=True)
 class Affine(_Warp):
     degrees: tuple[float, float]
-    """Clockwise."""
+    """The range of the clockwise rotation."""
     centre: tuple[float, float] | None
     shift: tuple[float, float] = _NONE
-    """The most across and down, as shares of the size."""
+    """The largest shifts across and down, as fractions of the size."""
     scale: tuple[float, float] = (1.0, 1.0)
     shear: tuple[tuple[float, float], tuple[float, float]] = (_NONE, _NONE)
 
@@ -75,7 +75,7 @@ class Affine(_Warp):
 
 @dataclass(frozen=True)
 class Perspective(_Warp):
-    """Moves each corner inwards, by up to `distortion` of half the size."""
+    """A warp that moves each corner inwards, by up to `distortion` of half the size."""
 
     distortion: float
 
@@ -89,7 +89,7 @@ class Perspective(_Warp):
 
 
 def homography(points: Array, targets: Array) -> Array:
-    """The eight entries by image, from `[4, (x, y), images]` points and where they go."""
+    """Return each image's eight matrix entries, from `[4, (x, y), images]` points and targets."""
     points, targets = points.transpose(2, 0, 1), targets.transpose(2, 0, 1)
     equations = np.zeros((len(points), 4, 2, 8))
     for axis in range(2):

@@ -1,4 +1,4 @@
-"""The specs of torchvision's type conversions, `Normalize` and `RandomErasing`, in v1 and v2."""
+"""The specs of torchvision's type conversions, `Normalize` and `RandomErasing`."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._tree.identify import Unrecognised
-from ..._util.arrays import as_array
-from ..dense.ops import ConvertOp, EraseOp, Op
-from ..ragged.erasing import Erase
-from ..spec import TransformSpec
-from ..value_specs import ValueKind, ValueSpec, image_kind, planes_of
-from .parameters import erase_fill
+from ...._tree.identify import Unrecognised
+from ...._util.arrays import as_array
+from ...dense.erasing import EraseOp
+from ...dense.ops import ConvertOp, Op
+from ...spec import TransformSpec
+from ...value_specs import ValueKind, ValueSpec, image_kind, planes_of
+from ..parameters import erase_fill
 
 
 def _convert(step: Any, example: Any, *, retypes: bool = False) -> tuple[list[Op], Any]:
@@ -57,8 +57,7 @@ def _erase(step: Any, example: Any) -> tuple[list[Op], Any]:
         raise Unrecognised("it may write into the dataset")
     is_noise = step.value is None or isinstance(step.value, str)
     fill = erase_fill(step, example, "pixels" if is_noise else step.value)
-    erase = Erase(step.p, tuple(step.scale), tuple(step.ratio), fill)
-    return [EraseOp(erase, erase.prepare)], example
+    return [EraseOp(step.p, tuple(step.scale), tuple(step.ratio), fill)], example
 
 
 CONVERSION = TransformSpec(dense=_convert, deterministic=True, converts=True)

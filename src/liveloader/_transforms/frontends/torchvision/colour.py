@@ -1,19 +1,19 @@
-"""The specs of torchvision's colour adjustments and blur, in v1 and v2."""
+"""The specs of torchvision's colour adjustments and blur."""
 
 from __future__ import annotations
 
 import functools
 from typing import Any
 
-from ..._kernels import codes
-from ..._tree.identify import Unrecognised
-from ..identify import is_v2
-from ..per_sample.exact import apply_to_pillow, on_pillow_rgb
-from ..ragged.colour import JITTERS, Adjust, Blur, Grey, Jitter
-from ..ragged.ops import OpSequence, RaggedOp, maybe
-from ..spec import TransformSpec
-from ..value_specs import planes_of
-from .parameters import library_of, pair
+from ...._kernels import codes
+from ...._tree.identify import Unrecognised
+from ...identify import is_v2
+from ...per_sample.exact import apply_to_pillow, on_pillow_rgb
+from ...ragged.colour import JITTERS, Adjust, Blur, Grey, Jitter
+from ...ragged.ops import OpSequence, RaggedOp, maybe
+from ...spec import TransformSpec
+from ...value_specs import planes_of
+from ..parameters import library_of, pair
 
 
 def _jitter(step: Any, example: Any) -> RaggedOp:
@@ -24,10 +24,8 @@ def _jitter(step: Any, example: Any) -> RaggedOp:
 
 def _exact_jitter(step: Any, image: Any) -> Any:
     ranges = [getattr(step, name) for name in JITTERS]
-    order, *factors = (
-        step.make_params([image]).values() if is_v2(step) else step.get_params(*ranges)
-    )
-    names = list(JITTERS)
+    params = step.make_params([image]).values() if is_v2(step) else step.get_params(*ranges)
+    (order, *factors), names = params, list(JITTERS)
     drawn = {names[n]: factors[n] for n in order.tolist() if factors[n] is not None}
     if not drawn:
         return image

@@ -1,4 +1,4 @@
-"""The specs of torchvision's pads, crops, flips, resizes and warps, in v1 and v2.
+"""The specs of torchvision's pads, crops, flips, resizes and warps.
 
 A dense rule has torchvision itself transform the example wherever that takes no random number. So
 fills, types and rejections are torchvision's own, and a map that does not reproduce its output is
@@ -11,27 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from ..._kernels import codes
-from ..._tree.identify import Unrecognised
-from ..._types import Integers
-from ..._util.arrays import as_array
-from ..dense.ops import COLUMNS, ROWS, IndexMap, Op
-from ..identify import is_v2
-from ..per_sample.exact import PILLOW_FILTERS, apply_to_pillow, on_pillow_rgb
-from ..ragged.geometry import Crop, Flip, Pad, Resize, ResizedCrop
-from ..ragged.ops import OpSequence, RaggedOp, maybe
-from ..ragged.warps import Affine, Perspective
-from ..spec import TransformSpec
-from ..value_specs import planes_of
-from .parameters import (
-    as_fill,
-    filter_of,
-    given_fill,
-    image_size,
-    interpolation_of,
-    library_of,
-    pair,
-)
+from ...._kernels import codes
+from ...._tree.identify import Unrecognised
+from ...._types import Integers
+from ...._util.arrays import as_array
+from ...dense.ops import COLUMNS, ROWS, IndexMap, Op
+from ...identify import is_v2
+from ...per_sample.exact import PILLOW_FILTERS, apply_to_pillow, on_pillow_rgb
+from ...ragged.geometry import Crop, Flip, Pad, Resize, ResizedCrop
+from ...ragged.ops import OpSequence, RaggedOp, maybe
+from ...ragged.warps import Affine, Perspective
+from ...spec import TransformSpec
+from ...value_specs import planes_of
+from ..parameters import as_rgb, fill_of, filter_of, image_size, interpolation_of, library_of, pair
 
 _PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
 """torchvision's names for the kernels' padding modes, in the order of their codes."""
@@ -89,7 +81,7 @@ def _padded(length: int, before: int, after: int, mode: Any) -> Integers:
 def _dense_pad(step: Any, example: Any, padding: Any = None) -> tuple[list[Op], Any]:
     height, width = image_size(step, example)
     padding = step.padding if padding is None else padding
-    result = _functional(step).pad(example, padding, given_fill(step, example), step.padding_mode)
+    result = _functional(step).pad(example, padding, fill_of(step, example), step.padding_mode)
     left, top, right, bottom = _sides(padding)
     ys = _padded(height, top, bottom, step.padding_mode)
     xs = _padded(width, left, right, step.padding_mode)
@@ -100,7 +92,7 @@ def _pad(step: Any, example: Any, padding: Any = None, least: Any = (0, 0)) -> R
     sides = _sides(step.padding if padding is None else padding)
     if min(sides) < 0:
         raise Unrecognised("its padding is negative")
-    fill = as_fill(given_fill(step, example)) or (0, 0, 0)
+    fill = as_rgb(fill_of(step, example)) or (0, 0, 0)
     return Pad(sides, _PADDING_MODES.index(step.padding_mode), fill, least)
 
 

@@ -1,4 +1,4 @@
-"""The erase family. It paints the finished batch, whatever its type."""
+"""Random erasing, which writes over rectangles of the finished batch, whatever its type."""
 
 from __future__ import annotations
 
@@ -9,23 +9,23 @@ from typing import Literal
 import numpy as np
 
 from ..._types import Array, Integers
-from .counter_rng import CounterRNG, below
-from .geometry import ATTEMPTS, candidate_sides
-from .kernels import box_filler, tables
+from ..ragged.counter_rng import CounterRNG, below
+from ..ragged.geometry import ATTEMPTS, candidate_sides
+from ..ragged.kernels import box_filler, tables
 
 
 @dataclass(frozen=True)
-class Erase:
+class EraseOp:
     odds: float
     scale: tuple[float, float]
     ratio: tuple[float, float]
     fill: Array | Literal["pixels", "colour"]
-    """`[C, 1, 1]` values, or what gets a normal random number."""
+    """The `[C, 1, 1]` values to write, or whether normal noise is drawn by pixel or by box."""
     counts: tuple[int, int] = (1, 1)
     """The fewest and the most rectangles, which share the area."""
 
-    def __call__(self, batch: Array, slots: Integers, seed: int, positions: Integers) -> None:
-        """`positions` go with `slots`."""
+    def run(self, batch: Array, slots: Integers, seed: int, positions: Integers) -> None:
+        """Erase parts of `batch[slots]`, drawing from `seed` and the slots' `positions`."""
         rng = CounterRNG.of(seed, positions)
         for boxes in self.draw(batch.shape[2], batch.shape[3], rng):
             self.apply(batch, slots, boxes, rng.streams)
@@ -47,21 +47,18 @@ class Erase:
             box_filler(self.fill.itemsize)
 
     def draw(self, height: int, width: int, rng: CounterRNG) -> Iterator[Integers]:
-        """Each image's first rectangle, then its second: row, top, left, height and width."""
+        """Yield each image's first rectangle, then its second, as row, top, left, height, width."""
         rows, (fewest, most) = np.arange(len(rng.streams)), self.counts
         gate, uniforms = rng.uniform(rows, 2)
         counts = np.where(gate < self.odds, fewest + below(uniforms, most - fewest + 1), 0)
         for number in range(most):
             rows = np.flatnonzero(counts > number)
             uniforms = rng.part(number).uniform(rows, 2 * ATTEMPTS + 2)
-            high, wide = candidate_sides(
-                uniforms, height * width / counts[rows], self.scale, self.ratio
-            )
+            area = height * width / counts[rows]
+            high, wide = candidate_sides(uniforms, area, self.scale, self.ratio)
             fits = (high < height) & (wide < width)
             first = fits.argmax(axis=0), np.arange(len(rows))
             high, wide = high[first], wide[first]
-            top, left = (
-                below(uniforms[-1], height - high + 1),
-                below(uniforms[-2], width - wide + 1),
-            )
+            top = below(uniforms[-1], height - high + 1)
+            left = below(uniforms[-2], width - wide + 1)
             yield np.stack([rows, top, left, high, wide], axis=1)[fits[first]]

@@ -1,4 +1,4 @@
-"""torchvision's AutoAugment, RandAugment and TrivialAugmentWide, by the step's own tables."""
+"""The specs of torchvision's AutoAugment, RandAugment and TrivialAugmentWide."""
 
 from __future__ import annotations
 
@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from ..._compat.torchvision import augmentation_space, policies_of
-from ..._kernels import codes
-from ..._tree.identify import Unrecognised
-from ..._types import Array, Integers
-from ..identify import is_v2
-from ..ragged.counter_rng import CounterRNG, below
-from ..ragged.ops import RaggedOp
-from ..ragged.policies import Action, Policy
-from ..spec import TransformSpec
-from .parameters import interpolation_of
+from ...._compat.torchvision import augmentation_space, policies_of
+from ...._kernels import codes
+from ...._tree.identify import Unrecognised
+from ...._types import Array, Integers
+from ...identify import is_v2
+from ...ragged.counter_rng import CounterRNG, below
+from ...ragged.ops import RaggedOp
+from ...ragged.policies import Action, Actions, Policy
+from ...spec import TransformSpec
+from ..parameters import interpolation_of
 
 _ENHANCEMENTS = {
     "Brightness": codes.BRIGHTNESS,
@@ -69,22 +69,20 @@ class _PolicySpace:
 
     def look_up(
         self, chosen: Integers, bins: Any, uniforms: Array, heights: Integers, widths: Integers
-    ) -> tuple[Integers, Array]:
+    ) -> Actions:
         sizes, size_of = np.unique(heights << 32 | widths, return_inverse=True)
         tables = np.stack([self._amounts(*divmod(size, 1 << 32)) for size in sizes.tolist()])
         return self._actions[chosen], tables[size_of, chosen, below(uniforms, 2), bins]
 
 
-def _uniform(step: Any, example: Any) -> RaggedOp:
-    """TrivialAugmentWide draws its magnitude, and RandAugment has one for all its rounds."""
+def _rand_augment(step: Any, example: Any) -> RaggedOp:
+    # TrivialAugmentWide draws its magnitude, and RandAugment has one for all its rounds.
     space, rounds = _PolicySpace(step, step.num_magnitude_bins), getattr(step, "num_ops", 1)
     magnitude, count = getattr(step, "magnitude", None), step.num_magnitude_bins
     if magnitude is not None and not 0 <= magnitude < count:
         raise Unrecognised("its magnitude is out of range")
 
-    def draw(
-        rows: Integers, heights: Integers, widths: Integers, rng: CounterRNG
-    ) -> tuple[Integers, Array]:
+    def draw(rows: Integers, heights: Integers, widths: Integers, rng: CounterRNG) -> Actions:
         which, strength, sign = rng.uniform(rows, 3 * rounds).reshape(3, rounds, len(rows))
         bins = below(strength, count) if magnitude is None else magnitude
         return space.look_up(below(which, len(space.names)), bins, sign, heights, widths)
@@ -92,26 +90,23 @@ def _uniform(step: Any, example: Any) -> RaggedOp:
     return Policy(draw, interpolation_of(step, example))
 
 
-def _learnt(step: Any, example: Any) -> RaggedOp:
+def _auto_augment(step: Any, example: Any) -> RaggedOp:
     space, policies = _PolicySpace(step, _AUTO_BINS), policies_of(step, v2=is_v2(step))
     table = np.array([[(space.names.index(n), p, b or 0) for n, p, b in own] for own in policies])
     rounds = table.shape[1]
 
-    def draw(
-        rows: Integers, heights: Integers, widths: Integers, rng: CounterRNG
-    ) -> tuple[Integers, Array]:
+    def draw(rows: Integers, heights: Integers, widths: Integers, rng: CounterRNG) -> Actions:
         uniforms = rng.uniform(rows, 1 + 2 * rounds)
         chosen, odds, bins = table[below(uniforms[0], len(table))].T
-        actions, amounts = space.look_up(
-            chosen.astype(int), bins.astype(int), uniforms[-rounds:], heights, widths
-        )
+        chosen, bins = chosen.astype(int), bins.astype(int)
+        actions, amounts = space.look_up(chosen, bins, uniforms[-rounds:], heights, widths)
         return np.where(uniforms[1:-rounds] < odds, actions, codes.IDENTITY), amounts
 
     return Policy(draw, interpolation_of(step, example))
 
 
 SPECS = {
-    "torchvision.AutoAugment": TransformSpec(ragged=_learnt),
-    "torchvision.RandAugment": TransformSpec(ragged=_uniform),
-    "torchvision.TrivialAugmentWide": TransformSpec(ragged=_uniform),
+    "torchvision.AutoAugment": TransformSpec(ragged=_auto_augment),
+    "torchvision.RandAugment": TransformSpec(ragged=_rand_augment),
+    "torchvision.TrivialAugmentWide": TransformSpec(ragged=_rand_augment),
 }
