@@ -61,7 +61,7 @@ def test_only_the_kernels_import_numba_and_nothing_imports_itself_by_name():
     importers = collections.defaultdict(set)
     for module in PATHS:
         for library in libraries_of(module):
-            importers[library].add(module[0])
+            importers[library].update(module[:1])
     assert importers["numba"] <= {"_kernels", "_compat"}
     assert importers["torchvision"] <= {"_transforms", "_fetch", "_compat"}
     assert "liveloader" not in importers
@@ -82,12 +82,13 @@ def test_nothing_outside_the_loaders_package_touches_its_private_members():
     inside = [module for module in PATHS if module[:1] == ("_loader",)]
     members = set(private_members(*inside))
     assert {"_session", "_options", "_set_options"} <= members
+    foreign = {module: members - set(private_members(module)) for module in PATHS}
     touched = {
         (module, node.attr)
         for module in PATHS.keys() - set(inside)
         for node in ast.walk(TREES[module])
         if isinstance(node, ast.Attribute)
-        and node.attr in members - set(private_members(module))
+        and node.attr in foreign[module]
         and module[0] != "_compat"  # there they are other libraries' names
     }
     assert touched == set()
