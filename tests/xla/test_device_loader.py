@@ -209,11 +209,11 @@ def test_other_orders_resume_too(on_device, order):
 
 
 @pytest.mark.filterwarnings("ignore:Off the main thread")
-def test_an_order_from_the_global_generator_warns_that_it_cannot_resume(on_device):
+def test_an_order_from_the_global_generator_is_refused_at_a_resume(on_device):
     def make_loader():
         return DataLoader(LABELLED, 8, sampler=WeightedRandomSampler(WEIGHTS, 400), with_info=True)
 
-    with pytest.warns(UserWarning, match="did not repeat the order"):
+    with pytest.warns(UserWarning), pytest.raises(RuntimeError, match="did not repeat the order"):
         rest_and_resumed(on_device, make_loader)
 
 
