@@ -26,11 +26,11 @@ _HEADER = struct.Struct("<16s4Q16x")
 _RECORD = struct.Struct("<16s16sQQI12x")
 _LINK = struct.Struct("<Q")
 _ALIGNMENT = 64
-"""At least as many spare bytes follow each record's data."""
+"""The alignment of records. At least as many spare bytes follow each record's data."""
 _RETIRED = bytes(16)
 _BYTES_PER_BUCKET, _MAX_BUCKETS = 2048, 1 << 22
 _SUMS = 1021
-"""A prime, so that words or pages that have changed places fall into other sums."""
+"""The number of a checksum's sums: a prime, so that swapped words or pages change them."""
 
 
 class ArenaHeader(NamedTuple):
@@ -51,7 +51,7 @@ class _Record(NamedTuple):
 
 
 def new_header(budget: int) -> tuple[bytes, int]:
-    """Also the size of a file with no record."""
+    """Return the header of an empty arena, and the size of that arena's file."""
     buckets = 8 * max(1, min(_MAX_BUCKETS, budget // _BYTES_PER_BUCKET) // 8)
     end = _HEADER.size + _LINK.size * buckets
     return _HEADER.pack(_MAGIC, buckets, end, 0, 0), end
@@ -62,7 +62,7 @@ def room_for(length: int) -> int:
 
 
 class Arena:
-    """It owns `descriptor`. What is `in_memory` cannot be damaged, and so is read in place."""
+    """An open arena, which owns `descriptor`. One `in_memory` is read in place, unchecked."""
 
     def __init__(self, descriptor: int, *, in_memory: bool) -> None:
         self.descriptor = descriptor
@@ -76,13 +76,13 @@ class Arena:
         self._buckets = header.buckets if header else 0
 
     def _read(self, offset: int, size: int) -> bytes:
-        """Zeros past the end."""
+        """Read bytes of the file, with zeros for those past its end."""
         if self._map is not None:
             return self._map[offset : offset + size]
         return os.pread(self.descriptor, size, offset & (2**62 - 1)).ljust(size, b"\0")
 
     def _write(self, offset: int, data: bytes | Array) -> None:
-        """Not through a mapping, where a lack of room would be a signal and not an error."""
+        # Not through a mapping, where a lack of room would be a signal and not an error.
         rest = memoryview(data)  # type: ignore[arg-type]
         while len(rest):
             written = os.pwrite(self.descriptor, rest, offset)
@@ -107,7 +107,7 @@ class Arena:
         return None
 
     def data(self, offset: int, record: _Record, empty: Callable[[int], Array]) -> Array | None:
-        """None if it is damaged."""
+        """Return a record's data, or None if the data is damaged."""
         start = offset + _RECORD.size
         if self._memory is not None:
             return self._memory[start : start + record.length]
@@ -138,7 +138,7 @@ class Arena:
 
 
 def _checksum(key: bytes, data: Array) -> int:
-    """A CRC of the sums of every so-many-th word, which is far quicker than one of the bytes."""
+    """Return a CRC of strided sums of words, which is far quicker than one of the bytes."""
     whole = len(data) - len(data) % (8 * _SUMS)
     sums = data[:whole].view(np.uint64).reshape(-1, _SUMS).sum(axis=0)
     return zlib.crc32(key + sums.tobytes() + data[whole:].tobytes())

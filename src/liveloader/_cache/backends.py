@@ -16,14 +16,14 @@ _SUFFIX = ".samples"
 
 
 class DiskBackend:
-    """Its arenas share one budget. A process holds a shared lock on each that it uses."""
+    """A folder of arenas with one budget. A process holds a shared lock on each that it uses."""
 
     def __init__(self, parent: str, budget: int) -> None:
         self.path, self.budget = os.path.join(parent, f"samples-v{VERSION}"), budget
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Against threads and processes alike. The system releases the lock of one that dies."""
+        """Lock the folder against threads and processes. A process that dies releases the lock."""
         import fcntl
 
         os.makedirs(self.path, 0o700, exist_ok=True)
@@ -36,20 +36,20 @@ class DiskBackend:
             os.close(descriptor)
 
     def open(self, name: str, held: Arena | None) -> Arena:
-        """`held` is what this process had of that name. This needs the lock."""
+        """Open the arena `name`, under the lock. `held` is the one that this process had so far."""
         import fcntl
 
         path = os.path.join(self.path, name + _SUFFIX)
         arena = Arena(os.open(path, os.O_CREAT | os.O_RDWR, 0o600), in_memory=False)
-        if not self._is_worth_cached(arena):
+        if not self._is_reusable(arena):
             os.unlink(path)
             descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
-            arena = self._begun(descriptor, new_header(self.budget)[1], in_memory=False)
+            arena = self._create(descriptor, new_header(self.budget)[1], in_memory=False)
         fcntl.flock(arena.descriptor, fcntl.LOCK_SH)
         os.utime(path)
         return arena
 
-    def _begun(self, descriptor: int, size: int, *, in_memory: bool) -> Arena:
+    def _create(self, descriptor: int, size: int, *, in_memory: bool) -> Arena:
         try:
             os.ftruncate(descriptor, size)
             os.pwrite(descriptor, new_header(self.budget)[0], 0)
@@ -58,14 +58,14 @@ class DiskBackend:
             raise
         return Arena(descriptor, in_memory=in_memory)
 
-    def _is_worth_cached(self, arena: Arena) -> bool:
-        """Starting again is the only way to win back the room of stale entries."""
+    def _is_reusable(self, arena: Arena) -> bool:
+        # Starting again is the only way to win back the room of stale entries.
         header = arena.header()
         is_too_large = header is not None and header.entries and header.end > self.budget
         return header is not None and 4 * header.retired <= self.budget and not is_too_large
 
     def make_room(self, arena: Arena, end: int, size: int) -> bool:
-        """By deleting the arenas that nobody uses, oldest first. This needs the lock."""
+        """Delete unused arenas, oldest first, under the lock, and return whether `size` fits."""
         import fcntl
 
         with os.scandir(self.path) as entries:
@@ -86,7 +86,7 @@ class DiskBackend:
 
 
 class MemfdBackend(DiskBackend):
-    """A file with no name, which needs no /dev/shm and goes with its last process.
+    """Arenas in nameless files, which need no /dev/shm and go with their last process.
 
     Others reach it by a link, in a private folder, to the descriptor of one that holds it.
     """
@@ -100,28 +100,28 @@ class MemfdBackend(DiskBackend):
                 published = os.stat(link)
                 if held is None or not os.path.samestat(published, os.fstat(held.descriptor)):
                     held = Arena(os.open(link, os.O_RDWR), in_memory=True)
-        if held is None or not self._is_worth_cached(held):
+        if held is None or not self._is_reusable(held):
             size = max(self.budget, new_header(self.budget)[1])
-            held, published = self._begun(memory_file(title), size, in_memory=True), None
+            held, published = self._create(memory_file(title), size, in_memory=True), None
         if published is None:
             target = f"/proc/{os.getpid()}/fd/{held.descriptor}"
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(link)
             os.symlink(target, link)
-            weakref.finalize(held, _withdraw, link, target, os.getpid())
+            weakref.finalize(held, _unlink_own, link, target, os.getpid())
         return held
 
     def make_room(self, arena: Arena, end: int, size: int) -> bool:
         return end + size <= min(self.budget, os.fstat(arena.descriptor).st_size)
 
 
-def _withdraw(link: str, target: str, process: int) -> None:
+def _unlink_own(link: str, target: str, process: int) -> None:
     with contextlib.suppress(OSError):
         if process == os.getpid() and os.readlink(link) == target:
             os.unlink(link)
 
 
-def home_for(folder: str | None, budget: int) -> DiskBackend:
+def backend_for(folder: str | None, budget: int) -> DiskBackend:
     if folder is not None:
         return DiskBackend(folder, budget)
     private = os.path.join(tempfile.gettempdir(), f"liveloader-{os.getuid()}")

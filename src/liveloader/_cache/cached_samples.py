@@ -1,4 +1,4 @@
-"""Keeping whole samples, for pipelines that run sample by sample."""
+"""Caching whole samples, for pipelines that run sample by sample."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .fingerprints import Fingerprint
 
 
 class CachedSamples:
-    """Gives `work.finish(work.read(index))`, from the cache where it can."""
+    """A function that gives `work.finish(work.read(index))`, from the cache where it can."""
 
     def __init__(self, work: CacheableWork, cache: CacheProvider) -> None:
         self._work, self._fingerprint = work, Fingerprint(work.depends_on)
@@ -32,7 +32,7 @@ class CachedSamples:
         try:
             identity = _by_content(index, source) if identify is None else identify(index)
         except Unpackable as kind:
-            self._give_up(f"a sample holds {kind}")
+            self._stop_caching(f"a sample holds {kind}")
             return make()
         if (data := self._namespace.get(*identity)) is not None:
             return unpack(data)
@@ -42,14 +42,14 @@ class CachedSamples:
         sample, holds = self._fingerprint.run(make)
         try:
             if global_draws() != before or self._fingerprint.draws:
-                self._give_up("what was declared deterministic draws random numbers")
+                self._stop_caching("what was declared deterministic draws random numbers")
             elif holds:
                 self._namespace.put(*identity, pack(sample))
         except Unpackable as kind:
-            self._give_up(f"a sample holds {kind}")
+            self._stop_caching(f"a sample holds {kind}")
         return sample
 
-    def _give_up(self, reason: str) -> None:
+    def _stop_caching(self, reason: str) -> None:
         self._is_usable = False
         warnings.warn(f"These samples are not cached, because {reason}.", stacklevel=2)
 

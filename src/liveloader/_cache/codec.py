@@ -23,7 +23,7 @@ _TV_TENSORS = ("Image", "Mask", "Video")
 
 
 class Unpackable(Exception):
-    """The message names the type."""
+    """The error for a value that cannot be cached. Its message names the type."""
 
 
 def pack(sample: Any) -> Array:
@@ -34,7 +34,7 @@ def pack(sample: Any) -> Array:
         return len(data)
 
     def array(values: Any) -> list[Any]:
-        """In the order of its memory, which later steps can notice."""
+        # Values are stored in the order of their memory, which later steps can notice.
         if values.dtype.kind not in "biufc":
             raise Unpackable(f"an array of {values.dtype}")
         axes = sorted(range(values.ndim), key=lambda axis: -values.strides[axis])
@@ -95,7 +95,7 @@ def pack(sample: Any) -> Array:
 
 
 def unpack(data: Array) -> Any:
-    """A sample that shares no memory with `data`."""
+    """Decode a sample, which then shares no memory with `data`."""
     end, at = len(data) - _LENGTH.size, 0
     (length,) = _LENGTH.unpack(data[end:].tobytes())
 

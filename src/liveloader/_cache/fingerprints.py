@@ -1,4 +1,4 @@
-"""All that the result of the user's code can depend on, as far as Python shows it.
+"""Digests of all that the result of the user's code can depend on, as far as Python shows it.
 
 Reprs leave parameters out, and pickles name a function without its code.
 """
@@ -35,7 +35,7 @@ _OPAQUE = ("logging", "threading", "multiprocessing", "_thread", "tqdm", "_io")
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _REMEMBERED, _WATCHED_RUNS = 64, 2
 _QUICK_SECONDS = 0.003
-"""Objects that take no longer to look through are checked again before each sample is kept."""
+"""The time for a fingerprint, below which it is checked again before caching each sample."""
 _GENERATOR = "a generator at "
 
 
@@ -64,7 +64,7 @@ def _digest(parts: Parts) -> str:
 
 
 def _describe(value: Any) -> tuple[str, list[tuple[Any, Any]]]:
-    """Its own text, and the values inside it."""
+    """Return the text that stands for a value, and the values inside it."""
     kind = type(value)
     if isinstance(value, np.memmap) and value.filename:
         whole: Any = value
@@ -126,7 +126,7 @@ def _slots(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _describe_code(value: Any) -> tuple[str, list[tuple[Any, Any]]]:
-    """An installed library's code goes by its version, and the user's by what it is."""
+    """Describe an installed library's code by its version, and the user's by its contents."""
     is_module = isinstance(value, types.ModuleType)
     module = value if is_module else sys.modules.get(str(value.__module__))
     title = f"{getattr(module, '__name__', '')} {getattr(value, '__qualname__', '')}"
@@ -163,7 +163,7 @@ def _describe_code(value: Any) -> tuple[str, list[tuple[Any, Any]]]:
 
 @functools.cache
 def _is_installed(file: str) -> bool:
-    """Also where `pip install --target` put it: in a package with its metadata beside it."""
+    """Return whether a file belongs to an installed package, also by `pip install --target`."""
     return file.startswith((*_INSTALLED, "<frozen")) or any(
         any(folder.parent.glob(f"{folder.name}-[0-9]*.dist-info"))
         for folder in Path(file).parents
@@ -179,19 +179,19 @@ def _names(code: types.CodeType) -> Iterator[str]:
 
 
 class _History:
-    """What is known of the objects that had one digest."""
+    """The record of how the objects with one digest changed in their first runs."""
 
     def __init__(self, parts: Parts) -> None:
         self.digest = _digest(parts)
         self.states = [parts]
-        """As they were, and as their first runs left them."""
-        self.restless: set[str] = set()
+        """The objects' parts at first, and as their first runs left them."""
+        self.volatile: set[str] = set()
         """The paths that both of those runs changed."""
         self.draws = False
 
     def fits(self, parts: Parts) -> bool:
         return any(
-            all(_is_within(path, self.restless) for path in _differences(state, parts))
+            all(_is_within(path, self.volatile) for path in _differences(state, parts))
             for state in self.states
         )
 
@@ -201,7 +201,7 @@ class _History:
             after.get(path, "").startswith(_GENERATOR) for path in changed & before.keys()
         )
         if len(self.states) == _WATCHED_RUNS:
-            self.restless = changed & set(_differences(*self.states))
+            self.volatile = changed & set(_differences(*self.states))
         self.states.append(after)
 
 
@@ -225,7 +225,7 @@ class Fingerprint:
         return self._history.draws
 
     def run(self, code: Callable[[], Any]) -> tuple[Any, bool]:
-        """Its result, and whether the digest still held when it began."""
+        """Call `code`, and return its result and whether the digest held when it began."""
         history = self._history
         is_watched = len(history.states) <= _WATCHED_RUNS
         if not (is_watched or self._is_quick):

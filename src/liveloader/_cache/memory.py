@@ -1,4 +1,4 @@
-"""How much memory this process may use."""
+"""Finding how much memory this process may use."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _LIMIT_FILES = {"cgroup2": ("memory.max", "memory.high"), "cgroup": ("memory.lim
 
 
 def memory_limit(process: Path = Path("/proc/self")) -> int:
-    """The machine's memory, or the lowest limit on the process's control group and those above.
+    """Return the machine's memory, or the lowest limit on the process's control groups.
 
     A container's limit is on the root that it sees. Slurm and systemd put theirs on a nested group.
     """

@@ -1,3 +1,5 @@
+"""The `cache=` option, and the parsing of its size."""
+
 from __future__ import annotations
 
 import numbers
@@ -14,7 +16,7 @@ _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([kmgt]?)(i?)b?\s*", re.IGNORECASE)
 
 @dataclass(frozen=True, init=False)
 class Cache:
-    """Where a loader keeps the deterministic beginning of its pipeline, and how much of it.
+    """The place and the size of a loader's cache for the deterministic prefix of its pipeline.
 
     Args:
         size: The budget: bytes, or a text such as "8GB" or "512MiB".

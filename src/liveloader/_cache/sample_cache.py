@@ -13,7 +13,7 @@ import numpy as np
 
 from .._types import Array, CacheableWork
 from .arena import Arena, ArenaHeader, room_for
-from .backends import DiskBackend, home_for
+from .backends import DiskBackend, backend_for
 from .cached_samples import CachedSamples
 from .options import Cache
 
@@ -27,7 +27,7 @@ def _empty(size: int) -> Array:
 
 
 class SampleCache:
-    """The loader names the shelves that its pipeline needs, and then opens them all as one arena.
+    """A loader's cache: the namespaces that its pipeline asks for, opened as one arena.
 
     A worker process uses the arena that its parent opened. No failure here ever fails a batch.
     """
@@ -35,7 +35,7 @@ class SampleCache:
     def __init__(self, options: Cache) -> None:
         self.options = options
         self.run = uuid.uuid4().hex
-        """Stands for the identity of a source that has none."""
+        """The key of a source that has no identity, which holds for this run only."""
         self._wanted: set[str] = set()
         self._name: str | None = None
         self._opened: tuple[DiskBackend, Arena] | None = None
@@ -52,11 +52,11 @@ class SampleCache:
         self._wanted = set()
 
     def namespace(self, description: str) -> CacheNamespace:
-        """For the work that `description` spells out in full."""
+        """Return the namespace for the work that `description` spells out in full."""
         self._wanted.add(description)
         return CacheNamespace(self, _digest(description).hex())
 
-    def kept(self, work: CacheableWork) -> CachedSamples:
+    def cached(self, work: CacheableWork) -> CachedSamples:
         return CachedSamples(work, self)
 
     def open(self) -> None:
@@ -72,19 +72,19 @@ class SampleCache:
     def _open(self) -> None:
         held, self._opened, self.is_full = self._opened and self._opened[1], None, True
         if self._name is not None:
-            with self._forgiving():
-                home = home_for(self.options.dir, self.options.size)
-                with home.locked():
-                    self._opened, self.is_full = (home, home.open(self._name, held)), False
+            with self._tolerating_errors():
+                backend = backend_for(self.options.dir, self.options.size)
+                with backend.locked():
+                    self._opened, self.is_full = (backend, backend.open(self._name, held)), False
 
     @contextlib.contextmanager
-    def _forgiving(self) -> Iterator[None]:
+    def _tolerating_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            self._give_up(error)
+            self._stop_caching(error)
 
-    def _give_up(self, error: OSError) -> None:
+    def _stop_caching(self, error: OSError) -> None:
         self.is_full = True
         where = self.options.dir or "memory"
         warnings.warn(f"The cache in {where} takes no more this epoch: {error}", stacklevel=3)
@@ -92,26 +92,26 @@ class SampleCache:
     def get(self, key: bytes, stamp: bytes, empty: Callable[[int], Array]) -> Array | None:
         if self._opened is None:
             return None
-        (home, arena), data = self._opened, None
+        (backend, arena), data = self._opened, None
         try:  # for every sample, so without the cost of a context manager
             if (found := arena.find(key)) is not None:
                 data = arena.data(*found, empty) if found[1].stamp == stamp else None
                 if data is None:
-                    with home.locked():
+                    with backend.locked():
                         if (header := arena.header()) and arena.find(key) == found:
                             arena.retire(header, *found)
         except OSError as error:
-            self._give_up(error)
+            self._stop_caching(error)
         return data
 
     def put(self, key: bytes, stamp: bytes, data: Array) -> None:
         if self._opened is None or self.is_full:
             return
-        (home, arena), size = self._opened, room_for(len(data))
-        with self._forgiving(), home.locked():
+        (backend, arena), size = self._opened, room_for(len(data))
+        with self._tolerating_errors(), backend.locked():
             if (header := arena.header()) is None or arena.find(key):
                 return
-            if home.make_room(arena, header.end, size):
+            if backend.make_room(arena, header.end, size):
                 arena.add(header, key, stamp, data)
             elif 10 * size < self.options.size:  # or else it is just one huge sample
                 self.is_full = True

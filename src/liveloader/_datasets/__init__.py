@@ -1,1 +1,1 @@
-"""The datasets that we ship. They are ordinary torch datasets, right in torch's loader too."""
+"""The library's own datasets. They are ordinary torch datasets, right in torch's loader too."""

@@ -1,3 +1,5 @@
+"""The dataset that applies transforms to the samples of another."""
+
 from __future__ import annotations
 
 from collections.abc import Callable

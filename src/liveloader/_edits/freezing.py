@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from .._tree.private_generators import private_generators_kept
+from .._tree.private_generators import preserve_private_generators
 from .._tree.search import random_step_in
 from .._tree.split_transform import split_at_transform
 from .._util.fields import INPUT
@@ -31,7 +31,7 @@ def freezing_warning(dataset: Any, index: int, field: Any, before: bool) -> str 
 
 
 def _is_random(source: Any, read: Callable[[], Any], field: Any) -> bool:
-    with preserve_rng(), private_generators_kept(source) as generators:
+    with preserve_rng(), preserve_private_generators(source) as generators:
 
         def states() -> object:  # on another thread, training's own draws would show too
             return on_main_thread() and global_draws(), list(map(frozen_state, generators))

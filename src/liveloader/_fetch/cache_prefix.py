@@ -1,7 +1,7 @@
-"""What to cache of a dataset that is read sample by sample.
+"""Caching the deterministic prefix of a dataset that is read sample by sample.
 
-It is taken apart into a source and steps. The steps that are known or declared to be deterministic,
-up to the first that is not, run once.
+The dataset is taken apart into a source and steps. The steps that are known or declared to be
+deterministic, up to the first that is not, run once.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from .._types import CacheableWork, CacheProvider
 from .._util.fields import INPUT, on_field
 from .._util.messages import name_callable
 from .sources.columns import ARRAYS
-from .sources.encoded_images import decoding_settings, file_identity, has_stock_loader
+from .sources.encoded_images import decoding_settings, file_identity, has_builtin_loader
 
 Read: TypeAlias = Callable[[Any], Any]
 _SEQUENCES = (*ARRAYS, list, tuple)
@@ -31,72 +31,74 @@ _SEQUENCES = (*ARRAYS, list, tuple)
 
 class _CachedStep(NamedTuple):
     field: int | None
-    """None for one that takes the whole sample."""
+    """The field that the step acts on, or None if it takes the whole sample."""
     function: Any
     deterministic: bool
 
     @classmethod
-    def of(cls, field: int | None, function: Any, vouched: bool) -> _CachedStep:
-        """A declaration does not reach a step that is seen to be random."""
-        is_declared = vouched or is_declared_deterministic(function)
-        is_believed = is_declared and random_step_in(function) is None
-        return cls(field, function, is_believed or is_deterministic(function))
+    def of(cls, field: int | None, function: Any, all_declared: bool) -> _CachedStep:
+        """Describe a step. A declaration of determinism does not cover a step seen to be random."""
+        is_declared = all_declared or is_declared_deterministic(function)
+        is_trusted = is_declared and random_step_in(function) is None
+        return cls(field, function, is_trusted or is_deterministic(function))
 
     def touches(self, other: _CachedStep) -> bool:
         return None in (self.field, other.field) or self.field == other.field
 
 
 class CachedReader:
-    """`read` gives the dataset's samples through the cache. It is None if nothing is kept."""
+    """The reader of a dataset's samples through the cache. `read` is None if nothing is cached."""
 
     def __init__(self, dataset: Any, cache: CacheProvider) -> None:
         self._cache = cache
         self.notes: list[Note] = []
-        read = self._reader(resolve(dataset), [], vouched=False)
+        read = self._reader(resolve(dataset), [], all_declared=False)
         self.read = read if self.notes else None
 
-    def _reader(self, node: Node, steps: list[_CachedStep], vouched: bool) -> Read:
-        """`steps` are those of the datasets around it. One may have `vouched` for all within."""
+    def _reader(self, node: Node, steps: list[_CachedStep], all_declared: bool) -> Read:
+        """Return a node's reader, given the steps and the declaration of the datasets around it."""
         if isinstance(node, Select):
-            inner = self._reader(node.child(), steps, vouched)
+            inner = self._reader(node.child(), steps, all_declared)
             return lambda index: inner(node.indices[index])
         if isinstance(node, Concat):
-            parts = [self._reader(child, steps, vouched) for child in node.children()]
+            parts = [self._reader(child, steps, all_declared) for child in node.children()]
             return functools.partial(_from_parts, parts, node)
         if isinstance(node, Map):
-            vouched = vouched or node.deterministic
-            return self._reader(node.child(), [*_own_steps(node, vouched), *steps], vouched)
+            all_declared = all_declared or node.deterministic
+            return self._reader(
+                node.child(), [*_own_steps(node, all_declared), *steps], all_declared
+            )
 
         dataset, owner = node.untransformed(), node.owner
-        read, steps = dataset.__getitem__, [*_own_steps(node, vouched), *steps]
+        read, steps = dataset.__getitem__, [*_own_steps(node, all_declared), *steps]
         if owner == FILES and dataset._images:
             read = dataset._stored_sample
             steps.insert(0, _CachedStep(INPUT, dataset._images, True))
-        kept, rest = _split(steps)
-        identify, source = self._identity(dataset, owner, vouched)
-        if source is None or not (identify or kept):
+        prefix, rest = _split(steps)
+        identify, source = self._identity(dataset, owner, all_declared)
+        if source is None or not (identify or prefix):
             return functools.partial(_through, read, _functions(steps))
-        names = [name_callable(step.function) for step in kept]
+        names = [name_callable(step.function) for step in prefix]
         self.notes.append(Note(", ".join([type(dataset).__name__, *names]), "kept in the cache"))
-        finish = functools.partial(_through, lambda sample: sample, _functions(kept))
-        depends_on = source, [step[:2] for step in kept], decoding_settings()
-        read = self._cache.kept(CacheableWork(read, finish, identify, depends_on))
+        finish = functools.partial(_through, lambda sample: sample, _functions(prefix))
+        depends_on = source, [step[:2] for step in prefix], decoding_settings()
+        read = self._cache.cached(CacheableWork(read, finish, identify, depends_on))
         return functools.partial(_through, read, _functions(rest))
 
     def _identity(
-        self, dataset: Any, owner: str, vouched: bool
+        self, dataset: Any, owner: str, all_declared: bool
     ) -> tuple[Callable[[Any], tuple[str, str]] | None, Any]:
-        """Give `CacheableWork.identify`, and what stands for the source if it is deterministic."""
+        """Return `CacheableWork.identify`, and the source's key if the source is deterministic."""
         if owner == FOLDER:
-            is_known = has_stock_loader(dataset) or is_declared_deterministic(dataset.loader)
-            source = (str(dataset.root), dataset.loader) if is_known or vouched else None
+            is_known = has_builtin_loader(dataset) or is_declared_deterministic(dataset.loader)
+            source = (str(dataset.root), dataset.loader) if is_known or all_declared else None
             return functools.partial(_of_file, dataset), source
         is_table = owner == FILES and hasattr(dataset._rows, "gather")
         if is_table or owner in (TENSORS, *IN_MEMORY_IMAGES) or type(dataset) in _SEQUENCES:
             return None, (len(dataset), len(self.notes))
         # Nothing tells which files it reads, so what it gives holds for this run only.
-        is_believed = vouched and random_step_in(dataset) is None
-        this_run = (self._cache.run, dataset) if is_believed else None
+        is_trusted = all_declared and random_step_in(dataset) is None
+        this_run = (self._cache.run, dataset) if is_trusted else None
         return lambda index: (repr(index), ""), this_run
 
 
@@ -106,24 +108,24 @@ def _of_file(dataset: Any, index: Any) -> tuple[str, str]:
     return name, f"{version} {label!r}"
 
 
-def _own_steps(node: Node, vouched: bool) -> list[_CachedStep]:
+def _own_steps(node: Node, all_declared: bool) -> list[_CachedStep]:
     return [
-        _CachedStep.of(field, step, vouched)
+        _CachedStep.of(field, step, all_declared)
         for field, transform in node.transforms()
         for step in ([transform] if field is None else flatten(transform))
     ]
 
 
 def _split(steps: Sequence[_CachedStep]) -> tuple[list[_CachedStep], list[_CachedStep]]:
-    """Those to keep, and the rest."""
-    kept: list[_CachedStep] = []
+    """Split the steps into the prefix to cache and the rest."""
+    prefix: list[_CachedStep] = []
     rest: list[_CachedStep] = []
     for step in steps:
-        (kept if step.deterministic and not any(map(step.touches, rest)) else rest).append(step)
+        (prefix if step.deterministic and not any(map(step.touches, rest)) else rest).append(step)
     # Conversions are quick, and floats would take four times the room.
-    while kept and is_conversion(kept[-1].function):
-        rest.insert(0, kept.pop())
-    return kept, rest
+    while prefix and is_conversion(prefix[-1].function):
+        rest.insert(0, prefix.pop())
+    return prefix, rest
 
 
 def _functions(steps: Sequence[_CachedStep]) -> list[Callable[[Any], Any]]:

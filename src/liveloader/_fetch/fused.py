@@ -38,9 +38,9 @@ def _fill(
     if rows is None or positions is None or not len(rows):
         return None
     count = len(rows)
-    outs: list[Any] = [None] * len(source.forms)
+    outs: list[Any] = [None] * len(source.specs)
     for number in range(len(outs)) if wanted is None else wanted:
-        form = source.forms[number]
+        form = source.specs[number]
         outs[number] = buffers.empty((max(count, size), *form.shape), form.array_type)
     real = [None if out is None else out[:count] for out in outs] if size else outs
     draws = Draws(task.seed, positions, {})
@@ -69,14 +69,14 @@ class FusedFetcher:
         self._leaves = _leaves_by_field(source.layout)
         self._layout = source.layout if fields is None else only_fields(source.layout, fields)
         self._wanted = [number for field in fields or [None] for number in self._leaves[field]]
-        has_strings = any(form.array_type.hasobject for form in source.forms)
+        has_strings = any(form.array_type.hasobject for form in source.specs)
         self._flat = self._layout == (None,) * len(self._wanted) and not has_strings
-        forms = [source.forms[number] for number in self._wanted]
+        forms = [source.specs[number] for number in self._wanted]
         self._row_bytes = sum(math.prod(form.shape) * form.array_type.itemsize for form in forms)
 
     def stacks(self) -> bool:
         """Whether torch's collation of these values would give what this gives."""
-        return all(self._source.forms[number].stacks() for number in self._wanted)
+        return all(self._source.specs[number].stacks() for number in self._wanted)
 
     def __call__(self, task: Task) -> FetchResult:
         if task.is_isolated:
@@ -114,7 +114,7 @@ class FusedFetcher:
         return self._row_bytes * len(task.keys)
 
     def _result(self, outs: list[Any], rows: slice, size: int) -> FetchResult:
-        forms = self._source.forms
+        forms = self._source.specs
         values = [forms[number].batch(outs[number][rows]) for number in self._wanted]
         return FetchResult(values if self._flat else _collated(self._layout, iter(values)), size)
 
@@ -213,7 +213,7 @@ class FusedReader:
         return Reading(self._items(*filled), self._read, read_alone, read_replaced or None)
 
     def _items(self, rows: Integers, draws: Draws, outs: list[Any]) -> list[Any]:
-        columns = [form.values(out) for form, out in zip(self._source.forms, outs, strict=True)]
+        columns = [form.values(out) for form, out in zip(self._source.specs, outs, strict=True)]
         values = map(iter, zip(*columns, strict=True))
         items: list[Any] = list(zip(rows.tolist(), values, strict=True))
         for slot, error in draws.failures.items():
@@ -233,7 +233,7 @@ class FusedReader:
         return self._read(self._items(*filled)[0])
 
     def _read_replaced(self, task: Task, leaves: dict[Any, range], row: int, position: int) -> Any:
-        key, forms = task.key_at(row), self._source.forms
+        key, forms = task.key_at(row), self._source.specs
         picked = [patch.picked(np.array([row])) for patch in task.patches if patch.before_transform]
         patches = [patch for patch in picked if len(patch.rows)]
         replaced = {number for patch in patches for number in leaves.get(patch.field, ())}

@@ -1,3 +1,5 @@
+"""The sampler that shuffles within a few blocks of a dataset at a time."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
@@ -20,7 +22,7 @@ _LISTED = 8192
 
 
 class BlockShuffleSampler(PlannedSampler):
-    """Each row once, from a few blocks at a time: for data that is larger than memory, or far away.
+    """A sampler of each row once, a few blocks at a time, for data beyond memory or far away.
 
     The blocks come in a random order, and the rows of those that are open are shuffled together. A
     block is a file of a `FileDataset`, or about 32 MiB of a large one.
@@ -56,14 +58,14 @@ class BlockShuffleSampler(PlannedSampler):
                 yield key
 
     def state_dict(self) -> dict[str, Any]:
-        """For other loaders, such as torchdata's. Ours keeps the place in its own state."""
+        """Return the position, for loaders such as torchdata's. liveloader's saves it itself."""
         running = self._loaded or self._running
         if running is None or running.position == running.order.length():
             return {"position": 0, "order": None}
         return {"position": running.position, "order": running.order.save(running.position)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The next iteration goes on after the last index that had been given."""
+        """Make the next iteration go on after the last index that had been given."""
         order = BlockShuffleOrder(self, None)
         order.restore(state["order"], state["position"])
         self._running = None

@@ -147,7 +147,7 @@ class RandomIdentitySampler(PlannedSampler):
                 f"{name} should be a sequence, or the name or position of a field, but got a "
                 f"{type(given).__name__}"
             )
-        relabelling = Relabelling(exact=False, kept=self._ignored)
+        relabelling = Relabelling(exact=False, unchanged=self._ignored)
         if (values := stored_values(source, given, relabelling)) is None:
             what = name if given in (LABEL, CAMERA) else f"field {given!r}"
             found = name == "labels" and stored_values(source, LABEL, relabelling) is not None

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._compat.frames import warn_caller
 from .._tree.field_values import factorize
-from .._tree.private_generators import private_generators_kept
+from .._tree.private_generators import preserve_private_generators
 from .._tree.stored_fields import CAMERA, Relabelling, stored_values
 from .._types import Array
 from .._util.messages import name_key
@@ -31,7 +31,7 @@ def warn_if_ambiguous(dataset: Any, name: str, position: int, values: Array, wan
     has_records = stored_values(dataset, CAMERA, _AS_STORED) is not None
     if isinstance(dataset, list | tuple) or not has_records:
         return
-    with preserve_rng(), private_generators_kept(dataset):
+    with preserve_rng(), preserve_private_generators(dataset):
         found = dict(_read(dataset, position, _indices_to_compare(values, wanted)))
     marks = {index: _mark(value) for index, value in found.items()}
     if (pair := _disagreement(values, marks)) is None:

@@ -17,7 +17,7 @@ _SCALARS = (str, bytes, int, float, type(None))
 
 
 def as_values(given: Any) -> Array:
-    """A new array with an entry for each of `given`, which is a sequence, tensor or array."""
+    """Return a new flat array with an entry for each item of a sequence, tensor or array."""
     if isinstance(given, Tensor):
         given = numbers_of(given)
     if hasattr(given, "__array__"):
@@ -45,7 +45,7 @@ def _hashable(value: Any) -> Any:
 
 
 def joined(parts: Sequence[Array]) -> Array:
-    """One array of them all. Integers never pass through floats, which could merge two."""
+    """Concatenate arrays. Integers never pass through floats, which could merge two of them."""
     kinds = {part.dtype.kind for part in parts if len(part)}
     if len(kinds) > 1 and not kinds <= set("bi"):
         return as_values([value for part in parts for value in part.tolist()])
@@ -53,7 +53,7 @@ def joined(parts: Sequence[Array]) -> Array:
 
 
 def equal_values(first: Array, second: Array) -> Array:
-    """Entry by entry. NaN equals NaN, as it does in `factorize`."""
+    """Compare two arrays entry by entry. NaN equals NaN, as it does in `factorize`."""
     equal: Array = (first == second) | ((first != first) & (second != second))
     return equal
 
@@ -67,7 +67,7 @@ def is_same(first: Array | None, second: Array | None) -> bool:
 
 
 def factorize(values: Array) -> tuple[Integers, int]:
-    """A code from 0 for each value, and how many codes there are. No hash decides a code."""
+    """Return a code from 0 for each value, and the number of codes. No hash decides a code."""
     if values.dtype == object:
         known: dict[Any, int] = {}
         try:
@@ -90,9 +90,9 @@ def factorize(values: Array) -> tuple[Integers, int]:
 
 
 def sorted_by(codes: Integers, rows: Integers, limit: int) -> tuple[Integers, Integers]:
-    """`rows`, which are below `limit`, in the order of their codes; and how many have each code.
+    """Return `rows`, all below `limit`, sorted by their codes, and the count of each code.
 
-    It uses up `codes`. Sorting both packed into one number is far quicker than `argsort`.
+    This overwrites `codes`. Sorting both packed into one number is far quicker than `argsort`.
     """
     bits = limit.bit_length()
     codes <<= bits
@@ -105,7 +105,7 @@ def sorted_by(codes: Integers, rows: Integers, limit: int) -> tuple[Integers, In
 
 
 def spans(starts: Integers, counts: Integers) -> Integers:
-    """`range(start, start + count)` for each pair, end to end."""
+    """Concatenate `range(start, start + count)` for each start and count."""
     ends = np.cumsum(counts)
     numbers = np.repeat(starts - ends + counts, counts)
     numbers += np.arange(len(numbers))
@@ -113,5 +113,5 @@ def spans(starts: Integers, counts: Integers) -> Integers:
 
 
 def ranks(counts: Integers) -> Integers:
-    """`range(count)` for each count, end to end."""
+    """Concatenate `range(count)` for each count."""
     return spans(np.zeros_like(counts), counts)

@@ -7,30 +7,32 @@ from typing import Any, NamedTuple
 
 
 class Unrecognised(Exception):
-    """This must run as the user wrote it. The message tells why, in `report()`."""
+    """The signal that code must run as the user wrote it. `report()` shows the message."""
 
 
 class Note(NamedTuple):
-    """How one step runs, for `report()`."""
+    """One line of `report()`: a dataset or a transform, and how it runs."""
 
     step: str
     how: str
 
 
 def origin(function: Any) -> str:
-    """Where a function was defined. `functools.wraps` cannot forge a function's globals."""
+    """Return where a function was defined, by its globals, which `wraps` cannot forge."""
     module = getattr(function, "__globals__", {}).get("__name__")
     return f"{module}.{getattr(function, '__qualname__', '?')}"
 
 
 def getitem_owner(dataset: Any) -> str:
-    """The full name of the class whose `__getitem__` a dataset uses."""
+    """Return the full name of the class whose `__getitem__` a dataset uses."""
     return origin(getattr(type(dataset), "__getitem__", None)).removesuffix(".__getitem__")
 
 
 def attribute(dataset: Any, name: str) -> Any:
-    """A plain attribute of a dataset. A property could give something else at every read."""
-    if inspect.isdatadescriptor(getattr(type(dataset), name, None)):
+    """Return an instance attribute, and refuse a property, which could differ at every read."""
+    if (member := getattr(type(dataset), name, None)) is not None and inspect.isdatadescriptor(
+        member
+    ):
         raise Unrecognised(f"its {name} is a property")
     if name not in vars(dataset):
         raise Unrecognised(f"it has no {name} of its own")

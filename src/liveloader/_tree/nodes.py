@@ -29,7 +29,7 @@ class Rule(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Node:
-    """One dataset of the tree."""
+    """One dataset of the tree. A plain `Node` is a leaf, and its subclasses are the wrappers."""
 
     dataset: Any
     owner: str
@@ -46,7 +46,7 @@ class Node:
 
     def child(self) -> Node:
         """Return the only child of a `Select` or a `Map`."""
-        return self.resolve(self.inner)
+        return self.resolve(getattr(self.dataset, self.rule.inner))
 
     def children(self) -> Iterator[Node]:
         """Yield the children of any wrapper, each resolved only when it is reached."""
@@ -76,10 +76,6 @@ class Node:
         for name in self.rule.transforms.values():
             setattr(dataset, name, None)
         return dataset
-
-
-class Leaf(Node):
-    """A dataset that holds its own samples, or that no rule describes."""
 
 
 class Select(Node):

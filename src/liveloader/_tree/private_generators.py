@@ -20,7 +20,7 @@ _LIBRARIES = ("torch.", "numpy", "builtins", "typing", "collections", "abc", "pa
 
 
 def private_generators(roots: Mapping[str, Any]) -> dict[str, Any]:
-    """The generators within reach of `roots`, other than the global ones, by attribute path."""
+    """Return the generators near `roots`, other than the global ones, by attribute path."""
     owners = (getattr(draw, "__self__", None) for draw in (random.random, np.random.rand))
     shared = {id(each) for each in (torch.default_generator, *owners)}
     return {
@@ -31,7 +31,7 @@ def private_generators(roots: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def private_generators_kept(dataset: Any) -> Iterator[list[Any]]:
+def preserve_private_generators(dataset: Any) -> Iterator[list[Any]]:
     """Put the dataset's own generators back as they were, whatever the block draws from them."""
     generators = list(private_generators({"dataset": dataset}).values())
     states = [state_of(generator) for generator in generators]
@@ -51,7 +51,7 @@ def _has_state(value: Any) -> bool:
 
 
 def _wider_references(value: Any) -> list[Reference]:
-    """Also through methods, partials and slots.
+    """List what `references` does, and also what methods, partials and slots lead to.
 
     `references` itself must not reach further: the seeds of pipelines go by what it finds.
     """

@@ -1,4 +1,4 @@
-"""What users tell us about classes of their own."""
+"""The functions that users register for their own dataset classes."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def register_dataset(cls: type, fn: Callable[[Any], Any]) -> None:
 
 
 def equivalent_dataset(dataset: Any) -> Any:
-    """The dataset itself, if it has no other."""
+    """Return the dataset that a registered function gives for this one, or else this one."""
     translate = _datasets.get(type(dataset))
     if (other := translate and translate(dataset)) is None or type(other) is type(dataset):
         return dataset

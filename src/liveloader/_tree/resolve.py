@@ -9,14 +9,14 @@ from torch import Tensor
 
 from .._util.fields import INPUT, TARGET
 from .identify import getitem_owner
-from .nodes import Concat, Leaf, Map, Node, Rule, Select, Zip
+from .nodes import Concat, Map, Node, Rule, Select, Zip
 from .registry import equivalent_dataset
 
 TENSORS = "torch.utils.data.dataset.TensorDataset"
 FOLDER = "torchvision.datasets.folder.DatasetFolder"
 FILES = "liveloader._files.dataset.FileDataset"
 _TRANSFORMS: dict[int | None, str] = {INPUT: "transform", TARGET: "target_transform"}
-_PLAIN, _VISION = Rule(Leaf), Rule(Leaf, transforms=_TRANSFORMS)
+_PLAIN, _VISION = Rule(Node), Rule(Node, transforms=_TRANSFORMS)
 
 WRAPPERS = {
     "torch.utils.data.dataset.Subset": Rule(Select, "dataset", "indices"),
@@ -70,8 +70,10 @@ def resolve_by_class(dataset: Any) -> Node:
     That suits labels and blocks, but not the making of samples. Registered functions are not
     called, because saved states rely on the blocks that a class has without them.
     """
-    owner = next(filter(WRAPPERS.__contains__, class_names(dataset)), "")
-    return _node(dataset, owner, resolve_by_class, dataset)
+    for owner in class_names(dataset):
+        if rule := WRAPPERS.get(owner):
+            return rule.kind(dataset, owner, rule, resolve_by_class, dataset)
+    return Node(dataset, "", _PLAIN, resolve_by_class, dataset)
 
 
 def class_names(dataset: Any) -> list[str]:

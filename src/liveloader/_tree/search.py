@@ -14,7 +14,7 @@ from .resolve import WRAPPERS
 
 _DEPTH = 8
 _ITEMS = 32
-"""How far into a list or dict the search looks. Longer ones hold data."""
+"""The number of items searched in a list or dict. Longer ones hold data."""
 _MAX_OBJECTS = 1000
 _LEAVES = (str, bytes, int, float, type, types.ModuleType, types.NoneType)
 _RESEEDERS = {"albumentations": "set_random_seed", "monai": "set_random_state"}
@@ -25,7 +25,7 @@ Reference: TypeAlias = tuple[str, Any, Any]
 
 
 def objects_in(dataset: Any, enter: Callable[[Any], list[Any] | None]) -> Iterator[Any]:
-    """Those within a few references, nearest first. `enter` may say what an object leads to."""
+    """Yield the objects near a dataset, nearest first. `enter` may say what one leads to."""
 
     def follow(value: Any) -> list[Reference]:
         inner = enter(value)
@@ -37,7 +37,7 @@ def objects_in(dataset: Any, enter: Callable[[Any], list[Any] | None]) -> Iterat
 def named_objects_in(
     roots: Mapping[str, Any], follow: Callable[[Any], list[Reference]]
 ) -> Iterator[tuple[str, Any]]:
-    """The objects within a few references of `roots`, nearest first, with their attribute paths."""
+    """Yield the objects within a few references of `roots`, nearest first, with their paths."""
     level, seen = list(roots.items()), {id(root): root for root in roots.values()}
     for _ in range(_DEPTH):
         deeper = []
@@ -53,7 +53,7 @@ def named_objects_in(
 
 
 def reseeders_in(dataset: Any) -> list[Callable[[int], Any]]:
-    """For each pipeline that has a generator of its own, the method that seeds it."""
+    """Return the seeding method of each pipeline that has a generator of its own."""
 
     def reseeder(value: Any) -> Any:
         name = _RESEEDERS.get(str(type(value).__module__).partition(".")[0], "")
@@ -64,7 +64,7 @@ def reseeders_in(dataset: Any) -> list[Callable[[int], Any]]:
 
 
 def random_step_in(dataset: Any) -> str | None:
-    """The name of a library's random transform that the dataset holds."""
+    """Return the name of a library's random transform that the dataset holds, or None."""
     for value in objects_in(dataset, lambda value: None):
         for kind in type(value).__mro__:
             if str(kind.__module__).startswith(_AUGMENTERS) and kind.__name__ != "Randomizable":
@@ -76,12 +76,12 @@ def random_step_in(dataset: Any) -> str | None:
 
 
 def propagate_set_epoch(datasets: Iterable[Any], epoch: int) -> bool:
-    """Call `set_epoch` on these datasets and on those inside them. True if any has the method."""
-    epoch_stamp = False
+    """Call `set_epoch` on these datasets and those inside, and return whether any has it."""
+    found = False
     for dataset in with_set_epoch(datasets):
         dataset.set_epoch(epoch)
-        epoch_stamp = True
-    return epoch_stamp
+        found = True
+    return found
 
 
 def with_set_epoch(datasets: Iterable[Any]) -> Iterator[Any]:
@@ -105,7 +105,7 @@ def with_set_epoch(datasets: Iterable[Any]) -> Iterator[Any]:
 
 
 def references(value: Any) -> list[Reference]:
-    """What `value` can call, found without running any of its code."""
+    """List the objects that `value` can call, without running any of its code."""
     kind = type(value)
     if kind in (list, tuple):
         return [("[{}]", place, item) for place, item in enumerate(value[:_ITEMS])]

@@ -1,4 +1,4 @@
-"""Where datasets keep their labels and other small fields."""
+"""Finding the labels and other small fields of a dataset without reading its samples."""
 
 from __future__ import annotations
 
@@ -34,12 +34,12 @@ LABEL, CAMERA = _Role.LABEL, _Role.CAMERA
 
 
 class Relabelling(NamedTuple):
-    """How labels pass through each `target_transform`, which is called for the distinct ones."""
+    """The way labels pass through a `target_transform`, which is called for distinct ones only."""
 
     exact: bool = True
-    """Whether one that raises or is random makes them unknown. If not, it is passed over."""
-    kept: tuple[Any, ...] = ()
-    """Labels that stay as they are."""
+    """Whether a transform that raises or is random makes the labels unknown, or is skipped."""
+    unchanged: tuple[Any, ...] = ()
+    """The labels that no transform is applied to."""
 
     def __call__(self, transform: Callable[[Any], Any], labels: Array) -> Array | None:
         codes, count = factorize(labels)
@@ -48,7 +48,9 @@ class Relabelling(NamedTuple):
         distinct = labels[examples].tolist()
         with contextlib.suppress(Exception), preserve_rng():
             first, second = (
-                as_values([label if label in self.kept else transform(label) for label in distinct])
+                as_values(
+                    [label if label in self.unchanged else transform(label) for label in distinct]
+                )
                 for _ in range(2)
             )
             if is_same(first, second):
@@ -140,7 +142,7 @@ def key_of(sample: Any, field: Any) -> Any:
 
 
 def _is_record(value: Any) -> bool:
-    """Whether this is torchreid's `(path, person, camera, ...)`. A video has many paths."""
+    """Return whether a value is torchreid's `(path, person, camera, ...)`, or a video's."""
     if not isinstance(value, tuple | list) or len(value) < 3:
         return False
     path = value[0][0] if isinstance(value[0], tuple | list) and value[0] else value[0]

@@ -1,4 +1,4 @@
-"""What can be seen of how an iterable dataset is sharded, and of how well it resumes."""
+"""Inspecting how an iterable dataset is sharded, and whether its state resumes it exactly."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def _is_hugging_face(value: Any) -> bool:
 
 
 def resumes_by_state(dataset: Any, *, for_other_rank: bool = False) -> bool:
-    """Whether the dataset has a `state_dict`, and that is not known to lose samples.
+    """Return whether the dataset has a `state_dict` that is not known to lose samples.
 
     The state of a Hugging Face stream leaves out the samples that wait in its shuffle buffer, and
     holds a place in one rank's shards.
@@ -41,7 +41,7 @@ def resumes_by_state(dataset: Any, *, for_other_rank: bool = False) -> bool:
 
 
 def shard_of(dataset: Any) -> tuple[int, int]:
-    """The rank and the world size by which the dataset may take its share of the samples."""
+    """Return the rank and the world size by which the dataset may pick its shard."""
     for holder in objects_in(dataset, lambda _: None):
         attributes = getattr(holder, "__dict__", {})
         rank, size = (
@@ -52,7 +52,6 @@ def shard_of(dataset: Any) -> tuple[int, int]:
             return rank, size
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
-    given = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    return int(given[0]) if given[0].isdecimal() else 0, int(given[1]) if given[
-        1
-    ].isdecimal() else 1
+    given_rank, given_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    rank = int(given_rank) if given_rank.isdecimal() else 0
+    return rank, int(given_size) if given_size.isdecimal() else 1

@@ -12,7 +12,7 @@ from .._types import Array
 
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MAX_WEIGHT = 1e280
-"""Any number of them can be added up."""
+"""The largest weight, small enough that any number of weights can be added up."""
 IN_NUMPY = {
     *_SAME_SIZE.values(),
     *(torch.bool, torch.int8, torch.uint16, torch.uint32, torch.uint64),
@@ -21,7 +21,7 @@ IN_NUMPY = {
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether a tensor is just numbers in this process's memory."""
+    """Return whether a tensor is just numbers in this process's memory."""
     special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested
     return tensor.is_cpu and tensor.layout == torch.strided and not special
 
@@ -45,9 +45,9 @@ def check_storage(tensor: Tensor) -> None:
 
 
 def as_array(tensor: Tensor) -> Array:
-    """A view of a viewable tensor. Types that NumPy lacks, such as bfloat16, show as integers.
+    """Return a view of a viewable tensor. Types that NumPy lacks show as integers.
 
-    It does not keep the memory: use it before the user's code runs again, or see `_fusion.borrow`.
+    The view does not hold the memory: use it before the user's code runs again, or see `borrow`.
     """
     check_storage(tensor)
     if tensor.dtype not in IN_NUMPY:
@@ -56,13 +56,13 @@ def as_array(tensor: Tensor) -> Array:
 
 
 def as_tensor(array: Array, dtype: torch.dtype) -> Tensor:
-    """The inverse of `as_array`."""
+    """Return a tensor of `dtype` on the array's memory, as the inverse of `as_array`."""
     tensor = torch.from_numpy(array)
     return tensor if tensor.dtype == dtype else tensor.view(dtype)
 
 
 def numbers_of(given: Any) -> Array:
-    """A tensor of any type and on any device, or whatever NumPy takes. Copy it to keep it."""
+    """Return any tensor, or whatever NumPy takes, as an array that may share its memory."""
     if isinstance(given, list | tuple) and given and isinstance(given[0], Tensor):
         given = [item.tolist() if isinstance(item, Tensor) else item for item in given]
     if not isinstance(given, Tensor):

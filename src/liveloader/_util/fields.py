@@ -11,7 +11,7 @@ INPUT, TARGET = 0, 1
 
 
 def map_field(sample: Any, field: int, function: Callable[[Any], Any]) -> Any:
-    """`sample` with `function` applied to one field. What is not a tuple is all input."""
+    """Return `sample` with `function` applied to one field. What is not a tuple is all input."""
     if isinstance(sample, tuple) and field < len(sample):
         values = (*sample[:field], function(sample[field]), *sample[field + 1 :])
         return type(sample)(*values) if hasattr(sample, "_fields") else values
@@ -27,7 +27,7 @@ def map_field(sample: Any, field: int, function: Callable[[Any], Any]) -> Any:
 
 
 def with_field(sample: Any, field: Any, value: Any) -> Any:
-    """A copy of `sample` with one field replaced, or with `field=None` just `value`."""
+    """Return a copy of `sample` with one field replaced, or with `field=None` just `value`."""
     if field is None:
         return value
     if isinstance(sample, tuple):
@@ -38,7 +38,7 @@ def with_field(sample: Any, field: Any, value: Any) -> Any:
 
 
 def map_jointly(sample: Any, function: Callable[..., Any]) -> Any:
-    """`function` applied to all the fields of `sample` at once."""
+    """Apply `function` to all the fields of `sample` at once."""
     if not isinstance(sample, tuple):
         return function(sample)
     result = function(*sample)
@@ -46,7 +46,7 @@ def map_jointly(sample: Any, function: Callable[..., Any]) -> Any:
 
 
 def on_field(field: int | None, function: Callable[..., Any]) -> Callable[[Any], Any]:
-    """A function of a sample, which applies `function` to one field, or with None jointly."""
+    """Return a function that applies `function` to a sample's field, or with None to all."""
     if field is None:
         return functools.partial(map_jointly, function=function)
     return functools.partial(map_field, field=field, function=function)

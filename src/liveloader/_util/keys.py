@@ -12,18 +12,18 @@ from torch import Tensor
 from .._types import Integers
 from .arrays import numbers_of
 
-GIL_KEPT_UP_TO = 500
-"""Items for which NumPy's arithmetic and indexing keep the GIL, as `arange` and `take` never do.
+GIL_HELD_UP_TO = 500
+"""The most items for which NumPy's arithmetic and indexing hold the GIL (`take` never does).
 
 While the training loop runs, getting it back costs a hundred times what such a call does.
 """
-_COUNTING = np.arange(GIL_KEPT_UP_TO, dtype=np.int64)
+_COUNTING = np.arange(GIL_HELD_UP_TO, dtype=np.int64)
 
 
 def as_indices(keys: Any) -> Integers | None:
-    """`keys` as an array, if each of them acts as an integer does. It may be the array given."""
+    """Return `keys` as an array, perhaps the one given, or None unless all act as integers."""
     if type(keys) is range:
-        if keys.step == 1 and len(keys) <= GIL_KEPT_UP_TO:
+        if keys.step == 1 and len(keys) <= GIL_HELD_UP_TO:
             return _COUNTING[: len(keys)] + keys.start
         return np.arange(keys.start, keys.stop, keys.step, dtype=np.int64)
     if type(keys) is Tensor:

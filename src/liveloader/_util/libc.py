@@ -25,7 +25,7 @@ def has_memory_files() -> bool:
 
 
 def memory_file(name: str) -> int:
-    """`os.memfd_create`, which a Python built for older systems lacks, such as conda's."""
+    """Do what `os.memfd_create` does, which a Python built for older systems lacks, as conda's."""
     descriptor: int = libc().memfd_create(name.encode(), _MFD_CLOEXEC)
     if descriptor < 0:
         raise OSError(code := ctypes.get_errno(), os.strerror(code))

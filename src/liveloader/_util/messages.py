@@ -33,7 +33,7 @@ def name_callable(function: object) -> str:
 
 
 def html_table(title: str, rows: Iterable[Sequence[str]], numeric: Sequence[int] = ()) -> str:
-    """Every cell stays text. The columns in `numeric` are set to the right."""
+    """Return an HTML table of escaped cells, with the columns in `numeric` set to the right."""
     lines = [
         "".join(
             f'<td style="text-align:{"right" if column in numeric else "left"};padding:1px 8px">'
@@ -47,7 +47,7 @@ def html_table(title: str, rows: Iterable[Sequence[str]], numeric: Sequence[int]
 
 
 def whole_number(name: str, value: Any) -> int:
-    """An argument that should be a positive integer."""
+    """Return the argument `name` as an int, or raise unless it is a positive integer."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
         raise ValueError(f"{name} should be a positive integer, but got {name}={value!r}")
     return int(value)

@@ -19,19 +19,19 @@ import torch
 T = TypeVar("T")
 _MASK = 2**64 - 1
 GOLDEN = 0x9E3779B97F4A7C15
-_looking = threading.Lock()
+_preserving = threading.Lock()
 GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
 
 def scramble(x: Any) -> Any:
-    """SplitMix64's finaliser, for an int of 64 bits or an array of uint64."""
+    """Apply SplitMix64's finaliser to an int of 64 bits or an array of uint64."""
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9 & _MASK
     x = (x ^ (x >> 27)) * 0x94D049BB133111EB & _MASK
     return x ^ (x >> 31)
 
 
 def mix(*numbers: int) -> int:
-    """A seed of 63 bits that depends on all of `numbers` and on their order."""
+    """Return a seed of 63 bits that depends on all of `numbers` and on their order."""
     state = 0
     for number in numbers:
         state = scramble((state + GOLDEN + scramble(number & _MASK)) & _MASK)
@@ -53,7 +53,7 @@ def state_of(generator: Any) -> Any:
 
 
 def frozen_state(generator: Any) -> bytes:
-    """A pickle of two values: what only seeding changes, or None; and the whole state.
+    """Pickle two values of a generator: what only seeding changes, or None; and its whole state.
 
     Without the first, the second is the state of one of NumPy's bit generators.
     """
@@ -91,12 +91,12 @@ def _comparable(states: Sequence[Any]) -> tuple[object, ...]:
 
 
 def global_draws() -> object:
-    """Equal to an earlier result unless something has drawn from a global generator since."""
+    """Return a value that stays equal until something draws from a global generator."""
     return _comparable(global_states())
 
 
 def states_unlike(states: Sequence[Any], others: Sequence[Any]) -> list[Any] | None:
-    """`states`, with None for each generator whose state is the same in `others`. None if all."""
+    """Return `states` with None for those that are the same in `others`, or None if all are."""
     same = list(map(operator.eq, _comparable(states), _comparable(others)))
     return None if all(same) else [None if s else x for s, x in zip(same, states, strict=True)]
 
@@ -117,7 +117,7 @@ class WorkerThread(threading.Thread):
 
 
 def on_main_thread() -> bool:
-    """Elsewhere, putting a state back would undo the draws that training made meanwhile."""
+    # Elsewhere, putting a state back would undo the draws that training made meanwhile.
     return threading.current_thread() is threading.main_thread()
 
 
@@ -145,12 +145,12 @@ def fork_rng() -> Iterator[list[Any]]:
 
 @contextlib.contextmanager
 def preserve_rng() -> Iterator[None]:
-    """Surrounds a look at the dataset that torch's loader would not take. Nesting costs nothing."""
-    if not on_main_thread() or not _looking.acquire(blocking=False):
+    """Keep the global generators as they are through a read that torch's loader would not make."""
+    if not on_main_thread() or not _preserving.acquire(blocking=False):
         yield
         return
     try:
         with fork_rng():
             yield
     finally:
-        _looking.release()
+        _preserving.release()

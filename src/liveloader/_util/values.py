@@ -1,4 +1,4 @@
-"""Looking into samples and batches of any make."""
+"""Walking and inspecting samples and batches of any structure."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _CHANNELS = (1, 3)
 
 
 def leaves(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """Each value within containers, after the keys that lead to it."""
+    """Yield each value within nested containers, after the keys that lead to it."""
     items: Any
     if isinstance(value, Mapping):
         items = value.items()
@@ -72,7 +72,7 @@ def as_numbers(leaf: Any) -> Array | None:
 
 
 def as_image(leaf: Any) -> Array | None:
-    """`[C, H, W]`, if it has the shape of an image. Only a PIL one may lack the channels."""
+    """Return an image as `[C, H, W]`, or None for anything else. Only a PIL one may lack C."""
     numbers = as_numbers(leaf)
     if numbers is None or numbers.dtype.kind == "c":
         return None
@@ -85,7 +85,7 @@ def as_image(leaf: Any) -> Array | None:
 
 
 def first_image(sample: Any) -> tuple[Any, Array] | None:
-    """As the sample holds it, and as an array."""
+    """Return a sample's first image, both as the sample holds it and as an array."""
     for _, leaf in leaves(sample):
         if (image := as_image(leaf)) is not None:
             return leaf, image
@@ -93,7 +93,7 @@ def first_image(sample: Any) -> tuple[Any, Array] | None:
 
 
 def digest(value: Any) -> int:
-    """The same for equal numbers and text. Other objects do not count."""
+    """Return a checksum of the numbers and text within a value. Other objects do not count."""
     total = 0
     for _, leaf in leaves(value):
         if (numbers := as_numbers(leaf)) is not None:

@@ -26,7 +26,7 @@ Outs = Sequence[Array | None]
 
 
 class Input(NamedTuple):
-    """What to give one field's transform: `values[rows[slot]]` for each slot."""
+    """Replacement inputs for one field's transform: `values[rows[slot]]` for each slot."""
 
     field: int
     values: Array
@@ -34,36 +34,36 @@ class Input(NamedTuple):
 
 
 class Draws(NamedTuple):
-    """What a batch's random numbers depend on. `positions` has an entry for each slot."""
+    """The seed and each slot's position, on which a batch's random numbers depend."""
 
     seed: int
     positions: Integers
     failures: dict[int, Exception]
-    """It is given the error of each slot whose image cannot be read."""
+    """The error of each slot whose image cannot be read, as `fill` records it."""
     inputs: Input | None = None
-    """If given, only this field is written, and from other values than the dataset's."""
+    """Replacement inputs. With them, only their field is written."""
 
 
 class SourceColumn(NamedTuple):
     """One field of every sample."""
 
     stored: Stored | ImageColumn
-    form: ValueSpec
+    spec: ValueSpec
     program: Program | Pipeline | None = None
-    pictures: bool = False
+    is_pil: bool = False
     """Whether the dataset makes PIL images of the stored values."""
 
     def like(self, values: Array) -> Stored | ImageColumn:
-        """Replacements for the stored values, which for PIL images have their channels last."""
+        """Wrap replacements for the stored values. Those for PIL images have channels last."""
         if isinstance(self.stored, ImageColumn):
             if not isinstance(values[0], np.ndarray) or values[0].shape[2:] != (3,):
                 raise Unrecognised("a replacement is not an RGB image")
             return ReplacementImages(values)
         own = self.stored.array
-        held_as = self.form.array_type if self.program is None else own.dtype
+        held_as = self.spec.array_type if self.program is None else own.dtype
         if own.ndim == 4 and values.ndim == 3:
             values = values[:, None]
-        elif self.pictures and values.ndim == 4:
+        elif self.is_pil and values.ndim == 4:
             values = np.moveaxis(values, 3, 1)
         if values.shape[1:] != own.shape[1:] or values.dtype != held_as:
             raise Unrecognised("a replacement has another shape or type than the stored values")
@@ -71,29 +71,29 @@ class SourceColumn(NamedTuple):
 
 
 class Source(ABC):
-    forms: list[ValueSpec]
-    """Of the values in a sample, in order."""
+    specs: list[ValueSpec]
+    """The type and shape of each value in a sample, in order."""
     layout: Any
     """A sample's tuples and dicts, with None for each value."""
 
     @abstractmethod
     def fill(self, rows: Integers, slots: Integers | None, outs: Outs, draws: Draws) -> None:
-        """Write samples `rows` to `slots` of `outs`, which has an array or None for each form.
+        """Write samples `rows` to `slots` of `outs`, which has an array or None for each value.
 
         No `slots` means all of them in turn.
         """
 
     @abstractmethod
     def sample(self, row: int, values: Iterator[Any]) -> Any:
-        """Sample `row`, from the values that `fill` wrote for it."""
+        """Assemble sample `row` from the values that `fill` wrote for it."""
 
 
 class ColumnSource(Source):
-    """A column for each field. Samples are tuples, dicts, or with no `layout` single values."""
+    """A source with a column per field. Samples are tuples, dicts, or single values."""
 
     def __init__(self, columns: Sequence[SourceColumn], layout: Any) -> None:
         self._columns, self.layout = columns, layout
-        self.forms = [column.form for column in columns]
+        self.specs = [column.spec for column in columns]
 
     def fill(self, rows: Integers, slots: Integers | None, outs: Outs, draws: Draws) -> None:
         seed, positions, failures, inputs = draws
@@ -119,11 +119,11 @@ class ColumnSource(Source):
 
 
 class SelectSource(Source):
-    """A `Subset`."""
+    """A source that picks rows of another by their indices."""
 
     def __init__(self, inner: Source, indices: Stored) -> None:
         self._inner, self._indices = inner, indices
-        self.forms, self.layout = inner.forms, inner.layout
+        self.specs, self.layout = inner.specs, inner.layout
 
     def fill(self, rows: Integers, slots: Integers | None, outs: Outs, draws: Draws) -> None:
         indices, _lock = self._indices.current()
@@ -138,12 +138,12 @@ class SelectSource(Source):
 
 
 class ConcatSource(Source):
-    """A `ConcatDataset`."""
+    """A source that puts several others end to end."""
 
     def __init__(self, parts: Sequence[Source], ends: Sequence[int]) -> None:
-        self.forms, self.layout = parts[0].forms, parts[0].layout
+        self.specs, self.layout = parts[0].specs, parts[0].layout
         # Equal dicts may order their keys differently; their reprs do not.
-        if any(p.forms != self.forms or repr(p.layout) != repr(self.layout) for p in parts):
+        if any(p.specs != self.specs or repr(p.layout) != repr(self.layout) for p in parts):
             raise Unrecognised("its parts give samples of different types or shapes")
         self._parts = parts
         self._starts = [0, *ends]
@@ -165,11 +165,11 @@ class ConcatSource(Source):
 
 
 class ZipSource(Source):
-    """A `StackDataset`: a tuple of samples, or with `names` a dict of them."""
+    """A source whose samples are tuples, or with `names` dicts, of other sources' samples."""
 
     def __init__(self, parts: Sequence[Source], names: Sequence[str] | None) -> None:
         self._parts, self._names = parts, names
-        self.forms = [form for part in parts for form in part.forms]
+        self.specs = [spec for part in parts for spec in part.specs]
         self.layout = self._pack([part.layout for part in parts])
 
     def _pack(self, items: list[Any]) -> Any:
@@ -179,7 +179,7 @@ class ZipSource(Source):
         if draws.inputs is not None:
             raise Unrecognised("the input of its transform is a whole sample")
         for part in self._parts:
-            count = len(part.forms)
+            count = len(part.specs)
             part.fill(rows, slots, outs[:count], draws)
             outs, draws = outs[count:], draws._replace(seed=_later_seed(draws.seed, count))
 
@@ -192,7 +192,7 @@ class MappedSource(Source):
 
     def __init__(self, inner: Source, steps: Sequence[Callable[[Any], Any]]) -> None:
         self._inner, self._steps = inner, steps
-        self.forms, self.layout = inner.forms, inner.layout
+        self.specs, self.layout = inner.specs, inner.layout
 
     def fill(self, rows: Integers, slots: Integers | None, outs: Outs, draws: Draws) -> None:
         self._inner.fill(rows, slots, outs, draws)
@@ -205,5 +205,5 @@ class MappedSource(Source):
 
 
 def _later_seed(seed: int, columns: int) -> int:
-    """The seed of a later column, so that two views of one image are augmented independently."""
+    """Return a later column's seed, so that two views of an image are augmented independently."""
     return (seed + columns * _SEED_STEP) % 2**63

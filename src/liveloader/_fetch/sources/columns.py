@@ -1,4 +1,4 @@
-"""Reading the attributes of stock datasets as columns."""
+"""Reading the attributes of torch's and torchvision's datasets as columns."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def tensor_column(tensor: Any) -> SourceColumn:
 
 
 def array_column(values: Any) -> SourceColumn:
-    """A tensor or an array that serves as a dataset."""
+    """Return the column of a tensor or an array that serves as a dataset."""
     if isinstance(values, Tensor):
         return tensor_column(values)
     if values.dtype.kind not in "biuf" or not values.dtype.isnative or not values.ndim:
@@ -52,7 +52,7 @@ def array_column(values: Any) -> SourceColumn:
 
 
 def label_column(labels: Any) -> SourceColumn:
-    """What `labels[index]` gives."""
+    """Return a column that gives `labels[index]`."""
     if isinstance(labels, Tensor):
         return tensor_column(labels)
     if type(labels) in _ARRAYS and labels.dtype.kind in "biuf" and labels.dtype.isnative:
@@ -74,7 +74,7 @@ def label_column(labels: Any) -> SourceColumn:
 
 @functools.lru_cache(maxsize=4)
 def _numbers(marshalled: bytes) -> Array | None:
-    """A list of all ints or all floats, as an array.
+    """Return a marshalled list of all ints or all floats as an array, or else None.
 
     Every epoch has to notice any edit to the list, and marshalling is by far the quickest way.
     """
@@ -91,7 +91,7 @@ def _all_alike(values: Sequence[Any]) -> bool:
 
 
 def integer_column(labels: Any) -> SourceColumn:
-    """What `int(labels[index])` gives."""
+    """Return a column that gives `int(labels[index])`."""
     stored = label_column(labels).stored
     assert isinstance(stored, Stored)
     if stored.array.ndim != 1 or stored.array.dtype.kind not in "biu" or _is_float(labels):
@@ -104,7 +104,7 @@ def _is_float(labels: Any) -> bool:
 
 
 def stored_indices(given: Any) -> Stored:
-    """A `Subset`'s indices. Those in an array are not copied, so that a write to them shows."""
+    """Wrap a `Select`'s indices. Those in an array are not copied, so that writes to them show."""
     is_array = type(given) in _ARRAYS or (type(given) is Tensor and is_viewable(given))
     if is_array and given.ndim == 1:
         stored = borrow(given)
@@ -115,20 +115,20 @@ def stored_indices(given: Any) -> Stored:
     raise Unrecognised("its indices are not plain integers")
 
 
-def photo_column(photos: ImageColumn) -> SourceColumn:
-    """Its size is not known yet."""
+def encoded_column(images: ImageColumn) -> SourceColumn:
+    """Return a column of RGB images whose size is not known yet."""
     return SourceColumn(
-        photos, ValueSpec(ValueKind.PIL_IMAGE, (3, 0, 0), np.dtype(np.uint8), torch.uint8)
+        images, ValueSpec(ValueKind.PIL_IMAGE, (3, 0, 0), np.dtype(np.uint8), torch.uint8)
     )
 
 
 def folder_columns(dataset: Any) -> list[SourceColumn]:
-    photos = FolderImages(dataset)
-    return [photo_column(photos), label_column(photos.labels)]
+    images = FolderImages(dataset)
+    return [encoded_column(images), label_column(images.labels)]
 
 
 def _pil_column(dataset: Any, holder: type, channel_axis: int | None) -> SourceColumn:
-    """The bytes of which a stock `__getitem__` makes a PIL image."""
+    """Return the column of bytes from which the dataset's `__getitem__` makes PIL images."""
     data = attribute(dataset, "data")
     if holder is Tensor:
         usable = type(data) is Tensor and is_viewable(data) and data.dtype == torch.uint8
@@ -142,8 +142,8 @@ def _pil_column(dataset: Any, holder: type, channel_axis: int | None) -> SourceC
         planes = np.moveaxis(data, channel_axis, 1)
     else:
         raise Unrecognised("its data is not the usual array of grey or RGB bytes")
-    form = ValueSpec(ValueKind.PIL_IMAGE, tuple(planes.shape[1:]), np.dtype(np.uint8), torch.uint8)
-    return SourceColumn(borrow(planes), form, pictures=True)
+    spec = ValueSpec(ValueKind.PIL_IMAGE, tuple(planes.shape[1:]), np.dtype(np.uint8), torch.uint8)
+    return SourceColumn(borrow(planes), spec, is_pil=True)
 
 
 def image_array_columns(dataset: Any, layout: ImageArrays) -> list[SourceColumn]:

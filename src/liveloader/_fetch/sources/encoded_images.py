@@ -25,10 +25,10 @@ _PROBES = 16
 
 
 class ImageColumn(ABC):
-    """RGB images by row."""
+    """A column of RGB images, which are opened by row."""
 
     namespace: CacheReader | None = None
-    """Where the deterministic beginning of their pipeline is kept."""
+    """The part of the cache that holds the deterministic prefix of the images' pipeline."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -37,14 +37,14 @@ class ImageColumn(ABC):
     def open(self, row: int) -> SourceImage: ...
 
     def identity(self, row: int) -> tuple[str, str]:
-        """Which image it is, and which version of it."""
+        """Return the name and the version of a row's image, for the cache."""
         raise NotImplementedError
 
     def name(self, row: int) -> str:
         return "an image"
 
     def explained(self, row: int, error: Exception) -> Exception:
-        """The same kind of error, saying where it was."""
+        """Return an error of the same kind that names the row's image."""
         if getattr(error, "filename", None):
             return error
         reason = str(error).partition(" <_io.BytesIO")[0]
@@ -61,13 +61,13 @@ class EncodedImages(ImageColumn):
 
     @abstractmethod
     def origin(self) -> str:
-        """What tells these from the photos of other datasets."""
+        """Return a text that tells these images from those of other datasets."""
 
     def open(self, row: int) -> SourceImage:
         return open_image(self.read(row))
 
     def common_size(self) -> Size:
-        """That of a few images from all over, if they have one."""
+        """Return the size of a few evenly spread images, or None if they differ."""
         from PIL import Image
 
         sizes = set()
@@ -84,7 +84,7 @@ class EncodedImages(ImageColumn):
 
 class FolderImages(EncodedImages):
     def __init__(self, dataset: Any) -> None:
-        if not has_stock_loader(dataset):
+        if not has_builtin_loader(dataset):
             raise Unrecognised("it has a loader of its own")
         self._root, samples = attribute(dataset, "root"), attribute(dataset, "samples")
         if type(samples) not in (list, tuple) or not samples or set(map(len, samples)) != {2}:
@@ -147,15 +147,15 @@ class ReplacementImages(ImageColumn):
         return with_slack(self._values[row].tobytes(), self._values[row].shape)
 
 
-def has_stock_loader(dataset: Any) -> bool:
+def has_builtin_loader(dataset: Any) -> bool:
     module = sys.modules[FOLDER.rpartition(".")[0]]
-    stock = [f"{module.__name__}.{name}" for name in ("default_loader", "pil_loader")]
-    is_stock = {origin(attribute(dataset, "loader")), origin(module.pil_loader)} <= set(stock)
-    return is_stock and sys.modules["torchvision"].get_image_backend() == "PIL"
+    builtin = [f"{module.__name__}.{name}" for name in ("default_loader", "pil_loader")]
+    is_builtin = {origin(attribute(dataset, "loader")), origin(module.pil_loader)} <= set(builtin)
+    return is_builtin and sys.modules["torchvision"].get_image_backend() == "PIL"
 
 
 def file_identity(path: Any) -> tuple[str, str]:
-    """ctime also shows a change whose time of modification was set back."""
+    """Return a file's path and version. ctime shows a change even if mtime was set back."""
     status = os.stat(path)
     is_tidy = type(path) is str and path[0] == "/" and "/." not in path and "//" not in path
     whole = path if is_tidy else os.fsdecode(os.path.abspath(path))  # which takes as long again
@@ -163,7 +163,7 @@ def file_identity(path: Any) -> tuple[str, str]:
 
 
 def decoding_settings() -> str:
-    """All that decides the pixels beside a file and the steps' parameters."""
+    """Describe all that decides the pixels, apart from the file and the steps' parameters."""
     settings: list[Any] = [_versions(), torch.get_default_dtype()]
     with contextlib.suppress(ImportError):
         from PIL import Image, ImageFile

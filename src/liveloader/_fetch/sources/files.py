@@ -12,7 +12,7 @@ from ..._transforms.value_specs import ValueKind, ValueSpec
 from ..._tree.identify import Unrecognised, attribute
 from ..._types import Array, Integers
 from .base import ColumnSource, Draws, Outs, SourceColumn
-from .columns import photo_column
+from .columns import encoded_column
 from .encoded_images import FileColumnImages
 
 _KINDS = {"tensor": ValueKind.TENSOR, "numpy": ValueKind.NUMPY, "strings": ValueKind.STRINGS}
@@ -29,7 +29,7 @@ def file_table(dataset: Any) -> Any:
 
 
 def file_columns(dataset: Any) -> list[SourceColumn]:
-    """They hold no rows, and only show what one is like."""
+    """Return empty columns with the types and shapes of a `FileDataset`'s fields."""
     images, columns = dataset._images.names if dataset._images else (), []
     for number, field in enumerate(dataset._rows.fields):
         if field.name in images and field.optional:
@@ -38,7 +38,7 @@ def file_columns(dataset: Any) -> list[SourceColumn]:
         model = Stored(np.empty((0, *field.shape), field.array_type))
         plain = SourceColumn(model, ValueSpec(kind, field.shape, field.array_type, field.dtype))
         columns.append(
-            photo_column(FileColumnImages(dataset, number)) if field.name in images else plain
+            encoded_column(FileColumnImages(dataset, number)) if field.name in images else plain
         )
     return columns
 
@@ -67,8 +67,8 @@ class FileSource(ColumnSource):
         self._table.gather(rows, arrays)
         gathered = [None if array is None else out for array, out in zip(arrays, outs, strict=True)]
         ColumnSource(columns, self.layout).fill(np.arange(len(rows)), slots, gathered, draws)
-        photos = [out if array is None else None for array, out in zip(arrays, outs, strict=True)]
-        return super().fill(rows, slots, photos, draws)
+        encoded = [out if array is None else None for array, out in zip(arrays, outs, strict=True)]
+        return super().fill(rows, slots, encoded, draws)
 
     def sample(self, row: int, values: Iterator[Any]) -> Any:
         return self._table.layout.sample(values)

@@ -29,14 +29,14 @@ class Pending(NamedTuple):
     """A transform of an outer dataset, on its way down to the column that it acts on."""
 
     field: int | None
-    """None for one that takes the whole sample."""
+    """The field that the steps act on, or None if they take the whole sample."""
     steps: list[Any]
     obstacle: str | None = None
-    """Why its first step was not fused."""
+    """The reason why the first step was not fused."""
 
 
 class Fuser:
-    """Collects the programs and the notes of all of a dataset's tables."""
+    """The collector of the programs and the report's notes for all of a dataset's tables."""
 
     def __init__(self, cache: CacheProvider | None) -> None:
         self._cache = cache
@@ -46,7 +46,7 @@ class Fuser:
     def fuse(
         self, columns: list[SourceColumn], layout: Any, pending: list[Pending]
     ) -> list[Pending]:
-        """Puts programs into `columns`, and gives what is left to do for each sample."""
+        """Put programs into `columns`, and return the steps that are left for each sample."""
         # Steps fuse up to the first of the user's own that touches their field.
         runs: dict[int, list[Any]] = {}
         for field, steps, _ in itertools.takewhile(lambda entry: entry.field is not None, pending):
@@ -54,11 +54,11 @@ class Fuser:
                 runs.setdefault(field, []).extend(steps)
         if any(map(_begins_with_declared, runs.values())):
             raise Unrecognised(DECLARED)
-        photos = [n for n, column in enumerate(columns) if isinstance(column.stored, EncodedImages)]
+        images = [n for n, column in enumerate(columns) if isinstance(column.stored, EncodedImages)]
         if is_dict := isinstance(layout, dict):
-            runs = _in_dict(columns, photos, runs.get(INPUT, []))
+            runs = _in_dict(columns, images, runs.get(INPUT, []))
         results: dict[int | None, tuple[int, str | None]] = {}
-        for number in sorted({*runs, *photos}):
+        for number in sorted({*runs, *images}):
             columns[number], taken, obstacle = self._column(columns[number], runs.get(number, []))
             results[INPUT if is_dict else number] = taken, obstacle
 
@@ -74,53 +74,51 @@ class Fuser:
     def _column(
         self, column: SourceColumn, steps: list[Any]
     ) -> tuple[SourceColumn, int, str | None]:
-        """`column` after the first of `steps`; how many those are; and what stopped the rest."""
-        stored, form = column.stored, column.form
-        if form.kind not in (ValueKind.TENSOR, ValueKind.PIL_IMAGE) or len(form.shape) not in (
-            2,
-            3,
-        ):
+        """Return `column` with the first steps fused, their number, and what stopped the rest."""
+        stored, spec = column.stored, column.spec
+        is_image = spec.kind in (ValueKind.TENSOR, ValueKind.PIL_IMAGE)
+        if not is_image or len(spec.shape) not in (2, 3):
             return column, 0, why_no_kernel(steps[0]) or "its input is not an image"
-        if isinstance(stored, Stored) and len(form.shape) == 2:
+        if isinstance(stored, Stored) and len(spec.shape) == 2:
             stored = borrow(stored.values[:, None])
         known = list(itertools.takewhile(lambda step: why_no_kernel(step) is None, steps))
         program, result, taken, obstacle = (
-            self._photos(stored, known, form)
+            self._encoded(stored, known, spec)
             if isinstance(stored, EncodedImages)
-            else fused_program(known, form)
+            else fused_program(known, spec)
         )
         if program is None:
             return column, 0, obstacle
         if program not in self.programs:
             self.programs.append(program)
         self.notes += [Note(name_callable(step), "fused") for step in steps[:taken]]
-        return SourceColumn(stored, result, program, column.pictures), taken, obstacle
+        return SourceColumn(stored, result, program, column.is_pil), taken, obstacle
 
-    def _photos(self, photos: EncodedImages, steps: list[Any], form: ValueSpec) -> Fused:
-        fused = fused_program(steps, form, encoded=True)
+    def _encoded(self, images: EncodedImages, steps: list[Any], spec: ValueSpec) -> Fused:
+        fused = fused_program(steps, spec, encoded=True)
         # Should a size differ after all, the batch is read as written, which must then be the same.
-        may_bet = any(map(is_conversion, steps)) and all(map(is_deterministic, steps))
-        if fused.program is None and may_bet and (size := photos.common_size()):
-            fused = fused_program(steps, form._replace(shape=(3, *size)), encoded=True)
+        may_assume_size = any(map(is_conversion, steps)) and all(map(is_deterministic, steps))
+        if fused.program is None and may_assume_size and (size := images.common_size()):
+            fused = fused_program(steps, spec._replace(shape=(3, *size)), encoded=True)
         if not isinstance(fused.program, Pipeline):
             raise Unrecognised("no step that we know brings its images to one size")
         if self._cache is not None:
-            kept = fused.program.prefix
-            work = f"photos {photos.origin()} {kept} {decoding_settings()}"
-            photos.namespace = self._cache.namespace(work)
-            names = ["decoding", *map(name_callable, steps[: len(kept.ops)])]
+            prefix = fused.program.prefix
+            work = f"photos {images.origin()} {prefix} {decoding_settings()}"
+            images.namespace = self._cache.namespace(work)
+            names = ["decoding", *map(name_callable, steps[: len(prefix.ops)])]
             self.notes.append(Note(", ".join(names), "kept in the cache"))
         return fused
 
 
 def _begins_with_declared(steps: Sequence[Any]) -> bool:
-    """It decides the path with or without a cache, so that the two give the same batches."""
+    # This decides the path with or without a cache, so that the two give the same batches.
     return is_declared_deterministic(next(itertools.dropwhile(is_deterministic, steps), None))
 
 
 def _in_dict(
-    columns: Sequence[SourceColumn], photos: list[int], steps: list[Any]
+    columns: Sequence[SourceColumn], images: list[int], steps: list[Any]
 ) -> dict[int, list[Any]]:
-    """v2 finds the one image in a dict, and passes over all else that is no tensor."""
-    is_alone = sum(column.form.dtype is not None for column in columns) == len(photos) == 1
-    return {photos[0]: list(itertools.takewhile(is_v2, steps))} if is_alone else {}
+    # v2 finds the one image in a dict, and passes over all else that is no tensor.
+    is_alone = sum(column.spec.dtype is not None for column in columns) == len(images) == 1
+    return {images[0]: list(itertools.takewhile(is_v2, steps))} if is_alone else {}

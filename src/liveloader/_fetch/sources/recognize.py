@@ -12,7 +12,7 @@ from ..._transforms.per_sample.chain import Chain
 from ..._transforms.pipeline import Pipeline
 from ..._transforms.table import why_no_kernel
 from ..._tree.identify import Note, Unrecognised, attribute, origin
-from ..._tree.nodes import Concat, Leaf, Map, Node, Select, Zip
+from ..._tree.nodes import Concat, Map, Node, Select, Zip
 from ..._tree.resolve import FILES, FOLDER, IN_MEMORY_IMAGES, TENSORS, resolve
 from ..._types import CacheProvider
 from ..._util.fields import on_field
@@ -40,16 +40,16 @@ from .fusing import DECLARED, Fuser, Pending
 
 class Recognition(NamedTuple):
     source: Source | None
-    """None if the dataset must be read as written."""
+    """The dataset's source, or None if the dataset must be read as written."""
     programs: Sequence[Program | Pipeline]
     runs_user_code: bool
     notes: Sequence[Note]
     optional_kernels: Sequence[Callable[[], None]] = ()
-    """Each loads one that the source can do without."""
+    """Functions that each load a kernel which the source can do without."""
 
 
 def recognise(dataset: Any, cache: CacheProvider | None = None) -> Recognition:
-    """A source that gives what `dataset` gives right now, or the reason why there is none."""
+    """Return a source that gives what `dataset` gives right now, or the reason for none."""
     translator = _Translator(cache)
     try:
         source = translator.translate(resolve(dataset), [])
@@ -103,7 +103,7 @@ class _Translator:
             self.notes.append(Note(type(node.given).__name__, "registered as what follows"))
         self.current = type(dataset).__name__
         is_known = rule.transforms or node.owner in (TENSORS, FILES) or type(dataset) in ARRAYS
-        if isinstance(node, Leaf) and not is_known:
+        if not (rule.inner or is_known):
             raise Unrecognised("its __getitem__ is not a stock one that we know")
         batched = getattr(dataset, "__getitems__", None)
         if batched and origin(batched) != f"{node.owner}.__getitems__":

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._kernels.loading import load
 from ..._types import Array, Integers
 from ..._util.arrays import as_array
-from ..._util.keys import GIL_KEPT_UP_TO
+from ..._util.keys import GIL_HELD_UP_TO
 
 _BEYOND_THE_CACHE, _MAX_SHORT_ROW = 32 << 20, 1024
 _take: Any = None
@@ -68,9 +68,9 @@ class Stored:
             out[slots] = array[rows]
         elif self._taken(rows, out):
             return
-        elif array.ndim == 1 and len(rows) <= 4 * GIL_KEPT_UP_TO:  # labels, mostly
-            for start in range(0, len(rows), GIL_KEPT_UP_TO):
-                part = slice(start, start + GIL_KEPT_UP_TO)
+        elif array.ndim == 1 and len(rows) <= 4 * GIL_HELD_UP_TO:  # labels, mostly
+            for start in range(0, len(rows), GIL_HELD_UP_TO):
+                part = slice(start, start + GIL_HELD_UP_TO)
                 out[part] = array[rows[part]]
         elif array.dtype == out.dtype and array.flags.c_contiguous and array.flags.aligned:
             # `take` copies any other array whole, and its output too unless it may clip.
