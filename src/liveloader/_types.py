@@ -1,4 +1,9 @@
-"""What the packages hand to each other. This module imports none of them."""
+"""The records that the packages exchange, above all `Task`, `FetchResult` and `Cursor`.
+
+An epoch is a sequence of *keys*, which index the dataset; a key's place in it is its *position*.
+A *task* is the keys of one batch. Its *rows* count through those keys and then through its
+*spares*, which are other keys that may replace a bad sample.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +18,11 @@ T = TypeVar("T")
 Array: TypeAlias = NDArray[Any]
 Integers: TypeAlias = NDArray[np.int64]
 Keys: TypeAlias = Integers | Sequence[Any]
-"""What a dataset is indexed with. A foreign sampler's keys need not be integers."""
+"""The values that a dataset is indexed with. Those of a user's sampler need not be integers."""
+NO_INDICES: Integers = np.empty(0, np.int64)
 OnError: TypeAlias = Literal["raise", "skip", "substitute"]
-
-
 EpochStamp: TypeAlias = tuple[int, int]
-"""How often `set_epoch` was called, and the last epoch given."""
+"""The number of calls of `set_epoch` so far, and the epoch given in the last."""
 
 
 class Patch(NamedTuple):
@@ -54,15 +58,15 @@ class NegativeCandidates(NamedTuple):
     """The negatives that were drawn for a task."""
 
     indices: Integers
-    """A row for each key and each spare, or just one if they are shared. -1 marks a shortage."""
+    """The indices, with a row for each of the task's or just one if shared. -1 marks a shortage."""
     wanted: int
-    """Of each row. The rest are spares."""
+    """The number of negatives to deliver per anchor. Further columns replace bad ones."""
     patches: Sequence[Patch] = ()
-    """Their rows are places in the flattened `indices`."""
+    """The edits of the negatives, whose rows count through the flattened `indices`."""
 
 
 class Task(NamedTuple):
-    """A cut of the epoch: the positions `start:stop`, less the holes among them."""
+    """The work order for one batch: the positions `start:stop`, less those that are left out."""
 
     start: int
     stop: int
@@ -70,72 +74,72 @@ class Task(NamedTuple):
     keys: Keys
     seed: int
     seeded: bool = False
-    """Whether the global generators too are seeded for each sample."""
+    """Whether the global generators are seeded for each sample, as under `seed=`."""
     pad_to: int = 0
     spares: Keys = ()
-    """Other keys of the epoch, to stand in for a bad sample."""
+    """Other keys of the epoch, which may replace a bad sample."""
     epoch_stamp: EpochStamp = (0, 0)
     patches: Sequence[Patch] = ()
     negatives: NegativeCandidates | None = None
     group_size: int = 0
-    """Where the keys come in groups of one identity, within which a substitute should stay."""
+    """The number of consecutive keys of one identity, among which a substitute is sought first."""
     rank: int = 0
-    """Whose share of the positions it holds."""
+    """The rank whose shard of the step this task is."""
     is_filler: bool = False
-    """Whether its keys only repeat another rank's, so that all take a step."""
+    """Whether the keys only repeat another rank's, so that all ranks take the same steps."""
     step_size: int = 0
-    """Where it is a share: the samples of all ranks."""
+    """The number of samples of all ranks in this step, or 0 if there is only one rank."""
     widened: tuple[int, int] = (0, 0)
-    """How often its spare samples, and its spare negatives, ran out and were increased."""
+    """How many times the spare samples, and the spare negatives, ran out and were increased."""
     is_isolated: bool = False
-    """Whether to read its samples one at a time, because one of them may kill the worker."""
+    """Whether to read the samples one at a time, because one of them may kill the worker."""
     fatal: Mapping[int, str] | None = None
     """The rows that are known to kill a worker, each with how the worker died."""
 
     @property
     def batch_number(self) -> int:
-        """Tells it from every other batch of the epoch, on any rank."""
+        """Return a number that differs for each batch of the epoch, across all ranks."""
         return self.stop + (self.rank << 44)
 
     def key_at(self, row: int) -> Any:
-        """The key of a row. Rows count through the task's keys, and then through its spares."""
+        """Return the key of a row, which may be a spare."""
         count = len(self.keys)
         keys, place = (self.keys, row) if row < count else (self.spares, row - count)
         return listed(keys[place : place + 1])[0]
 
 
 MAX_WIDENINGS = 4, 2
-"""How often a task's spare samples, and its spare negatives, are multiplied by four."""
+"""The most times that a task's spare samples, and its spare negatives, are multiplied by four."""
 
 
 class OutOfSpares(Exception):
-    """Asks the engine for the same task with more spare samples."""
+    """A fetcher's request for the same task with more spare samples."""
 
 
 class OutOfSpareNegatives(Exception):
-    """Asks the engine for the same task with more spare negatives."""
+    """A fetcher's request for the same task with more spare negatives."""
 
 
 class NeedsCaller(BaseException):
-    """Hands a task from a worker thread to the caller's, where the global generators may be used.
+    """A request to redo a task on the caller's thread, where the global generators may be used.
 
     No `except Exception` may take it for a bad sample.
     """
 
 
 class ReplayRecord(NamedTuple):
-    """What it takes to read an iterable dataset again in the same order, and to check that."""
+    """The data needed to read an iterable dataset again in the same order, and to verify that."""
 
     at_iter: Sequence[Any] | None = None
     """The states of the global generators that `iter(dataset)` drew from."""
     at_first_sample: Sequence[Any] | None = None
-    """The states of those that the first batch's samples drew from."""
+    """The states of the global generators that the first batch's samples drew from."""
     checksums: tuple[tuple[int, Sequence[int]], ...] = ()
-    """For a few samples: the sample's number, from 1, and a checksum of each value in it."""
+    """The numbers, from 1, of a few samples, each with a checksum of each of its values."""
 
 
 class WorkerStreamState(NamedTuple):
-    """How far one worker's copy of an iterable dataset has been delivered."""
+    """The progress of delivery from one worker's copy of an iterable dataset."""
 
     worker: int
     samples: int = 0
@@ -146,16 +150,16 @@ class WorkerStreamState(NamedTuple):
     """
     replay: ReplayRecord = ReplayRecord()
     batches: int = 0
-    """The batches delivered since the iterator was made. A state does not hold it."""
+    """The number of batches delivered since the iterator was made, which is not saved."""
 
 
 class StreamTask(NamedTuple):
-    """The next `size` samples of one worker's copy of an iterable dataset."""
+    """The work order for the next `size` samples of one worker's copy of an iterable dataset."""
 
     serial: int
-    """Of the pass over the dataset. A worker begins anew when this changes."""
+    """The identifier of the pass over the dataset. A worker begins anew when it changes."""
     number: int
-    """Counts this worker's batches. A number asked for again is cut anew, as are all later ones."""
+    """The number of this worker's batch. Asking again remakes that batch and all later ones."""
     delivered: int
     size: int
     pad_to: int
@@ -163,11 +167,11 @@ class StreamTask(NamedTuple):
     pipe_seed: int | None
     epoch_stamp: EpochStamp
     resume: WorkerStreamState | None
-    """Where the pass begins. Only tasks that may be its first carry this."""
+    """The point at which the pass begins. Only tasks that may be its first carry this."""
 
 
 class BadSample(NamedTuple):
-    """A sample that raised, and what it raised."""
+    """A sample that could not be read, with the text of its error."""
 
     key: Any
     error: str
@@ -184,26 +188,26 @@ class GeneratorUse(NamedTuple):
 
 
 class FetchResult(NamedTuple):
-    """The result of a task."""
+    """The batch that a fetcher made for a task, and what the loader must know about it."""
 
     batch: Any
     size: int
-    """The real rows. With none, there is no batch."""
+    """The number of samples, not counting padding. With 0 there is no batch."""
     keys: Keys | None = None
-    """The keys of those rows, if they are not the task's."""
+    """The keys of the batch's samples, if they differ from the task's."""
     bad_samples: Sequence[BadSample] = ()
     consumed: int = 0
-    """Of an iterable dataset: the samples up to here, with those that an error cost."""
+    """The number of samples taken from an iterable dataset so far, with those lost to errors."""
     snapshot: tuple[int, Any] | None = None
     rows: Sequence[int] | None = None
-    """The places of `keys` among the task's keys and spares."""
+    """The task's rows that `keys` came from."""
     negatives: Integers | None = None
-    """Their indices. With them, `batch` is a pair of the batch and its negatives."""
+    """The indices of the negatives. With them, `batch` is a pair of the batch and its negatives."""
     copied: Any = None
-    """The event that follows its copy to a device, if that has begun."""
+    """The event that marks the end of the batch's copy to a device, if one has begun."""
     generator_uses: Sequence[GeneratorUse] = ()
     replay: ReplayRecord | None = None
-    """Of an iterable dataset: its worker's record, if this batch has added to it."""
+    """The worker's updated record of an iterable dataset, if this batch has added to it."""
 
 
 class CacheReader(Protocol):
@@ -213,18 +217,18 @@ class CacheReader(Protocol):
     def is_full(self) -> bool: ...
 
     def get(self, sample: str, version: str, empty: Callable[[int], Array] = ...) -> Array | None:
-        """Read-only bytes, perhaps in an array from `empty`. Some spare ones follow them."""
+        """Return an entry's read-only bytes and some padding, perhaps in an array from `empty`."""
 
     def put(self, sample: str, version: str, data: Array) -> None: ...
 
 
 class CacheableWork(NamedTuple):
-    """What is deterministic in making a sample: `finish(read(index))`."""
+    """The deterministic part of making a sample, which is `finish(read(index))`."""
 
     read: Callable[[Any], Any]
     finish: Callable[[Any], Any]
     identify: Callable[[Any], tuple[str, str]] | None
-    """Which sample an index is, and which version. None if it is cheap to read and see."""
+    """A function from an index to its sample's name and version, or None if reading is cheap."""
     depends_on: Any
     """The objects whose attributes and code decide the result."""
 
@@ -242,46 +246,46 @@ Fetcher: TypeAlias = Callable[[Any], FetchResult]
 
 @runtime_checkable
 class BundlingFetcher(Protocol):
-    """A maker that can do several tasks at the cost in Python of one."""
+    """A fetcher that can do several tasks for the Python overhead of one."""
 
     def together(self, tasks: Sequence[Task]) -> list[FetchResult] | None:
-        """What it would make of each, or None if they have to be done one by one."""
+        """Return each task's result, or None if the tasks have to be done one by one."""
 
     def bytes_of(self, task: Task) -> int:
-        """The size of its batch."""
+        """Return the size in bytes of the task's batch."""
 
 
 class RowMonitor(Protocol):
-    """Lets a worker's parent see which sample is being read, and call the task off."""
+    """A loop wrapper that shows a worker's parent which sample is being read, and can cancel."""
 
     def __call__(self, items: Iterable[T], rows: Iterable[int] | None = None, /) -> Iterator[T]:
         """Iterate over `items`, and show each one's row meanwhile: by default 0, 1 and so on."""
 
 
 def unmonitored(items: Iterable[T], rows: Iterable[int] | None = None, /) -> Iterator[T]:
-    """The `RowMonitor` of the training process, which has no parent to inform."""
+    """Iterate over `items` as the `RowMonitor` of the training process, which informs nobody."""
     return iter(items)
 
 
 FIRST_NEGATIVE = 1 << 40
-"""The row that stands for a negative is this plus the negative's index."""
+"""The offset added to a negative's index, where a row number has to stand for that negative."""
 
 
 class Cursor(NamedTuple):
-    """What an iterator has delivered."""
+    """The record of what an iterator has delivered, which is all positions before `position`."""
 
     position: int = 0
     batches: int = 0
     ahead: tuple[tuple[int, int], ...] = ()
-    """Spans beyond `position` that were delivered out of turn."""
+    """The spans of positions beyond `position` that were delivered out of turn."""
     streams: tuple[WorkerStreamState, ...] | None = None
-    """For an iterable dataset: the workers that may have more, from the one whose turn it is."""
+    """The workers whose copy of an iterable dataset may have more, in the order of their turns."""
     errors: int = 0
-    """The samples that were skipped or substituted."""
+    """The number of samples that were skipped or substituted."""
 
     @property
     def delivered(self) -> int:
-        """The positions that are done with."""
+        """Return the number of positions that are done with, in or out of turn."""
         return self.position + sum(stop - start for start, stop in self.ahead)
 
     def after(self, task: Task, batches: int = 1) -> Cursor:
@@ -297,11 +301,11 @@ class Cursor(NamedTuple):
 
 
 def listed(keys: Keys) -> Sequence[Any]:
-    """Keys as the Python objects that a dataset expects."""
+    """Return keys as the Python objects that a dataset expects."""
     return keys.tolist() if isinstance(keys, np.ndarray) else keys
 
 
 def is_stateful(value: object) -> bool:
-    """Whether a sampler or dataset can save its place. A module's state is its weights instead."""
+    """Return whether a sampler or dataset can save its place. A module's state is its weights."""
     methods = hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
     return methods and not isinstance(value, Module)

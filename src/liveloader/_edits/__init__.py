@@ -1,1 +1,1 @@
-"""Replacements, labels and exclusions, held in columns."""
+"""A loader's edits: replaced values, labels, exclusions and sampling weights."""

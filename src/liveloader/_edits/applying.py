@@ -1,4 +1,4 @@
-"""Putting a task's edits into the samples that are read for it."""
+"""The application of a task's edits to the samples that are read for it."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def edits_by_row(patches: Sequence[Patch]) -> dict[int, RowEdits]:
 
 
 def overlaid(read: Callable[[], Any], edits: RowEdits) -> Any:
-    """What `read` gives, edited. What is replaced whole is not read: it may be what is broken."""
+    """Return `read()` with the edits applied. A sample replaced whole may be broken: skip it."""
     sample = None if edits and edits[0][0].field is None else read()
     for patch, number in edits:
         try:
@@ -38,19 +38,19 @@ def overlaid(read: Callable[[], Any], edits: RowEdits) -> Any:
 
 
 def needs_sample(edits: RowEdits) -> bool:
-    """Whether `edited_sample` will call its `read`."""
+    """Return whether `edited_sample` will call its `read`."""
     return not any(patch.before_transform or patch.field is None for patch, _ in edits)
 
 
 def is_replaced_whole(edits: RowEdits) -> bool:
-    """Whether the dataset need not be asked for the sample at all."""
+    """Return whether the dataset need not be asked for the sample at all."""
     return any(patch.field is None for patch, _ in edits)
 
 
 def transformed(dataset: Any, key: Any, before: RowEdits) -> Any:
-    """The sample at `key`, with these edits put in before its transforms."""
-    opened = split_at_transform(dataset, key)
-    return opened.finish(overlaid(opened.read, before))
+    """Return the sample at `key`, with these edits put in before its transforms."""
+    split = split_at_transform(dataset, key)
+    return split.finish(overlaid(split.read, before))
 
 
 def edited_sample(
@@ -60,7 +60,7 @@ def edited_sample(
     read: Callable[[], Any],
     read_replaced: Callable[[], Any] | None = None,
 ) -> Any:
-    """The sample at `key`, which `read` gives as the dataset has it.
+    """Return the sample at `key`, which `read` gives as the dataset has it.
 
     `read_replaced` may give it with its edits before the transform, in place of the dataset's code.
     """

@@ -13,12 +13,12 @@ _MAX_SPARE_BYTES = 1 << 30
 
 
 def boxed(values: Sequence[object] | Array) -> Array:
-    """An array of objects with an entry for each value, whatever their shapes."""
+    """Return an array of objects with an entry for each value, whatever their shapes."""
     return np.fromiter(values, dtype=object, count=len(values))
 
 
 class EditColumn:
-    """An array for each leaf of the field, with a slot for each edit.
+    """The edits of one field, as an array for each leaf with a slot for each edit.
 
     A slot is written once and a full column moves to new arrays, so a task can refer to slots
     without a copy, on any thread.
@@ -28,12 +28,12 @@ class EditColumn:
         self.leaves: list[Array] = []
         self.slots = slots_for(length)
         self._indices = np.empty(0, dtype=np.int64)
-        self._used = self._removed = self._next_look = 0
+        self._used = self._removed = self._next_check = 0
 
     def put(self, indices: Integers, leaves: Sequence[Array], length: int) -> None:
         stop = self._used + len(indices)
         alike = len(leaves) == len(self.leaves) and all(map(_holds, self.leaves, leaves))
-        full = stop > len(self._indices) or (stop > self._next_look and self._is_mostly_dead())
+        full = stop > len(self._indices) or (stop > self._next_check and self._is_mostly_dead())
         if full or length > self.slots.limit or not alike:
             self._move(length, len(indices), leaves)
             stop = self._used + len(indices)
@@ -44,7 +44,7 @@ class EditColumn:
         self._used = stop
 
     def remove(self, indices: Integers, length: int) -> bool:
-        """True if any of them was here."""
+        """Remove the edits of these indices, and return whether there were any."""
         present = indices[self.contains(indices)]
         if len(present):
             self.slots.set(present, np.full(len(present), NO_SLOT))
@@ -60,7 +60,7 @@ class EditColumn:
         return not self._used
 
     def items(self) -> tuple[Integers, list[Array]]:
-        """The edited indices, and a copy of their values."""
+        """Return the edited indices, and a copy of their values."""
         live = self._live()
         return self._indices[live], [leaf[live] for leaf in self.leaves]
 
@@ -68,11 +68,11 @@ class EditColumn:
         return np.flatnonzero(self.slots.get(self._indices[: self._used]) == np.arange(self._used))
 
     def _is_mostly_dead(self) -> bool:
-        self._next_look = 2 * self._used
+        self._next_check = 2 * self._used
         return 3 * len(self._live()) < 2 * self._used
 
     def _move(self, length: int, room: int, arriving: Sequence[Array]) -> None:
-        """Leave the dead slots behind, and make room for values such as `arriving`."""
+        """Move the live slots to new arrays, with room for values such as `arriving`."""
         live = self._live()
         used = len(live)
         # Room costs no memory until it is used, and each move costs a copy of everything.
@@ -93,7 +93,7 @@ class EditColumn:
         self.leaves, self.slots = leaves, slots_for(length)
         if used:
             self.slots.set(indices, np.arange(used))
-        self._used, self._removed, self._next_look = used, 0, 2 * (used + room) + 16
+        self._used, self._removed, self._next_check = used, 0, 2 * (used + room) + 16
 
 
 def _holds(stored: Array, arriving: Array) -> bool:

@@ -1,4 +1,4 @@
-"""One field's value for every sample, as the loader would deliver it."""
+"""The values of one field for all samples, as the loader would deliver them."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ from .store import Edits
 
 
 class EditedField:
-    """`stored`, with the edits over it. After an edit it looks only at the edited samples."""
+    """One field's stored values with the edits applied. An edit updates only its own samples."""
 
     def __init__(self, probe: SampleProbe, field: Any, stored: Array) -> None:
         self._probe, self._field, self.stored = probe, field, stored
         self._latest: tuple[Edits | None, int, Array] = None, 0, stored
 
     def values(self, edits: Edits) -> Array:
-        """The same array until a value changes."""
+        """Return the value of each sample, as the same array until a value changes."""
         known, revision, values = self._latest
         revision, changes = edits.changes_since(revision if known is edits else edits.revision)
         if known is not edits or changes is None:
@@ -69,21 +69,21 @@ def _field_values(patch: Patch, field: Any) -> Any:
 
 
 def _with(values: Array, indices: Integers, new: Array) -> Array:
-    """A copy with some entries changed, of a type that holds them all."""
+    """Return a copy of `values` with some entries changed, in a type that holds them all."""
     both = joined([values, new]) if values.dtype != new.dtype else np.append(values, new)
     both[indices] = both[len(values) :]
     return both[: len(values)]
 
 
 def agrees(probe: SampleProbe, field: Any, values: Array) -> bool:
-    """Whether a few samples do hold these values."""
-    probes = {index: sample for index, sample in probe.probes() if index < len(values)}
-    found = as_values(sample[field] for sample in probes.values())
-    return bool(equal_values(found, values[list(probes)]).all())
+    """Return whether a few samples, when read, hold these values in the field."""
+    samples = {index: sample for index, sample in probe.examples() if index < len(values)}
+    found = as_values(sample[field] for sample in samples.values())
+    return bool(equal_values(found, values[list(samples)]).all())
 
 
 class FieldReader:
-    """Finds fields of a dataset where it stores them, or else by reading all of it once."""
+    """A reader of whole fields, from where the dataset stores them or else by one scan."""
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset

@@ -1,4 +1,4 @@
-"""Checking a caller's edits in full, and only then storing them."""
+"""The loader's editing methods, which check an edit in full before storing any of it."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ from .._util.rng import fork_rng, mix, on_main_thread, seed_globals
 from .._util.values import tree_map
 from .applying import edited_sample, edits_by_row, overlaid
 from .freezing import freezing_warning
+from .leaves import copy_on_cpu
 from .probe import SampleProbe
 from .schema import check_count
 from .store import Edits, Layer
@@ -36,12 +37,12 @@ _LAYERS: dict[str | None, tuple[Layer, ...]] = {
     "labels": ("labels",),
     "exclusion": ("exclusion",),
 }
-
-
 Commit: TypeAlias = Callable[[], None]
-_MAX_ALONE = 256
+_Request: TypeAlias = tuple[Any, ...]
+"""`target_values` or `target_labels`, followed by its arguments other than the probe."""
+_MAX_CHECKED_SINGLY = 256
 _FETCH = -1
-"""In the place of an epoch, for the seeds of `fetch`."""
+"""The number that takes the place of an epoch in the seeds of `fetch`."""
 
 
 class EditScope(NamedTuple):
@@ -56,9 +57,9 @@ class EditScope(NamedTuple):
 
 
 class Editor:
-    """Checks values against a sample of the dataset, or of each part of a `ConcatDataset`.
+    """A validator of edits against a sample of the dataset, or of each `ConcatDataset` part.
 
-    The methods that edit only check, and give a function that stores the edit.
+    The methods that edit only check, and return a function that stores the edit.
     """
 
     def __init__(self) -> None:
@@ -67,17 +68,17 @@ class Editor:
         self.forget()
 
     def forget(self) -> None:
-        """The dataset may have changed."""
-        self._targets: dict[tuple[Any, ...], EditTarget] = {}
-        self._probe: dict[int, SampleProbe] = {}
+        """Drop all that was learnt about the dataset, which may have changed."""
+        self._targets: dict[tuple[int, _Request], EditTarget] = {}
+        self._probes: dict[int, SampleProbe] = {}
         self._finder: list[Callable[[Integers], Integers] | None] = []
 
     def replace(
         self, scope: EditScope, given: Any, values: Any, field: Any, before: bool | None
     ) -> Commit:
         indices, length, single = _checked(scope, given, "replace")
-        how = (target_values, scope.label_field, field, before)
-        return self._put(scope, how, indices, [values] if single else values, length)
+        request = (target_values, scope.label_field, field, before)
+        return self._put(scope, request, indices, [values] if single else values, length)
 
     def relabel(self, scope: EditScope, given: Any, labels: Any) -> Commit:
         indices, length, single = _checked(scope, given, "relabel")
@@ -86,32 +87,26 @@ class Editor:
         return self._put(scope, (target_labels, scope.label_field), indices, labels, length)
 
     def _put(
-        self,
-        scope: EditScope,
-        how: tuple[Any, ...],
-        indices: Integers,
-        values: Any,
-        length: int,
+        self, scope: EditScope, request: _Request, indices: Integers, values: Any, length: int
     ) -> Commit:
-        """`how` is a function that gives an aim, and its arguments after the templates."""
         check_count(values, len(indices))
         if not len(indices):
             return _nothing
         dataset, writes = scope.dataset, []
         for part, its_indices, its_values in self._by_part(dataset, indices, values):
-            if (part, how) not in self._targets:
+            if (part, request) not in self._targets:
                 near = int(its_indices[0])
-                probe = self._probe.setdefault(part, SampleProbe(dataset, near))
-                self._targets[part, how] = how[0](probe, *how[1:])
-                if how[0] is target_values:
-                    self._warn_if_frozen(self._targets[part, how], near, *how[1::2])
-            target = self._targets[part, how]
+                probe = self._probes.setdefault(part, SampleProbe(dataset, near))
+                self._targets[part, request] = request[0](probe, *request[1:])
+                if request[0] is target_values:
+                    self._warn_if_frozen(self._targets[part, request], near, *request[1::2])
+            target = self._targets[part, request]
             try:
                 writes.append((target, its_indices, target.convert(its_indices, its_values)))
             except (TypeError, ValueError):
-                if len(its_indices) > _MAX_ALONE:
+                if len(its_indices) > _MAX_CHECKED_SINGLY:
                     raise
-                writes += _one_by_one(dataset, how, its_indices, its_values)
+                writes += _one_by_one(dataset, request, its_indices, its_values)
 
         def commit() -> None:
             with scope.edits.lock:
@@ -123,7 +118,7 @@ class Editor:
     def _warn_if_frozen(
         self, target: EditTarget, index: int, label_field: Any, before: bool | None
     ) -> None:
-        """Once for a loader. Values that are meant to be delivered as given are left alone."""
+        """Warn, once per loader, if values freeze augmentation without being meant as final."""
         if self._has_warned or not (before is None or before):
             return
         probe, field = target.probe, target.place.field
@@ -191,9 +186,9 @@ class Editor:
         for row, index in enumerate(indices.tolist()):
             own = edits.get(row, ())
             if before:
-                opened = split_at_transform(dataset, index)
-                sample = overlaid(opened.read, [edit for edit in own if edit[0].before_transform])
-                for patch, number in own if opened.keeps_target else ():
+                split = split_at_transform(dataset, index)
+                sample = overlaid(split.read, [edit for edit in own if edit[0].before_transform])
+                for patch, number in own if split.keeps_target else ():
                     if patch.field == TARGET and isinstance(sample, tuple):
                         sample = with_field(sample, TARGET, patch.value(number))
             else:
@@ -210,7 +205,7 @@ def _nothing() -> None:
 def _checked(
     scope: EditScope, given: Any, action: str, or_below: int = 0
 ) -> tuple[Integers, int, bool]:
-    """The indices; the dataset's length; and whether a single index was given, in no list."""
+    """Return the checked indices, the dataset's length, and whether a bare index was given."""
     dataset: Any = scope.dataset
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         raise TypeError(
@@ -238,11 +233,11 @@ def _checked(
 
 
 def _one_by_one(
-    dataset: Any, how: tuple[Any, ...], indices: Integers, values: Any
+    dataset: Any, request: _Request, indices: Integers, values: Any
 ) -> Iterator[tuple[EditTarget, Integers, list[Array]]]:
     """Check each value against its own sample, in case the dataset's samples are not all alike."""
     for row in np.arange(len(indices))[:, None]:
-        target: EditTarget = how[0](SampleProbe(dataset, int(indices[row[0]])), *how[1:])
+        target: EditTarget = request[0](SampleProbe(dataset, int(indices[row[0]])), *request[1:])
         yield target, indices[row], target.convert(indices[row], _picked(values, row))
 
 
@@ -252,16 +247,12 @@ def _picked(values: Any, rows: Integers) -> Any:
     return values[rows] if hasattr(values, "ndim") else [values[row] for row in rows]
 
 
-def _copy_on_cpu(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().to("cpu", copy=True)
-
-
 def detached(value: Any, *, to_cpu: bool = False) -> Any:
     """Return a copy that shares no tensor, array or image with the dataset."""
 
     def copied(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
-            return converted(leaf, _copy_on_cpu if to_cpu else lambda each: each.clone(), deep=True)
+            return converted(leaf, copy_on_cpu if to_cpu else lambda each: each.clone(), deep=True)
         copies = isinstance(leaf, np.ndarray) or str(type(leaf).__module__).startswith("PIL.")
         return leaf.copy() if copies else leaf
 

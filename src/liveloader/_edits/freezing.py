@@ -1,4 +1,4 @@
-"""Noticing a replacement that takes the place of something random, and so freezes it."""
+"""The warning about a replacement that takes the place of a random value, and so freezes it."""
 
 from __future__ import annotations
 
@@ -16,15 +16,15 @@ from .._util.rng import frozen_state, global_draws, on_main_thread, preserve_rng
 from .._util.values import digest
 
 _READS, _READS_IF_DRAWING = 3, 24
-"""A flip or a gate often leaves two reads alike."""
+"""The numbers of reads to compare. A random flip often leaves two reads alike."""
 
 
 def freezing_warning(dataset: Any, index: int, field: Any, before: bool) -> str | None:
-    """What to say if the field differs from read to read, at the point where a value goes in."""
+    """Return a warning if the field differs from read to read where the edit goes in, or None."""
     with contextlib.suppress(Exception):  # what is replaced may well be broken
-        opened = split_at_transform(dataset, index) if before else None
-        source = dataset if opened is None else opened.source
-        read = functools.partial(dataset.__getitem__, index) if opened is None else opened.read
+        split = split_at_transform(dataset, index) if before else None
+        source = dataset if split is None else split.source
+        read = functools.partial(dataset.__getitem__, index) if split is None else split.read
         if _is_random(source, read, field):
             return _message(source, index, field, before)
     return None
@@ -54,16 +54,13 @@ def _is_random(source: Any, read: Callable[[], Any], field: Any) -> bool:
 def _message(source: Any, index: int, field: Any, before: bool) -> str:
     what = f"the sample at index {index}"
     what = what if field is None else f"field {field!r} of {what}"
-    remedy = (
-        "have it return unaugmented samples, move its random steps into the transform of "
-        "liveloader.TransformedDataset(dataset, transform), and pass before_transform=True. To "
-        "deliver the values as given, pass before_transform=False."
-    )
+    cause = "The values that replace it"
     if before:
         cause = "before_transform=True puts values in after it, so they"
-    else:
-        cause = "The values that replace it"
     return (
         f"{type(source).__name__}.__getitem__ makes {what} at random. {cause} stay frozen as far "
-        f"as that randomness goes. To keep augmenting them, {remedy}"
+        "as that randomness goes. To keep augmenting them, have it return unaugmented samples, "
+        "move its random steps into the transform of "
+        "liveloader.TransformedDataset(dataset, transform), and pass before_transform=True. To "
+        "deliver the values as given, pass before_transform=False."
     )

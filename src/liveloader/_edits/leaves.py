@@ -1,10 +1,10 @@
-"""Values that have no fields of their own: bringing them to a dataset's types, and back."""
+"""The values without fields of their own, and their conversion to and from stored arrays."""
 
 from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,11 +25,11 @@ _IMAGE_CHANNELS = {"L": (), "RGB": (3,), "RGBA": (4,)}
 
 
 class Leaf(NamedTuple):
-    """A type of value. All kinds but "object" are held as arrays of numbers."""
+    """The type of a value without fields. All kinds but "object" are held as arrays of numbers."""
 
     kind: str
     dtype: str
-    """By its name in torch for a tensor, or else in NumPy. An image's mode; an object's class."""
+    """The name of the dtype in torch or NumPy, or else an image's mode or an object's class."""
     subclass: type | None = None
 
     @classmethod
@@ -62,7 +62,7 @@ class Leaf(NamedTuple):
         return () if self.kind == "object" else tuple(np.shape(value))
 
     def build(self, stored: Iterator[Any]) -> Any:
-        """A new object for what a column holds, which the receiver may change."""
+        """Return a new object, which the receiver may change, for the next stored value."""
         if self.kind == "object":
             return _copied(next(stored))
         array = np.array(next(stored))
@@ -78,7 +78,7 @@ class Leaf(NamedTuple):
         return array if self.kind == "array" else array[()]
 
     def convert(self, values: Any) -> Array:
-        """A batch or a list of values, in this type: one array, of objects if shapes differ."""
+        """Convert a batch or a list of values to one array, of objects if their shapes differ."""
         if self.kind == "object":
             return boxed([self._copy_object(value) for value in values])
         if isinstance(values, BATCHES) and values.dtype is not _OBJECTS:
@@ -86,7 +86,8 @@ class Leaf(NamedTuple):
         if all(kind in _NUMBERS for kind in set(map(type, values))):
             return self._cast(np.array(values))
         arrays = [self._cast(self._numbers(value, batched=False)[None])[0] for value in values]
-        return np.stack(arrays) if len({a.shape for a in arrays}) == 1 else boxed(_copies(arrays))
+        is_even = len({array.shape for array in arrays}) == 1
+        return np.stack(arrays) if is_even else boxed([np.array(array) for array in arrays])
 
     def _copy_object(self, value: Any) -> Any:
         names = [kind.__name__ for kind in type(value).__mro__]
@@ -110,12 +111,12 @@ class Leaf(NamedTuple):
 
     def _cast(self, given: Array) -> Array:
         wanted = self.array_type
-        disguised = self.kind == "tensor" and getattr(torch, self.dtype) not in IN_NUMPY
-        if given.dtype == wanted and not disguised:
+        is_bit_cast = self.kind == "tensor" and getattr(torch, self.dtype) not in IN_NUMPY
+        if given.dtype == wanted and not is_bit_cast:
             return given
         if given.dtype.kind not in "biufc" or (given.dtype.kind == "c" and wanted.kind != "c"):
             raise TypeError(f"the dataset gives {self.dtype} numbers, but got {given.flat[0]!r}")
-        if disguised:
+        if is_bit_cast:
             tensor = torch.tensor(given.astype(np.float64)).to(getattr(torch, self.dtype))
             cast, seen = as_array(tensor), tensor.float().numpy()
         else:
@@ -129,12 +130,13 @@ class Leaf(NamedTuple):
         return cast
 
 
+def copy_on_cpu(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True)
+
+
 def _copied(value: Any) -> Any:
-    """A deep copy with its tensors on the CPU. `deepcopy` alone refuses most tensor subclasses."""
-    tensors = {
-        id(leaf): converted(leaf, lambda tensor: tensor.detach().to("cpu", copy=True), deep=True)
-        for leaf in _tensors_in(value)
-    }
+    """Return a deep copy with tensors on the CPU. `deepcopy` refuses most tensor subclasses."""
+    tensors = {id(leaf): converted(leaf, copy_on_cpu, deep=True) for leaf in _tensors_in(value)}
     return copy.deepcopy(value, tensors)
 
 
@@ -146,12 +148,8 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
             yield from _tensors_in(item)
 
 
-def _copies(arrays: Sequence[Array]) -> list[Array]:
-    return [np.array(array) for array in arrays]
-
-
 def _is_numbers(tensor: Tensor) -> bool:
-    """Not so for a sparse tensor, or for boxes, which carry their format in attributes."""
+    """Return whether an array can hold the tensor, unlike a sparse one or boxes with a format."""
     known = str(tensor.dtype).removeprefix("torch.") in _ARRAY_TYPES
     is_dense = tensor.layout == torch.strided and not tensor.is_nested
     return known and is_dense and not has_python_state(tensor)

@@ -1,4 +1,4 @@
-"""What a dataset's samples look like, as found by reading a few."""
+"""The fields, types and shapes of a dataset's samples, as found by reading a few."""
 
 from __future__ import annotations
 
@@ -16,30 +16,30 @@ from .._util.messages import add_note
 from .._util.rng import fork_rng, global_states, on_main_thread, preserve_rng
 from .schema import Template
 
-_PROBES = 8
+_EXAMPLES = 8
 
 
 class SampleProbe:
-    """Reads in the caller's process, and leaves its random states as they were."""
+    """A reader of a few samples in the caller's process, which preserves its random states."""
 
     def __init__(self, dataset: Any, near: int) -> None:
         self.dataset, self._near = dataset, near
         self._samples: dict[bool, Any] = {}
-        self._probe: dict[tuple[bool, Any], Template] = {}
+        self._templates: dict[tuple[bool, Any], Template] = {}
         self._ragged: set[tuple[bool, Any, int]] = set()
-        self._probes: list[tuple[int, Any]] | None = None
+        self._examples: list[tuple[int, Any]] | None = None
         self._random_step: list[str | None] = []
 
     def sample(self, before: bool) -> Any:
-        """That at `near`, unless it is broken."""
+        """Return the sample at the index `near`, or another if that one cannot be read."""
         if before not in self._samples:
             if before:
                 split_at_transform(self.dataset, self._near)
-            self._samples[before] = next(self._readable(before, [self._near, *self._spread()]))
+            self._samples[before] = next(self._read(before, [self._near, *self._spread()]))[1]
         return self._samples[before]
 
     def field(self, field: Any, before: bool, name: str = "field") -> Any:
-        """`field`, checked, and counted from the front."""
+        """Return `field` as a key or a non-negative position, or raise if the samples lack it."""
         if field is None:
             return None
         if (found := self.find_field(field, before)) is None:
@@ -55,7 +55,7 @@ class SampleProbe:
         return list(range(len(sample))) if isinstance(sample, tuple | list) else []
 
     def find_field(self, field: Any, before: bool = False) -> Any:
-        """None if there is no such field. A named tuple's go by position."""
+        """Return a field's key or position, or None. A named tuple's fields go by position."""
         sample, fields = self.sample(before), self.field_names(before)
         if field in (names := getattr(sample, "_fields", ())):
             return names.index(field)
@@ -64,11 +64,11 @@ class SampleProbe:
         known = field in fields and not isinstance(field, bool)
         return fields[fields.index(field)] if known else None
 
-    def probes(self) -> Iterator[tuple[int, Any]]:
-        """A few samples from all over the dataset, with their indices."""
-        if self._probes is None:
-            self._probes = list(self._read(False, self._spread()))
-        return iter(self._probes)
+    def examples(self) -> Iterator[tuple[int, Any]]:
+        """Iterate over a few samples from all over the dataset, with their indices."""
+        if self._examples is None:
+            self._examples = list(self._read(False, self._spread()))
+        return iter(self._examples)
 
     def label_field(self, given: Any) -> Any:
         if given is not None:
@@ -76,15 +76,15 @@ class SampleProbe:
         return label_key(self.sample(False))
 
     def template(self, before: bool, field: Any) -> Template:
-        if (before, field) not in self._probe:
-            self._probe[before, field] = _template(self.sample(before), field)
-        return self._probe[before, field]
+        if (before, field) not in self._templates:
+            self._templates[before, field] = Template.of(self.sample(before), field)
+        return self._templates[before, field]
 
     def check_shapes(
         self, before: bool, field: Any, indices: Integers, arrays: list[Array]
     ) -> None:
-        """A value must have the dataset's shape, or where that varies its number of dimensions."""
-        template = self._probe[before, field]
+        """Raise unless values have the dataset's shape or, if that varies, its dimensions."""
+        template = self._templates[before, field]
         for leaf, row, shape in template.odd_shapes(arrays):
             wanted, index = template.shapes[leaf], int(indices[row])
             if len(shape) != len(wanted) or not self._varies(before, field, leaf, index):
@@ -96,20 +96,20 @@ class SampleProbe:
 
     def _varies(self, before: bool, field: Any, leaf: int, index: int) -> bool:
         if (before, field, leaf) not in self._ragged:
-            wanted = self._probe[before, field].shapes[leaf : leaf + 1]
-            samples = self._readable(before, [index, *self._spread()])
-            if all(_template(s, field).shapes[leaf : leaf + 1] == wanted for s in samples):
+            wanted = self._templates[before, field].shapes[leaf : leaf + 1]
+            samples = self._read(before, [index, *self._spread()])
+            if all(Template.of(s, field).shapes[leaf : leaf + 1] == wanted for _, s in samples):
                 return False
             self._ragged.add((before, field, leaf))
         return True
 
     def keeps_fields(self) -> bool:
-        """Whether the fields are known to come out of the transform in their own places."""
-        opened = split_at_transform(self.dataset, self._near)
-        return opened.keeps_target and isinstance(self.sample(True), tuple)
+        """Return whether the transform is known to leave each field at its position."""
+        split = split_at_transform(self.dataset, self._near)
+        return split.keeps_target and isinstance(self.sample(True), tuple)
 
     def random_step(self) -> str | None:
-        """The name of a transform that is seen to be random."""
+        """Return the name of a transform that is seen to be random, or None."""
         if not self._random_step:
             drawn = "your transform" if self._transform_draws() else None
             self._random_step.append(random_step_in(self.dataset) or drawn)
@@ -119,19 +119,16 @@ class SampleProbe:
         if not on_main_thread():  # where training's own draws would show too
             return False
         with contextlib.suppress(Exception), fork_rng():
-            opened = split_at_transform(self.dataset, self._near)
-            sample, before = opened.read(), global_states()
-            opened.finish(sample)
+            split = split_at_transform(self.dataset, self._near)
+            sample, before = split.read(), global_states()
+            split.finish(sample)
             after = global_states()
             return repr(before[:2]) != repr(after[:2]) or not torch.equal(before[2], after[2])
         return False
 
     def _spread(self) -> range:
         length = len(self.dataset)
-        return range(0, length, max(1, length // _PROBES) | 1)
-
-    def _readable(self, before: bool, indices: Iterable[int]) -> Iterator[Any]:
-        return (sample for _, sample in self._read(before, indices))
+        return range(0, length, max(1, length // _EXAMPLES) | 1)
 
     def _read(self, before: bool, indices: Iterable[int]) -> Iterator[tuple[int, Any]]:
         failure, found = None, False
@@ -148,7 +145,3 @@ class SampleProbe:
         if failure is not None and not found:
             add_note(failure, "Raised while reading a sample, to learn its fields and types.")
             raise failure
-
-
-def _template(sample: Any, field: Any) -> Template:
-    return Template.of(sample if field is None else sample[field], is_sample=field is None)

@@ -1,4 +1,4 @@
-"""Edits as tensors and plain containers. docs/randomness.md describes the format."""
+"""The conversion of edits to and from a saved state. docs/randomness.md describes the format."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Contents = list[tuple[Place, Integers, list[Array]]]
 
 
 def save_edits(edits: Edits) -> list[dict[str, Any]]:
-    """Arrays stay NumPy's here. The state as a whole turns them into tensors."""
+    """Return the edits as plain containers, with arrays that the caller turns into tensors."""
     return [
         {
             "layer": place.layer,
@@ -32,7 +32,7 @@ def save_edits(edits: Edits) -> list[dict[str, Any]]:
 
 
 def load_edits(saved: Any, dataset_schema: Callable[[int, bool, Any], Schema]) -> Contents:
-    """A state names no class to be called, so subclasses are taken from the dataset's samples."""
+    """Check and return saved edits. Subclasses come from the dataset, so a state runs no code."""
     contents: Contents = []
     for column in saved:
         layer, field, indices = column["layer"], column["field"], column["indices"].numpy()
@@ -42,9 +42,7 @@ def load_edits(saved: Any, dataset_schema: Callable[[int, bool, Any], Schema]) -
             raise ValueError("an edited index is out of range")
         schema = None
         if layer != "exclusion":
-            try:
-                schema = _schema(column["schema"])
-            except _HasSubclass:
+            if (schema := _schema(column["schema"])) is None:
                 schema = dataset_schema(int(indices[0]), layer == "before", field)
                 schema = _as_saved(schema, column["schema"])
             if _describe(schema) != column["schema"]:
@@ -58,12 +56,8 @@ def load_edits(saved: Any, dataset_schema: Callable[[int, bool, Any], Schema]) -
     return contents
 
 
-class _HasSubclass(Exception):
-    pass
-
-
 def _as_saved(schema: Schema, described: dict[str, Any]) -> Schema:
-    """An older state may hold just the numbers of a tensor subclass that has slots."""
+    """Return `schema` as an older state has it, with only the numbers of a slotted subclass."""
     if isinstance(schema, Leaf):
         is_older = schema.kind == "object" and schema.subclass and described["kind"] == "tensor"
         return Leaf("tensor", described["dtype"], schema.subclass) if is_older else schema
@@ -83,13 +77,15 @@ def _describe(schema: Schema) -> dict[str, Any]:
     return {"kind": schema.container, "fields": fields, "subclass": subclass}
 
 
-def _schema(described: dict[str, Any]) -> Schema:
+def _schema(described: dict[str, Any]) -> Schema | None:
+    """Return the described schema, or None if it involves a subclass."""
     kind = described["kind"]
     if described["subclass"] is not None:
-        raise _HasSubclass
+        return None
     if kind in CONTAINERS:
-        fields = described["fields"]
-        return Branch(kind, tuple(key for key, _ in fields), tuple(_schema(c) for _, c in fields))
+        children: Any = tuple(_schema(child) for _, child in described["fields"])
+        keys = tuple(key for key, _ in described["fields"])
+        return None if None in children else Branch(kind, keys, children)
     if kind not in KINDS:
         raise ValueError(f"there is no kind of value {kind!r}")
     return Leaf(kind, described["dtype"])

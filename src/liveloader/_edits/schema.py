@@ -34,7 +34,7 @@ Schema: TypeAlias = Leaf | Branch
 
 
 def schema_of(value: Any, *, is_sample: bool = False) -> Schema:
-    """A list inside a sample is one value, since its length may vary. A sample has fields."""
+    """Return a value's schema. A list inside a sample is one leaf, since its length may vary."""
     if isinstance(value, Mapping):
         container, keys = "dict", tuple(value)
     elif isinstance(value, tuple) or (is_sample and _has_fields(value)):
@@ -66,7 +66,7 @@ def shapes_of(schema: Schema, value: Any) -> Iterator[tuple[int, ...]]:
 
 
 def convert(schema: Schema, values: Any, path: str = "") -> list[Array]:
-    """An array for each leaf, from a list of values or a batch of them."""
+    """Convert a list of values, or a batch of them, to an array for each leaf."""
     if isinstance(schema, Branch) and isinstance(values, Mapping):
         parts = _fields(schema, values, path)
     else:
@@ -87,7 +87,7 @@ def convert(schema: Schema, values: Any, path: str = "") -> list[Array]:
 
 
 def check_count(values: Any, count: int, path: str = "") -> None:
-    """`values` must be a list or a batch of `count`, or a dict of such."""
+    """Raise unless `values` is a list or a batch of `count` values, or a dict of such."""
     if type(values) not in BATCHES and isinstance(values, Mapping):
         for key, part in values.items():
             check_count(part, count, f"{path}[{key!r}]")
@@ -124,21 +124,19 @@ def _describe(value: Any) -> str:
 
 
 class Template(NamedTuple):
-    """What the dataset gave for one field of one sample."""
+    """The schema and shapes that the dataset gave for one field of one sample."""
 
     schema: Schema
     shapes: list[tuple[int, ...]]
 
     @classmethod
-    def of(cls, value: Any, *, is_sample: bool) -> Template:
-        schema = schema_of(value, is_sample=is_sample)
+    def of(cls, sample: Any, field: Any) -> Template:
+        value = sample if field is None else sample[field]
+        schema = schema_of(value, is_sample=field is None)
         return cls(schema, list(shapes_of(schema, value)))
 
-    def convert(self, values: Any) -> list[Array]:
-        return convert(self.schema, values)
-
     def odd_shapes(self, arrays: Sequence[Array]) -> Iterator[tuple[int, int, tuple[int, ...]]]:
-        """The leaf, row and shape of each converted value whose shape is not the template's."""
+        """Yield the leaf, row and shape of each converted value that has an unexpected shape."""
         leaves = zip(leaves_of(self.schema), arrays, self.shapes, strict=True)
         for number, (leaf, array, wanted) in enumerate(leaves):
             if array.dtype != object and array.shape[1:] != wanted:

@@ -1,9 +1,8 @@
-"""From a dataset index to a slot, or to -1, for whole arrays of indices at once."""
+"""Maps from dataset indices to the slots of a column, which work on whole arrays at once."""
 
 from __future__ import annotations
 
 import math
-from typing import Protocol
 
 import numpy as np
 
@@ -13,39 +12,30 @@ NO_SLOT = -1
 _DENSE_LENGTH = 1 << 22
 
 
-class Slots(Protocol):
-    limit: float
-    """Indices from here on cannot be set."""
-
-    def get(self, indices: Integers) -> Array: ...
-
-    def set(self, indices: Integers, slots: Integers) -> None:
-        """For a repeated index the last slot wins."""
+def slots_for(length: int) -> _DenseSlots | _SparseSlots:
+    return _DenseSlots(length) if length <= _DENSE_LENGTH else _SparseSlots()
 
 
-def slots_for(length: int) -> Slots:
-    return _Dense(length) if length <= _DENSE_LENGTH else _Sorted()
-
-
-class _Dense:
+class _DenseSlots:
     def __init__(self, length: int) -> None:
-        self.limit: float = length
+        self.limit = length
+        """The first index that cannot be set."""
         self._slots = np.full(length + 1, NO_SLOT, dtype=np.int32)
 
     def get(self, indices: Integers) -> Array:
         return self._slots.take(indices, mode="clip")
 
     def set(self, indices: Integers, slots: Integers) -> None:
-        self._slots[indices] = slots
+        self._slots[indices] = slots  # for a repeated index the last slot wins
 
 
-class _Sorted:
-    """Takes memory for the edits alone. New ones collect in a short run, to be merged rarely."""
+class _SparseSlots:
+    """A map with memory for the edits alone. New ones collect in a short run, merged rarely."""
 
     limit = math.inf
 
     def __init__(self) -> None:
-        self._settled, self._recent = _RunSlots(), _RunSlots()
+        self._settled, self._recent = _SortedRun(), _SortedRun()
 
     def get(self, indices: Integers) -> Array:
         places, found = self._recent.find(indices)
@@ -58,10 +48,10 @@ class _Sorted:
         self._recent.merge(indices, slots[::-1][last].astype(np.int32))
         if len(self._recent.indices) > 1024 + 8 * math.isqrt(len(self._settled.indices)):
             self._settled.merge(self._recent.indices[:-1], self._recent.slots[:-1])
-            self._recent = _RunSlots()
+            self._recent = _SortedRun()
 
 
-class _RunSlots:
+class _SortedRun:
     """Sorted indices with their slots, and an end marker so that every search lands on one."""
 
     def __init__(self) -> None:
@@ -74,10 +64,8 @@ class _RunSlots:
 
     def merge(self, indices: Integers, slots: Array) -> None:
         if len(self.indices) == 1:
-            self.indices, self.slots = (
-                np.append(indices, self.indices),
-                np.append(slots, self.slots),
-            )
+            merged = np.append(indices, self.indices), np.append(slots, self.slots)
+            self.indices, self.slots = merged
             return
         places, found = self.find(indices)
         self.slots[places[found]] = slots[found]

@@ -1,4 +1,4 @@
-"""All the edits of a dataset."""
+"""The store of all the edits of a dataset, with a column for each edited field."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .slots import NO_SLOT
 
 Layer: TypeAlias = Literal["before", "after", "labels", "exclusion"]
 LAYERS: tuple[Layer, ...] = ("before", "after", "labels", "exclusion")
-"""In the order in which they apply. The first two lie on either side of the transform."""
+"""The kinds of edit, in the order of application. The first two lie around the transform."""
 _MAX_LOGGED = 4096
 
 _lock = threading.RLock()
@@ -28,11 +28,11 @@ if hasattr(os, "register_at_fork"):
 
 
 class Place(NamedTuple):
-    """What a column edits."""
+    """The part of a sample that one column of edits covers."""
 
     layer: Layer
     field: Any = None
-    """None for the whole sample."""
+    """The field's key or position, or None for the whole sample."""
     schema: Schema | None = None
 
 
@@ -46,12 +46,12 @@ class Edits(ChangeLog[tuple[bool, list[int]]]):
     """
 
     lock = _lock
-    """Hold it to have several changes show at once."""
+    """The lock to hold so that several changes show at once."""
 
     def __init__(self) -> None:
         super().__init__(capacity=256)
         self.length = 0
-        """Of the dataset, when it was last edited."""
+        """The length of the dataset when it was last edited."""
         self._columns: dict[Place, EditColumn] = {}
         self._derived: dict[object, Any] = {}
 
@@ -91,7 +91,9 @@ class Edits(ChangeLog[tuple[bool, list[int]]]):
             column = known or EditColumn(self.length)
             column.put(indices, leaves, self.length)
             if known is None:
-                self._columns = dict(sorted([*self._columns.items(), (place, column)], key=_turn))
+                self._columns = dict(
+                    sorted([*self._columns.items(), (place, column)], key=_precedence)
+                )
             if len(self._columns) > 1:
                 self._remove([p for p in self._columns if p != place and hidden(p)], indices)
             self._changed(indices, excluded=place is _EXCLUSION)
@@ -111,7 +113,7 @@ class Edits(ChangeLog[tuple[bool, list[int]]]):
         for place, indices, leaves in contents:
             columns[place].put(indices, leaves, length)
         with _lock:
-            self._columns, self.length = dict(sorted(columns.items(), key=_turn)), length
+            self._columns, self.length = dict(sorted(columns.items(), key=_precedence)), length
             self._changed(None, excluded=False)
 
     def _remove(self, places: list[Place], indices: Integers) -> list[Place]:
@@ -129,7 +131,7 @@ class Edits(ChangeLog[tuple[bool, list[int]]]):
     # Reading
 
     def changes_since(self, revision: int) -> tuple[int, dict[int, bool] | None]:
-        """The current revision, and each index changed on the way: true if it was excluded.
+        """Return the current revision, and for each index changed since whether it was excluded.
 
         None stands for changes that may concern any index.
         """
@@ -162,7 +164,7 @@ class Edits(ChangeLog[tuple[bool, list[int]]]):
         return relabelled
 
     def excluded(self) -> Integers:
-        """The same array until the next change."""
+        """Return the excluded indices, as the same array until the next change."""
 
         def find() -> Integers:
             column = self._columns.get(_EXCLUSION)
@@ -188,12 +190,12 @@ class Edits(ChangeLog[tuple[bool, list[int]]]):
         return [entry for entry in every if len(entry[1])]
 
     def derive(self, name: object, compute: Callable[[], T]) -> T:
-        """`compute()`, remembered until the next change."""
+        """Return the result of `compute()`, which is cached until the next change."""
         with _lock:
             if name not in self._derived:
                 self._derived[name] = compute()
             return self._derived[name]  # type: ignore[no-any-return]
 
 
-def _turn(entry: tuple[Place, EditColumn]) -> tuple[int, bool]:
+def _precedence(entry: tuple[Place, EditColumn]) -> tuple[int, bool]:
     return LAYERS.index(entry[0].layer), entry[0].field is not None

@@ -1,4 +1,4 @@
-"""Weights from which to draw, and to change, in logarithmic time."""
+"""A tree of weights, which can be drawn from and changed in logarithmic time."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from .._types import Array, Integers
 from .._util.rng import GOLDEN, mix, scramble
 
 _WIDTH = 16
-"""Wide nodes make few levels, and each level costs a few NumPy calls."""
+"""The number of children of a node. It is high because each level costs a few NumPy calls."""
 
 
 class SumTree:
-    """Each sum is added up afresh when it changes, so it depends on the weights alone."""
+    """A tree whose sums are recomputed at each change, so that they depend on the weights alone."""
 
     def __init__(self, weights: Array) -> None:
         self._levels: list[Array] = []
@@ -36,7 +36,7 @@ class SumTree:
             weights = nodes.take(indices, axis=0).sum(axis=1)
 
     def draw(self, seed: int, positions: Integers) -> Integers:
-        """An index for each position, which is a function of it, the seed and the weights."""
+        """Draw an index for each position, as a function of the position, seed and weights."""
         depth = len(self._levels)
         counters = positions * depth + np.arange(depth)[:, None]
         hashes = scramble(counters.view(np.uint64) * np.uint64(GOLDEN) + np.uint64(mix(seed)))

@@ -1,4 +1,4 @@
-"""Where an edit goes, and which older ones it puts an end to."""
+"""The rules for which column an edit goes to, and which older edits it removes."""
 
 from __future__ import annotations
 
@@ -7,21 +7,21 @@ from typing import Any, NamedTuple
 
 from .._types import Array, Integers
 from .probe import SampleProbe
-from .schema import Template
+from .schema import Schema, convert
 from .store import Place
 
 
 class EditTarget(NamedTuple):
-    """Worked out once for each kind of edit, since training may make one at every step."""
+    """The destination of one kind of edit, found once because training may edit at every step."""
 
     place: Place
-    template: Template
+    schema: Schema
     probe: SampleProbe
     hidden: Callable[[Place], bool]
-    """Whether an older edit would be applied over this one."""
+    """A test of whether an older edit would be applied over this one."""
 
     def convert(self, indices: Integers, values: Any) -> list[Array]:
-        arrays = self.template.convert(values)
+        arrays = convert(self.schema, values)
         self.probe.check_shapes(self.place.layer == "before", self.place.field, indices, arrays)
         return arrays
 
@@ -47,9 +47,9 @@ def target_values(
             return same or (bool(before) and (old.field is None or not aligned))
         return old.layer == "before" and same and (bool(before) or field is None)
 
-    template = probe.template(bool(before), field)
-    place = Place("before" if before else "after", field, template.schema)
-    return EditTarget(place, template, probe, hidden)
+    schema = probe.template(bool(before), field).schema
+    place = Place("before" if before else "after", field, schema)
+    return EditTarget(place, schema, probe, hidden)
 
 
 def target_labels(probe: SampleProbe, label_field: Any) -> EditTarget:
@@ -59,6 +59,5 @@ def target_labels(probe: SampleProbe, label_field: Any) -> EditTarget:
             "relabel cannot tell which field is the label: the samples are neither pairs nor dicts "
             "with just one of 'label', 'labels' and 'target'. Pass label_field= to the loader."
         )
-    template = probe.template(False, field)
-    place = Place("labels", field, template.schema)
-    return EditTarget(place, template, probe, lambda old: old.layer == "labels")
+    schema = probe.template(False, field).schema
+    return EditTarget(Place("labels", field, schema), schema, probe, lambda p: p.layer == "labels")

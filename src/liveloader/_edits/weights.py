@@ -25,14 +25,14 @@ def is_weighted(sampler: Any) -> bool:
 
 
 class Weights(ChangeLog[Integers]):
-    """Those that `reweight` has set, over the sampler's. It holds nothing until it is needed."""
+    """The sampler's weights overlaid by those of `reweight`. It stays empty until needed."""
 
     def __init__(self) -> None:
         super().__init__(_LOGGED)
         self.lock = threading.RLock()
         self.tree: SumTree | None = None
         self.positive = 0
-        """How many are above zero."""
+        """The number of weights that are above zero."""
         self.loaded_revision = 0
         self._is_set = np.empty(0, dtype=bool)
 
@@ -46,7 +46,7 @@ class Weights(ChangeLog[Integers]):
         vars(self).update(state, lock=threading.RLock(), tree=tree)
 
     def rebase(self, sampler: Any) -> SumTree:
-        """Take from the sampler, as it is now, all weights that were not set."""
+        """Copy the sampler's current weights for all indices that `reweight` has not set."""
         weights = np.array(numbers_of(sampler.weights), dtype=np.float64)
         with self.lock:
             is_set = np.zeros(len(weights), dtype=bool)
@@ -62,7 +62,7 @@ class Weights(ChangeLog[Integers]):
             return self.tree
 
     def put(self, sampler: Any, indices: Integers, weights: Array, excluded: Integers) -> None:
-        """The caller has checked `weights`. For a repeated index the last wins."""
+        """Set weights that the caller has checked. For a repeated index the last one wins."""
         indices, last = np.unique(indices[::-1], return_index=True)
         weights = weights[::-1][last]
         with self.lock:
@@ -93,7 +93,7 @@ class Weights(ChangeLog[Integers]):
             return {"indices": indices, "weights": self.tree.weights[indices]}
 
     def prepare_load(self, saved: dict[str, Array] | None, sampler: Any) -> Callable[[], None]:
-        """Check what `save` gave, and give what puts it in place."""
+        """Check what `save` returned, and return a function that puts it in place."""
         loaded = Weights()
         if saved is not None:
             if not is_weighted(sampler) or saved["indices"].max() >= len(sampler.weights):

@@ -1,1 +1,1 @@
-"""Cursor, prefetch and invalidation."""
+"""The engines, which prefetch batches, deliver them in turn and redo those made stale."""

@@ -1,3 +1,5 @@
+"""The interface of an engine, and the progress of the epoch that it runs."""
+
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
@@ -14,7 +16,7 @@ Delivery: TypeAlias = tuple[Job[Any], Cursor, Keys, int, bool, int]
 
 
 class EpochNumbers(NamedTuple):
-    """What `set_epoch` has told a loader's samplers and datasets."""
+    """The epoch numbers that `set_epoch` has given to a loader's samplers and datasets."""
 
     by_loader: int | None
     """The number that the loader's `set_epoch` last passed on."""
@@ -28,10 +30,10 @@ class Progress:
 
     epoch: int
     seed: int | None
-    """The loader's, when the epoch began."""
+    """The loader's seed when the epoch began."""
     settings: LiveSettings
     plan: Plan | None
-    """None for an iterable dataset."""
+    """The plan of the epoch's tasks, or None for an iterable dataset."""
     num_workers: int
     numbers: EpochNumbers
     """The epoch numbers that the samplers and datasets had when the epoch began."""
@@ -50,20 +52,20 @@ class Progress:
 
 
 class Engine(ABC):
-    """Runs one epoch.
+    """The scheduler of one epoch, which submits tasks to the workers and hands over the results.
 
     The cursor alone says what was delivered, and the iterator moves it as the last act of `next()`.
     An engine that is interrupted anywhere before that goes on from the cursor.
     """
 
     def __init__(self, progress: Progress, workers: WorkerPool, options: TaskOptions) -> None:
-        self._progress, self.workers, self._options = progress, workers, options
+        self._progress, self.workers, self.options = progress, workers, options
         self.deaths: list[str] = []
         """The messages of the workers that died and were replaced without an error."""
 
     def reconfigure(self, workers: WorkerPool, options: TaskOptions) -> None:
         """Make the batches to come with these workers and options."""
-        self.workers, self._options = workers, options
+        self.workers, self.options = workers, options
 
     @abstractmethod
     def prefetch(self) -> None:
@@ -75,4 +77,4 @@ class Engine(ABC):
 
     @abstractmethod
     def has_more(self) -> bool:
-        """Whether `next` has anything to give. This may have to wait for it."""
+        """Return whether `next` has anything to give, waiting for the workers if need be."""

@@ -1,4 +1,4 @@
-"""Finding the sample that kills a worker, from where the workers were when they died."""
+"""The search for a sample that kills workers, from what they were reading when they died."""
 
 from __future__ import annotations
 
@@ -10,16 +10,16 @@ from .._util.messages import name_keys
 from .._workers.base import Death
 
 _MAX_IDLE_DEATHS = 3
-"""The deaths in a row, outside any task, after which a new worker is unlikely to do better."""
+"""The number of deaths in a row outside any task, after which a new worker is not tried."""
 
 
 class Crashes:
-    """Counts the deaths of one epoch. A sample or a batch that causes two is not tried again."""
+    """The workers' deaths in one epoch. A sample or a batch that causes two is not tried again."""
 
     def __init__(self) -> None:
         self._latest: Death | None = None
         self._at_samples: Counter[int | str] = Counter()
-        """A key goes by its repr, since it need not be hashable, and a negative by its row."""
+        """The deaths at each sample, by a negative's row or by a key's repr, which is hashable."""
         self._fatal: dict[int | str, str] = {}
         self._at_batches: dict[tuple[int, int], list[str]] = {}
         """The messages of the deaths outside any one sample, as in `collate_fn`."""
@@ -51,7 +51,7 @@ class Crashes:
         return tolerates and len(self._fatal) > options.max_errors + 1
 
     def error_of(self, task: Task) -> RuntimeError | None:
-        """The error of a batch that kills workers although each of its samples can be read."""
+        """Return the error of a batch that kills workers although each sample can be read."""
         messages = self._at_batches.get((task.start, task.stop), ())
         if len(messages) < 2:
             return None
@@ -62,7 +62,7 @@ class Crashes:
         )
 
     def marked(self, task: Task) -> Task:
-        """`task`, with the rows that must not be read and whether to read the others singly."""
+        """Return `task` with the rows that must not be read, and whether to read rows singly."""
         keys = map(repr, [*listed(task.keys), *listed(task.spares)]) if self._fatal else ()
         fatal = {row: self._fatal[key] for row, key in enumerate(keys) if key in self._fatal}
         if task.negatives is not None:

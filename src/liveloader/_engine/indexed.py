@@ -15,7 +15,7 @@ _STEPS_TO_DOUBLE = 8
 
 
 class IndexedEngine(Engine):
-    """Delivers a prefetched result only if its task is still the plan and its samples unedited.
+    """An engine that delivers a prefetched batch only if its plan and its samples are unchanged.
 
     The cursor is the truth and the window of jobs a guess. A change never touches an engine, which
     looks for changes at each `next`: so any thread may make one, at any time.
@@ -34,8 +34,8 @@ class IndexedEngine(Engine):
         """The cursor that the window follows, or None while the window is being changed."""
 
     def reconfigure(self, workers: WorkerPool, options: TaskOptions) -> None:
-        same_limit = options._replace(max_errors=self._options.max_errors)
-        if workers is not self.workers or same_limit != self._options:
+        same_limit = options._replace(max_errors=self.options.max_errors)
+        if workers is not self.workers or same_limit != self.options:
             self._window_at = None
             self._discard_window()
         self._plan.options = options
@@ -45,8 +45,8 @@ class IndexedEngine(Engine):
         workers, bundle = self.workers, 1
         if workers.bundle_size > 1 and self._plan.order.is_pure:
             # Bundles grow only while nothing changes, since a change would waste the work on them.
-            undisturbed = self._progress.cursor.batches - self._last_change
-            bundle = min(workers.bundle_size, 1 << min(undisturbed // _STEPS_TO_DOUBLE, 8))
+            unchanged_for = self._progress.cursor.batches - self._last_change
+            bundle = min(workers.bundle_size, 1 << min(unchanged_for // _STEPS_TO_DOUBLE, 8))
         self._fill(workers.count * workers.prefetch_factor * bundle, bundle)
 
     def has_more(self) -> bool:
@@ -60,7 +60,7 @@ class IndexedEngine(Engine):
     def next(self) -> Delivery | None:
         cursor, window_at, self._window_at = self._progress.cursor, self._window_at, None
         is_stale = window_at is not cursor and _is_stale(window_at, cursor)
-        if is_stale or self._planned_for != self._circumstances():
+        if is_stale or self._planned_for != self._planning_inputs():
             self._replan()
             self.prefetch()
         elif self._revision != self._edits.revision:
@@ -89,9 +89,7 @@ class IndexedEngine(Engine):
         """Wait for the job to deliver. Those that lose their worker or lack spares are redone."""
         while True:
             try:
-                job = self.workers.wait(
-                    self._window[:1] if self._options.in_order else self._window
-                )
+                job = self.workers.wait(self._window[:1] if self.options.in_order else self._window)
             except WorkerLost as lost:
                 worker, death = lost.worker, lost.death
             else:
@@ -102,9 +100,9 @@ class IndexedEngine(Engine):
                 self._redo(lambda other: task if other is job else None)  # noqa: B023
                 self._window_at = cursor
                 continue
-            if death and self._crashes.record(death, cursor.batches, self._options):
+            if death and self._crashes.record(death, cursor.batches, self.options):
                 raise death.error()
-            if death and self._options.on_error != "raise":
+            if death and self.options.on_error != "raise":
                 self.deaths.append(death.message)
             self._window_at = None
             self.workers.replace(worker, new_seed=True)
@@ -130,7 +128,7 @@ class IndexedEngine(Engine):
                 jobs[-1].finish(error)
         return jobs
 
-    def _circumstances(self) -> tuple[object, ...]:
+    def _planning_inputs(self) -> tuple[object, ...]:
         settings = self._settings
         return settings.batch_size, settings.epoch_stamp, settings.edits, self._plan.basis()
 
@@ -141,24 +139,21 @@ class IndexedEngine(Engine):
 
     def _replan(self) -> None:
         edits = self._settings.edits
-        revision, circumstances = edits.revision, self._circumstances()
+        revision, inputs = edits.revision, self._planning_inputs()
         self._plan.follow(self._progress.cursor)
-        self._planned_for, self._edits, self._revision = circumstances, edits, revision
+        self._planned_for, self._edits, self._revision = inputs, edits, revision
         self._discard_window()
         self._last_change = self._progress.cursor.batches
         self._frontier: int | None = self._progress.cursor.position
-        """Where the next task begins. None once the plan has run out."""
+        """The position at which the next task begins, or None once the plan has run out."""
 
     def _follow_edits(self) -> None:
         """Redo only the jobs that read an edited sample, so that the pipeline stays full."""
         self._last_change = self._progress.cursor.batches
         self._revision, changes = self._edits.changes_since(self._revision)
-        touched = (
-            []
-            if changes is None
-            else [self._reads(job).intersection(changes) for job in self._window]
-        )
-        # A step's other shares are part of its cut too.
+        window = [] if changes is None else self._window
+        touched = [self._reads(job).intersection(changes or ()) for job in window]
+        # A step's other shards are part of its cut too.
         concerned = [changes or ()] if self._plan.rank.world_size > 1 else touched
         if changes is None or any(changes[index] for indices in concerned for index in indices):
             self._replan()  # an exclusion moves every later cut
@@ -189,7 +184,7 @@ class IndexedEngine(Engine):
 
     def _next_worker(self) -> int:
         count = self.workers.count
-        if not self._options.in_order:
+        if not self.options.in_order:
             load = Counter(job.worker for job in self._window)
             while load[self._turn % count] >= max(1, self.workers.prefetch_factor):
                 self._turn += 1
@@ -206,5 +201,5 @@ class IndexedEngine(Engine):
 
 
 def _is_stale(window_at: Cursor | None, cursor: Cursor) -> bool:
-    """Whether an interrupt has left the window half changed, or its last offer undelivered."""
+    """Return whether an interrupt left the window half changed, or its last offer undelivered."""
     return window_at is None or window_at[:3] != cursor[:3]

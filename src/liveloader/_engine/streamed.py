@@ -16,7 +16,7 @@ _serials = itertools.count()
 
 
 class StreamedEngine(Engine):
-    """Takes batches from the workers in turn, each from its own copy of the dataset.
+    """An engine that takes batches in turn from the workers' own copies of the dataset.
 
     A job is kept until the cursor has passed it. A lost worker resumes as a loaded state does.
     """
@@ -28,9 +28,9 @@ class StreamedEngine(Engine):
         if progress.cursor.streams is None:
             progress.cursor = Cursor(streams=tuple(map(WorkerStreamState, range(workers.count))))
         self._passes = {stream.worker: (next(_serials), stream) for stream in self._streams}
-        """For each worker: the serial number of its pass over the dataset, and where that began."""
+        """The serial number and starting point of each worker's pass over the dataset."""
         self._windows: list[dict[int, Job[StreamTask]]] = [{} for _ in range(workers.count)]
-        """For each worker: its jobs, by the number of their batch."""
+        """Each worker's jobs, by the number of their batch."""
         self._reported: Death | None = None
 
     @property
@@ -40,7 +40,7 @@ class StreamedEngine(Engine):
     def _current_shape(self) -> tuple[int, int]:
         """Return the samples that a batch takes, and the size that it is padded to."""
         size = self._settings.batch_size
-        return size, size if self._options.pad_last else 0
+        return size, size if self.options.pad_last else 0
 
     def first_task(self) -> StreamTask:
         return self._task(self._streams[0], self._streams[0].batches)
@@ -69,16 +69,13 @@ class StreamedEngine(Engine):
         if (job := self._head()) is None:
             return None
         cursor, result, size = self._progress.cursor, job.outcome, 0
-        stream = self._stream(job.worker)
+        stream = self._stream_of(job.worker)
         self._fill(stream, self.workers.prefetch_factor + 1)
         if isinstance(result, FetchResult):
             size, snapshot = result.size, result.snapshot or stream.snapshot
+            replay = result.replay or stream.replay
             stream = WorkerStreamState(
-                job.worker,
-                result.consumed,
-                snapshot,
-                result.replay or stream.replay,
-                stream.batches,
+                job.worker, result.consumed, snapshot, replay, stream.batches
             )
         streams = (*self._others(job.worker), stream._replace(batches=stream.batches + 1))
         after = Cursor(cursor.position + size, cursor.batches + 1, (), streams)
@@ -86,7 +83,7 @@ class StreamedEngine(Engine):
         return job, after, numbers, job.task.pad_to, False, 0
 
     def _head(self) -> Job[StreamTask] | None:
-        """The finished job to deliver next, once the workers that have run out are passed."""
+        """Return the finished job to deliver next, passing over workers that have run out."""
         if self._shape != (shape := self._current_shape()):
             for stream in self._streams:
                 self._drop(stream.worker)
@@ -95,7 +92,7 @@ class StreamedEngine(Engine):
         while streams := self._streams:
             awaited = [
                 self._fill(stream, 1)
-                for stream in (streams[:1] if self._options.in_order else streams)
+                for stream in (streams[:1] if self.options.in_order else streams)
             ]
             try:
                 job = self.workers.wait(awaited)
@@ -122,14 +119,14 @@ class StreamedEngine(Engine):
         self.workers.replace(worker, new_seed=False)  # its seed may decide its order
         self.prefetch()
 
-    def _stream(self, worker: int) -> WorkerStreamState:
+    def _stream_of(self, worker: int) -> WorkerStreamState:
         return next(stream for stream in self._streams if stream.worker == worker)
 
     def _others(self, worker: int) -> tuple[WorkerStreamState, ...]:
         return tuple(stream for stream in self._streams if stream.worker != worker)
 
     def _fill(self, stream: WorkerStreamState, depth: int) -> Job[StreamTask]:
-        """Have the worker's next `depth` batches asked for, and give the job of the first."""
+        """Submit the worker's next `depth` batches, and return the job of the first."""
         window = self._windows[stream.worker]
         window.pop(stream.batches - 1, None)
         for number in range(stream.batches + len(window), stream.batches + max(1, depth)):

@@ -18,7 +18,7 @@ _MAX_FREE = 16
 
 
 class BufferPool:
-    """Lends out arrays, and takes one's memory back when no view of it is left.
+    """A pool that lends out arrays, and takes the memory back when no view of it is left.
 
     It needs no lock, which matters because memory comes back wherever garbage is collected.
     """
@@ -42,7 +42,7 @@ class BufferPool:
         return root.reshape(shape)
 
     def clear(self) -> None:
-        """Let go of all memory. What is on loan is freed with its last view."""
+        """Release all memory. An array on loan is freed with its last view."""
         self._free.clear()
         self._loans.clear()
 

@@ -1,4 +1,4 @@
-"""Making batches from a recognised dataset."""
+"""The fetcher and the reader that bypass `__getitem__` for a recognised dataset."""
 
 from __future__ import annotations
 
@@ -18,20 +18,20 @@ from .._util.fields import only_fields
 from .._util.keys import as_indices
 from .._util.rng import WorkerThread, on_main_thread
 from .buffers import BufferPool
-from .reading import Reading
+from .per_sample import Reading
 from .sources.base import Draws, Input, Source
 
 _LARGE_ROW = 8 << 10
+_Filled = tuple[Integers, Draws, list[Any]]
+"""A task's dataset indices, its random draws, and an array for each leaf of the samples."""
 
 
 def _fill(
     source: Source, task: Task, size: int, buffers: BufferPool, wanted: Sequence[int] | None = None
-) -> tuple[Integers, Draws, list[Any]] | None:
-    """The rows and draws of a task, and for each form an array of `size` values at least.
+) -> _Filled | None:
+    """Read a task's `wanted` leaves into arrays of at least `size` rows. Other leaves get None.
 
-    Forms that are not `wanted` get None.
-
-    None if the keys are such that only the dataset itself can answer, or say what is wrong.
+    Return None if only the dataset itself can answer for these keys, or say what is wrong.
     """
     rows = task.keys if isinstance(task.keys, np.ndarray) else as_indices(task.keys)
     positions = as_indices(task.positions)
@@ -40,8 +40,8 @@ def _fill(
     count = len(rows)
     outs: list[Any] = [None] * len(source.specs)
     for number in range(len(outs)) if wanted is None else wanted:
-        form = source.specs[number]
-        outs[number] = buffers.empty((max(count, size), *form.shape), form.array_type)
+        spec = source.specs[number]
+        outs[number] = buffers.empty((max(count, size), *spec.shape), spec.array_type)
     real = [None if out is None else out[:count] for out in outs] if size else outs
     draws = Draws(task.seed, positions, {})
     try:
@@ -52,7 +52,7 @@ def _fill(
 
 
 class FusedFetcher:
-    """Goes from the stored values straight to the collated batch."""
+    """A fetcher that goes from the stored values straight to the collated batch."""
 
     def __init__(
         self,
@@ -64,18 +64,18 @@ class FusedFetcher:
         has_steps: bool,
     ) -> None:
         self._has_steps = has_steps
-        """If not, nothing is drawn, and any numbers will do for positions."""
+        """Whether there are transforms. Without any, the positions make no difference."""
         self._source, self._buffers, self._by_sample = source, buffers, by_sample
         self._leaves = _leaves_by_field(source.layout)
         self._layout = source.layout if fields is None else only_fields(source.layout, fields)
         self._wanted = [number for field in fields or [None] for number in self._leaves[field]]
-        has_strings = any(form.array_type.hasobject for form in source.specs)
+        has_strings = any(spec.array_type.hasobject for spec in source.specs)
         self._flat = self._layout == (None,) * len(self._wanted) and not has_strings
-        forms = [source.specs[number] for number in self._wanted]
-        self._row_bytes = sum(math.prod(form.shape) * form.array_type.itemsize for form in forms)
+        specs = [source.specs[number] for number in self._wanted]
+        self._row_bytes = sum(math.prod(spec.shape) * spec.array_type.itemsize for spec in specs)
 
     def stacks(self) -> bool:
-        """Whether torch's collation of these values would give what this gives."""
+        """Return whether torch's collation of these values would give what this gives."""
         return all(self._source.specs[number].stacks() for number in self._wanted)
 
     def __call__(self, task: Task) -> FetchResult:
@@ -87,7 +87,7 @@ class FusedFetcher:
         rows, draws, outs = filled
         try:
             for patch in task.patches:
-                _apply(self._source, self._leaves, patch, rows, draws, outs)
+                _apply(self._source, self._leaves, patch, filled)
         except (Unrecognised, IndexError):
             return self._fall_back(task)
         if draws.failures:
@@ -98,7 +98,7 @@ class FusedFetcher:
         return self._result(outs, slice(None), len(rows))
 
     def together(self, tasks: Sequence[Task]) -> list[FetchResult] | None:
-        """A sample depends on its position alone, so the tasks can be done as one, and cut up."""
+        """Fetch the tasks as one and split the result: a sample depends only on its position."""
         if any(task.patches or task.pad_to > len(task.keys) for task in tasks):
             return None
         keys = _joined(task.keys for task in tasks)
@@ -114,25 +114,18 @@ class FusedFetcher:
         return self._row_bytes * len(task.keys)
 
     def _result(self, outs: list[Any], rows: slice, size: int) -> FetchResult:
-        forms = self._source.specs
-        values = [forms[number].batch(outs[number][rows]) for number in self._wanted]
+        specs = self._source.specs
+        values = [specs[number].batch(outs[number][rows]) for number in self._wanted]
         return FetchResult(values if self._flat else _collated(self._layout, iter(values)), size)
 
     def _fall_back(self, task: Task) -> FetchResult:
-        """For bad samples, and what only the dataset can answer."""
+        """Fetch sample by sample, for bad samples and for keys that only the dataset can answer."""
         return self._by_sample(task._replace(seeded=task.seeded and on_main_thread()))
 
 
-def _apply(
-    source: Source,
-    leaves: dict[Any, range],
-    patch: Patch,
-    rows: Integers,
-    draws: Draws,
-    outs: list[Any],
-) -> None:
+def _apply(source: Source, leaves: dict[Any, range], patch: Patch, filled: _Filled) -> None:
     """Write a patch into the arrays of a batch. Raises `Unrecognised` if it does not fit them."""
-    edited, slots = patch.rows, patch.slots
+    (rows, draws, outs), edited, slots = filled, patch.rows, patch.slots
     if edited[-1] >= len(rows):  # spares
         edited, slots = edited[edited < len(rows)], slots[edited < len(rows)]
     fields = leaves.get(patch.field, ())
@@ -153,7 +146,7 @@ def _apply(
 
 
 def _joined(parts: Iterable[Any]) -> Integers:
-    """`np.concatenate` would hand the GIL over for each part."""
+    """Concatenate indices without releasing the GIL, as `np.concatenate` would for each part."""
     joined = bytearray().join(as_indices(part).data for part in parts)  # type: ignore[union-attr]
     return np.frombuffer(joined, np.int64)
 
@@ -167,7 +160,7 @@ def _copy_rows(values: Array, slots: Integers, out: Array, rows: Integers) -> No
 
 
 def _leaves_by_field(layout: Any) -> dict[Any, range]:
-    """The places of each field's values among those of a sample. None stands for all."""
+    """Return the numbers of each field's leaves among a sample's, and under None all of them."""
     if layout is None:
         return {None: range(1)}
     places, start = {}, 0
@@ -191,7 +184,7 @@ def _collated(layout: Any, values: Iterator[Any]) -> Any:
 
 
 class FusedReader:
-    """Does the fused part for the whole task, and leaves the user's steps to each sample.
+    """A reader that does the fused part for a whole task, and the user's steps for each sample.
 
     Where it backs up a `FusedFetcher`, it `fuses_inputs`: a value that was replaced before the
     transform is then augmented as that would have done, whatever else its batch holds.
@@ -213,7 +206,7 @@ class FusedReader:
         return Reading(self._items(*filled), self._read, read_alone, read_replaced or None)
 
     def _items(self, rows: Integers, draws: Draws, outs: list[Any]) -> list[Any]:
-        columns = [form.values(out) for form, out in zip(self._source.specs, outs, strict=True)]
+        columns = [spec.values(out) for spec, out in zip(self._source.specs, outs, strict=True)]
         values = map(iter, zip(*columns, strict=True))
         items: list[Any] = list(zip(rows.tolist(), values, strict=True))
         for slot, error in draws.failures.items():
@@ -233,22 +226,21 @@ class FusedReader:
         return self._read(self._items(*filled)[0])
 
     def _read_replaced(self, task: Task, leaves: dict[Any, range], row: int, position: int) -> Any:
-        key, forms = task.key_at(row), self._source.specs
+        key, specs = task.key_at(row), self._source.specs
         picked = [patch.picked(np.array([row])) for patch in task.patches if patch.before_transform]
         patches = [patch for patch in picked if len(patch.rows)]
         replaced = {number for patch in patches for number in leaves.get(patch.field, ())}
-        kept = [number for number in range(len(forms)) if number not in replaced]
-        if filled := _fill(self._source, _of_one(task, key, position), 0, self._buffers, kept):
-            rows, draws, outs = filled
+        unedited = [number for number in range(len(specs)) if number not in replaced]
+        if filled := _fill(self._source, _of_one(task, key, position), 0, self._buffers, unedited):
             for number in replaced:
-                outs[number] = np.empty((1, *forms[number].shape), forms[number].array_type)
+                filled[2][number] = np.empty((1, *specs[number].shape), specs[number].array_type)
             try:
                 for patch in patches:
-                    _apply(self._source, leaves, patch, rows, draws, outs)
+                    _apply(self._source, leaves, patch, filled)
             except (Unrecognised, IndexError):
                 pass
             else:
-                return self._read(self._items(rows, draws, outs)[0])
+                return self._read(self._items(*filled)[0])
         _leave_worker_thread()
         return transformed(self._dataset, key, [(patch, 0) for patch in patches])
 
@@ -258,6 +250,6 @@ def _of_one(task: Task, key: Any, position: int) -> Task:
 
 
 def _leave_worker_thread() -> None:
-    """Precedes the dataset's own code, whose transforms draw from the global generators."""
+    """Hand the task to the caller's thread, since the dataset's code uses global generators."""
     if isinstance(threading.current_thread(), WorkerThread):
         raise NeedsCaller

@@ -12,7 +12,7 @@ from .._util.rng import frozen_state
 
 
 class GeneratorReporter:
-    """Wraps a worker's maker, and reports each generator once, with a batch that follows its use.
+    """A wrapper of a worker's fetcher that reports each generator once, after it has been used.
 
     It looks each time that the number of samples has doubled, and so costs next to nothing. One
     sample is too few: seeding with the index 0 would look like drawing from the seed 0.
@@ -24,14 +24,14 @@ class GeneratorReporter:
             path: (generator, frozen_state(generator))
             for path, generator in private_generators(self._roots).items()
         }
-        self._samples, self._next_look = 0, 2
+        self._samples, self._next_check = 0, 2
 
     def __call__(self, task: Any) -> FetchResult:
         result = self._fetcher(task)
         self._samples += result.size
-        if not (self._unused and result.size) or self._samples < self._next_look:
+        if not (self._unused and result.size) or self._samples < self._next_check:
             return result
-        self._next_look = 2 * self._samples
+        self._next_check = 2 * self._samples
         return result._replace(generator_uses=self._uses())
 
     def _uses(self) -> list[GeneratorUse]:

@@ -1,30 +1,71 @@
-"""Making batches sample by sample, as torch does."""
+"""The fetcher that makes batches sample by sample, as torch does."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
-from .._edits.applying import edited_sample, edits_by_row, is_replaced_whole, needs_sample
+from .._edits.applying import RowEdits, edited_sample, edits_by_row, is_replaced_whole, needs_sample
+from .._negatives.fetcher import NegativeSpec
 from .._tree.parts import file_of, reads_in_batches
 from .._types import (
     FIRST_NEGATIVE,
     MAX_WIDENINGS,
     BadSample,
+    CacheProvider,
+    EpochStamp,
     FetchResult,
+    OnError,
     OutOfSpares,
     RowMonitor,
     Task,
+    listed,
 )
 from .._util.fields import only_fields, unshared
 from .._util.messages import add_note, name_key, name_keys
 from .._util.rng import mix
-from .reading import FetchOptions, Reader, Reading
 from .seeding import BATCH, SAMPLE, Seeding
 
 _REMEDY = 'To go on without such samples, pass on_error="skip" or "substitute".'
+
+
+@dataclasses.dataclass(frozen=True)
+class FetchOptions:
+    """The dataset and the loader's options, as far as fetchers need them."""
+
+    dataset: Any
+    collate_fn: Callable[[Any], Any]
+    batched: bool
+    drop_last: bool
+    fuse: bool
+    on_error: OnError
+    epoch_stamp: EpochStamp
+    negatives: NegativeSpec | None = None
+    fields: Sequence[Any] | None = None
+    """The fields to deliver, or None for all."""
+    cache: CacheProvider | None = None
+    reads_negatives: bool = False
+
+
+class Reading(NamedTuple):
+    """The way to read a task's samples: `read(items[i])` is the sample of row `i`."""
+
+    items: Sequence[Any]
+    read: Callable[[Any], Any]
+    read_instead: Callable[[Any, int], Any] | None = None
+    """A function that reads a substitute key for a position, in place of the dataset."""
+    read_replaced: Callable[[int, int], Any] | None = None
+    """A function that reads a row with its edits before the transform, in place of the dataset."""
+
+
+Reader: TypeAlias = Callable[[Task], Reading]
+
+
+def plain_reader(read: Callable[[Any], Any]) -> Reader:
+    return lambda task: Reading(listed(task.keys), read)
 
 
 def padded(samples: list[Any], size: int) -> list[Any]:
@@ -34,38 +75,33 @@ def padded(samples: list[Any], size: int) -> list[Any]:
 
 
 class SampleFetcher:
-    """Reads a task's samples, deals with the bad ones and hands the rest to `collate_fn`.
-
-    A *row* is a place among the task's keys, after which come its spares.
-    """
+    """A fetcher that reads a task's samples, handles the bad ones and collates the rest."""
 
     def __init__(
         self,
-        spec: FetchOptions,
-        reader: Reader,
-        watch: RowMonitor,
-        compose_patches: AbstractContextManager[None],
-        seeding: Seeding,
-        *,
-        is_plain: bool,
+        options: FetchOptions,
+        reader: Reader | None,
+        monitor: RowMonitor,
+        compose_patches: Any,
     ) -> None:
-        """Only where the reader `is_plain` may `__getitems__` take its place."""
-        self._spec, self._dataset, self._reader = spec, spec.dataset, reader
-        self._watch, self._compose_patches, self._seeding = watch, compose_patches, seeding
-        self._together = {
-            seeded: is_plain
-            and spec.batched
-            and reads_in_batches(spec.dataset, in_any_order=seeded)
+        """Read with `reader`, or else from the dataset itself, within `compose_patches`."""
+        self.options, self._dataset = options, options.dataset
+        self._reader = reader or plain_reader(functools.partial(operator.getitem, self._dataset))
+        self._monitor, self._compose_patches = monitor, compose_patches
+        self._seeding = Seeding(self._dataset, monitor)
+        may_batch = reader is None and options.batched
+        self._reads_batches = {
+            seeded: may_batch and reads_in_batches(self._dataset, in_any_order=seeded)
             for seeded in (False, True)
         }
 
     def __call__(self, task: Task) -> FetchResult:
         if not task.seeded:
-            return self._make(task)
-        return self._seeding.run(functools.partial(self._make, task))
+            return self._fetch(task)
+        return self._seeding.run(functools.partial(self._fetch, task))
 
-    def _make(self, task: Task) -> FetchResult:
-        read = self._read_together if self._together[task.seeded] else self._read_singly
+    def _fetch(self, task: Task) -> FetchResult:
+        read = self._read_batch if self._reads_batches[task.seeded] else self._read_singly
         with self._compose_patches:
             samples, rows, bad = read(task)
         keys = None if rows is None else [task.key_at(row) for row in rows]
@@ -73,10 +109,10 @@ class SampleFetcher:
             return FetchResult(None, 0, [], bad)
         if task.seeded:
             self._seeding.seed(task.seed, BATCH, task.batch_number)
-        if (fields := self._spec.fields) is not None:
+        if (fields := self.options.fields) is not None:
             samples = [only_fields(sample, fields) for sample in samples]
         try:
-            batch = self._spec.collate_fn(samples if self._spec.batched else samples[0])
+            batch = self.options.collate_fn(samples if self.options.batched else samples[0])
         except Exception as error:
             add_note(error, f"Raised while collating the samples {name_keys(keys or task.keys)}.")
             if task.patches:
@@ -85,17 +121,17 @@ class SampleFetcher:
         return FetchResult(batch, len(task.keys if keys is None else keys), keys, bad, rows=rows)
 
     def _read_singly(self, task: Task) -> tuple[Any, list[int] | None, list[BadSample]]:
-        """What to collate; its rows, unless they are just the task's keys; and the bad samples."""
+        """Return what to collate, its rows if bad samples changed them, and the bad samples."""
         items, read, read_instead, read_replaced = reading = self._reader(task)
         edits = edits_by_row(task.patches) if task.patches else {}
 
         def read_row(row: int, place: int | None = None) -> Any:
-            """`place` is the row in whose place this one is read."""
+            """Read a row, perhaps as the substitute for the row `place`."""
             position = int(task.positions[row if place is None else place])
             if task.seeded:
                 self._seeding.seed(task.seed, SAMPLE, position)
-            if task.fatal and not is_replaced_whole(edits.get(row, ())):
-                self._refuse_fatal(task, row)
+            if task.fatal:
+                self._refuse_fatal(task, row, edits.get(row, ()))
 
             def plainly() -> Any:
                 if place is None:
@@ -113,8 +149,8 @@ class SampleFetcher:
         samples, rows, bad = self._read_each(task, reading, read_row)
         return padded(samples, task.pad_to) if samples else samples, rows, bad
 
-    def _read_together(self, task: Task) -> tuple[Any, list[int] | None, list[BadSample]]:
-        """Through `__getitems__`, whose result perhaps only `collate_fn` understands."""
+    def _read_batch(self, task: Task) -> tuple[Any, list[int] | None, list[BadSample]]:
+        """Read through `__getitems__`, whose result perhaps only `collate_fn` understands."""
         edits = edits_by_row(task.patches)
 
         def read_rows(rows: list[int]) -> Any:
@@ -141,27 +177,26 @@ class SampleFetcher:
             if not task.is_isolated:
                 return read_rows(padded(rows, task.pad_to)), None, []
         except Exception as error:
-            if self._spec.on_error == "raise":
-                add_note(
-                    error, f"Raised while reading the samples {name_keys(task.keys)}. {_REMEDY}"
-                )
+            if self.options.on_error == "raise":
+                which = name_keys(task.keys)
+                add_note(error, f"Raised while reading the samples {which}. {_REMEDY}")
                 raise
 
         def read_alone(row: int, place: int | None = None) -> Any:
-            if task.fatal and not is_replaced_whole(edits.get(row, ())):
-                self._refuse_fatal(task, row)
+            self._refuse_fatal(task, row, edits.get(row, ()))
             return read_rows([row])
 
-        _, kept, bad = self._read_each(task, Reading(rows, read_alone), read_alone)
-        rows = rows if kept is None else kept
-        return read_rows(padded(rows, task.pad_to)) if rows else None, kept, bad
+        _, usable, bad = self._read_each(task, Reading(rows, read_alone), read_alone)
+        rows = rows if usable is None else usable
+        return read_rows(padded(rows, task.pad_to)) if rows else None, usable, bad
 
-    def _shown(self, task: Task, row: int) -> int:
-        """The number by which the training process knows a row."""
-        return FIRST_NEGATIVE + int(task.keys[row]) if self._spec.reads_negatives else row
+    def _monitored_row(self, task: Task, row: int) -> int:
+        """Return the number by which the training process knows a row."""
+        return FIRST_NEGATIVE + int(task.keys[row]) if self.options.reads_negatives else row
 
-    def _refuse_fatal(self, task: Task, row: int) -> None:
-        if task.fatal and (cause := task.fatal.get(self._shown(task, row))):
+    def _refuse_fatal(self, task: Task, row: int, edits: RowEdits) -> None:
+        cause = task.fatal and task.fatal.get(self._monitored_row(task, row))
+        if cause and not is_replaced_whole(edits):
             raise RuntimeError(
                 "DataLoader worker exited unexpectedly twice while reading the sample at index "
                 f"{name_key(task.key_at(row))}: {cause}"
@@ -172,16 +207,16 @@ class SampleFetcher:
     ) -> tuple[list[Any], list[int] | None, list[BadSample]]:
         samples: list[Any] = []
         errors: dict[int, Exception] = {}
-        read, shown = reading.read, None
-        if self._spec.reads_negatives:
-            shown = (self._shown(task, row) for row in range(len(task.keys)))
-        for item in self._watch(reading.items, shown):
+        read, monitored = reading.read, None
+        if self.options.reads_negatives:
+            monitored = (self._monitored_row(task, row) for row in range(len(task.keys)))
+        for item in self._monitor(reading.items, monitored):
             try:
                 samples.append(read(item))
             except Exception as error:
-                if self._spec.on_error == "raise":
+                if self.options.on_error == "raise":
                     key = task.key_at(len(samples))
-                    which = name_key(key) + self._whence(key, error)
+                    which = name_key(key) + self._file_note(key, error)
                     add_note(error, f"Raised while reading the sample at index {which}. {_REMEDY}")
                     raise
                 errors[len(samples)] = error.with_traceback(None)
@@ -191,17 +226,17 @@ class SampleFetcher:
 
         rows = list(range(len(samples)))
         good = [row for row in rows if row not in errors]
-        failed = [(task.key_at(row), error) for row, error in errors.items()]
-        bad = [
-            BadSample(key, f"{type(e).__name__}: {e}{self._whence(key, e)}") for key, e in failed
-        ]
-        if self._spec.on_error == "skip":
+        bad = [self._bad_sample(task.key_at(row), error) for row, error in errors.items()]
+        if self.options.on_error == "skip":
             return [samples[row] for row in good], good, bad
         for row, failure in errors.items():
             rows[row], samples[row] = self._substitute(task, row, good, read_instead, failure)
         return samples, rows, bad
 
-    def _whence(self, key: Any, error: Exception) -> str:
+    def _bad_sample(self, key: Any, error: Exception) -> BadSample:
+        return BadSample(key, f"{type(error).__name__}: {error}{self._file_note(key, error)}")
+
+    def _file_note(self, key: Any, error: Exception) -> str:
         path = file_of(self._dataset, key)
         return "" if path is None or path in str(error) else f", from {path}"
 
@@ -213,14 +248,14 @@ class SampleFetcher:
         read: Callable[[int, int], Any],
         error: Exception,
     ) -> tuple[int, Any]:
-        """A row and its sample, to stand in for a bad one. It is one that the sampler gave."""
+        """Return a row and its sample to replace a bad one, from keys that the sampler gave."""
         spares = range(len(task.keys), len(task.keys) + len(task.spares))
         # A group that has no good sample takes one spare for all, and so is still of one identity.
         group = range(start := row - row % (task.group_size or 1), start + task.group_size)
         first = mix(task.seed, int(task.positions[start])) % max(1, len(spares))
         mates = [other for other in (*group[row - start :], *group) if other in good]
         others = [*mates, *spares[first:], *spares[:first], *good]
-        for other in self._watch(others, others):
+        for other in self._monitor(others, others):
             try:
                 return other, read(other, row)
             except Exception:

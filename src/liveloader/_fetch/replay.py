@@ -1,4 +1,4 @@
-"""Checking that an iterable dataset that is read again gives the samples that it gave before."""
+"""The check that an iterable dataset, when read again, gives the samples it gave before."""
 
 from __future__ import annotations
 
@@ -14,27 +14,27 @@ from .._util.arrays import is_dense
 
 _FIRST = 8
 _VALUES, _NUMBERS = 16, 64
-"""How many of a sample's values are looked at, and how many numbers of each."""
+"""The number of a sample's values that are checked, and the number of elements of each."""
 
 
 def is_checked(number: int) -> bool:
-    """Whether a sample, counted from 1, gets a checksum: the first few, and each power of two."""
+    """Return whether a sample, counted from 1, gets a checksum: the first few and powers of 2."""
     return number <= _FIRST or not number & (number - 1)
 
 
 def checks_any(after: int, up_to: int) -> bool:
-    """Whether a sample in this range gets a checksum."""
+    """Return whether a sample in this range gets a checksum."""
     return after < _FIRST or after.bit_length() < up_to.bit_length()
 
 
 def checksums(sample: Any) -> list[int]:
-    """One for each value in a sample: odd for a discrete one. It is part of the stored format."""
+    """Return a checksum for each value in a sample, odd if discrete. Saved states rely on it."""
     values = itertools.islice(_values(sample), _VALUES)
     return [zlib.crc32(ascii(value).encode()) * 2 + is_discrete for value, is_discrete in values]
 
 
 def _values(value: Any) -> Iterator[tuple[Any, bool]]:
-    """Excerpts of the values, and whether each is like a label or a token, and not like pixels."""
+    """Yield an excerpt of each value, and whether it is discrete like a label, unlike pixels."""
     if isinstance(value, Mapping):
         for item in value.values():
             yield from _values(item)
@@ -56,7 +56,7 @@ def _holds_numbers(value: Any) -> bool:
 
 
 class ReplayCheck:
-    """Compares the samples of a second reading with the checksums of the first.
+    """A comparison of the samples of a second reading with the checksums of the first.
 
     Augmentation may differ between the two, so it is enough that one value which varies from sample
     to sample is the same throughout. Discrete values, such as labels, decide where there are any.
@@ -71,7 +71,7 @@ class ReplayCheck:
         self._agreeing = {p for p in self._agreeing if saved[0][1][p] % 2} or self._agreeing
 
     def differs(self, number: int, found: Sequence[int]) -> bool:
-        """True, once, for the sample that shows the two readings to differ."""
+        """Return True, once, for the sample that shows the two readings to differ."""
         saved = self._saved.get(number)
         if saved is None or not self._agreeing:
             return False

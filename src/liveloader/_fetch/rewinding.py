@@ -1,4 +1,4 @@
-"""Keeping a state that was loaded into an iterable dataset from outliving its epoch.
+"""The undoing of a state loaded into an iterable dataset, so that it ends with its epoch.
 
 Some datasets, Hugging Face's among them, begin every later pass where the state was saved. Such a
 pass shows by its state after one sample. The loading is then undone, and the pass begun again.
@@ -20,10 +20,10 @@ _END: Any = object()
 
 @dataclass
 class _Loading:
-    """The traces of one `load_state_dict`."""
+    """The changes that one `load_state_dict` made to a dataset."""
 
     assigned: list[tuple[int, str, Any, Any]]
-    """For each attribute that it set: the id of its object, its name, its old and new value."""
+    """The attributes that were set, each as its object's id, its name, its old and new value."""
     start: str | None = None
     """The dataset's state after the first sample that followed."""
 
@@ -38,11 +38,11 @@ class _Loading:
 
 
 _loadings: dict[int, _Loading] = {}
-"""By the id of the dataset, which may outlive its loader and need not be hashable."""
+"""The latest loading of each dataset, by id: it may outlive its loader, or be unhashable."""
 
 
 class _FirstSample:
-    """Iterates as the iterator does that `check` returns when it is shown the first sample."""
+    """An iterator that shows its first sample to `check`, which may return another to use."""
 
     def __init__(self, iterator: Iterator[Any], check: Callable[[Any], Iterator[Any] | None]):
         self._iterator = iterator

@@ -1,4 +1,4 @@
-"""Under `seed=`: giving the user's code a random stream of its own for each sample."""
+"""The seeding that gives the user's code a random stream for each sample, under `seed=`."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 from .._tree.search import reseeders_in
-from .._types import T
+from .._types import RowMonitor, T, unmonitored
 from .._util.rng import call_preserving_rng, mix, on_main_thread, seed_globals
 
 SAMPLE, BATCH, STREAM = range(3)
-"""What a stream is for, so that those of one position differ."""
+"""The purposes of random streams, which keep those of one position apart."""
 
 
 class Seeding:
-    def __init__(self, dataset: Any, *, shares_process: bool) -> None:
-        self._dataset, self._shares_process = dataset, shares_process
+    def __init__(self, dataset: Any, monitor: RowMonitor) -> None:
+        self._dataset, self._shares_process = dataset, monitor is unmonitored
         self._reseeders: list[Callable[[int], Any]] | None = None
 
     def run(self, function: Callable[[], T]) -> T:

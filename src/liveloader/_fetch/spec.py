@@ -1,4 +1,4 @@
-"""Choosing the fastest way to make a dataset's batches."""
+"""The choice of the fastest fetcher for a dataset."""
 
 from __future__ import annotations
 
@@ -21,9 +21,7 @@ from .buffers import BufferPool
 from .cache_prefix import CachedReader
 from .fused import FusedFetcher, FusedReader
 from .generator_reports import GeneratorReporter
-from .per_sample import SampleFetcher
-from .reading import FetchOptions, Reader, plain_reader
-from .seeding import Seeding
+from .per_sample import FetchOptions, SampleFetcher, plain_reader
 from .sources.recognize import Recognition, recognise
 from .stream import StreamFetcher
 
@@ -40,35 +38,41 @@ class ExecutionPath(NamedTuple):
 class CompiledFetcher(NamedTuple):
     fetcher: Fetcher
     execution: ExecutionPath
-    warm_up: Callable[[bool], None]
-    """Gets kernels ready, before workers start. Told if even optional ones are worth the wait."""
+    required: Sequence[Callable[[], object]]
+    """The functions that load the kernels without which no batch can be made."""
+    optional: Sequence[Callable[[], object]]
+
+    def warm_up(self, fully: bool) -> None:
+        """Load the required kernels before workers start, and if `fully` the optional ones."""
+        for load in (*self.required, *(self.optional if fully else ())):
+            load()
 
 
 @dataclasses.dataclass(frozen=True)
 class FetchSpec(FetchOptions):
-    """All that it takes to make batches. It can be sent to a worker process."""
+    """The description of how to make batches, which can be sent to a worker process."""
 
-    def __call__(self, watch: RowMonitor) -> Fetcher:
-        """The maker of a worker process, for the dataset as `worker_init_fn` left it."""
+    def __call__(self, monitor: RowMonitor) -> Fetcher:
+        """Return a worker process's fetcher, for the dataset as `worker_init_fn` left it."""
         buffers, epoch_stamp = BufferPool(), self.epoch_stamp
-        fetcher = self.prepare(buffers, watch).fetcher
+        fetcher = self.prepare(buffers, monitor).fetcher
 
-        def make(task: Task | StreamTask) -> FetchResult:
+        def fetch(task: Task | StreamTask) -> FetchResult:
             nonlocal fetcher, epoch_stamp
             if task.epoch_stamp != epoch_stamp:
                 epoch_stamp = task.epoch_stamp
                 if propagate_set_epoch(self.datasets(), epoch_stamp[1]) and isinstance(task, Task):
-                    fetcher = self.prepare(buffers, watch).fetcher
+                    fetcher = self.prepare(buffers, monitor).fetcher
             return fetcher(task)
 
-        return GeneratorReporter(make, self.dataset, self.collate_fn)
+        return GeneratorReporter(fetch, self.dataset, self.collate_fn)
 
     def datasets(self) -> list[Any]:
         return [self.dataset] if self.negatives is None else [self.dataset, self.negatives.source]
 
-    def prepare(self, buffers: BufferPool, watch: RowMonitor = unmonitored) -> CompiledFetcher:
-        """Look at the dataset as it is now. This reads no sample and loads no kernel."""
-        anchors = self._prepare(buffers, watch)
+    def prepare(self, buffers: BufferPool, monitor: RowMonitor = unmonitored) -> CompiledFetcher:
+        """Choose a fetcher for the current dataset. This reads no sample and loads no kernel."""
+        anchors = self._prepare(buffers, monitor)
         if (wanted := self.negatives) is None:
             return anchors
         on_error: OnError = "raise" if self.on_error == "raise" else "skip"
@@ -76,66 +80,54 @@ class FetchSpec(FetchOptions):
         changes = {"dataset": wanted.source, "collate_fn": fold.collate_fn}
         negatives = dataclasses.replace(
             self, **changes, on_error=on_error, fields=wanted.fields, reads_negatives=True
-        )._prepare(buffers, watch)
+        )._prepare(buffers, monitor)
         notes = [Note(f"negatives: {step}", how) for step, how in negatives.execution.notes]
         paths = {anchors.execution.path, negatives.execution.path}
         path = min(paths, key=get_args(Path).index)
         if path == "fused" and len(paths) > 1:
             path = "partly fused"
-
-        def warm_up(worth_it: bool) -> None:
-            anchors.warm_up(worth_it)
-            negatives.warm_up(worth_it)
-
         execution = ExecutionPath(path, [*anchors.execution.notes, *notes])
-        return CompiledFetcher(
-            NegativesFetcher(wanted, anchors.fetcher, negatives.fetcher, fold), execution, warm_up
-        )
+        fetcher = NegativesFetcher(wanted, anchors.fetcher, negatives.fetcher, fold)
+        required = [*anchors.required, *negatives.required]
+        optional = [*anchors.optional, *negatives.optional]
+        return CompiledFetcher(fetcher, execution, required, optional)
 
-    def _prepare(self, buffers: BufferPool, watch: RowMonitor) -> CompiledFetcher:
+    def _prepare(self, buffers: BufferPool, monitor: RowMonitor) -> CompiledFetcher:
         recognition = self._recognise()
         source, notes = recognition.source, list(recognition.notes)
         if source is None:
-            compose_patches = ComposePatches(self.dataset if self.fuse else None)
-            notes += compose_patches.notes()
-            cached = self._cached()
-            notes += cached.notes if cached else []
-            execution = ExecutionPath(
-                "compiled per sample" if compose_patches else "as written", notes
-            )
-            return CompiledFetcher(
-                self._as_written(watch, compose_patches, cached.read if cached else None),
-                execution,
-                lambda worth_it: compose_patches.load_kernels() if worth_it else None,
-            )
-
-        def warm_up(worth_it: bool) -> None:
-            for program in recognition.programs:
-                program.prepare()
-            for load in recognition.optional_kernels if worth_it else ():
-                load()
+            return self._unfused(monitor, notes)
+        loads = [program.prepare for program in recognition.programs], recognition.optional_kernels
 
         def by_sample(*, fuses_inputs: bool) -> Fetcher:
             reader = FusedReader(source, buffers, self.dataset, fuses_inputs=fuses_inputs)
-            return self._by_sample(reader, watch, contextlib.nullcontext(), is_plain=False)
+            return SampleFetcher(self, reader, monitor, contextlib.nullcontext())
 
         obstacle = self._collate_obstacle()
         if not (recognition.runs_user_code or obstacle):
             fallback, has_steps = by_sample(fuses_inputs=True), bool(recognition.programs)
             fetcher = FusedFetcher(source, self.fields, buffers, fallback, has_steps=has_steps)
             if fetcher.stacks():
-                return CompiledFetcher(fetcher, ExecutionPath("fused", notes), warm_up)
+                return CompiledFetcher(fetcher, ExecutionPath("fused", notes), *loads)
 
         how = f"given a list of samples: {obstacle}" if obstacle else "given a list of samples"
         notes.append(Note(name_callable(self.collate_fn), how))
-        return CompiledFetcher(
-            by_sample(fuses_inputs=False), ExecutionPath("partly fused", notes), warm_up
-        )
+        execution = ExecutionPath("partly fused", notes)
+        return CompiledFetcher(by_sample(fuses_inputs=False), execution, *loads)
 
-    def _cached(self) -> CachedReader | None:
-        if self.cache is None or not self.fuse or isinstance(self.dataset, IterableDataset):
-            return None
-        return CachedReader(self.dataset, self.cache)
+    def _unfused(self, monitor: RowMonitor, notes: list[Note]) -> CompiledFetcher:
+        compose_patches = ComposePatches(self.dataset if self.fuse else None)
+        notes += compose_patches.notes()
+        fetcher: Fetcher
+        if isinstance(self.dataset, IterableDataset):
+            fetcher = StreamFetcher(self, monitor, compose_patches)
+        else:
+            cached = CachedReader(self.dataset, self.cache) if self.cache and self.fuse else None
+            notes += cached.notes if cached else []
+            reader = plain_reader(cached.read) if cached and cached.read else None
+            fetcher = SampleFetcher(self, reader, monitor, compose_patches)
+        path = ExecutionPath("compiled per sample" if compose_patches else "as written", notes)
+        return CompiledFetcher(fetcher, path, (), [compose_patches.load_kernels])
 
     def _recognise(self) -> Recognition:
         if not self.fuse:
@@ -155,29 +147,13 @@ class FetchSpec(FetchOptions):
         if (functions := collate_functions()) is None:
             return "this version of torch does not show how it collates"
         for kinds, function in functions.items():
-            if not is_builtin_collation(function) and _meets_ours(kinds):
+            if not is_builtin_collation(function) and _may_be_fused(kinds):
                 return f"{name_callable(function)} was registered in default_collate_fn_map"
         return None
 
-    def _as_written(
-        self, watch: RowMonitor, compose_patches: Any, read: Callable[[Any], Any] | None
-    ) -> Fetcher:
-        if not isinstance(self.dataset, IterableDataset):
-            return self._by_sample(
-                plain_reader(self.dataset, read), watch, compose_patches, is_plain=read is None
-            )
-        seeding = Seeding(self.dataset, shares_process=watch is unmonitored)
-        return StreamFetcher(self, watch, compose_patches, seeding)
 
-    def _by_sample(
-        self, reader: Reader, watch: RowMonitor, compose_patches: Any, *, is_plain: bool
-    ) -> Fetcher:
-        seeding = Seeding(self.dataset, shares_process=watch is unmonitored)
-        return SampleFetcher(self, reader, watch, compose_patches, seeding, is_plain=is_plain)
-
-
-def _meets_ours(kinds: type | tuple[type, ...]) -> bool:
-    """Whether the values or containers of a recognised dataset can be of these types."""
+def _may_be_fused(kinds: type | tuple[type, ...]) -> bool:
+    """Return whether the values or containers of a recognised dataset can be of these types."""
     libraries = ("builtins", "collections", "numbers", "numpy", "torch", "torchvision")
     every = kinds if isinstance(kinds, tuple) else (kinds,)
     return any(kind.__module__.partition(".")[0] in libraries for kind in every)

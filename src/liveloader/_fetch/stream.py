@@ -1,4 +1,4 @@
-"""Making batches from one copy of an iterable dataset."""
+"""The fetcher that makes batches from one copy of an iterable dataset."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import itertools
 import pickle
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -34,8 +33,7 @@ from .._util.rng import (
     set_global_states,
     states_unlike,
 )
-from .per_sample import padded
-from .reading import FetchOptions
+from .per_sample import FetchOptions, padded
 from .replay import ReplayCheck, checks_any, checksums, is_checked
 from .rewinding import iterate_anew, iterate_from
 from .seeding import BATCH, SAMPLE, STREAM, Seeding
@@ -45,25 +43,20 @@ _ENDED: Iterator[Any] = iter(())
 
 
 class _Raised(NamedTuple):
-    """An error, in the place of the stream where it happened."""
+    """An error, held at the point of the stream where it happened."""
 
     error: Exception
 
 
 class StreamFetcher:
-    """Samples cannot be read again, so those of undelivered batches are kept, to be cut anew."""
+    """A fetcher that retains the samples of undelivered batches, so as to batch them anew."""
 
-    def __init__(
-        self,
-        spec: FetchOptions,
-        watch: RowMonitor,
-        compose_patches: AbstractContextManager[None],
-        seeding: Seeding,
-    ) -> None:
-        self._spec, self._dataset = spec, spec.dataset
-        self._watch, self._compose_patches, self._seeding = watch, compose_patches, seeding
-        self._prefetches = watch is not unmonitored
-        self._stateful = resumes_by_state(spec.dataset)
+    def __init__(self, options: FetchOptions, monitor: RowMonitor, compose_patches: Any) -> None:
+        self.options, self._dataset = options, options.dataset
+        self._monitor, self._compose_patches = monitor, compose_patches
+        self._seeding = Seeding(self._dataset, monitor)
+        self._prefetches = monitor is not unmonitored
+        self._stateful = resumes_by_state(options.dataset)
         self._serial: int | None = None
         self._iterator: Iterator[Any] = _ENDED
         self._seed: int | None = None
@@ -82,9 +75,7 @@ class StreamFetcher:
         self._read, self._to_skip = 0, stream.samples
         self._has_begun, self._is_resumed = False, bool(stream.samples)
         self._replay = stream.replay
-        self._check = ReplayCheck(
-            [each for each in stream.replay.checksums if each[0] <= stream.samples]
-        )
+        self._check = ReplayCheck([c for c in stream.replay.checksums if c[0] <= stream.samples])
         opening = functools.partial(self._open, task, stream)
         drawn_from = self._in_random_states(opening, stream.replay.at_iter)[1]
         self._replay = self._replay._replace(at_iter=drawn_from)
@@ -104,7 +95,7 @@ class StreamFetcher:
     ) -> tuple[T, Sequence[Any] | None]:
         """Run a step in which the dataset may shuffle, from the states that it had the first time.
 
-        Gives the result, and the states of the global generators that it began with and drew from.
+        Return the result, and the starting states of the global generators that it drew from.
         """
         if self._seed is not None:
             return self._seeding.run(function), None
@@ -149,7 +140,7 @@ class StreamFetcher:
         if samples and type(samples[-1]) is _Raised:
             # Without prefetching it is not needed again, and it would hold the caller's frames.
             raise (samples[-1] if self._prefetches else samples.pop()).error
-        if len(samples) < (task.size if self._spec.drop_last else 1):
+        if len(samples) < (task.size if self.options.drop_last else 1):
             return FetchResult(None, 0)
         size, snapshot = len(samples), None
         # A dataset that has run out may have reset itself for another pass.
@@ -162,12 +153,12 @@ class StreamFetcher:
         consumed = self._read - sum(type(sample) is not _Raised for sample in self._put_back)
         replay = self._replay if checks_any(consumed - size, consumed) else None
         self._reseed(BATCH, consumed - self._read)
-        given = padded(samples, task.pad_to) if self._spec.batched else samples[0]
-        batch = self._spec.collate_fn(given)
+        given = padded(samples, task.pad_to) if self.options.batched else samples[0]
+        batch = self.options.collate_fn(given)
         return FetchResult(batch, size, consumed=consumed, snapshot=snapshot, replay=replay)
 
     def _snapshot(self) -> tuple[int, Any] | None:
-        """Nobody may ever ask for it, so a state that cannot be had must not stop the epoch."""
+        """Return the dataset's state, or None on failure, which must not stop the epoch."""
         try:
             return self._read, pickle.loads(pickle.dumps(self._dataset.state_dict()))
         except Exception:
@@ -176,7 +167,7 @@ class StreamFetcher:
 
     def _skip(self) -> None:
         failure = None
-        for _ in self._watch(range(self._to_skip + _MAX_SKIPPED_ERRORS)):
+        for _ in self._monitor(range(self._to_skip + _MAX_SKIPPED_ERRORS)):
             if not self._to_skip:
                 return
             skipped: list[Any] = []
@@ -210,25 +201,23 @@ class StreamFetcher:
             samples.append(self._put_back.popleft())
             if type(samples[-1]) is _Raised:
                 return
-        is_watched = checks_any(self._read, self._read + size)
+        has_checksums = checks_any(self._read, self._read + size)
         try:
-            for _ in self._watch(itertools.repeat(None, size - len(samples))):
+            for _ in self._monitor(itertools.repeat(None, size - len(samples))):
                 if not self._read_into(samples):
                     return
-                if is_watched and is_checked(self._read):
+                if has_checksums and is_checked(self._read):
                     self._record(samples[-1])
         except Exception as error:
-            add_note(
-                error, f"Raised while reading sample {self._read} of this copy of the dataset."
-            )
+            note = f"Raised while reading sample {self._read} of this copy of the dataset."
+            add_note(error, note)
             samples.append(_Raised(error))
 
     def _record(self, sample: Any) -> None:
         earlier = [each for each in self._replay.checksums if each[0] < self._read]
         with contextlib.suppress(Exception):  # a container of the user's may not be readable
-            self._replay = self._replay._replace(
-                checksums=(*earlier, (self._read, checksums(sample)))
-            )
+            latest = self._read, checksums(sample)
+            self._replay = self._replay._replace(checksums=(*earlier, latest))
 
     def _read_into(self, samples: list[Any]) -> bool:
         if self._seed is not None:

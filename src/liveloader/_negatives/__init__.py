@@ -1,1 +1,1 @@
-"""Which rows serve as an anchor's negatives. Reading them is the maker's job."""
+"""Negative sampling: choosing the rows that serve as an anchor's negatives, and reading them."""

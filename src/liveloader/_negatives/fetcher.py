@@ -1,4 +1,4 @@
-"""Making a batch's negatives beside it."""
+"""The fetcher that reads a batch's negatives along with the batch."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from .._types import (
     Integers,
     OutOfSpareNegatives,
     Task,
-    listed,
 )
 from .._util.keys import as_indices
 from .._util.messages import add_note, name_key
@@ -23,22 +22,22 @@ from .._util.rng import mix
 from .fold import Folding
 
 _READING = 0x52454144
-"""Keeps the negatives' augmentation apart from the anchors'."""
+"""A salt that keeps the negatives' augmentation independent of the anchors'."""
 
 
 class NegativeSpec(NamedTuple):
-    """What the negatives are read from, and how they are collated."""
+    """The source that negatives are read from, and the way to collate them."""
 
     source: Any
     fields: Sequence[Any] | None
     collate_fn: Callable[[Any], Any]
     shared: bool
     rule: str
-    """What an anchor's negatives must be, in words."""
+    """The conditions on an anchor's negatives, in words for an error message."""
 
 
 class NegativesFetcher:
-    """Reads the negatives as one flat batch, and then folds it."""
+    """A fetcher that adds negatives to a batch, by reading them flat and then reshaping them."""
 
     def __init__(
         self, spec: NegativeSpec, anchors: Fetcher, negatives: Fetcher, fold: Folding
@@ -68,7 +67,11 @@ class NegativesFetcher:
             if (~unusable).sum(axis=1).min() < count:
                 if task.widened[1] < MAX_WIDENINGS[1]:
                     raise OutOfSpareNegatives
-                raise _unreadable(negatives.bad_samples[0])
+                key, error, _ = negatives.bad_samples[0]
+                raise RuntimeError(
+                    f"The negative at index {key} could not be read ({error}), and nor could those "
+                    "drawn to take its place. Repair the data, or exclude the bad samples."
+                )
             columns = unusable.argsort(axis=1, kind="stable")[:, :count]
             chosen = (np.arange(len(drawn))[rows] * drawn.shape[1])[:, None] + columns
         shared = self._spec.shared
@@ -80,7 +83,7 @@ class NegativesFetcher:
         )
 
     def _rows(self, task: Task, result: FetchResult) -> tuple[Integers | slice, Integers]:
-        """The rows of the negatives that go with the batch, and the positions that they serve."""
+        """Return the rows of candidates that go with the batch, and the positions they serve."""
         positions = as_indices(task.positions)
         assert positions is not None
         if self._spec.shared:
@@ -100,11 +103,9 @@ class NegativesFetcher:
         assert task.negatives is not None
         patches = [patch.picked(chosen) for patch in task.negatives.patches]
         flat = Task(task.start, task.stop, streams, indices, mix(task.seed, _READING), task.seeded)
-        flat = flat._replace(is_isolated=task.is_isolated, fatal=task.fatal)
+        flat = flat._replace(rank=task.rank, is_isolated=task.is_isolated, fatal=task.fatal)
         try:
-            return self._negatives(
-                flat._replace(rank=task.rank, patches=[p for p in patches if len(p.rows)])
-            )
+            return self._negatives(flat._replace(patches=[p for p in patches if len(p.rows)]))
         except Exception as error:
             add_note(error, "This was among a batch's negatives.")
             raise
@@ -112,7 +113,7 @@ class NegativesFetcher:
     def _shortage(self, task: Task, row: int) -> ValueError:
         assert task.negatives is not None
         found, wanted = np.count_nonzero(task.negatives.indices[row] >= 0), task.negatives.wanted
-        anchor = name_key([*listed(task.keys), *listed(task.spares)][row])
+        anchor = name_key(task.key_at(row))
         whom = "this batch" if self._spec.shared else f"the anchor at index {anchor}"
         if found:
             return ValueError(
@@ -123,10 +124,3 @@ class NegativesFetcher:
             f"No valid negative exists for {whom}: no row of the source {self._spec.rule}. "
             "Exclude the anchor, or loosen the rule."
         )
-
-
-def _unreadable(bad: BadSample) -> RuntimeError:
-    return RuntimeError(
-        f"The negative at index {bad.key} could not be read ({bad.error}), and nor could those "
-        "drawn to take its place. Repair the data, or exclude the bad samples."
-    )

@@ -1,4 +1,4 @@
-"""Turning a flat batch of B · k negatives into one with leaves `[B, k, ...]`."""
+"""The reshaping of a flat batch of B · k negatives into one with leaves `[B, k, ...]`."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ Path = tuple[Any, ...]
 
 
 class Folding:
-    """Splits each dimension that counts the samples. It must be given what its `collate_fn` made.
+    """A reshaper of the batches of its `collate_fn`, which splits each dimension of samples.
 
     A length alone may deceive: a list may have as many fields as there are samples, and a
     time-first tensor as many steps. Collating one more sample, once, tells which it is.
@@ -57,10 +57,8 @@ class Folding:
                 batch = with_field(batch, key, folded(batch[key], key))
         elif dataclasses.is_dataclass(batch) and not isinstance(batch, type):
             batch = copy(batch)
-            for field in dataclasses.fields(batch):  # it may be frozen
-                object.__setattr__(
-                    batch, field.name, folded(getattr(batch, field.name), field.name)
-                )
+            for name in (field.name for field in dataclasses.fields(batch)):  # it may be frozen
+                object.__setattr__(batch, name, folded(getattr(batch, name), name))
         elif isinstance(batch, list | tuple) and not isinstance(batch, PackedSequence):
             if len(batch) == count and self._grows(path, count, isinstance(batch[0], str | bytes)):
                 return [list(batch[start : start + k]) for start in range(0, count, k)]
@@ -69,7 +67,7 @@ class Folding:
         return batch
 
     def _grows(self, path: Path, count: int, presumably: bool) -> bool:
-        """Whether the part at `path` is as long as the list of samples, however long that is."""
+        """Return whether the part at `path` always has one entry for each collated sample."""
         if self._longer is None:
             return presumably
         if path not in self._counts_samples:

@@ -1,4 +1,4 @@
-"""The source's rows, sorted so that those which an anchor may not have lie in a few stretches."""
+"""The source's rows, sorted so that those forbidden to an anchor lie in a few runs."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ import numpy as np
 from .._tree.field_values import factorize, joined, sorted_by, spans
 from .._types import Array, Integers
 
-_MAX_STRETCHES = 1 << 27
+_MAX_RUNS = 1 << 27
 _PAIR = np.arange(2)
 
 
 class Fields(NamedTuple):
-    """Of all the dataset's rows, and then of all the source's. None where no rule needs them."""
+    """The values that the rules compare, for all rows of dataset and source; None where unused."""
 
     labels: Array | None = None
     users: Array | None = None
@@ -24,17 +24,17 @@ class Fields(NamedTuple):
 
 
 class PoolLayout:
-    """Rows go by label, and then by item. A *place* is a row's rank in that order."""
+    """The source's rows sorted by label and then by item. A *place* is a rank in that order."""
 
     def __init__(self, length: int, fields: Fields, *, is_own: bool) -> None:
-        self.length, self._is_own = length, is_own
+        self.length, self.is_own = length, is_own
         self.order: Integers | None = None
-        """The row at each place, unless they are the same."""
+        """The row at each place, or None if the rows are in order already."""
         self._labels: Integers | None = None
         self._users: Integers | None = None
-        self.stretches = np.empty((2, 0), np.int64)
-        """The first and last places of what each user has seen, user by user."""
-        self.stretch_counts = np.empty(0, np.int64)
+        self.seen_runs = np.empty((2, 0), np.int64)
+        """The first and last place of each run of rows that a user has seen, user by user."""
+        self.run_counts = np.empty(0, np.int64)
         if fields.labels is None and fields.users is None:
             return
         source_labels = source_items = np.zeros(length, np.int64)
@@ -53,42 +53,42 @@ class PoolLayout:
             self._list_seen(_edges(kind_sizes), user_count)
 
     def _list_seen(self, kind_edges: Integers, user_count: int) -> None:
-        """An item has a stretch for each label that it comes with."""
+        """List the runs that each user has seen. An item has one for each label it comes with."""
         assert self.order is not None
         kind_items = self._source_items[self.order[kind_edges[:-1]]]
         kinds_of = np.bincount(kind_items, minlength=self._item_count)
         users, items = np.divmod(self._pairs, self._item_count)
         counts = kinds_of[items]
-        if (total := int(counts.sum())) > max(_MAX_STRETCHES, 16 * len(items)):
+        if (total := int(counts.sum())) > max(_MAX_RUNS, 16 * len(items)):
             raise ValueError(
                 f"differ and unseen together would need {total:,} entries, more than the limit of "
-                f"{_MAX_STRETCHES:,}, because items come with many values of the differ field. "
+                f"{_MAX_RUNS:,}, because items come with many values of the differ field. "
                 "Drop one of the two."
             )
         kinds = kind_items.argsort(kind="stable")[spans(_edges(kinds_of)[items], counts)]
         keys = np.sort(np.repeat(users, counts) * len(kind_items) + kinds)
         users, kinds = np.divmod(keys, max(1, len(kind_items)))
-        self.stretches = np.stack([kind_edges[kinds], kind_edges[kinds + 1]])
-        self.stretch_counts = np.bincount(users, minlength=user_count)
-        self._user_spans = _spans(self.stretch_counts)
+        self.seen_runs = np.stack([kind_edges[kinds], kind_edges[kinds + 1]])
+        self.run_counts = np.bincount(users, minlength=user_count)
+        self._user_spans = _spans(self.run_counts)
 
     def own(self, anchors: Integers) -> Integers:
-        """For each anchor, the places of its label, or else of its own row."""
+        """Return for each anchor the span of places with its label, or else of its own row."""
         if self._labels is not None:
             return self._label_spans.take(self._labels.take(anchors), axis=0)
-        if self._is_own and self.order is None:
+        if self.is_own and self.order is None:
             return anchors[:, None] + _PAIR
         return np.zeros((len(anchors), 2), np.int64)  # its own row holds an item that it has seen
 
     def seen(self, anchors: Integers) -> Integers:
-        """For each anchor, its part of `stretches`."""
+        """Return for each anchor the span of `seen_runs` that belongs to its user."""
         if self._users is None:
             return np.zeros((len(anchors), 2), np.int64)
         return self._user_spans.take(self._users.take(anchors), axis=0)
 
     def allows(self, anchors: Integers, rows: Integers) -> Array:
-        """Whether each of `rows` may serve each of `anchors`."""
-        allowed: Array = (anchors[:, None] != rows) | (not self._is_own)
+        """Return whether each of `rows` may serve each of `anchors`."""
+        allowed: Array = (anchors[:, None] != rows) | (not self.is_own)
         if self._labels is not None:
             allowed &= self._labels[anchors, None] != self._source_labels[rows]
         if self._users is not None:
@@ -112,7 +112,7 @@ def _distinct(numbers: Integers) -> Integers:
 
 
 def _codes(own: Array, of_source: Array | None) -> tuple[Integers, Integers, int]:
-    """Codes that mean the same in the dataset and in the source, and how many there are."""
+    """Return the dataset's and the source's values as common codes, and the number of codes."""
     if of_source is None or of_source is own:
         codes, count = factorize(own)
         return codes, codes, count

@@ -1,4 +1,4 @@
-"""Fitting a `Negatives` to a loader's dataset, and keeping its pool in step with the edits."""
+"""The binding of `Negatives` to a loader's dataset, with a pool that follows the edits."""
 
 from __future__ import annotations
 
@@ -14,17 +14,15 @@ from .._edits.edited_fields import EditedField, FieldReader
 from .._edits.probe import SampleProbe
 from .._edits.store import Edits
 from .._tree.field_values import factorize, is_same, joined
-from .._types import Array, Integers
+from .._types import NO_INDICES, Array, Integers
 from .fetcher import NegativeSpec
 from .layout import Fields, PoolLayout
 from .options import Negatives, field_list
 from .pool import NegativePool
 
-_NONE = np.empty(0, np.int64)
-
 
 class LivePool(Derived[NegativePool]):
-    """Gives the pool of the moment, which is the same object until it changes."""
+    """The pool of negatives under the current edits, which is the same object until it changes."""
 
     def __init__(self, options: Negatives, dataset: Any) -> None:
         self.options, self._dataset = options, dataset
@@ -39,7 +37,7 @@ class LivePool(Derived[NegativePool]):
         self._built: tuple[Fields, PoolLayout, Integers, NegativePool] | None = None
 
     def refresh(self, label: Any, with_info: bool) -> None:
-        """Take in the dataset and the source as they are now."""
+        """Read the fields that the rules need from the dataset and the source as they are now."""
         options, length = self.options, len(self._source)
         if options.weights is not None and len(options.weights) != length:
             raise ValueError(
@@ -67,7 +65,7 @@ class LivePool(Derived[NegativePool]):
         self._length, self._latest, self.read_for = length, None, (label,)
 
     def _source_values(self, names: list[Any], own_values: Array, own: SampleProbe) -> Array | None:
-        """Those of the source's field `names[-1]`. None if the source is the dataset."""
+        """Return the source's values of the field `names[-1]`, or None if it is the dataset."""
         if self.is_own:
             if len(set(names)) > 1:
                 raise ValueError(f"{names[1]!r} names a field of source=, but there is none")
@@ -108,7 +106,7 @@ class LivePool(Derived[NegativePool]):
     def _compute(self, edits: Edits) -> NegativePool:
         own = [None if field is None else field.values(edits) for field in self._edited]
         fields = Fields(*own, *self._of_source)
-        excluded = edits.excluded() if self.is_own else _NONE
+        excluded = edits.excluded() if self.is_own else NO_INDICES
         known, layout, was_excluded, pool = self._built or (fields, None, excluded, None)
         if layout is None or layout.length != self._length or not all(map(is_same, known, fields)):
             layout, pool = PoolLayout(self._length, fields, is_own=self.is_own), None
@@ -145,7 +143,7 @@ def negative_spec(
 
 
 def _field(probe: SampleProbe, name: Any, label_field: Any, holder: str) -> Any:
-    """The position or key that `name` stands for."""
+    """Return the position or key that `name` stands for."""
     field = probe.find_field(name)
     if field is None and name == "label":
         field = probe.label_field(label_field)

@@ -1,3 +1,5 @@
+"""The public options of negative sampling."""
+
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
@@ -15,16 +17,16 @@ Field = int | str
 
 @dataclass(frozen=True, eq=False)
 class Negatives:
-    """Has a loader yield `(batch, negatives)`, with `k` negatives for each row of the batch.
+    """The options that make a loader yield `(batch, negatives)`, with `k` negatives per sample.
 
     They are drawn from all rows of `source`, whatever the worker or the batch, and mirror its
     samples with leaves of shape `[B, k, ...]`. An anchor's own row is never drawn.
 
     Args:
-        k: How many for each anchor.
+        k: The number of negatives for each anchor.
         source: A map-style dataset. By default the loader's, with its edits and exclusions.
         fields: The keys or positions to deliver. By default all.
-        weights: One for each row of `source`. They are copied.
+        weights: A sampling weight for each row of `source`. They are copied.
         shared: True draws `k` for the whole batch, with leaves `[k, ...]`. Where one is not valid
             for a row, `info.negative_mask` is false.
         replacement: False makes an anchor's negatives distinct rows.

@@ -1,4 +1,4 @@
-"""Drawing negatives from a source as it is at one moment."""
+"""The drawing of negatives from a source as it is at one moment."""
 
 from __future__ import annotations
 
@@ -8,41 +8,40 @@ from collections.abc import Callable
 import numpy as np
 
 from .._kernels.loading import load
-from .._types import Array, Integers
+from .._types import NO_INDICES, Array, Integers
 from .._util.rng import mix
 from .layout import PoolLayout
 from .options import Negatives
 
 _LINE = 2**52
 """The length to which weights are scaled, to become integers that a float can still hold."""
-_NONE = np.empty(0, np.int64)
 _PAIRS = np.empty((0, 2), np.int64)
 _DRAWS = 0x4E4547
-"""Keeps this stream apart from the augmentation of the same positions."""
+"""A salt that keeps these draws independent of the augmentation of the same positions."""
 
 
 @functools.cache
 def _kernel() -> Callable[..., None]:
-    nothing = 0, _NONE, _PAIRS, _PAIRS, *[_NONE] * 4, 0, _PAIRS, *[_NONE] * 3, _PAIRS
+    nothing = 0, NO_INDICES, _PAIRS, _PAIRS, *[NO_INDICES] * 4, 0, _PAIRS, *[NO_INDICES] * 3, _PAIRS
     draw: Callable[..., None] = load("negatives", lambda it: it.draw(*nothing)).draw
     return draw
 
 
 class NegativePool:
-    """Lays the rows out on the line that `_kernels/negatives.py` describes. It never changes."""
+    """An immutable pool of rows, laid out on the line that `_kernels/negatives.py` describes."""
 
     def __init__(self, options: Negatives, layout: PoolLayout, excluded: Integers) -> None:
         self._options, self._layout, self._draw = options, layout, _kernel()
-        self.is_shared, self.count = options.shared, options.k
+        self.is_shared, self.count, self.is_own = options.shared, options.k, layout.is_own
         self._weights: Integers | None = None
-        self._line, self._total = _NONE, layout.length
+        self._line, self._total = NO_INDICES, layout.length
         if options.weights is not None or len(excluded):
             self._weights = _whole_weights(options.weights, layout.length, excluded)
             in_order = self._weights if layout.order is None else self._weights[layout.order]
             self._line = np.append(0, np.cumsum(in_order))
             self._total = int(self._line[-1])
-        self._starts, stops = self._on_line(layout.stretches)
-        widths, counts = stops - self._starts, layout.stretch_counts
+        self._starts, stops = self._on_line(layout.seen_runs)
+        widths, counts = stops - self._starts, layout.run_counts
         running = np.cumsum(np.append(0, widths))  # it may wrap round, and its differences not
         self._lengths = running[1:] - np.repeat(running[np.cumsum(counts) - counts], counts)
         self._gaps = self._starts - (self._lengths - widths)
@@ -51,7 +50,7 @@ class NegativePool:
         return self._line[places] if len(self._line) else places
 
     def draw(self, seed: int, anchors: Integers, positions: Integers, spares: int) -> Integers:
-        """A row for each anchor, or one if they are shared, which ends in -1 if too few exist."""
+        """Draw a row of negatives per anchor, or one if shared. It ends in -1 if too few exist."""
         positions = positions[:1] if self.is_shared else positions
         places, _ = self._run(mix(seed, _DRAWS), anchors, positions, self.count + spares)
         order = self._layout.order
@@ -74,7 +73,7 @@ class NegativePool:
         return places, free
 
     def describe(self, anchors: Integers, rows: Integers) -> tuple[Integers, Array, Array]:
-        """`rows` are the negatives that were delivered with `anchors`."""
+        """Return the negatives delivered with `anchors`, their log probabilities and their mask."""
         weights = np.ones(rows.shape) if self._weights is None else self._weights[rows]
         if self.is_shared:
             free, mask = np.array(self._total), self._layout.allows(anchors, rows)

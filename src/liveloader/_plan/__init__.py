@@ -1,1 +1,1 @@
-"""From a sampler to positions, and from positions to tasks. No I/O and no threads."""
+"""The planning of an epoch: from a sampler to positions, and from positions to tasks."""

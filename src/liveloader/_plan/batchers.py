@@ -12,24 +12,23 @@ from .._edits.weights import Weights
 from .._types import Array, Cursor, Integers, Keys
 from .._util.keys import as_indices
 from .._util.messages import name_keys
-from .holes import Holes
 from .orders.base import MAX_COUNTED, Order, RandomAccessOrder
 from .orders.sampler import EMPTY_GROUP, BatchSamplerOrder
 from .settings import LiveSettings
-from .sharding import Rank, Shard
+from .sharding import Rank
 
 Span: TypeAlias = tuple[range | Integers, Keys, int]
 """Some positions, their keys, and the position after them."""
 Cut: TypeAlias = tuple[Span, int, bool, int]
 """A batch's span, followed by its task's `pad_to`, `is_filler` and `step_size`."""
 MAX_HOLES = 10_000_000
-"""The excluded keys in a row after which a user's sampler is taken to give no other."""
+"""The number of excluded keys in a row after which a user's sampler is given up on."""
 _LOOKED_UP = 4096
-"""From a step of this many samples on, it is quicker to look up one rank's keys alone."""
+"""The size of a step from which it is quicker to look up one rank's keys alone."""
 
 
 class EpochSpec(NamedTuple):
-    """What a sampler is told in order to supply an epoch's order and batcher."""
+    """The inputs from which a sampler supplies an epoch's order and batcher."""
 
     dataset: Any
     settings: LiveSettings
@@ -43,7 +42,7 @@ class EpochSpec(NamedTuple):
 
 
 class Batcher(ABC):
-    """Forms the batches of one epoch, under the batch size and exclusions of the moment."""
+    """The rule that forms an epoch's batches, under the current batch size and exclusions."""
 
     group_size = 0
     """The number of consecutive keys that share an identity, or 0 if there are no such groups."""
@@ -64,7 +63,7 @@ class Batcher(ABC):
 
     @property
     def is_count_exact(self) -> bool:
-        """Whether `count` is sure to be right, unless all of a batch's samples are bad."""
+        """Return whether `count` is sure to be right, unless all of a batch's samples are bad."""
         return False
 
     def save(self, cursor: Cursor) -> int | None:
@@ -102,7 +101,7 @@ class Batcher(ABC):
 
 
 class FixedSizeBatcher(Batcher):
-    """Takes `batch_size` keys for each rank, and closes up over those that are excluded."""
+    """A batcher that takes `batch_size` keys for each rank, passing over excluded ones."""
 
     _upcoming: tuple[object, int, Integers] | None = None
     """The order's basis, a position, and the indices that were to come from that position on."""
@@ -119,11 +118,7 @@ class FixedSizeBatcher(Batcher):
         if self.rank.world_size == 1:
             span = self._step(start, size, cursor)
             return span and (span, pad_to, False, 0)
-        if (sharded := self._sharded(start, size, pad_to, cursor)) is None:
-            return None
-        span, shard = sharded
-        pad_to = max(pad_to, shard.pad_to * (shard.pad_to > len(shard.places)))
-        return span, pad_to, shard.is_filler, shard.step_size
+        return self._sharded(start, size, pad_to, cursor)
 
     def _step(self, start: int, size: int, cursor: Cursor) -> Span | None:
         positions: range | Integers
@@ -136,15 +131,13 @@ class FixedSizeBatcher(Batcher):
             return None
         return positions, keys, int(positions[-1]) + 1
 
-    def _sharded(
-        self, start: int, size: int, pad_to: int, cursor: Cursor
-    ) -> tuple[Span, Shard] | None:
+    def _sharded(self, start: int, size: int, pad_to: int, cursor: Cursor) -> Cut | None:
         """Return this rank's shard of a step of all ranks."""
         if (step := self._step(start, size * self.rank.world_size, cursor)) is None:
             return None
         shard = self.rank.shard(len(step[1]), size if self.group_size else 1, pad_to)
-        own = slice(shard.places.start, shard.places.stop)
-        return (step[0][own], step[1][own], step[2]), shard
+        own = slice(shard.rows.start, shard.rows.stop)
+        return (step[0][own], step[1][own], step[2]), *shard[1:]
 
     def _close_up(self, start: int, size: int, cursor: Cursor) -> tuple[Integers, Keys]:
         """Return the first `size` positions from `start` on that are no holes, and their keys."""
@@ -197,15 +190,29 @@ class FixedSizeBatcher(Batcher):
         return int(np.count_nonzero(wanted))
 
 
+class Holes:
+    """The positions of an order's excluded indices."""
+
+    def __init__(self, excluded: Integers, positions: Integers) -> None:
+        self.excluded, self.positions = excluded, np.sort(positions)
+        self._filled_before = self.positions - np.arange(len(positions))
+
+    def filled_before(self, position: int) -> int:
+        return position - int(self.positions.searchsorted(position))
+
+    def positions_of(self, numbers: Integers) -> Integers:
+        """Return the positions of the non-excluded keys with these ordinal numbers."""
+        positions: Integers = numbers + self._filled_before.searchsorted(numbers, "right")
+        return positions
+
+
 class RandomAccessBatcher(FixedSizeBatcher):
-    """Forms fixed-size batches of a permutation, without computing the other ranks' keys."""
+    """A batcher of fixed-size batches of a permutation, which computes only this rank's keys."""
 
     order: RandomAccessOrder
     _holes: Holes | None = None
 
-    def _sharded(
-        self, start: int, size: int, pad_to: int, cursor: Cursor
-    ) -> tuple[Span, Shard] | None:
+    def _sharded(self, start: int, size: int, pad_to: int, cursor: Cursor) -> Cut | None:
         if cursor.ahead or (whole := size * self.rank.world_size) < _LOOKED_UP:
             return super()._sharded(start, size, pad_to, cursor)
         holes = self._current_holes()
@@ -214,8 +221,8 @@ class RandomAccessBatcher(FixedSizeBatcher):
         if count < (whole if self.settings.drop_last else 1):
             return None
         shard = self.rank.shard(count, 1, pad_to)
-        found = holes.positions_of(first + np.array([*shard.places, count - 1]))
-        return (found[:-1], self.order.at(found[:-1]), int(found[-1]) + 1), shard
+        found = holes.positions_of(first + np.array([*shard.rows, count - 1]))
+        return (found[:-1], self.order.at(found[:-1]), int(found[-1]) + 1), *shard[1:]
 
     def _current_holes(self) -> Holes:
         order, excluded = self.order, self.settings.edits.excluded()
@@ -235,7 +242,7 @@ class RandomAccessBatcher(FixedSizeBatcher):
 
 
 class BatchSamplerBatcher(Batcher):
-    """Takes the groups of a user's batch sampler as the batches, less the excluded keys."""
+    """A batcher that takes the groups of a user's batch sampler, less the excluded keys."""
 
     order: BatchSamplerOrder
 

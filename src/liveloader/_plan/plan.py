@@ -1,4 +1,4 @@
-"""Turning a batcher's batches into tasks, with their seeds, spares, negatives and edits."""
+"""The conversion of a batcher's batches to tasks, with seeds, spares, negatives and edits."""
 
 from __future__ import annotations
 
@@ -23,7 +23,6 @@ class Plan:
         self.seed, self.seeded, self.options = 0, False, TaskOptions()
         self.pool: NegativePool | None = None
         """The rows that negatives are drawn from, as of the last `follow`."""
-        self._edits_reach_negatives = False
 
     def basis(self) -> object:
         """Return a value that changes whenever every task cut so far may be out of date."""
@@ -35,7 +34,6 @@ class Plan:
         self.order.follow(cursor, self.seed)
         negatives = self.options.negatives
         self.pool = None if negatives is None else negatives.current(self.settings.edits)
-        self._edits_reach_negatives = negatives is not None and negatives.is_own
 
     def cut(self, start: int, cursor: Cursor) -> Task | None:
         """Return the task that begins at `start` and repeats nothing, or None at the end."""
@@ -96,7 +94,7 @@ class Plan:
     def patched(self, task: Task) -> Task:
         """Return `task` with the edits that its samples have now."""
         edits = self.settings.edits
-        if task.negatives is not None and self._edits_reach_negatives:
+        if task.negatives is not None and self.pool and self.pool.is_own:
             patches = edits.patches(task.negatives.indices.reshape(-1))
             task = task._replace(negatives=task.negatives._replace(patches=patches))
         patches = edits.patches(self._anchors(task))
@@ -104,7 +102,7 @@ class Plan:
 
     def indices_read(self, task: Task) -> Integers:
         """Return every index whose edits would change the task's batch."""
-        if task.negatives is None or not self._edits_reach_negatives:
+        if task.negatives is None or not (self.pool and self.pool.is_own):
             return self._anchors(task)
         return np.append(self._anchors(task), task.negatives.indices)
 

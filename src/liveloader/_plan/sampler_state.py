@@ -1,4 +1,4 @@
-"""Looking into samplers: what they wrap and what they hold."""
+"""The inspection of users' samplers: what they wrap, and the random state that they hold."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def own_batch_size(sampler: Any) -> tuple[Any, str] | None:
 
 
 def nested_samplers(*samplers: Any) -> Iterator[Any]:
-    """These samplers and those that they wrap, at any depth, each once."""
+    """Yield these samplers and those that they wrap, at any depth, each once."""
     waiting, seen = list(samplers), set()
     while waiting:
         current = waiting.pop()
@@ -57,20 +57,20 @@ def _attributes(value: Any) -> dict[str, Any]:
 
 
 def uses_globals(sampler: Any) -> bool:
-    """False only where we know that it draws nothing from the global generators."""
+    """Return False if the sampler is known to draw nothing from the global generators."""
     if type(sampler) in RANDOM_SAMPLERS:
         return sampler.generator is None
     return type(sampler) not in (*NOT_RANDOM, data.DistributedSampler)
 
 
 def is_plain_sampler(sampler: Any) -> bool:
-    """Whether a sampler iterates as one of torch's or a sequence does, with no other code."""
+    """Return whether a sampler iterates with only the code of torch or of a sequence."""
     kinds = *RANDOM_SAMPLERS, *NOT_RANDOM, data.DistributedSampler
     return any(getattr(type(sampler), "__iter__", None) is kind.__iter__ for kind in kinds)
 
 
 def shards_of(sampler: Any) -> int:
-    """The number of ranks over which a foreign sampler shards, as far as it shows."""
+    """Return the number of ranks over which a user's sampler shards, as far as that shows."""
     for inner in nested_samplers(sampler):
         for name in ("num_replicas", "num_processes", "world_size"):
             if type(count := _attributes(inner).get(name)) is int:
@@ -79,46 +79,48 @@ def shards_of(sampler: Any) -> int:
 
 
 def rank_of(sampler: Any) -> int:
-    """The share that a foreign sampler takes, if it shards."""
+    """Return the rank whose shard a user's sampler takes, if the sampler shards."""
     for inner in nested_samplers(sampler):
         for name in ("rank", "process_index"):
             if isinstance(rank := _attributes(inner).get(name), int):
                 return rank
-    ours = type(sampler) in (data.SequentialSampler, data.RandomSampler)
-    return dist.get_rank() if not ours and dist.is_available() and dist.is_initialized() else 0
+    is_builtin = type(sampler) in (data.SequentialSampler, data.RandomSampler)
+    return (
+        dist.get_rank() if not is_builtin and dist.is_available() and dist.is_initialized() else 0
+    )
 
 
-def _settings(sampler: Any, unmade: bool = False) -> Iterator[tuple[Any, str]]:
-    """The attributes that decide what a sampler's next epoch is: its generators and its epoch."""
+def _state_attributes(sampler: Any, with_unset: bool = False) -> Iterator[tuple[Any, str]]:
+    """Yield the attributes that decide a sampler's next epoch: its generators and its epoch."""
     for inner in nested_samplers(sampler):
         for name, value in sorted(_attributes(inner).items()):
             unsaved = value is torch.default_generator or isinstance(value, random.SystemRandom)
             own_generator = isinstance(value, GENERATORS) and not unsaved
-            own_generator |= unmade and name == "generator" and value is None
+            own_generator |= with_unset and name == "generator" and value is None
             if own_generator or (name == "epoch" and isinstance(value, int)):
                 yield inner, name
 
 
 def save_sampler(sampler: Any) -> list[Any]:
-    values = [getattr(holder, name) for holder, name in _settings(sampler)]
+    values = [getattr(holder, name) for holder, name in _state_attributes(sampler)]
     return [value if isinstance(value, int) else state_of(value) for value in values]
 
 
-def _settings_for(sampler: Any, saved: list[Any]) -> list[tuple[Any, str]] | None:
-    """Some samplers make their generator at their first epoch, so a new one may lack it."""
-    for unmade in (False, type(sampler) not in RANDOM_SAMPLERS):
-        if len(settings := list(_settings(sampler, unmade))) == len(saved):
-            return settings
+def _attributes_for(sampler: Any, saved: list[Any]) -> list[tuple[Any, str]] | None:
+    """Return the attributes that `saved` fits, or None. A generator may be yet to be made."""
+    for with_unset in (False, type(sampler) not in RANDOM_SAMPLERS):
+        if len(attributes := list(_state_attributes(sampler, with_unset))) == len(saved):
+            return attributes
     return None
 
 
 def fits_sampler(sampler: Any, saved: list[Any]) -> bool:
-    return _settings_for(sampler, saved) is not None
+    return _attributes_for(sampler, saved) is not None
 
 
 def restore_sampler(sampler: Any, saved: list[Any]) -> None:
-    """It does nothing if `saved` does not fit."""
-    for (holder, name), state in zip(_settings_for(sampler, saved) or (), saved, strict=False):
+    """Put back a sampler's generators and epoch, or do nothing if `saved` does not fit."""
+    for (holder, name), state in zip(_attributes_for(sampler, saved) or (), saved, strict=False):
         if isinstance(state, int):
             setattr(holder, name, state)
             continue

@@ -1,4 +1,4 @@
-"""Finding the order and the batcher that serve a sampler."""
+"""The choice of the order and the batcher that serve a sampler."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One rank's share of a step. All ranks cut the same steps, so their cursors are the same."""
+"""The sharding of a step over ranks. All ranks cut the same steps, so their cursors agree."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 
 class Shard(NamedTuple):
-    """Places among the samples of a step."""
+    """One rank's part of the samples of a step."""
 
-    places: range
+    rows: range
     pad_to: int
     is_filler: bool
     """Whether the step had nothing left for this rank, which then repeats another's samples."""
@@ -22,7 +22,7 @@ class Rank(NamedTuple):
     """Whether a short step fills rank after rank, so that all padding follows all real rows."""
 
     def shard(self, samples: int, unit: int, pad_to: int) -> Shard:
-        """Samples are dealt in runs of `unit`, and ranks get as equal shares as those allow."""
+        """Return this rank's shard. Shards are as equal as runs of `unit` samples allow."""
         runs = samples // unit
         each, extra = divmod(runs, self.world_size)
         most = max(each + (extra > 0), pad_to // unit)
@@ -33,5 +33,6 @@ class Rank(NamedTuple):
             count = max(0, min(most, runs - first))
         if not count:
             first = self.number % runs
-        places = range(first * unit, (first + max(1, count)) * unit)
-        return Shard(places, most * unit, not count, samples)
+        rows = range(first * unit, (first + max(1, count)) * unit)
+        is_short = most * unit > len(rows)
+        return Shard(rows, max(pad_to, most * unit) if is_short else pad_to, not count, samples)

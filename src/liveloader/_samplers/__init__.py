@@ -1,1 +1,1 @@
-"""The samplers that we ship. They are ordinary torch samplers, right in torch's loader too."""
+"""The library's own samplers, which also work as ordinary samplers in torch's loader."""

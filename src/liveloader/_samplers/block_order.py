@@ -18,7 +18,7 @@ from .._util.rng import mix, set_state, state_of
 class Blocks(NamedTuple):
     sizes: Integers
     members: Integers | None = None
-    """The dataset's indices, block after block, unless they are in that order already."""
+    """The dataset's indices, block after block, or None if they are in that order already."""
 
 
 class _Windows:
@@ -61,7 +61,7 @@ def _groups(codes: Integers) -> Iterator[tuple[int, Array]]:
 
 
 class BlockShuffleOrder(ComputedOrder):
-    """A function of its seed and the blocks. It is a stored format."""
+    """A shuffle that is a function of its seed and the blocks. Saved states rely on it."""
 
     kind = "block-shuffled"
 
@@ -71,7 +71,7 @@ class BlockShuffleOrder(ComputedOrder):
         self._blocks_open, self._generator = sampler.blocks_open, sampler.generator
         self._seed = seed
         self._generator_state: Any = None
-        """As drawing the seed left it."""
+        """The state of the user's generator just after the seed was drawn."""
         self._windows: _Windows | None = None
         self._ranks: Integers | None = None
 
@@ -90,11 +90,8 @@ class BlockShuffleOrder(ComputedOrder):
         return [self._blocks_open, zlib.crc32(self._sizes.astype("<i8").tobytes())]
 
     def save(self, position: int) -> Any:
-        return {
-            "seed": self._seed,
-            "generator": self._generator_state,
-            "blocks": self._fingerprint(),
-        }
+        blocks = self._fingerprint()
+        return {"seed": self._seed, "generator": self._generator_state, "blocks": blocks}
 
     def restore(self, saved: Any, position: int) -> None:
         if saved is None:

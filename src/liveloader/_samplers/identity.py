@@ -1,3 +1,5 @@
+"""The public sampler of batches of P identities with K instances each."""
+
 from __future__ import annotations
 
 import copy
@@ -14,34 +16,32 @@ from .._plan.orders.base import draw_seed
 from .._plan.samplers import PlannedSampler
 from .._tree.field_values import as_values, is_same
 from .._tree.stored_fields import CAMERA, LABEL, Relabelling, stored_values
-from .._types import Array, Integers
+from .._types import NO_INDICES, Array, Integers
 from .._util.messages import whole_number
 from .._util.rng import on_main_thread
-from .identity_batches import Identities, Rules
-from .identity_order import IdentityBatcher
-from .live_identities import LiveIdentities
+from .identity_batches import Identities, IdentityRules
+from .identity_order import IdentityBatcher, LiveIdentities
 from .positions import warn_if_ambiguous
 
-_NONE = np.empty(0, np.int64)
 _LISTED = 1 << 14
 _OPTIONS = ("data_source", "labels", "cameras", "epoch_covers", "ignore_label", "num_batches")
 
 
 class RandomIdentitySampler(PlannedSampler):
-    """Batches of P identities with K instances each. Pass it as `sampler=`, with its `batch_size`.
+    """A sampler for batches of P identities with K instances each. Pass it as `sampler=`.
 
     P is `batch_size // num_instances`. No identity comes twice in a batch, and a group repeats a
     sample only if its identity has fewer than K. Workers have no part in any of this.
 
     Args:
         data_source: The dataset, or torchreid's list of `(path, person, camera)` records.
-        batch_size: The loader's.
-        num_instances: K.
+        batch_size: The batch size, which must equal the loader's.
+        num_instances: K, the number of samples of each identity in a batch.
         labels: A hashable label for each sample, or the name or position of the field that holds
             it. By default they are found in records, `targets` or a `TensorDataset`. Where
             the dataset has records, a position counts in those, and not in its samples.
-        cameras: Likewise, or True for those of the records. Each group is then spread over as
-            many cameras as it can be without adding a batch.
+        cameras: Given like `labels`, or True for those of the records. Each group is then spread
+            over as many cameras as it can be without adding a batch.
         epoch_covers: "samples" or "identities": which come at least once in an epoch. It has the
             fewest batches that can do that.
         ignore_label: Samples with this label, such as a clustering's outliers, are left out. A
@@ -81,24 +81,23 @@ class RandomIdentitySampler(PlannedSampler):
         self.generator = generator
         self._latest: tuple[tuple[Any, ...], tuple[Array | None, ...], Identities] | None = None
         self._original: tuple[RandomIdentitySampler, dict[str, Any]] | None = None
-        """Of a resized copy: the user's sampler, and its options when they were last taken."""
+        """The user's sampler, if this is a resized copy, and the options last copied from it."""
         self._labels = self._read_labels()
-        self._grouping(self._labels, _NONE).check(self.batch_size)
+        self._sorted_identities(self._labels, NO_INDICES).check(self.batch_size)
 
     def __iter__(self) -> Iterator[int]:
         return itertools.chain.from_iterable(self._pieces())
 
     def _pieces(self) -> Iterator[list[int]]:
-        grouping = self._grouping(self._read_labels(), _NONE)
-        grouping.check(self.batch_size)
-        indices = grouping.arrange(self.batch_size, _NONE, 0, draw_seed(self.generator))
+        identities = self._sorted_identities(self._read_labels(), NO_INDICES)
+        identities.check(self.batch_size)
+        indices = identities.arrange(self.batch_size, NO_INDICES, 0, draw_seed(self.generator))
         for start in range(0, len(indices), _LISTED):
             yield indices[start : start + _LISTED].tolist()
 
     def __len__(self) -> int:
-        return self.batch_size * self._grouping(self._labels, _NONE).batches(
-            self.batch_size, _NONE, 0
-        )
+        identities = self._sorted_identities(self._labels, NO_INDICES)
+        return self.batch_size * identities.batches(self.batch_size, NO_INDICES, 0)
 
     @property
     def _label_field(self) -> int | str | None:
@@ -111,13 +110,13 @@ class RandomIdentitySampler(PlannedSampler):
             return tuple(self.ignore_label)
         return () if self.ignore_label is None else (self.ignore_label,)
 
-    def _options(self) -> dict[str, Any]:
+    def _option_values(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _OPTIONS}
 
     def _read_labels(self) -> Array:
         if self._original is not None:
             original, taken = self._original
-            self._original = original, (options := original._options())
+            self._original = original, (options := original._option_values())
             vars(self).update((k, value) for k, value in options.items() if value is not taken[k])
         labels = self._read("labels", LABEL if self.labels is None else self.labels)
         self._cameras = None
@@ -165,18 +164,18 @@ class RandomIdentitySampler(PlannedSampler):
             warn_if_ambiguous(source, name, given, values, wanted)
         return values
 
-    def _grouping(self, labels: Array, excluded: Integers) -> Identities:
-        rules = Rules(self.num_instances, self.epoch_covers == "samples", self.num_batches)
+    def _sorted_identities(self, labels: Array, excluded: Integers) -> Identities:
+        rules = IdentityRules(self.num_instances, self.epoch_covers == "samples", self.num_batches)
         options, arrays = (rules, self._ignored), (labels, self._cameras, excluded)
         latest = self._latest
         if latest and latest[0] == options and all(map(is_same, latest[1], arrays)):
-            grouping = latest[2]
+            identities = latest[2]
         else:
             wanted = self._are_wanted(labels)
             wanted[excluded[excluded < len(labels)]] = False
-            grouping = Identities(rules, np.flatnonzero(wanted), labels, self._cameras)
-        self._latest = options, arrays, grouping
-        return grouping
+            identities = Identities(rules, np.flatnonzero(wanted), labels, self._cameras)
+        self._latest = options, arrays, identities
+        return identities
 
     def _are_wanted(self, labels: Array) -> Array:
         wanted = np.ones(len(labels), dtype=bool)
@@ -212,5 +211,5 @@ class RandomIdentitySampler(PlannedSampler):
         (live or self._latest[2]).check(batch_size)
         resized = copy.copy(self)
         resized.batch_size = batch_size
-        resized._original = self._original or (self, self._options())
+        resized._original = self._original or (self, self._option_values())
         return resized

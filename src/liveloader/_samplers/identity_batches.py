@@ -1,4 +1,4 @@
-"""Arranging samples into batches of P identities with K instances each.
+"""The arrangement of samples into batches of P identities with K instances each.
 
 A *group* is the K instances of one identity in a batch. A *cell* is an identity's samples from one
 camera. An identity with more groups than it needs goes through its samples in several *laps*.
@@ -15,64 +15,41 @@ import numpy as np
 
 from .._tree.field_values import factorize, ranks, sorted_by, spans
 from .._types import Array, Integers
-from .assignment import deal_seats, share_out, shuffled_within
+from .assignment import apportion, assign_slots, shuffled_within
 
 _CHUNK = 1 << 14
-"""About so many samples are grouped at a time, which keeps the work in the cache."""
+"""The rough number of samples grouped at a time, which keeps the work in the CPU's cache."""
 
 
-class Rules(NamedTuple):
+class IdentityRules(NamedTuple):
     instances: int
     covers_samples: bool
     num_batches: int | None
 
 
-class _Due(NamedTuple):
-    """What an epoch has yet to deliver."""
+class _Remaining(NamedTuple):
+    """The samples and groups that an epoch has yet to deliver."""
 
     seen: Array | None
-    """For each member, whether it was delivered."""
+    """A mask of the samples that were delivered, in their sorted order."""
     samples: Integers
-    """For each cell."""
+    """The number of samples that each cell must still supply."""
     groups: Integers
-    """For each identity."""
-
-
-def _check_batch_size(size: int, instances: int, identities: int) -> None:
-    """Raise unless batches of this size can be made, and name the nearest values that work."""
-    largest = identities * instances
-    if size % instances == 0 and size <= largest:
-        return
-    if largest == 0:
-        raise ValueError("No identity is left: every sample is excluded or has the ignore_label.")
-    below = min(size // instances * instances, largest)
-    sizes = [s for s in (below, below + instances) if 0 < s <= largest]
-    fitting = [k for k in range(1, size + 1) if size % k == 0 and size // k <= identities]
-    nearest = [k for k in fitting if k < instances][-1:] + [k for k in fitting if k > instances][:1]
-    problem = f"is not a multiple of num_instances={instances}"
-    if instances > size:
-        problem = f"is smaller than num_instances={instances}"
-    elif size % instances == 0:
-        problem = (
-            f"with num_instances={instances} needs {size // instances} identities, "
-            f"but there are only {identities}"
-        )
-    raise ValueError(
-        f"batch_size={size} {problem}. Use batch_size={' or '.join(map(str, sizes))}, "
-        f"or num_instances={' or '.join(map(str, nearest))}."
-    )
+    """The number of groups that each identity must still supply."""
 
 
 class Identities:
-    """The samples `rows`, sorted by identity and camera: a `Grouping`."""
+    """The samples `rows`, sorted by identity and camera, from which batches are arranged."""
 
-    def __init__(self, rules: Rules, rows: Integers, labels: Array, cameras: Array | None) -> None:
+    def __init__(
+        self, rules: IdentityRules, rows: Integers, labels: Array, cameras: Array | None
+    ) -> None:
         self._rules, self._length = rules, len(labels)
         cells, self._count = factorize(labels if len(rows) == len(labels) else labels[rows])
         owners = np.arange(self._count)
         if cameras is not None:
-            identities, (lenses, lens_count) = cells, factorize(cameras[rows])
-            cells, cell_count = factorize(identities * lens_count + lenses)
+            identities, (codes, camera_count) = cells, factorize(cameras[rows])
+            cells, cell_count = factorize(identities * camera_count + codes)
             owners = np.empty(cell_count, np.int64)
             owners[cells] = identities
         self._members, self._cell_sizes = sorted_by(cells, rows, self._length)
@@ -88,8 +65,33 @@ class Identities:
             total = zlib.crc32(numbers.astype("<i8").data, total)
         return total
 
-    def check(self, batch_size: int) -> None:
-        _check_batch_size(batch_size, self._rules.instances, self._count)
+    def check(self, size: int) -> None:
+        """Raise unless batches of this size can be made, and name the nearest values that work."""
+        instances, identities = self._rules.instances, self._count
+        largest = identities * instances
+        if size % instances == 0 and size <= largest:
+            return
+        if largest == 0:
+            raise ValueError(
+                "No identity is left: every sample is excluded or has the ignore_label."
+            )
+        below = min(size // instances * instances, largest)
+        sizes = [s for s in (below, below + instances) if 0 < s <= largest]
+        fitting = [k for k in range(1, size + 1) if size % k == 0 and size // k <= identities]
+        nearest = [k for k in fitting if k < instances][-1:]
+        nearest += [k for k in fitting if k > instances][:1]
+        problem = f"is not a multiple of num_instances={instances}"
+        if instances > size:
+            problem = f"is smaller than num_instances={instances}"
+        elif size % instances == 0:
+            problem = (
+                f"with num_instances={instances} needs {size // instances} identities, "
+                f"but there are only {identities}"
+            )
+        raise ValueError(
+            f"batch_size={size} {problem}. Use batch_size={' or '.join(map(str, sizes))}, "
+            f"or num_instances={' or '.join(map(str, nearest))}."
+        )
 
     def batches(self, batch_size: int, delivered: Integers, done: int) -> int:
         return self._batches(batch_size, self._due(delivered), done)
@@ -104,8 +106,8 @@ class Identities:
         order = random.permutation(self._count)
         needed = np.minimum(due.groups[order], batches)
         levels = needed, np.minimum(needed + -(-total // self._count), batches)
-        counts = share_out(np.array([total]), np.array([self._count]), levels, random)
-        seats = deal_seats(counts, batches, random)
+        counts = apportion(np.array([total]), np.array([self._count]), levels, random)
+        slots = assign_slots(counts, batches, random)
         groups, firsts = np.empty((2, self._count), np.int64)
         groups[order], firsts[order] = counts, np.cumsum(counts) - counts
 
@@ -117,7 +119,7 @@ class Identities:
         cuts = [0, *(np.flatnonzero(np.diff(work)) + 1).tolist(), len(chosen)]
         for start, stop in itertools.pairwise(cuts):
             some = chosen[start:stop]
-            places = seats[spans(firsts[some], groups[some])]
+            places = slots[spans(firsts[some], groups[some])]
             rows = self._groups(some, groups[some], due, random).astype(narrow)
             arranged.put(places, rows.view(arranged.dtype))
         return arranged.view(narrow)
@@ -125,7 +127,7 @@ class Identities:
     def _by_identity(self, of_cells: Integers) -> Integers:
         return np.add.reduceat(of_cells, self._first_cells)
 
-    def _due(self, delivered: Integers) -> _Due:
+    def _due(self, delivered: Integers) -> _Remaining:
         seen, unseen = None, self._cell_sizes
         if len(delivered):
             flags = np.zeros(max(self._length, delivered.max() + 1), dtype=bool)
@@ -133,11 +135,11 @@ class Identities:
             seen = flags[self._members]
             unseen = np.add.reduceat(~seen, self._cell_starts, dtype=np.int64)
         if self._rules.covers_samples:
-            return _Due(seen, unseen, -(-self._by_identity(unseen) // self._rules.instances))
+            return _Remaining(seen, unseen, -(-self._by_identity(unseen) // self._rules.instances))
         untouched = self._by_identity(unseen) == self._sizes
-        return _Due(seen, np.zeros_like(unseen), untouched.astype(np.int64))
+        return _Remaining(seen, np.zeros_like(unseen), untouched.astype(np.int64))
 
-    def _batches(self, batch_size: int, due: _Due, done: int) -> int:
+    def _batches(self, batch_size: int, due: _Remaining, done: int) -> int:
         if self._rules.num_batches is not None:
             return max(0, self._rules.num_batches - done)
         # An identity comes once in a batch, so the largest may need more than all would fill.
@@ -145,9 +147,9 @@ class Identities:
         return max(filled, int(due.groups.max(initial=0)))
 
     def _groups(
-        self, identities: Integers, counts: Integers, due: _Due, random: np.random.Generator
+        self, identities: Integers, counts: Integers, due: _Remaining, random: np.random.Generator
     ) -> Integers:
-        """`counts` groups for each of `identities`, a row for each."""
+        """Return `counts` groups for each of `identities`, with a row for each group."""
         instances = self._rules.instances
         cells = spans(self._first_cells[identities], self._cell_counts[identities])
         longest = -(-self._sizes[identities] // instances)
@@ -160,26 +162,26 @@ class Identities:
         groups = np.minimum(longest, np.repeat(counts, laps) - lap * longest)
 
         slots = groups * instances
-        cells, shares = self._first_cells[owners], slots
+        cells, quotas = self._first_cells[owners], slots
         if has_cameras:
             covers = (lap == 0) & (groups >= due.groups[owners])
-            cells, shares = self._camera_shares(owners, groups, covers, due, random)
-        line = self._lined_up(cells, shares, due.seen, random)
-        # Dealt round, a camera's run reaches the most groups, and a sample's repeats none twice.
+            cells, quotas = self._camera_quotas(owners, groups, covers, due, random)
+        line = self._lined_up(cells, quotas, due.seen, random)
+        # Round-robin spreads a camera over the most groups, and a sample's repeats over others.
         firsts = spans(np.cumsum(slots) - slots, groups)
         steps = np.repeat(groups, groups)[:, None] * np.arange(instances)
-        sharded: Integers = line[firsts[:, None] + steps]
-        return sharded
+        grouped: Integers = line[firsts[:, None] + steps]
+        return grouped
 
-    def _camera_shares(
+    def _camera_quotas(
         self,
         owners: Integers,
         groups: Integers,
         covers: Array,
-        due: _Due,
+        due: _Remaining,
         random: np.random.Generator,
     ) -> tuple[Integers, Integers]:
-        """Each lap's cells, and how many of its slots they get."""
+        """Return each lap's cells, and how many of the lap's slots each cell gets."""
         counts, slots = self._cell_counts[owners], groups * self._rules.instances
         laps = np.repeat(np.arange(len(owners)), counts)
         cells = spans(self._first_cells[owners], counts)[shuffled_within(laps, random)]
@@ -191,16 +193,16 @@ class Identities:
             sizes * np.maximum(repeats, 1),  # the rest, evenly
             sizes * (repeats + 1),
         )
-        return cells, share_out(slots, counts, levels, random)
+        return cells, apportion(slots, counts, levels, random)
 
     def _lined_up(
-        self, cells: Integers, shares: Integers, seen: Array | None, random: np.random.Generator
+        self, cells: Integers, quotas: Integers, seen: Array | None, random: np.random.Generator
     ) -> Integers:
-        """Each cell's share of its samples, those not `seen` first, with repeats side by side."""
+        """Return each cell's quota of samples, unseen ones first and with repeats side by side."""
         sizes = self._cell_sizes[cells]
         places = spans(self._cell_starts[cells], sizes)
         runs = np.repeat(2 * np.arange(len(cells)), sizes)
         places = places[shuffled_within(runs if seen is None else runs + seen[places], random)]
-        each, extra = np.divmod(shares, sizes)
+        each, extra = np.divmod(quotas, sizes)
         times = np.repeat(each, sizes) + (ranks(sizes) < np.repeat(extra, sizes))
         return np.repeat(self._members[places], times)

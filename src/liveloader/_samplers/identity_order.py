@@ -4,19 +4,74 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 
+from .._edits.changes import Derived
+from .._edits.edited_fields import EditedField, agrees
+from .._edits.probe import SampleProbe
+from .._edits.store import Edits
 from .._plan.batchers import EpochSpec, FixedSizeBatcher
 from .._plan.orders.base import Order, draw_seed
 from .._plan.orders.key_buffer import KeyBuffer
-from .._types import Cursor, Integers
+from .._types import Array, Cursor, Integers
 from .._util.rng import mix, set_state, state_of
 from .identity_batches import Identities
-from .live_identities import LiveIdentities
+
+
+class LiveIdentities(Derived[Identities]):
+    """A sampler's identities under the current edits, which are one object until they change."""
+
+    def __init__(self, sampler: Any, spec: EpochSpec) -> None:
+        self._sampler, self._dataset, self._settings = sampler, spec.dataset, spec.settings
+        self.refresh(spec.label_field)
+
+    def refresh(self, label_field: Any) -> None:
+        """Read the sampler's labels again."""
+        current = getattr(self._settings.batch_sampler, "sampler", None)
+        if type(current) is type(self._sampler):  # a resize gives the loader a copy
+            self._sampler = current
+        self._label = label_field
+        self._stored: Array = self._sampler._read_labels()
+        self._field: tuple[EditedField | None, bool] | None = None
+        self._latest = None
+
+    def _compute(self, edits: Edits) -> Any:
+        return self._sampler._sorted_identities(self._labels(edits), edits.excluded())
+
+    def _labels(self, edits: Edits) -> Array:
+        if not edits.has_values():
+            return self._stored
+        edited, is_comparable = self._field = self._field or self._find_field()
+        if edited is None:
+            return self._stored
+        if not is_comparable:
+            # The sampler goes by other labels than the samples hold, so the two cannot be mixed.
+            relabelled = edits.are_relabelled(everything := np.arange(len(self._stored)))
+            if not relabelled.any():
+                return self._stored
+            if len(missing := np.flatnonzero(~relabelled & ~edits.are_excluded(everything))):
+                raise ValueError(
+                    "The sampler's labels are not those that the samples hold, so it can follow "
+                    f"relabel only for all samples. {len(missing)} were left out, such as index "
+                    f"{missing[0]}. Relabel them too, or give the sampler the samples' own labels."
+                )
+        return edited.values(edits)
+
+    def _find_field(self) -> tuple[EditedField | None, bool]:
+        probe, named = SampleProbe(self._dataset, 0), self._sampler._label_field
+        field = probe.label_field(self._label)
+        if named is not None:
+            own = probe.find_field(named)
+            if own is None or own != field:
+                return None if own is None else EditedField(probe, own, self._stored), True
+        if field is None:
+            return None, True
+        return EditedField(probe, field, self._stored), agrees(probe, field, self._stored)
 
 
 class IdentityOrder(Order):
-    """Keys that leave out what is excluded, and fill batches of P identities exactly."""
+    """An order that leaves out what is excluded, and fills batches of P identities exactly."""
 
     kind, is_live = "identity-sampled", True
 
@@ -87,9 +142,8 @@ class IdentityOrder(Order):
         identities, size = self.basis(), self._settings.batch_size
         if self._is_current(identities, size, cursor) and not cursor.ahead:
             return max(0, self._buffer.end - cursor.position)
-        return size * identities.batches(
-            size, self._buffer.delivered(cursor), self.batches_done(cursor)
-        )
+        delivered = self._buffer.delivered(cursor)
+        return size * identities.batches(size, delivered, self.batches_done(cursor))
 
     def length(self) -> int:
         return self.left(Cursor())
@@ -111,7 +165,7 @@ class IdentityOrder(Order):
 
 
 class IdentityBatcher(FixedSizeBatcher):
-    """Takes an identity order's batches as they are arranged, and gives ranks whole ones."""
+    """A batcher that takes an identity order's batches as arranged, and gives ranks whole ones."""
 
     order: IdentityOrder
 

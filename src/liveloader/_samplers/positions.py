@@ -1,4 +1,4 @@
-"""Checking that a position means the same in a dataset's records as in its samples."""
+"""The check that a field's position means the same in a dataset's records and its samples."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def warn_if_ambiguous(dataset: Any, name: str, position: int, values: Array, wan
 
 
 def _indices_to_compare(values: Array, wanted: Array) -> list[int]:
-    """The first, middle and last samples of a few groups, which other fields seldom keep alike."""
+    """Return the first, middle and last index of a few groups, which other fields seldom match."""
     rows = np.flatnonzero(wanted)
     codes = factorize(values[rows])[0]
     chosen = dict.fromkeys(codes[:: max(1, len(rows) // (8 * _GROUPS)) | 1].tolist())
@@ -60,7 +60,7 @@ def _indices_to_compare(values: Array, wanted: Array) -> list[int]:
 
 
 def _read(dataset: Any, position: int, indices: Sequence[int]) -> Iterator[tuple[int, Any]]:
-    """What each readable sample holds at `position`, if it has one."""
+    """Yield each readable sample's index and its value at `position`, if it has one."""
     for index in indices:
         with contextlib.suppress(Exception):  # a bad sample is the loader's to report
             if isinstance(sample := dataset[index], tuple | list):
@@ -68,12 +68,12 @@ def _read(dataset: Any, position: int, indices: Sequence[int]) -> Iterator[tuple
 
 
 def _mark(value: Any) -> tuple[int, list[str]]:
-    """Equal for equal values of any type."""
+    """Return a fingerprint that is equal for equal values of any type."""
     return digest(value), [repr(leaf) for _, leaf in leaves(value) if as_numbers(leaf) is None]
 
 
 def _disagreement(values: Array, marks: dict[int, Any]) -> tuple[int, int] | None:
-    """Two indices that are alike in the records and not in the samples, or the reverse."""
+    """Find two indices that are alike in the records but not in the samples, or the reverse."""
     codes = dict(zip(marks, factorize(values[list(marks)])[0].tolist(), strict=True))
     for first, second in itertools.combinations(marks, 2):
         if (codes[first] == codes[second]) != (marks[first] == marks[second]):
@@ -82,7 +82,7 @@ def _disagreement(values: Array, marks: dict[int, Any]) -> tuple[int, int] | Non
 
 
 def _position_in_records(dataset: Any, marks: dict[int, Any]) -> int | None:
-    """Where the records hold what the samples were found to, other than their paths."""
+    """Return the position, after the paths, at which the records hold the samples' values."""
     position = 1
     while (values := stored_values(dataset, position, _AS_STORED)) is not None:
         if _disagreement(values, marks) is None:

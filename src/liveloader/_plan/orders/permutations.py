@@ -87,7 +87,7 @@ class TorchShuffleOrder(RandomAccessOrder):
 
 
 class ComputedOrder(RandomAccessOrder):
-    """One that is never held whole. Keys are computed some thousands at a time."""
+    """A permutation that is never held whole, but computed some thousands of keys at a time."""
 
     _CHUNK = 8192
     _chunk = (0, np.empty(0, np.int64))
@@ -102,7 +102,7 @@ class ComputedOrder(RandomAccessOrder):
 
 
 class SeededShuffleOrder(ComputedOrder):
-    """A shuffle that is a function of its seed. It is a stored format.
+    """A shuffle that is a function of its seed. Saved states rely on the exact permutation.
 
     A Feistel network permutes a rectangle just larger than the length, and is applied again to
     what falls outside. It is far from uniform on a few items, so those are sorted by a hash.

@@ -1,4 +1,4 @@
-"""The orders of foreign samplers, which are pulled no further than needed: they may be endless."""
+"""The orders of users' samplers, which may be endless and so are read only as far as needed."""
 
 from __future__ import annotations
 
@@ -34,12 +34,12 @@ from ..sampler_state import (
 from .base import MAX_COUNTED, SPARES, Order
 
 _HISTORY = 1 << 18
-"""The delivered keys that are kept, for a state as of an earlier batch."""
-_WITNESSES = 16
+"""The number of delivered keys that are retained, for a state as of an earlier batch."""
+_CHECKED_KEYS = 16
 
 
 class SamplerOrder(Order):
-    """Resumes through the sampler's `state_dict`, or else replays it from where it began."""
+    """A sampler's keys. Resuming uses its `state_dict`, or else replays it from the start."""
 
     kind = "sampler-drawn"
 
@@ -58,47 +58,47 @@ class SamplerOrder(Order):
         self._first = 0
         """The position of `_drawn[0]`."""
         self._ended = self._was_interrupted = False
-        self._beginning: dict[str, Any] | None = None
+        self._start_state: dict[str, Any] | None = None
         self._after_iter: list[Any] | None = None
         """The global states that `iter()` left, until the first key is drawn."""
         self._own_globals: list[Any] | None = None
-        """What the global generators are for the sampler, if it has them to itself."""
+        """The sampler's private states of the global generators, if it has any."""
 
     @property
     def _end(self) -> int:
-        """The position after the last key that was drawn."""
+        """Return the position after the last key that was drawn."""
         return self._first + len(self._drawn)
 
     def open(self) -> None:
         if self._resume is None:
             with self._lock:
-                self._privately(self._open)
+                self._with_own_rng(self._open)
 
     def _open(self) -> None:
         states = global_states() if uses_globals(self._sampler) else None
-        beginning = {"sampler": save_sampler(self._sampler), "globals": states, "first_key": None}
-        self._beginning, self._iterator = beginning, iter(self._sampler)
+        start_state = {"sampler": save_sampler(self._sampler), "globals": states, "first_key": None}
+        self._start_state, self._iterator = start_state, iter(self._sampler)
         self._after_iter = global_states()
 
     def keys(self, start: int, stop: int) -> list[Any]:
         with self._lock:
             if self._resume is not None:
-                self._go_on(*self._resume)
+                self._resume_from(*self._resume)
             if not self._ended and stop > self._end:
                 if self._was_interrupted:
                     self._reopen()
-                self._privately(lambda: self._draw_up_to(stop))
+                self._with_own_rng(lambda: self._draw_up_to(stop))
             return self._drawn[start - self._first : stop - self._first]
 
     def _draw_up_to(self, stop: int) -> None:
         if self._iterator is None:
             self._open()
-        assert self._iterator is not None and self._beginning is not None
+        assert self._iterator is not None and self._start_state is not None
         if self._after_iter is not None and stop > self._end:
             # A generator runs only now, and the base seed or training may have drawn since iter().
             states = states_unlike(global_states(), self._after_iter)
-            first_key = [save_sampler(self._sampler), self._beginning["globals"] and states]
-            self._beginning["first_key"], self._after_iter = first_key, None
+            first_key = [save_sampler(self._sampler), self._start_state["globals"] and states]
+            self._start_state["first_key"], self._after_iter = first_key, None
         try:
             self._is_drawing = True
             while not self._ended and (missing := stop - self._end) > 0:
@@ -106,18 +106,17 @@ class SamplerOrder(Order):
             self._is_drawing = False
         except BaseException as error:
             self._is_drawing = False
-            self._was_interrupted = not isinstance(error, Exception) and was_raised_in_iterator(
-                error
-            )
+            is_interrupt = not isinstance(error, Exception)
+            self._was_interrupted = is_interrupt and was_raised_in_iterator(error)
             raise
 
     def _draw(self, iterator: Iterator[Any], wanted: int) -> bool:
-        """Draw up to `wanted` more keys. False if the sampler has ended."""
+        """Draw up to `wanted` more keys, and return False if the sampler has ended."""
         before = len(self._drawn)
-        self._drawn.extend(_taken(iterator, wanted))
+        self._drawn.extend(_next_items(iterator, wanted))
         return len(self._drawn) - before == wanted
 
-    def _privately(self, draw: Callable[[], None]) -> None:
+    def _with_own_rng(self, draw: Callable[[], None]) -> None:
         """Call `draw` with the sampler's own global generators in place, if it has any."""
         is_private = self._seed is not None or self._own_globals is not None
         if not (is_private and uses_globals(self._sampler)):
@@ -175,7 +174,7 @@ class SamplerOrder(Order):
         with self._lock:
             if self._resume is not None:
                 return self._resume[0]
-            if self._beginning is None:
+            if self._start_state is None:
                 return None
             saved = self._record(position)
             if "states" not in saved or self._is_drawing:  # as when a signal handler saves
@@ -185,12 +184,12 @@ class SamplerOrder(Order):
             return self._record(position) if self._ended else saved
 
     def _record(self, position: int) -> dict[str, Any]:
-        """The sampler's own state and the undelivered keys, or else what a replay needs."""
+        """Return the sampler's state and the undelivered keys, or else what a replay needs."""
         holders: dict[str, Any] = {"sampler": self._sampler, "iterator": self._iterator}
         stateful = {name: each for name, each in holders.items() if is_stateful(each)}
         shard = {"rank": rank_of(self._sampler), "shards": shards_of(self._sampler)}
-        if self._beginning and not stateful:
-            return {**self._beginning, **self._witnesses(position), **shard}
+        if self._start_state and not stateful:
+            return {**self._start_state, **self._recent_keys(position), **shard}
         if position < self._first:
             raise ValueError(
                 f"after= names a batch more than {_HISTORY} samples back, and the sampler's "
@@ -204,9 +203,9 @@ class SamplerOrder(Order):
             "shards": shard["shards"],
         }
 
-    def _witnesses(self, position: int) -> dict[str, Any]:
-        """The last keys delivered, or for other keys than integers a checksum of them."""
-        start, stop = max(0, position - _WITNESSES) - self._first, position - self._first
+    def _recent_keys(self, position: int) -> dict[str, Any]:
+        """Return the last keys delivered, or for other keys than integers a checksum of them."""
+        start, stop = max(0, position - _CHECKED_KEYS) - self._first, position - self._first
         keys = self._drawn[start:stop] if start >= 0 else []
         if (indices := as_indices(keys)) is not None:
             return {"witnesses": indices.tolist(), "key_checksum": None}
@@ -231,7 +230,7 @@ class SamplerOrder(Order):
             )
         self._resume = saved, position
 
-    def _go_on(self, saved: dict[str, Any], position: int) -> None:
+    def _resume_from(self, saved: dict[str, Any], position: int) -> None:
         """Bring the sampler to where it was saved. If this is interrupted, it starts over."""
         self._reset()
         self._own_globals = saved["globals"]
@@ -251,13 +250,11 @@ class SamplerOrder(Order):
         states = copy.deepcopy(saved["states"])
         if "sampler" in states:
             self._sampler.load_state_dict(states["sampler"])  # type: ignore[attr-defined]
-        self._first, self._beginning = position, {}
-        undelivered = iter(saved["undelivered"])
-        while self._draw(undelivered, _HISTORY):
-            pass
+        self._first, self._start_state = position, {}
+        self._draw_all(iter(saved["undelivered"]))
         self._ended = saved["ended"]
         if not self._ended:
-            self._privately(self._open)
+            self._with_own_rng(self._open)
             if "iterator" in states:
                 self._iterator.load_state_dict(states["iterator"])  # type: ignore[union-attr]
 
@@ -278,39 +275,38 @@ class SamplerOrder(Order):
                 self.forget(min(stop, self._end))
             self._draw_up_to(max(position, int(generators is not None)))
 
-        self._privately(draw)
-        found = self._witnesses(position)
+        self._with_own_rng(draw)
+        found = self._recent_keys(position)
         agree = all(saved.get(name) in (None, [], value) for name, value in found.items())
         self._resume = None
         return agree or saved["rank"] != rank_of(self._sampler)
 
     def _reopen(self) -> None:
-        """Replace an iterator that an interrupt has struck: it ends a generator for good."""
+        """Replace an iterator that was interrupted, which ends a generator for good."""
         if self._iterator is not self._sampler or inspect.isgenerator(self._iterator):
-            twin, saved = type(self)(self._sampler, self._seed), self._record(self._end)
-            twin._own_globals = saved["globals"]
+            replica, saved = type(self)(self._sampler, self._seed), self._record(self._end)
+            replica._own_globals = saved["globals"]
             if "states" in saved:
-                twin._load(saved, self._end)
-            elif not twin._replay(saved, self._end) or twin._iterator is self._iterator:
+                replica._load(saved, self._end)
+            elif not replica._replay(saved, self._end) or replica._iterator is self._iterator:
                 self._ended = True
                 raise RuntimeError(
                     f"An interrupt has ended the sampler {type(self._sampler).__name__}, and it "
                     "cannot repeat its order, so the rest of this epoch is lost. Give it "
                     "state_dict and load_state_dict."
                 )
-            self._adopt(twin)
+            self._draw_all(iter(replica._undelivered(self._end)))
+            self._iterator, self._own_globals = replica._iterator, replica._own_globals
+            self._ended = replica._ended
         self._was_interrupted = False
 
-    def _adopt(self, twin: SamplerOrder) -> None:
-        undelivered = iter(twin._undelivered(self._end))
-        while self._draw(undelivered, _HISTORY):
+    def _draw_all(self, iterator: Iterator[Any]) -> None:
+        while self._draw(iterator, _HISTORY):
             pass
-        self._iterator, self._own_globals = twin._iterator, twin._own_globals
-        self._ended = twin._ended
 
 
 def _plain(key: Any) -> Any:
-    """A key in built-in types, without what may differ from process to process."""
+    """Return a key in built-in types, without what may differ from process to process."""
     key = key.tolist() if hasattr(key, "tolist") else key
     if isinstance(key, list | tuple | dict):
         return [_plain(part) for part in (key.values() if isinstance(key, dict) else key)]
@@ -318,11 +314,11 @@ def _plain(key: Any) -> Any:
 
 
 EMPTY_GROUP: Any = object()
-"""Holds the one position that a group without keys takes up."""
+"""The placeholder for the one position that a group without keys takes up."""
 
 
 class BatchSamplerOrder(SamplerOrder):
-    """A foreign batch sampler. Its groups are the batches, so `length` counts groups."""
+    """The keys of a user's batch sampler. Its groups are the batches, which `length` counts."""
 
     kind = "batch-sampler-drawn"
 
@@ -333,7 +329,7 @@ class BatchSamplerOrder(SamplerOrder):
         """A group between the sampler and `_drawn`, where an interrupt must not lose it."""
 
     def group_stop(self, start: int) -> int:
-        """Where the group that begins at `start` ends: at `start`, if the epoch is over."""
+        """Return the end of the group that begins at `start`, or `start` if the epoch is over."""
         if not self.keys(start, start + 1):
             return start
         # After a replay that went differently, `start` may lie inside a group.
@@ -341,7 +337,7 @@ class BatchSamplerOrder(SamplerOrder):
 
     def _draw(self, iterator: Iterator[Any], wanted: int) -> bool:
         if not self._arrived:
-            self._arrived.extend(map(list, _taken(iterator, 1)))
+            self._arrived.extend(map(list, _next_items(iterator, 1)))
         if not self._arrived:
             return False
         keys, start = self._arrived[0] or [EMPTY_GROUP], self._end
@@ -365,6 +361,6 @@ class BatchSamplerOrder(SamplerOrder):
         return [*groups, *self._arrived]
 
 
-def _taken(iterator: Iterator[Any], count: int) -> Iterator[Any]:
-    """Unlike `islice`, it never calls `__iter__`, with which some samplers begin again."""
+def _next_items(iterator: Iterator[Any], count: int) -> Iterator[Any]:
+    """Take `count` items without calling `__iter__`, which makes some samplers begin again."""
     return map(next, itertools.repeat(iterator, count))
