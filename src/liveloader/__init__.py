@@ -21,7 +21,7 @@ _LAZY = {
     "TransformersMixin": "._integrations.transformers",
     "contact_sheet": "._diagnostics.sheet",
     "diagnose": "._diagnostics.diagnosing",
-    "register_dataset": "._tree.registry",
+    "register_dataset": "._tree.resolve",
     "register_transform": "._transforms.registry",
     "upgrade": "._cloning.upgrading",
     **dict.fromkeys(["Diagnosis", "Finding"], "._diagnostics.results"),
@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from ._samplers.blocks import BlockShuffleSampler
     from ._samplers.identity import RandomIdentitySampler
     from ._transforms.registry import register_transform
-    from ._tree.registry import register_dataset
+    from ._tree.resolve import register_dataset
 else:
 
     def __getattr__(name):

@@ -105,4 +105,4 @@ def _blocks_of(node: Node) -> Blocks:
         inner = [np.arange(p.sizes.sum()) if p.members is None else p.members for p in parts]
         starts = [0, *node.ends]
         return Blocks(sizes, np.concatenate([m + s for m, s in zip(inner, starts, strict=False)]))
-    return Blocks(np.diff([*range(0, length, _PLAIN_BLOCK), length]))
+    return Blocks(np.array([_PLAIN_BLOCK] * (length // _PLAIN_BLOCK) + [length % _PLAIN_BLOCK]))

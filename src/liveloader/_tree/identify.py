@@ -23,11 +23,6 @@ def origin(function: Any) -> str:
     return f"{module}.{getattr(function, '__qualname__', '?')}"
 
 
-def getitem_owner(dataset: Any) -> str:
-    """Return the full name of the class whose `__getitem__` a dataset uses."""
-    return origin(getattr(type(dataset), "__getitem__", None)).removesuffix(".__getitem__")
-
-
 def attribute(dataset: Any, name: str) -> Any:
     """Return an instance attribute, and refuse a property, which could differ at every read."""
     if (member := getattr(type(dataset), name, None)) is not None and inspect.isdatadescriptor(

@@ -53,16 +53,17 @@ class Node:
         inner = self.inner if isinstance(self, (Concat, Zip)) else [self.inner]
         return map(self.resolve, inner.values() if isinstance(inner, dict) else inner)
 
-    def descend(self, index: Any) -> tuple[Node, Any] | None:
-        """Return the child that holds a sample and the index there, or None if no one does."""
-        return None
-
     def locate(self, index: Any) -> tuple[list[Node], Any]:
         """Return the nodes from this one down to a sample's source, and the index in the source."""
-        path = [self]
-        while below := path[-1].descend(index):
-            path.append(below[0])
-            index = below[1]
+        path = [node := self]
+        while isinstance(node, (Select, Concat, Map)):
+            inner = getattr(node.dataset, node.rule.inner)
+            if isinstance(node, Select):
+                index = node.indices[index]
+            elif isinstance(node, Concat):
+                part, index = node.part_and_index(index)
+                inner = inner[part]
+            path.append(node := node.resolve(inner))
         return path, index
 
     def transforms(self) -> list[tuple[int | None, Any]]:
@@ -85,9 +86,6 @@ class Select(Node):
     def indices(self) -> Any:
         return getattr(self.dataset, self.rule.indices)
 
-    def descend(self, index: Any) -> tuple[Node, Any]:
-        return self.child(), self.indices[index]
-
 
 class Concat(Node):
     """A dataset that puts its children end to end."""
@@ -102,10 +100,6 @@ class Concat(Node):
         part = bisect.bisect_right(ends, index)
         return part, index - (ends[part - 1] if part else 0)
 
-    def descend(self, index: Any) -> tuple[Node, Any]:
-        part, index = self.part_and_index(index)
-        return self.resolve(self.inner[part]), index
-
 
 class Zip(Node):
     """A dataset whose sample `i` is a tuple or a dict of each child's sample `i`."""
@@ -117,6 +111,3 @@ class Map(Node):
     @property
     def deterministic(self) -> bool:
         return bool(getattr(self.dataset, self.rule.deterministic, False))
-
-    def descend(self, index: Any) -> tuple[Node, Any]:
-        return self.child(), index

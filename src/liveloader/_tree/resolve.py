@@ -1,16 +1,18 @@
-"""The tables of known dataset classes, and the functions that make a dataset's tree from them."""
+"""The known and the registered dataset classes, and the functions that make a tree from them."""
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from .._util.fields import INPUT, TARGET
-from .identify import getitem_owner
+from .._util.messages import name_callable
+from .identify import origin
 from .nodes import Concat, Map, Node, Rule, Select, Zip
-from .registry import equivalent_dataset
 
 TENSORS = "torch.utils.data.dataset.TensorDataset"
 FOLDER = "torchvision.datasets.folder.DatasetFolder"
@@ -52,16 +54,40 @@ IN_MEMORY_IMAGES = {
 }
 """The vision datasets that hold their images in an array, by the class with the `__getitem__`."""
 
+_registered: dict[type, Callable[[Any], Any]] = {}
+
+
+def register_dataset(cls: type, fn: Callable[[Any], Any]) -> None:
+    """Put datasets of exactly this class on the fast path.
+
+    Args:
+        cls: Your dataset's class.
+        fn: Called at each `iter()` with a dataset. It returns one that the loader recognises and
+            that gives the same samples, such as a `TensorDataset`, or None if there is none.
+    """
+    if not isinstance(cls, type) or not callable(fn):
+        raise TypeError(
+            f"register_dataset takes a class and a function, but got {cls!r} and {fn!r}"
+        )
+    _registered[cls] = fn
+
 
 def resolve(dataset: Any) -> Node:
     """Return the exact tree of a dataset, with the functions of `register_dataset` applied."""
-    equivalent = equivalent_dataset(dataset)
-    return _node(equivalent, getitem_owner(equivalent), resolve, dataset)
+    translate = _registered.get(type(dataset))
+    if (other := translate and translate(dataset)) is None or type(other) is type(dataset):
+        return _exact_node(dataset, resolve)
+    if not hasattr(other, "__len__") or len(other) != len(dataset):
+        raise ValueError(
+            f"{name_callable(translate)}, registered for {type(dataset).__name__}, should return "
+            f"None or a dataset of {len(dataset)} samples, not this {type(other).__name__}"
+        )
+    return dataclasses.replace(resolve(other), given=dataset)
 
 
 def resolve_as_written(dataset: Any) -> Node:
     """Return the exact tree of the user's own objects, without calling registered functions."""
-    return _node(dataset, getitem_owner(dataset), resolve_as_written, dataset)
+    return _exact_node(dataset, resolve_as_written)
 
 
 def resolve_by_class(dataset: Any) -> Node:
@@ -81,7 +107,8 @@ def class_names(dataset: Any) -> list[str]:
     return [f"{kind.__module__}.{kind.__qualname__}" for kind in type(dataset).__mro__]
 
 
-def _node(dataset: Any, owner: str, resolve_child: Any, given: Any) -> Node:
+def _exact_node(dataset: Any, resolve_child: Callable[[Any], Node]) -> Node:
+    owner = origin(getattr(type(dataset), "__getitem__", None)).removesuffix(".__getitem__")
     is_vision = owner == FOLDER or owner in IN_MEMORY_IMAGES
     rule = _VISION if is_vision else WRAPPERS.get(owner, _PLAIN)
-    return rule.kind(dataset, owner, rule, resolve_child, given)
+    return rule.kind(dataset, owner, rule, resolve_child, dataset)

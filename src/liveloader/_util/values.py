@@ -64,8 +64,8 @@ def as_numbers(leaf: Any) -> Array | None:
     if isinstance(leaf, Tensor):
         is_plain = not (leaf.is_sparse or leaf.is_nested or leaf.is_quantized or leaf.is_meta)
         return numbers_of(leaf) if is_plain else None
-    is_picture = type(leaf).__module__.startswith("PIL.")
-    if is_picture or isinstance(leaf, np.ndarray | np.number | float | int):
+    is_pil = type(leaf).__module__.startswith("PIL.")
+    if is_pil or isinstance(leaf, np.ndarray | np.number | float | int):
         numbers = np.asarray(leaf)
         return numbers if numbers.dtype.kind in "biufc" else None
     return None
