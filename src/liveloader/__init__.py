@@ -8,7 +8,9 @@ from ._integrations.lightning import watch_lightning as _watch_lightning
 from ._loader.batch_info import BatchInfo
 from ._loader.loader import DataLoader
 from ._loader.watchers import WATCHERS as _WATCHERS
+from ._util.renamed import keep_earlier_names as _keep_earlier_names
 
+_keep_earlier_names()
 _WATCHERS.append(_watch_lightning)
 
 _LAZY = {

@@ -86,3 +86,6 @@ class FileChangeCheck:
 
     def forget(self) -> None:
         self._due = 0.0
+
+
+Watch = FileChangeCheck  # the name in earlier pickles of a FileDataset

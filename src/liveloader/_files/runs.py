@@ -93,3 +93,6 @@ class Runs:
 def _address(out: Array, size: int) -> int:
     """Return an array's address, faster than NumPy. Raise if it is too small or not contiguous."""
     return ctypes.addressof(ctypes.c_char.from_buffer(out, size - 1)) - size + 1  # type: ignore[arg-type]
+
+
+_Run = _ByteRun  # the name in earlier pickles of a FileDataset
