@@ -11,7 +11,10 @@ _MOVED = {
     "_loader.info": ("_loader.batch_info", {"BatchInfo": ""}),
     "_plan.blocks": ("_samplers.block_order", {"Blocked": "BlockShuffleOrder", "_Windows": ""}),
     "_plan.weights": ("_edits.weights", {"Weights": ""}),
-    "_samplers.identities": ("_samplers.identity_batches", {"Identities": "", "Rules": ""}),
+    "_samplers.identities": (
+        "_samplers.identity_batches",
+        {"Identities": "", "Rules": "IdentityRules"},
+    ),
 }
 """For each earlier module: today's, and its classes, with today's name where that differs."""
 
