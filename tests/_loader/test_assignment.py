@@ -118,3 +118,15 @@ def test_pad_last_reaches_a_stream(workers):
     next(iterator)
     loader.pad_last = True
     assert {len(batch) for batch in items(iterator)} == {4}
+
+
+def test_a_subclass_may_keep_an_iterator_under_torchs_name_for_its_workers():
+    class Endless(DataLoader):
+        def take(self):
+            if self._iterator is None or (batch := next(self._iterator, None)) is None:
+                self._iterator = iter(self)
+                batch = next(self._iterator)
+            return batch
+
+    loader = Endless(numbers(4), 2)
+    assert flat(loader.take() for _ in range(3)) == [0, 1, 2, 3, 0, 1]

@@ -168,9 +168,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def _start_afresh(
         self, next_epoch: int, weights: Weights | None = None, unsynced: Iterable[bytes] = ()
     ) -> None:
-        from .session import Session
+        from .session import Session  # most of the library, which a mere import need not pay for
 
-        vars(self)["_session"] = Session(self._config(), next_epoch, weights)
+        vars(self).update(_session=Session(self._config(), next_epoch, weights), _iterator=None)
         self._session.rank_sync.waiting += unsynced
         watchers.announce(self)
 
@@ -214,11 +214,13 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     @property
     def _iterator(self) -> Any:
         """The persistent workers, under the name by which code written for torch stops them."""
-        return self._session.workers.persistent if "_session" in vars(self) else None
+        own = vars(self).get("_iterator")  # a subclass may keep an iterator under this name
+        return self._session.workers.persistent if own is None and "_session" in vars(self) else own
 
     @_iterator.setter
-    def _iterator(self, workers: Any) -> None:
-        if workers is None and "_session" in vars(self):
+    def _iterator(self, value: Any) -> None:
+        vars(self)["_iterator"] = value
+        if value is None and "_session" in vars(self):
             self._session.workers.persistent = None
 
     @_iterator.deleter
@@ -372,7 +374,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         """Return what a copy gets: the options, but no workers and no running epochs."""
         if "_session" not in vars(self):  # a subclass that never called our constructor
             return vars(self)
-        return {**vars(self), "_session": self._session.inheritance()}
+        return {**vars(self), "_session": self._session.inheritance(), "_iterator": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
