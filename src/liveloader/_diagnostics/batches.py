@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from .._loader.control import LoaderControl
 from .._tree.parts import file_of, part_finder
 from .._tree.stored_fields import LABEL, key_of
 from .._util.values import as_numbers
@@ -73,7 +72,7 @@ def _sampled(target: Target, value_of: Callable[[Any], Any]) -> list[Any]:
 
 def _labels_in(value: Any, target: Target, *, is_batch: bool) -> list[Any]:
     """Return the class labels in a batch or sample, or an empty list if it has no label field."""
-    field = LoaderControl(target.loader).options.label_field if target.is_liveloader else None
+    field = target.options.label_field if target.is_liveloader else None
     if callable(getattr(type(value), "to_dict", None)):  # PyG's graphs
         value, field = value.to_dict(), field or "y"
     key = key_of(value, LABEL if field is None else field)

@@ -18,6 +18,10 @@ from .target import Target
 
 _TIMEOUT = 45
 """The time limit of one probe in seconds, with room to compile kernels or spawn workers."""
+_SEE_THE_STACK = (
+    "To see the sample and the stack, iterate a liveloader DataLoader over the dataset with "
+    "num_workers=1 and a timeout."
+)
 _PROBES: dict[str, Probe] = {
     "Reading samples": scan,
     "Timing the steps": time_steps,
@@ -49,7 +53,8 @@ def diagnose(loader: Any, training: bool = False) -> Diagnosis:
         except Unfinished as reason:
             diagnosis.unfinished.append(f"{name} did not finish: {reason}.")
             if probe is scan:  # the others would hang or crash on the same sample
-                diagnosis.findings.append(_never_read(reason))
+                message = f"The samples could not be read: {reason}."
+                diagnosis.findings.append(Finding("unreadable-sample", message, _SEE_THE_STACK))
                 break
     return diagnosis
 
@@ -68,12 +73,3 @@ def _record(result: Any, diagnosis: Diagnosis) -> None:
     else:
         with contextlib.suppress(ImportError):  # Pillow is optional
             diagnosis._sheet = draw(result)
-
-
-def _never_read(reason: Unfinished) -> Finding:
-    return Finding(
-        "unreadable-sample",
-        f"The samples could not be read: {reason}.",
-        "To see the sample and the stack, iterate a liveloader DataLoader over the dataset with "
-        "num_workers=1 and a timeout.",
-    )

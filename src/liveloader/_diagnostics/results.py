@@ -20,7 +20,8 @@ Kind = Literal[
     "bad-values",
     "unreadable-sample",
 ]
-_WIDTH, _BAR = 100, 24
+_BAR = 24
+_PARAGRAPH = textwrap.TextWrapper(100, "  ", "  ", break_long_words=False, break_on_hyphens=False)
 _CLEAR_GAIN = 1.1
 
 
@@ -134,7 +135,7 @@ class Diagnosis:
     def __repr__(self) -> str:
         parts = [self._headline()]
         for kind, message, remedy in self.findings:
-            parts.append(f"{kind}\n{_wrapped(message)}\n{_wrapped(f'Remedy: {remedy}')}")
+            parts.append("\n".join([kind, *map(_PARAGRAPH.fill, (message, f"Remedy: {remedy}"))]))
         for title, rows in self._tables():
             width = max(len(row[0]) for row in rows)
             lines = [f"  {name:<{width}} {a:>13} {b:>7}  {c}".rstrip() for name, a, b, c in rows]
@@ -155,8 +156,3 @@ class Diagnosis:
             source = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
             parts.append(f'<img alt="The same samples in several epochs" src="{source}">')
         return f"<div>{''.join(parts)}</div>"
-
-
-def _wrapped(text: str) -> str:
-    indents = {"initial_indent": "  ", "subsequent_indent": "  "}
-    return textwrap.fill(text, _WIDTH, break_long_words=False, break_on_hyphens=False, **indents)  # type: ignore[arg-type]

@@ -145,10 +145,8 @@ class _Values:
                 continue
             has_rows = is_stacked and numbers.shape[:1] == (len(names),)
             field = name_field(path if is_stacked else path[1:])
-            if (
-                not is_stacked
-                and (usual := self._shapes.setdefault(field, numbers.shape)) != numbers.shape
-            ):
+            usual = numbers.shape if is_stacked else self._shapes.setdefault(field, numbers.shape)
+            if usual != numbers.shape:
                 odd = f"{field} has the shape {numbers.shape} at {names[path[0]]}"
                 self.odd_shape = self.odd_shape or f"{odd}, and {usual} elsewhere."
             if numbers.dtype.kind != "f":

@@ -47,6 +47,11 @@ class Target:
         self.sample_seconds = 0.0
         """The time to make one sample, or 0 until it has been measured."""
 
+    @property
+    def options(self) -> Any:
+        """The options of a liveloader DataLoader."""
+        return LoaderControl(self.loader).options
+
     def is_on_a_device(self) -> bool:
         return any(isinstance(each, torch.Tensor) and not each.is_cpu for each in self.objects())
 
@@ -84,13 +89,9 @@ class Target:
         options.update(num_workers=min(2, self.loader.num_workers), collate_fn=collate_fn)
         options.update(sampler=keys, batch_size=None if self.loader.batch_sampler is None else 1)
         if self.is_liveloader:
-            names = "seed", "fuse", "edits"
-            options.update(
-                {name: getattr(LoaderControl(self.loader).options, name) for name in names}
-            )
-        return (DataLoader if self.is_liveloader else TorchLoader)(
-            self.dataset, **options | changes
-        )
+            options.update(seed=self.options.seed, fuse=self.options.fuse, edits=self.options.edits)
+        make = DataLoader if self.is_liveloader else TorchLoader
+        return make(self.dataset, **options | changes)
 
     def groups(self) -> Iterator[list[Any]]:
         """Iterate over the keys of each batch of an epoch."""
@@ -110,11 +111,7 @@ class Target:
         order = np.random.default_rng(0).choice(count, min(count, most), replace=False).tolist()
         # The ends come first, since a wrong length shows there.
         places = list(dict.fromkeys([0, count - 1, *order]))[: len(order)]
-        excluded = (
-            set(LoaderControl(self.loader).options.edits.excluded().tolist())
-            if self.is_liveloader
-            else ()
-        )
+        excluded = set(self.options.edits.excluded().tolist()) if self.is_liveloader else ()
         return [keys[place] for place in places if not (excluded and keys[place] in excluded)]
 
     def is_for_training(self) -> bool:

@@ -18,10 +18,6 @@ from .._util.libc import MAP_FAILED, libc
 _LARGE_ROW = 8 << 10
 
 
-def address_of(array: Array) -> int:
-    return array.ctypes.data
-
-
 def map_file(path: str) -> Array:
     """Map a file as read-only bytes, which stay mapped until the last view of them is gone."""
     with open(path, "rb") as file:
@@ -57,7 +53,7 @@ def read_at(addresses: Integers, size: int, out: Array | None = None) -> Array:
     """
     if size >= _LARGE_ROW:  # indexing would copy twice
         out = np.empty((len(addresses), size), np.uint8) if out is None else out
-        first = address_of(out)
+        first = out.ctypes.data
         for row, address in enumerate(addresses.tolist()):
             ctypes.memmove(first + row * size, address, size)
         return out

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import IO, TypeAlias
 
 from .._formats.cells import Cells, Chunk, Name, no_cells
@@ -34,43 +34,30 @@ def decode(
     advance: Callable[[int], None],
 ) -> None:
     """Write a file's cache entry. Without `targets`, infer the types, rereading if they widen."""
+    as_text, is_guess = set(map(folded, source.parsing.text_columns)), targets is None
     while True:
         stream.seek(0)
         stream.truncate()
         writer = Writer(stream, source.memory if source.path == file.path else None)
-        chunks = read_chunks(format_name, source) if len(source.memory) else ()
-        seen, is_written = _write(chunks, source, writer, targets, stream.tell, advance)
+        seen: Types = {}
+        is_written = True
+        for raw in filter(None, read_chunks(format_name, source) if len(source.memory) else ()):
+            rows = next(iter(raw.values())).rows
+            chunk = {tuple(map(str.strip, name)): _typed(name, raw[name], as_text) for name in raw}
+            if source.parsing.columns and () in chunk:
+                raise Malformed("its rows have no columns to choose from. Leave columns= out.")
+            chunk = {name: no_cells(rows) for name in seen if name not in chunk} | chunk
+            seen = _widened(seen, chunk)
+            targets = resolved(seen) if targets is None else targets
+            is_written = is_written and not (is_guess and resolved(seen) != targets)
+            if is_written:
+                cells = {name: chunk.get(name) or no_cells(rows) for name in targets}
+                writer.add(rows, {name: cells[name].packed(targets[name]) for name in targets})
+                source.check_size(stream.tell())
+            advance(rows)
         if is_written:
             return writer.finish(file, seen)
-        targets = resolved(seen)
-
-
-def _write(
-    chunks: Iterable[Chunk],
-    source: SourceFile,
-    writer: Writer,
-    targets: Types | None,
-    written: Callable[[], int],
-    advance: Callable[[int], None],
-) -> tuple[Types, bool]:
-    seen: Types = {}
-    is_guess, is_written, began = targets is None, True, False
-    as_text = set(map(folded, source.parsing.text_columns))
-    for raw in filter(None, chunks):
-        rows = next(iter(raw.values())).rows
-        chunk = {tuple(map(str.strip, name)): _typed(name, raw[name], as_text) for name in raw}
-        if source.parsing.columns and () in chunk:
-            raise Malformed("its rows have no columns to choose from. Leave columns= out.")
-        chunk = {name: no_cells(rows) for name in seen if name not in chunk} | chunk
-        seen = _with(seen, chunk, began)
-        targets, began = resolved(seen) if targets is None else targets, True
-        is_written = is_written and not (is_guess and resolved(seen) != targets)
-        if is_written:
-            cells = {name: chunk.get(name) or no_cells(rows) for name in targets}
-            writer.add(rows, {name: cells[name].packed(targets[name]) for name in targets})
-            source.check_size(written())
-        advance(rows)
-    return seen, is_written
+        targets, is_guess = resolved(seen), False
 
 
 def _typed(name: Name, cells: Cells, as_text: set[str]) -> Cells:
@@ -79,11 +66,11 @@ def _typed(name: Name, cells: Cells, as_text: set[str]) -> Cells:
     return dataclasses.replace(cells, type=_TEXT) if is_asked else cells
 
 
-def _with(seen: Types, chunk: Chunk, began: bool) -> Types:
+def _widened(seen: Types, chunk: Chunk) -> Types:
     types = dict(seen)
     for name, cells in chunk.items():
         before = seen.get(name, Type("empty"))
-        if (both := joined(before, cells.type) if began else cells.type) is None:
+        if (both := joined(before, cells.type) if seen else cells.type) is None:
             raise Malformed(
                 f"no one type holds both the {before} and the {cells.type} of {label(name)}."
             )

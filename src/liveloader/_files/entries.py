@@ -20,7 +20,6 @@ from .._formats.cells import Name, Packed
 from .._formats.column_types import Type
 from .._formats.source import folded
 from .._types import Array
-from .addresses import address_of
 from .file import File
 
 VERSION = 1
@@ -137,7 +136,7 @@ class Writer:
     def _offset_in_source(self, data: Array) -> int | None:
         if self._source is None or not data.size:
             return None
-        offset = address_of(data) - address_of(self._source)
+        offset = data.ctypes.data - self._source.ctypes.data
         is_usable = data[:1].flags.c_contiguous and data.strides[0] >= 0
         return offset if is_usable and 0 <= offset < len(self._source) else None
 

@@ -79,14 +79,10 @@ def _matches(pattern: str) -> list[str]:
     while folder != os.path.dirname(folder) and not os.path.isdir(folder):
         folder = os.path.dirname(folder)
     rest = pattern[len(folder) :]
-    matches = (
-        glob.glob(glob.escape(folder) + ignoring_case(rest), recursive=True)
-        if glob.has_magic(rest)
-        else []
-    )
-    return [
-        os.path.abspath(path) for path in sorted(matches) if is_wanted(path[len(folder) :], rest)
-    ]
+    if not glob.has_magic(rest):
+        return []
+    matches = sorted(glob.glob(glob.escape(folder) + ignoring_case(rest), recursive=True))
+    return [os.path.abspath(path) for path in matches if is_wanted(path[len(folder) :], rest)]
 
 
 def _within(path: str, is_data: Callable[[str], bool], entered: set[str]) -> Iterator[str]:

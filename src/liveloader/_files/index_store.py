@@ -9,6 +9,7 @@ import hashlib
 import importlib
 import json
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -90,9 +91,7 @@ class IndexStore:
         """Return a local path for a `reader`, downloading a remote file with its extensions."""
         if not file.is_remote:
             return file.path
-        suffix = "".join(
-            c for c in "".join(file.name.partition(".")[1:]) if c.isalnum() or c == "."
-        )
+        suffix = re.sub(r"^[^.]+|[^\w.]|_", "", file.name)
         path = self._path(file.path, file.size, file.version) + suffix[-64:]
         if not os.path.exists(path):
             with self._with_context(file), self._locked(path, wait):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._types import Array, Integers
-from .addresses import address_of, map_file
+from .addresses import map_file
 from .decoding import Types
 from .entries import IN_SOURCE, Entry, checksum_of
 from .file import File
@@ -54,7 +54,7 @@ class Maps:
             mapped = self.mapped = Mapped(len(mapped.addresses))
         for slot in set(slots[mapped.addresses[slots] == 0].tolist()):
             memory = mapped.memories.setdefault(slot, self._map(*divmod(slot, 2)))
-            mapped.addresses[slot] = address_of(memory)
+            mapped.addresses[slot] = memory.ctypes.data
         return mapped, mapped.addresses[slots]
 
     def _map(self, number: int, holder: int) -> Array:

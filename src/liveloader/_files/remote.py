@@ -54,8 +54,7 @@ def files_at(
                 inside = system.find(name, detail=True)
                 found.update({n: inside[n] for n in inside if is_data(n[len(name) :].lstrip("/"))})
             else:
-                is_whole = info.get("size") is not None
-                found[name] = info if is_whole else system.info(name)
+                found[name] = system.info(name) if info.get("size") is None else info
         return found, bool(matches)
 
     def address(name: str) -> str:
@@ -83,7 +82,9 @@ def download(file: File, destination: str, options: Mapping[str, Any]) -> None:
         system.invalidate_cache(path)
         system.get_file(path, destination)
         now = _file(file.path, system.info(path))
-        if now.size != file.size or not _same(now, file):
+        # Versions of different kinds, such as an ETag and an mtime, cannot be compared.
+        is_comparable = now.version.partition("=")[0] == file.version.partition("=")[0]
+        if now.size != file.size or (is_comparable and now.version != file.version):
             return False
         if file.size >= 0 and (size := os.path.getsize(destination)) != file.size:
             raise OSError(f"{size:,} of its {file.size:,} bytes arrived")
@@ -93,15 +94,8 @@ def download(file: File, destination: str, options: Mapping[str, Any]) -> None:
         raise file.changed()
 
 
-def _same(now: File, before: File) -> bool:
-    """Compare two versions of a file. Versions of different kinds (ETag, mtime) count as equal."""
-    kinds = {file.version.partition("=")[0] for file in (now, before)}
-    return now.version == before.version or len(kinds) > 1
-
-
-def _open(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
-    system, path = optional_import("fsspec", "Reading a URL").core.url_to_fs(url, **options)
-    return system, path
+def _open(url: str, options: Mapping[str, Any]) -> Any:
+    return optional_import("fsspec", "Reading a URL").core.url_to_fs(url, **options)
 
 
 def _file(url: str, info: Mapping[str, Any]) -> File:

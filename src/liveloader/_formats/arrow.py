@@ -40,7 +40,8 @@ def read_parquet(source: SourceFile) -> Iterator[Chunk]:
         probe = next(file.iter_batches(_PROBED_ROWS, columns=names, use_threads=False), None)
         if probe is None:
             return
-        source.check_size(file.metadata.num_rows * _least_row_size(probe.schema))
+        least = (t.bit_width // 8 if pa.types.is_primitive(t) else 1 for t in probe.schema.types)
+        source.check_size(file.metadata.num_rows * sum(least))
         row_size = max(1, probe.nbytes // len(probe), declared // file.metadata.num_rows)
         rows = max(1, CHUNK_BYTES // row_size)
         yield from _chunks(file.iter_batches(rows, columns=names, use_threads=False), names)
@@ -50,10 +51,6 @@ def _chosen(schema: Any, source: SourceFile) -> list[str]:
     """Return the columns to read. pandas' unnamed index, which only some files have, is opt-in."""
     names = source.select(schema.names)
     return [n for n in names if source.parsing.columns or not n.startswith("__index_level_")]
-
-
-def _least_row_size(schema: Any) -> int:
-    return sum(kind.bit_width // 8 if pa.types.is_primitive(kind) else 1 for kind in schema.types)
 
 
 def read_arrow(source: SourceFile) -> Iterator[Chunk]:

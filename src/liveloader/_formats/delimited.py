@@ -30,15 +30,11 @@ class _Block(NamedTuple):
     next_line: int
 
 
-def read_csv(source: SourceFile) -> Iterator[Chunk]:
-    return _read(source, ",")
-
-
 def read_tsv(source: SourceFile) -> Iterator[Chunk]:
-    return _read(source, "\t")
+    return read_csv(source, "\t")
 
 
-def _read(source: SourceFile, usual_delimiter: str) -> Iterator[Chunk]:
+def read_csv(source: SourceFile, usual_delimiter: str = ",") -> Iterator[Chunk]:
     csv.field_size_limit(max(MAX_LINE, csv.field_size_limit()))
     parsing, lines = source.parsing, lines_of(source)
     head = list(itertools.islice(lines, parsing.skip_lines or 0))

@@ -118,11 +118,7 @@ def _header_row(rows: Sequence[_Row], width: int) -> _Row:
     """Return the first row that names every column, bar the first, which may be pandas' index."""
     named = set(range(1, width))
     place = next((n for n, row in enumerate(rows) if named <= set(row.filled())), len(rows))
-    if (
-        place + 1 < len(rows)
-        and _follows_a_gap(rows, place + 1)
-        and _heads_numbers(rows[place + 1 :])
-    ):
+    if _heads_numbers(rows[place + 1 :]) and _follows_a_gap(rows, place + 1):
         place += 1  # the title had a cell for each column
     if place < len(rows) and _could_be_names(rows[place]) and not _has_rival_header(rows[place:]):
         are_short = all(2 * len(row.filled()) <= width for row in rows[:place])

@@ -37,15 +37,11 @@ def _number(mark: str) -> str:
     return f"{_INTEGER}|^{_SIGN}({digits}|{scaled}|(?i:inf(inity)?))$"
 
 
-def _matches(cells: Any, pattern: str) -> Any:
-    return pc.match_substring_regex(cells, pattern)
-
-
 def _all(cells: Any, pattern: str) -> bool:
     """Return whether all cells match. Trying the first often spares pyarrow a compilation."""
     if len(cells) and (first := cells[0].as_py()) is not None and not re.search(pattern, first):
         return False
-    return bool(pc.all(_matches(cells, pattern), min_count=0).as_py())
+    return bool(pc.all(pc.match_substring_regex(cells, pattern), min_count=0).as_py())
 
 
 def strings_of(column: Any) -> Packed:
@@ -77,7 +73,8 @@ class Notation:
         if not self.thousands:
             return filled
         mark = f"[{_SPACES if self.thousands == ' ' else re.escape(self.thousands)}]"
-        grouped = _matches(filled, f"^{_SIGN}[1-9][0-9]{{0,2}}({mark}[0-9]{{3}})+([.,][0-9]*)?$")
+        pattern = f"^{_SIGN}[1-9][0-9]{{0,2}}({mark}[0-9]{{3}})+([.,][0-9]*)?$"
+        grouped = pc.match_substring_regex(filled, pattern)
         return pc.if_else(grouped, pc.replace_substring_regex(filled, mark, ""), filled)
 
     def find_decimal(self, columns: Sequence[Any], lines: Sequence[int]) -> None:
@@ -135,8 +132,9 @@ def _parsed(cells: Any, mark: str, whole: bool) -> tuple[Any, bool]:
 
 
 def _text_type(filled: Any, mark: str, lines: Sequence[int] | None) -> Type:
-    numerals = pc.sum(_matches(filled, LIKE_A_NUMBER)).as_py()
-    row, outlier = pc.index(_matches(filled, f"{_number(mark)}|{_CODE}"), False).as_py(), ""
+    numerals = pc.sum(pc.match_substring_regex(filled, LIKE_A_NUMBER)).as_py()
+    are_plain = pc.match_substring_regex(filled, f"{_number(mark)}|{_CODE}")
+    row, outlier = pc.index(are_plain, False).as_py(), ""
     if row >= 0:
         outlier = name_key(filled[row].as_py()) + (f" on line {lines[row]}" if lines else "")
     return Type("text", votes=2 * numerals - (len(filled) - filled.null_count), outlier=outlier)

@@ -17,9 +17,6 @@ _NONE = type(None)
 
 
 def plain_cells(values: Sequence[Any], lines: Sequence[int] | None = None) -> Cells:
-    def other(kind: Type) -> Cells:
-        return Cells(kind, len(values), lambda: values)
-
     items, kinds = values, set(map(type, values)) - {_NONE}
     if not kinds:
         return no_cells(len(values))
@@ -34,13 +31,15 @@ def plain_cells(values: Sequence[Any], lines: Sequence[int] | None = None) -> Ce
         if (found := _numbers(items, kinds)) is not None:
             return number_cells(*found, levels, lambda: values)
         votes = 0 if levels else len(values)
-        return other(Type("nested" if levels else "text", huge=True, votes=votes))
-    if levels or not kinds <= {str, int, float, bool}:
-        return other(Type("bytes" if kinds == {bytes} and not levels else "nested"))
-    words = [row for row, value in enumerate(values) if isinstance(value, str | bool)]
-    numbers = sum(type(value) in (int, float) for value in values)
-    outlier = name_key(values[words[0]]) + (f" on line {lines[words[0]]}" if lines else "")
-    return other(Type("text", votes=numbers - len(words), outlier=outlier))
+        kind = Type("nested" if levels else "text", huge=True, votes=votes)
+    elif levels or not kinds <= {str, int, float, bool}:
+        kind = Type("bytes" if kinds == {bytes} and not levels else "nested")
+    else:
+        words = [row for row, value in enumerate(values) if isinstance(value, str | bool)]
+        numbers = sum(type(value) in (int, float) for value in values)
+        outlier = name_key(values[words[0]]) + (f" on line {lines[words[0]]}" if lines else "")
+        kind = Type("text", votes=numbers - len(words), outlier=outlier)
+    return Cells(kind, len(values), lambda: values)
 
 
 def _numbers(items: Sequence[Any], kinds: set[type]) -> tuple[Array, Array | None] | None:

@@ -54,6 +54,4 @@ def format_of(name: str) -> str | None:
 def read_chunks(format_name: str, source: SourceFile) -> Iterator[Chunk]:
     module, function, library = _READERS[format_name]
     optional_import(library, f"Reading {format_name} files")
-    read = getattr(importlib.import_module(f"{__package__}.{module}"), function)
-    chunks: Iterator[Chunk] = read(source)
-    return chunks
+    yield from getattr(importlib.import_module(f"{__package__}.{module}"), function)(source)
