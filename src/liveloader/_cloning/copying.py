@@ -14,12 +14,13 @@ import torch
 from torch.utils.data import IterableDataset
 
 from .._compat import accelerate
-from .._compat.loaders import LIGHTNING_RECORDS, MULTI_EPOCHS, RUNNING_STATE
+from .._compat.loaders import LIGHTNING_RECORDS, MULTI_EPOCHS, PREFETCH_LOADER, RUNNING_STATE
 from .._compat.versions import KNOWN_VERSIONS, can_use, missing_name
 from .._loader.control import LoaderControl
 from .._loader.loader import DataLoader
 from .._plan.sampler_state import SIZE_NAME
-from .errors import CannotClone, full_name, lineage, overriders
+from .._tree.resolve import class_names
+from .errors import CannotClone, full_name, overriders
 from .samplers import Copier, new_sampling
 
 Loader = TypeVar("Loader")
@@ -75,10 +76,12 @@ def clone(loader: Loader, **changes: Any) -> Loader:
         if full_name(kind) in _REFUSED:
             raise CannotClone(f"A {kind.__name__} cannot be cloned: {_REFUSED[full_name(kind)]}")
     name = full_name(type(loader))
-    if name in _WRAPPERS:
-        copy_wrapper, names = _WRAPPERS[name]
-        _check_known(loader, name, *names)
-        return copy_wrapper(loader, changes)  # type: ignore[no-any-return]
+    if name == PREFETCH_LOADER:
+        _check_known(loader, name, "loader")
+        return _shallow_copy(loader, loader=clone(loader.loader, **changes))  # type: ignore[attr-defined]
+    if name in (accelerate.SHARDED, accelerate.DISPATCHED):
+        _check_known(loader, name, "base_dataloader", accelerate.DROP_LAST)
+        return _clone_prepared(loader, changes)  # type: ignore[no-any-return]
     known = *RUNNING_STATE, *_LIVE_LOADERS
     unknown = [kind for kind in overriders(loader) if full_name(kind) not in known]
     if unknown or not issubclass(type(loader), TorchLoader):
@@ -138,8 +141,9 @@ def _patched_copy(loader: Any, changes: dict[str, Any], copier: Copier) -> Any:
     sampling = new_sampling(loader, changes, working["generator"], copier)
     # torch's own constructor checks the arguments, and fills in what they imply.
     ordering = {name: changes[name] for name in ("shuffle", "sampler") if name in changes}
-    if sampling.batch_sampler is not None and loader.batch_sampler is None:
-        working["collate_fn"] = changes.get("collate_fn", _batched(loader.collate_fn))
+    begins_batching = sampling.batch_sampler is not None and loader.batch_sampler is None
+    if begins_batching and loader.collate_fn is torch.utils.data.default_convert:
+        working["collate_fn"] = changes.get("collate_fn")
     model = TorchLoader(
         dataset, None if sampling.batch_sampler is None else 1, **ordering, **working
     )
@@ -151,7 +155,7 @@ def _patched_copy(loader: Any, changes: dict[str, Any], copier: Copier) -> Any:
     attributes.update({name: vars(model)[name] for name in implied}, **sampling._asdict())
     if "dataset" in changes:
         attributes["dataset"] = model.dataset
-    for name in lineage(loader):
+    for name in class_names(loader):
         if name in RUNNING_STATE:
             _check_known(loader, name, *RUNNING_STATE[name])
             attributes.update(RUNNING_STATE[name])
@@ -183,10 +187,6 @@ def _non_sampling_options(loader: Any, changes: dict[str, Any]) -> dict[str, Any
     if changes.get("num_workers") == 0:
         options.update(_NEED_WORKERS)
     return {**options, **{name: changes[name] for name in _NON_SAMPLING if name in changes}}
-
-
-def _batched(collate_fn: Any) -> Any:
-    return None if collate_fn is torch.utils.data.default_convert else collate_fn
 
 
 def _start_live_copy(twin: Any, loader: Any, changes: dict[str, Any]) -> None:
@@ -239,14 +239,10 @@ def _check_own_length(loader: Any, twin: Any) -> None:
             )
 
 
-def _shallow_copy(wrapper: Any, **attributes: Any) -> Any:
+def _shallow_copy(wrapper: Loader, **attributes: Any) -> Loader:
     twin = object.__new__(type(wrapper))
     vars(twin).update(vars(wrapper), **attributes)
     return twin
-
-
-def _clone_prefetcher(wrapper: Any, changes: dict[str, Any]) -> Any:
-    return _shallow_copy(wrapper, loader=clone(wrapper.loader, **changes))
 
 
 def _clone_prepared(wrapper: Any, changes: dict[str, Any]) -> Any:
@@ -265,12 +261,3 @@ def _clone_prepared(wrapper: Any, changes: dict[str, Any]) -> Any:
             twin.synchronized_generator = None
         twin.synchronized_generator = copier.generator(twin.synchronized_generator)
     return twin
-
-
-_PREPARED = _clone_prepared, ("base_dataloader", accelerate.DROP_LAST)
-_WRAPPERS: dict[str, tuple[Callable[[Any, dict[str, Any]], Any], tuple[str, ...]]] = {
-    "timm.data.loader.PrefetchLoader": (_clone_prefetcher, ("loader",)),
-    accelerate.SHARDED: _PREPARED,
-    accelerate.DISPATCHED: _PREPARED,
-}
-"""The function that copies each class of wrapper, and the attributes that it relies on."""

@@ -9,11 +9,6 @@ def full_name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
-def lineage(value: object) -> list[str]:
-    """Return the full names of a value's classes, which identify it without any import."""
-    return [full_name(kind) for kind in type(value).__mro__]
-
-
 def overriders(loader: object) -> list[type]:
     """Return the classes of a loader that define how it iterates."""
     names = ("__iter__", "_get_iterator")

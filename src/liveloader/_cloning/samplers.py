@@ -118,16 +118,13 @@ def _batch_sampler(
     sampler = _sampler(groups.sampler, changes, generator, copier)
     size = changes.get("batch_size", groups.batch_size)
     plain = BatchSampler(sampler, size, changes.get("drop_last", groups.drop_last))
-    if (
-        size != groups.batch_size
-        and "sampler" not in changes
-        and (planned := as_planned(sampler)) is not None
-    ):
-        plain.sampler = sampler = planned._resized(size)
-    if size != groups.batch_size and "sampler" not in changes and (why := resize_obstacle(plain)):
-        raise CannotClone(
-            f"batch_size cannot be {size}: {why}".replace("Make a loader with", "Pass")
-        )
+    if size != groups.batch_size and "sampler" not in changes:
+        if (planned := as_planned(sampler)) is not None:
+            plain.sampler = sampler = planned._resized(size)
+        if why := resize_obstacle(plain):
+            raise CannotClone(
+                f"batch_size cannot be {size}: {why}".replace("Make a loader with", "Pass")
+            )
     core = type(groups)(sampler, size, plain.drop_last)
     return core, core
 

@@ -7,8 +7,9 @@ from typing import Any
 from .._compat.accelerate import DISPATCHED, ON_XLA, SHARDED
 from .._loader.control import LoaderControl
 from .._loader.loader import DataLoader
+from .._tree.resolve import class_names
 from .copying import LIVE_OPTIONS, TorchLoader, clone, torch_arguments
-from .errors import CannotClone, full_name, lineage, overriders
+from .errors import CannotClone, full_name, overriders
 from .prepared import upgrade_prepared
 
 
@@ -25,7 +26,7 @@ def upgrade(loader: Any, **options: Any) -> DataLoader[Any]:
         return upgrade_prepared(loader, options)
     if isinstance(loader, DataLoader):
         return clone(loader, **{"edits": LoaderControl(loader).options.edits, **options})
-    private = "opacus.data_loader.DPDataLoader" in lineage(loader)
+    private = "opacus.data_loader.DPDataLoader" in class_names(loader)
     if (
         private
         or overriders(loader) != [TorchLoader]

@@ -3,6 +3,7 @@
 from typing import Any
 
 MULTI_EPOCHS = "timm.data.loader.MultiEpochsDataLoader"
+PREFETCH_LOADER = "timm.data.loader.PrefetchLoader"
 REPEAT_SAMPLER = "timm.data.loader._RepeatSampler"
 RUNNING_STATE: dict[str, dict[str, Any]] = {
     "torch.utils.data.dataloader.DataLoader": {

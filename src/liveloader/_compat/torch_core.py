@@ -1,12 +1,16 @@
-"""torch's private names outside `torch.utils.data`: the store, threads and storages."""
+"""torch's private names outside `torch.utils.data`: the store, hooks, threads and storages."""
 
 import contextlib
 import ctypes
 from typing import Any
 
 import torch
+from torch.nn.modules import module as modules
 
 from .versions import can_use
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_GLOBAL_HOOKS = ("_global_forward_hooks", "_global_forward_pre_hooks")
 
 
 def default_store() -> Any:
@@ -31,3 +35,11 @@ def limit_intraop_threads() -> None:
     # The symbol is looked up in the libraries that torch links to, where the platform does that.
     with contextlib.suppress(AttributeError, OSError):
         ctypes.PyDLL(torch._C.__file__).omp_set_num_threads(1)
+
+
+def why_hooks_may_run(transform: object) -> str | None:
+    """Return why a call of `transform` may run forward hooks, or None if it runs none."""
+    if not can_use("torch", modules, *_GLOBAL_HOOKS, otherwise="Transforms run as written."):
+        return "this version of torch does not show whether it has hooks"
+    own = map(getattr(transform, "__dict__", {}).get, _HOOKS)
+    return "it has hooks" if any(own) or any(getattr(modules, n) for n in _GLOBAL_HOOKS) else None

@@ -1,4 +1,4 @@
-"""The private names of `torch.utils.data`: worker info, collation, pinning and samplers."""
+"""The private names of `torch.utils.data`: workers, collation, pinning, samplers and loaders."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -58,3 +58,20 @@ def given_length(sampler: Any) -> int | None:
 def is_stream_sampler(sampler: object) -> bool:
     """Return whether this is the endless sampler that torch gives an iterable dataset."""
     return type(sampler).__name__ == "_InfiniteConstantSampler"
+
+
+def sampling_of(loader: Any) -> tuple[bool, Any]:
+    """Return whether a loader collates batches, and what it iterates over for their keys."""
+    is_batched = getattr(loader, "_auto_collation", loader.batch_sampler is not None)
+    keys = getattr(loader, "_index_sampler", loader.batch_sampler if is_batched else loader.sampler)
+    return is_batched, keys
+
+
+def reported_length(loader: Any) -> int | None:
+    """Return the length that an iterable dataset last gave to `len(loader)`, if it was asked."""
+    return getattr(loader, "_IterableDataset_len_called", None)
+
+
+def is_frozen(loader: data.DataLoader[Any]) -> bool:
+    """Say whether torch's constructor has ended, unless a subclass has reopened the loader."""
+    return bool(vars(loader).get("_DataLoader__initialized", True))

@@ -47,15 +47,6 @@ def is_older(package: str, version: str) -> bool:
     return _numbers(_version(package)) < _numbers(version)
 
 
-def unknown_version(package: str) -> str | None:
-    """Return a clause for a message if the imported `package` is outside the known range."""
-    floor, major = KNOWN_VERSIONS[package]
-    if is_older(package, str(major)) and not is_older(package, floor):
-        return None
-    known = f"before {major}" if floor == "0" else f"from {floor} and before {major}"
-    return f"liveloader knows the versions of {package} {known}, and this is {_version(package)}"
-
-
 def missing_name(package: str, owner: object, *names: str) -> str | None:
     """Return a clause that names the first of these dotted attributes that `owner` lacks."""
     for name in names:
@@ -68,7 +59,11 @@ def missing_name(package: str, owner: object, *names: str) -> str | None:
 
 def obstacle(package: str, owner: object = None, *names: str) -> str | None:
     """Return why these private attributes of an object of `package` cannot be used, or None."""
-    return unknown_version(package) or missing_name(package, owner, *names)
+    floor, major = KNOWN_VERSIONS[package]
+    if is_older(package, str(major)) and not is_older(package, floor):
+        return missing_name(package, owner, *names)
+    known = f"before {major}" if floor == "0" else f"from {floor} and before {major}"
+    return f"liveloader knows the versions of {package} {known}, and this is {_version(package)}"
 
 
 def warn_of(why: str, consequence: str) -> None:

@@ -98,11 +98,24 @@ class _TrainerHooks:
             self._states = loops.states_to_load(trainer)
 
     def _prepare_any(self, trainer: Any, loader: Any, prepare: Callable[[], Any]) -> Any:
+        """Let Lightning rebuild a loader to shard it or to predict, and carry the options over."""
         if not isinstance(loader, DataLoader):
             return prepare()
         self.activate(trainer)
         follow_mesh(loader, trainer.strategy)
-        return _prepare(prepare, loader, trainer.predicting)
+        options = LoaderControl(loader).options
+        if options.distributed:
+            loader.sync()  # the edits from before training, when there was no process group
+            return loader
+        keeps_rows = options.on_error == "raise" and not options.edits.excludes_any()
+        if trainer.predicting and (options.pad_last or not keeps_rows):
+            return loader  # its batch sampler would record other indices than the batches hold
+        rebuilt = prepare()
+        if rebuilt is not loader:
+            LoaderControl(rebuilt).take_over(loader, weights=False, **options._asdict())
+            if not trainer.predicting:
+                LoaderControl(loader).supersede()
+        return rebuilt
 
     def teardown(self, trainer: Any, module: Any, stage: str) -> None:
         self._states = self._counted_for = None
@@ -129,10 +142,9 @@ class _TrainerHooks:
     @_if_active
     def on_train_end(self, trainer: Any, module: Any) -> None:
         # A checkpoint may yet be saved, when the batch that was read ahead is gone.
-        for loader in (
-            _live_loaders(trainer.fit_loop) if loops.unused_batches(trainer.fit_loop) else ()
-        ):
-            LoaderControl(loader).stop_before_last_batch()
+        if loops.unused_batches(trainer.fit_loop):
+            for loader in _live_loaders(trainer.fit_loop):
+                LoaderControl(loader).stop_before_last_batch()
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         self._states = loops.states_in(checkpoint)
@@ -180,11 +192,8 @@ class _TrainerHooks:
             loops.iterate_again(self._package, trainer, _live_loaders(loop))
 
     def _has_changed(self, loop: Any) -> bool:
-        before, now = (
-            self._counted_for,
-            [LoaderControl(loader).length_token() for loader in _live_loaders(loop)],
-        )
-        self._counted_for = now
+        now = [LoaderControl(loader).length_token() for loader in _live_loaders(loop)]
+        before, self._counted_for = self._counted_for, now
         return bool(now) and now != before
 
     @_if_active
@@ -222,34 +231,14 @@ class _TrainerHooks:
     on_test_batch_start = on_validation_batch_start
 
 
-def _prepare(prepare: Callable[[], Any], loader: DataLoader[Any], is_predicting: bool) -> Any:
-    """Let Lightning rebuild a loader to shard it or to predict, and carry the options over."""
-    options = LoaderControl(loader).options
-    if options.distributed:
-        loader.sync()  # the edits from before training, when there was no process group
-        return loader
-    keeps_rows = options.on_error == "raise" and not options.edits.excludes_any()
-    if is_predicting and (options.pad_last or not keeps_rows):
-        return loader  # its batch sampler would record other indices than the batches hold
-    rebuilt = prepare()
-    if rebuilt is not loader:
-        LoaderControl(rebuilt).take_over(loader, weights=False, **options._asdict())
-        if not is_predicting:
-            LoaderControl(loader).supersede()
-    return rebuilt
-
-
 def _live_loaders(loop: Any) -> list[DataLoader[Any]]:
     return [loader for loader in loops.loaders_of(loop) if isinstance(loader, DataLoader)]
 
 
 def _numbered_live_loaders(loop: Any) -> list[tuple[DataLoader[Any], int]]:
     """Return the loop's live loaders, each with the index of its state in a checkpoint."""
-    return [
-        (each, n)
-        for n, each in enumerate(loops.stateful_loaders(loop))
-        if isinstance(each, DataLoader)
-    ]
+    stateful = loops.stateful_loaders(loop)
+    return [(each, n) for n, each in enumerate(stateful) if isinstance(each, DataLoader)]
 
 
 def _limits(trainer: Any, loop: Any, limit: float) -> list[float]:

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import BatchSampler, Dataset, Sampler
 
 from .._compat import xla
-from .._compat.torch_loader import is_frozen, reported_length, sampling_of
+from .._compat.torch_data import is_frozen, reported_length, sampling_of
 from .._types import OnError
 from . import watchers
 from .config import TORCH_ATTRIBUTES, LoaderConfig

@@ -13,7 +13,7 @@ from .._plan.settings import LiveSettings
 from .._transforms.per_sample.chain import WORTH_LOADING
 from .._types import Fetcher, FetchResult
 from .._workers.base import WorkerPool
-from .._workers.devices import DevicePrefetcher, prefetcher_for
+from .._workers.devices import DevicePrefetcher
 from .._workers.inline import InlinePool
 from .._workers.pinning import choose_pinning
 from .._workers.processes import ProcessPool
@@ -103,7 +103,9 @@ class WorkerManager:
         if count and not prefetch_factor:
             raise AssertionError(f"prefetch_factor must be greater than 0, not {prefetch_factor}")
         versions = self.refreshes, self._settings.epoch_stamp[0]
-        prefetcher = prefetcher_for(config.options.device, config.pin_memory)
+        device, prefetcher = config.options.device, None
+        if device is not None and device.type != "cpu":
+            prefetcher = DevicePrefetcher(device, config.pin_memory)
         pin = choose_pinning(config.pin_memory, config.pin_memory_device, count > 0)
         if prefetcher is not None and prefetcher.sends_ahead:
             pin = prefetcher.send  # which pins as well

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from .._compat.torch_hooks import why_hooks_may_run
+from .._compat.torch_core import why_hooks_may_run
 from .._tree.identify import Unrecognised, origin
 from .registry import equivalent_step
 

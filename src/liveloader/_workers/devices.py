@@ -19,11 +19,10 @@ class DevicePrefetcher:
     """The copier of batches to a device: `send` on any thread, then `receive` on the consumer's."""
 
     def __init__(self, device: torch.device, pins_objects: bool) -> None:
-        self._backend = getattr(torch, device.type, None)
-        self._pin = pin_function() if pins_objects else None
+        self._backend: Any = getattr(torch, device.type, None)
+        self._pin = pin_function() if pins_objects else None  # for what cannot be copied ahead
         self._stream: Any = None
         if hasattr(self._backend, "current_stream"):
-            assert self._backend is not None
             if device.index is None:  # another thread's current device is not the caller's
                 device = torch.device(device.type, self._backend.current_device())
             self._stream = _side_stream(self._backend, device)
@@ -34,7 +33,6 @@ class DevicePrefetcher:
         return self._stream is not None
 
     def send(self, result: FetchResult) -> FetchResult:
-        assert self._backend is not None
         # Without this a new thread would pin on device 0, and cost every rank a context there.
         with self._backend.device(self.device), self._backend.stream(self._stream):
             batch = tree_map(self._send_leaf, result.batch, _can_move)
@@ -55,7 +53,7 @@ class DevicePrefetcher:
 
     def receive(self, result: FetchResult) -> FetchResult:
         stream = None
-        if result.copied is not None and self._backend is not None:
+        if result.copied is not None:
             stream = self._backend.current_stream(self.device)
             stream.wait_event(result.copied)
 
@@ -73,13 +71,6 @@ class DevicePrefetcher:
             return leaf.to(self.device, **options)
 
         return result._replace(batch=tree_map(arrive, result.batch, _can_move))
-
-
-def prefetcher_for(device: torch.device | None, pins_objects: bool) -> DevicePrefetcher | None:
-    """Return a prefetcher, or None for the CPU. `pins_objects` pins what it cannot copy ahead."""
-    return (
-        None if device is None or device.type == "cpu" else DevicePrefetcher(device, pins_objects)
-    )
 
 
 @functools.cache

@@ -21,7 +21,7 @@ from .base import Death, Job
 from .channel import Channel
 from .errors import explain_unpicklable
 from .serialization import PackedBatch, dump_task
-from .shared_memory import SegmentLeases, SegmentUpdate
+from .shared_memory import SegmentLeases
 from .status import IDLE, NO_ROW, WorkerStatus
 from .worker_main import WorkerEndpoints, WorkerSpec, main
 
@@ -83,7 +83,7 @@ class ProcessHandle:
         _parent_ends.update((connection, self._parent_link, self._stacks))
         connection.setblocking(False)
         self.channel = Channel(connection)
-        catches = signals.catches_sigterm()
+        catches = signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
         endpoints = WorkerEndpoints(
             worker, child_connection, child_link, child_stacks, self._status, os.getpid(), catches
         )
@@ -172,9 +172,9 @@ class ProcessHandle:
         """Pass each new reply to `finish`, and return whether any was for a wanted job."""
         finished = False
         try:
-            for ticket, packed, failure, update in self.channel.receive():
-                if any(update):
-                    self._leases.apply(SegmentUpdate(*update), self.channel.files)
+            for ticket, packed, failure, created, dropped in self.channel.receive():
+                if created or dropped:
+                    self._leases.apply(created, dropped, self.channel.files)
                 self._last_replied = ticket
                 del self._pending[ticket]
                 reply = failure or (packed and PackedBatch(*packed))

@@ -170,15 +170,17 @@ class _WorkerProcesses:
         """Wait up to `timeout` seconds for any job to finish, and return whether one did."""
         if self._pin_thread is not None:
             return bool(timeout) and self._pinned.acquire(timeout=timeout)
-        return self._poll(timeout, _finish)
+        return self._poll(timeout)
 
     def _pin_loop(self) -> None:
         limit_intraop_threads()
         while not self.closed:
-            self._poll(_POLL_SECONDS, self._finish_pinned)
+            self._poll(_POLL_SECONDS)
 
-    def _finish_pinned(self, handle: ProcessHandle, job: Job[Any], reply: Any) -> None:
-        assert self._pin is not None
+    def _finish(self, handle: ProcessHandle, job: Job[Any], reply: Any) -> None:
+        if self._pin is None:
+            job.finish(reply)
+            return
         outcome = handle.unpack(reply)
         try:
             job.finish(self._pin(outcome) if isinstance(outcome, FetchResult) else outcome)
@@ -186,7 +188,7 @@ class _WorkerProcesses:
             job.finish(error)
         self._pinned.release()
 
-    def _poll(self, timeout: float, finish: Callable[[ProcessHandle, Job[Any], Any], None]) -> bool:
+    def _poll(self, timeout: float) -> bool:
         finished = False
         with self._polling:
             if self.closed:
@@ -196,7 +198,7 @@ class _WorkerProcesses:
             for key, events in self._current_selector().select(timeout):
                 if events & selectors.EVENT_WRITE:
                     key.data.flush()
-                finished |= key.data.receive(finish)
+                finished |= key.data.receive(self._finish)
             if (now := time.monotonic()) >= self.next_check:
                 self.next_check = now + _POLL_SECONDS
                 for handle in self.handles:
@@ -234,7 +236,3 @@ class _WorkerProcesses:
             self._selector.close()
             for handle in (*self.handles, *self._retired):
                 handle.release()
-
-
-def _finish(handle: ProcessHandle, job: Job[Any], reply: Any) -> None:
-    job.finish(reply)

@@ -15,7 +15,7 @@ import tempfile
 import weakref
 from collections import deque
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -45,17 +45,6 @@ def _anonymous_file() -> int:
             return memory_file("liveloader")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
-
-
-class SegmentUpdate(NamedTuple):
-    """The changes to a worker's segments since its last message."""
-
-    created: list[tuple[int, int]]
-    """The number and size of each new segment, whose descriptor is sent with the message."""
-    dropped: list[int]
-
-
-_NO_UPDATE = SegmentUpdate([], [])
 
 
 class Segment:
@@ -123,10 +112,10 @@ class SegmentPool:
             if not reusable:
                 self._drop(self._segments[number])
 
-    def update(self, sent: Iterable[Segment]) -> tuple[SegmentUpdate, list[Segment]]:
-        """Mark `sent` as the parent's, and return the update for it and the new segments."""
+    def update(self, sent: Iterable[Segment]) -> tuple[list[Segment], list[int]]:
+        """Mark `sent` as the parent's. Return those new to it, and the numbers of dropped ones."""
         if not (self._segments or self._dropped):
-            return _NO_UPDATE, []
+            return [], []
         new = []
         for segment in sent:
             segment.with_parent = True
@@ -137,7 +126,7 @@ class SegmentPool:
         for segment in idle[: -max(_MAX_IDLE, busy)]:
             self._drop(segment)
         dropped, self._dropped = self._dropped, []
-        return SegmentUpdate([(segment.number, segment.size) for segment in new], dropped), new
+        return new, dropped
 
     def _drop(self, segment: Segment) -> None:
         del self._segments[segment.number]
@@ -166,11 +155,12 @@ class SegmentLeases:
         self._mapped: dict[int, Any] = {}
         self._released: deque[tuple[int, bool]] = deque()
 
-    def apply(self, update: SegmentUpdate, descriptors: deque[int]) -> None:
-        for number in update.dropped:
+    def apply(self, created: list[tuple[int, int]], dropped: list[int], files: deque[int]) -> None:
+        """Map each new segment, given by its number and size, and forget the dropped ones."""
+        for number in dropped:
             self._mapped.pop(number, None)
-        for number, size in update.created:
-            descriptor = descriptors.popleft()
+        for number, size in created:
+            descriptor = files.popleft()
             try:
                 self._mapped[number] = _map(descriptor, size)
             finally:

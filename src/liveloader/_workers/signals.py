@@ -32,10 +32,6 @@ def interrupts_blocked(start_method: str) -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def catches_sigterm() -> bool:
-    return signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
-
-
 def install_handlers(
     parent_link: socket.socket, stack_file: int, parent: int, parent_catches_sigterm: bool
 ) -> None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import os
 import pickle
 import random
 import socket
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -74,7 +75,7 @@ def main(endpoints: WorkerEndpoints, worker_spec: WorkerSpec | Literal[False]) -
     packer = Packer(pool if PASSES_FILES else None)
     in_transit: deque[tuple[int, int]] = deque()  # descriptors, each after its job's number
     try:
-        messages = _messages(channel)
+        messages = itertools.chain.from_iterable(iter(channel.receive, None))  # until EOFError
         fetcher = _start(endpoints, worker_spec or next(messages), packer)
         for job, acknowledged, released, task in messages:
             # macOS may drop a descriptor that its sender closes before it has arrived.
@@ -82,21 +83,17 @@ def main(endpoints: WorkerEndpoints, worker_spec: WorkerSpec | Literal[False]) -
                 os.close(in_transit.popleft()[1])
             pool.reclaim(released)
             outcome, segments = _run_job(endpoints, job, task, fetcher, packer)
-            update, created = pool.update(segments)
+            created, dropped = pool.update(segments)
+            sizes = [(segment.number, segment.size) for segment in created]
             files = [segment.detach_descriptor() for segment in created]
             # Plain tuples, because they pickle several times faster.
             packed, failure = (outcome, None) if type(outcome) is PackedBatch else (None, outcome)
-            channel.send((job, packed and tuple(packed), failure, tuple(update)), files)
+            channel.send((job, packed and tuple(packed), failure, sizes, dropped), files)
             in_transit.extend((job, file) for file in files)
     except (EOFError, ConnectionError):
         pass
     finally:
         set_worker_info()
-
-
-def _messages(channel: Channel) -> Iterator[Any]:
-    while True:
-        yield from channel.receive()
 
 
 def _start(
