@@ -43,11 +43,8 @@ def as_cache(given: Any) -> Cache | None:
     if given is None or given is False:
         return None
     _check_platform()
-    return (
-        given
-        if isinstance(given, Cache)
-        else Cache(memory_limit() // 4 if given is True else given)
-    )
+    size = memory_limit() // 4 if given is True else given
+    return given if isinstance(given, Cache) else Cache(size)
 
 
 def _bytes(size: Any) -> int:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import uuid
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -72,17 +71,12 @@ class SampleCache:
     def _open(self) -> None:
         held, self._opened, self.is_full = self._opened and self._opened[1], None, True
         if self._name is not None:
-            with self._tolerating_errors():
+            try:
                 backend = backend_for(self.options.dir, self.options.size)
                 with backend.locked():
                     self._opened, self.is_full = (backend, backend.open(self._name, held)), False
-
-    @contextlib.contextmanager
-    def _tolerating_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            self._stop_caching(error)
+            except OSError as error:
+                self._stop_caching(error)
 
     def _stop_caching(self, error: OSError) -> None:
         self.is_full = True
@@ -93,7 +87,7 @@ class SampleCache:
         if self._opened is None:
             return None
         (backend, arena), data = self._opened, None
-        try:  # for every sample, so without the cost of a context manager
+        try:
             if (found := arena.find(key)) is not None:
                 data = arena.data(*found, empty) if found[1].stamp == stamp else None
                 if data is None:
@@ -108,13 +102,16 @@ class SampleCache:
         if self._opened is None or self.is_full:
             return
         (backend, arena), size = self._opened, room_for(len(data))
-        with self._tolerating_errors(), backend.locked():
-            if (header := arena.header()) is None or arena.find(key):
-                return
-            if backend.make_room(arena, header.end, size):
-                arena.add(header, key, stamp, data)
-            elif 10 * size < self.options.size:  # or else it is just one huge sample
-                self.is_full = True
+        try:
+            with backend.locked():
+                if (header := arena.header()) is None or arena.find(key):
+                    return
+                if backend.make_room(arena, header.end, size):
+                    arena.add(header, key, stamp, data)
+                elif 10 * size < self.options.size:  # or else it is just one huge sample
+                    self.is_full = True
+        except OSError as error:
+            self._stop_caching(error)
 
     def __str__(self) -> str:
         if not self._wanted:

@@ -35,13 +35,6 @@ class _CachedStep(NamedTuple):
     function: Any
     deterministic: bool
 
-    @classmethod
-    def of(cls, field: int | None, function: Any, all_declared: bool) -> _CachedStep:
-        """Describe a step. A declaration of determinism does not cover a step seen to be random."""
-        is_declared = all_declared or is_declared_deterministic(function)
-        is_trusted = is_declared and random_step_in(function) is None
-        return cls(field, function, is_trusted or is_deterministic(function))
-
     def touches(self, other: _CachedStep) -> bool:
         return None in (self.field, other.field) or self.field == other.field
 
@@ -109,11 +102,14 @@ def _of_file(dataset: Any, index: Any) -> tuple[str, str]:
 
 
 def _own_steps(node: Node, all_declared: bool) -> list[_CachedStep]:
-    return [
-        _CachedStep.of(field, step, all_declared)
-        for field, transform in node.transforms()
-        for step in ([transform] if field is None else flatten(transform))
-    ]
+    steps = []
+    for field, transform in node.transforms():
+        for step in [transform] if field is None else flatten(transform):
+            # A declaration of determinism does not cover a step that is seen to be random.
+            is_declared = all_declared or is_declared_deterministic(step)
+            is_trusted = is_declared and random_step_in(step) is None
+            steps.append(_CachedStep(field, step, is_trusted or is_deterministic(step)))
+    return steps
 
 
 def _split(steps: Sequence[_CachedStep]) -> tuple[list[_CachedStep], list[_CachedStep]]:

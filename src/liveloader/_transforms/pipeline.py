@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import struct
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Protocol
 
 import numpy as np
 
@@ -22,19 +22,35 @@ _SHAPE = struct.Struct("<3I4x")
 _scratch = ScratchMemory()
 
 
-class ImageReader(Protocol):
-    """RGB images by row, which may have to be decoded and may differ in size."""
+class ImageColumn(ABC):
+    """A column of RGB images, which are opened by row."""
 
-    @property
-    def namespace(self) -> CacheReader | None: ...
+    namespace: CacheReader | None = None
+    """The part of the cache that holds the deterministic prefix of the images' pipeline."""
 
+    @abstractmethod
     def __len__(self) -> int: ...
 
+    @abstractmethod
     def open(self, row: int) -> SourceImage: ...
 
-    def identity(self, row: int) -> tuple[str, str]: ...
+    def identity(self, row: int) -> tuple[str, str]:
+        """Return the name and the version of a row's image, for the cache."""
+        raise NotImplementedError
 
-    def explained(self, row: int, error: Exception) -> Exception: ...
+    def name(self, row: int) -> str:
+        return "an image"
+
+    def explained(self, row: int, error: Exception) -> Exception:
+        """Return an error of the same kind that names the row's image."""
+        if getattr(error, "filename", None):
+            return error
+        reason = str(error).partition(" <_io.BytesIO")[0]
+        try:
+            named = type(error)(f"{self.name(row)}: {reason}")
+        except TypeError:
+            named = ValueError(f"{self.name(row)}: {reason}")
+        return named.with_traceback(error.__traceback__)
 
 
 class Pipeline:
@@ -53,7 +69,7 @@ class Pipeline:
 
     def write(
         self,
-        stored: Stored | ImageReader,
+        stored: Stored | ImageColumn,
         rows: Integers,
         slots: Integers | None,
         positions: Integers,
@@ -92,7 +108,7 @@ class Pipeline:
         self._run_prefix(images, images.rows)
         return images
 
-    def _from_reader(self, reader: ImageReader, rows: Integers) -> RaggedImageBatch:
+    def _from_reader(self, reader: ImageColumn, rows: Integers) -> RaggedImageBatch:
         """Return the first chunk of the rows after the prefix, from the cache where it has them."""
         sources: list[SourceImage] = []
         fresh: dict[int, tuple[str, str]] = {}

@@ -25,9 +25,8 @@ def origin(function: Any) -> str:
 
 def attribute(dataset: Any, name: str) -> Any:
     """Return an instance attribute, and refuse a property, which could differ at every read."""
-    if (member := getattr(type(dataset), name, None)) is not None and inspect.isdatadescriptor(
-        member
-    ):
+    member = getattr(type(dataset), name, None)
+    if member is not None and inspect.isdatadescriptor(member):
         raise Unrecognised(f"its {name} is a property")
     if name not in vars(dataset):
         raise Unrecognised(f"it has no {name} of its own")

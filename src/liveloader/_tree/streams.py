@@ -14,10 +14,6 @@ _WORLD_SIZES = ("world_size", "num_replicas", "num_processes")
 _RANKS = ("rank", "process_index")
 
 
-def _is_hugging_face(value: Any) -> bool:
-    return str(type(value).__module__).startswith("datasets.")
-
-
 def resumes_by_state(dataset: Any, *, for_other_rank: bool = False) -> bool:
     """Return whether the dataset has a `state_dict` that is not known to lose samples.
 
@@ -26,17 +22,17 @@ def resumes_by_state(dataset: Any, *, for_other_rank: bool = False) -> bool:
     """
     if not is_stateful(dataset):
         return False
-    waiting = list(filter(_is_hugging_face, objects_in(dataset, lambda _: None)))
+    near = objects_in(dataset, lambda _: None)
+    waiting = [each for each in near if str(type(each).__module__).startswith("datasets.")]
     seen = set(map(id, waiting))
     while waiting:  # a chain of maps and filters may be deeper than that search goes
         if "BufferShuffled" in type(step := waiting.pop()).__name__ or for_other_rank:
             return False
         for name, value in getattr(step, "__dict__", {}).items():
-            parts = value if isinstance(value, list) else [value]
-            waiting += (
-                [part for part in parts if id(part) not in seen] if "ex_iterable" in name else []
-            )
-            seen.update(map(id, waiting))
+            if "ex_iterable" in name:
+                parts = value if isinstance(value, list) else [value]
+                waiting += [part for part in parts if id(part) not in seen]
+                seen.update(map(id, parts))
     return True
 
 

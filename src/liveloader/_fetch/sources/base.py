@@ -15,11 +15,11 @@ import numpy as np
 
 from ..._transforms.dense.program import Program
 from ..._transforms.dense.stored import Stored, within
-from ..._transforms.pipeline import Pipeline
+from ..._transforms.pipeline import ImageColumn, Pipeline
 from ..._transforms.value_specs import ValueSpec
 from ..._tree.identify import Unrecognised
 from ..._types import Array, Integers
-from .encoded_images import ImageColumn, ReplacementImages
+from .encoded_images import ReplacementImages
 
 _SEED_STEP = 0x2545F4914F6CDD1D
 Outs = Sequence[Array | None]

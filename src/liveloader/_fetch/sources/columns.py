@@ -15,14 +15,16 @@ from torch import Tensor
 
 from ..._transforms.dense.borrowed import borrow
 from ..._transforms.dense.stored import Stored
+from ..._transforms.pipeline import ImageColumn
 from ..._transforms.value_specs import ValueKind, ValueSpec
 from ..._tree.identify import Unrecognised, attribute
-from ..._tree.resolve import ImageArrays
+from ..._tree.nodes import Node
+from ..._tree.resolve import FOLDER, IN_MEMORY_IMAGES, TENSORS
 from ..._types import Array
 from ..._util.arrays import check_storage, is_viewable
 from ..._util.keys import as_indices
 from .base import SourceColumn
-from .encoded_images import FolderImages, ImageColumn
+from .encoded_images import FolderImages
 
 _ARRAYS = (np.ndarray, np.memmap)
 ARRAYS = (Tensor, *_ARRAYS)
@@ -122,11 +124,6 @@ def encoded_column(images: ImageColumn) -> SourceColumn:
     )
 
 
-def folder_columns(dataset: Any) -> list[SourceColumn]:
-    images = FolderImages(dataset)
-    return [encoded_column(images), label_column(images.labels)]
-
-
 def _pil_column(dataset: Any, holder: type, channel_axis: int | None) -> SourceColumn:
     """Return the column of bytes from which the dataset's `__getitem__` makes PIL images."""
     data = attribute(dataset, "data")
@@ -146,8 +143,17 @@ def _pil_column(dataset: Any, holder: type, channel_axis: int | None) -> SourceC
     return SourceColumn(borrow(planes), spec, is_pil=True)
 
 
-def image_array_columns(dataset: Any, layout: ImageArrays) -> list[SourceColumn]:
-    """Return the image and label columns of a vision dataset that is held in memory."""
+def columns_of(node: Node) -> list[SourceColumn]:
+    """Return the columns of a known leaf dataset other than a `FileDataset`."""
+    dataset = node.dataset
+    if type(dataset) in ARRAYS:
+        return [array_column(dataset)]
+    if node.owner == TENSORS:
+        return [tensor_column(tensor) for tensor in attribute(dataset, "tensors")]
+    if node.owner == FOLDER:
+        files = FolderImages(dataset)
+        return [encoded_column(files), label_column(files.labels)]
+    layout = IN_MEMORY_IMAGES[node.owner]
     images = _pil_column(dataset, layout.holder, layout.channel_axis)
     labels = attribute(dataset, layout.labels)
     if layout.first_column_if:

@@ -8,51 +8,21 @@ import hashlib
 import io
 import os
 import sys
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import Any
 
 import numpy as np
 import torch
 
+from ..._transforms.pipeline import ImageColumn
 from ..._transforms.ragged.batch import SourceImage
 from ..._transforms.ragged.jpeg import open_image, with_slack
 from ..._transforms.ragged.ops import Size
 from ..._tree.identify import Unrecognised, attribute, origin
 from ..._tree.resolve import FOLDER
-from ..._types import Array, CacheReader
+from ..._types import Array
 
 _PROBES = 16
-
-
-class ImageColumn(ABC):
-    """A column of RGB images, which are opened by row."""
-
-    namespace: CacheReader | None = None
-    """The part of the cache that holds the deterministic prefix of the images' pipeline."""
-
-    @abstractmethod
-    def __len__(self) -> int: ...
-
-    @abstractmethod
-    def open(self, row: int) -> SourceImage: ...
-
-    def identity(self, row: int) -> tuple[str, str]:
-        """Return the name and the version of a row's image, for the cache."""
-        raise NotImplementedError
-
-    def name(self, row: int) -> str:
-        return "an image"
-
-    def explained(self, row: int, error: Exception) -> Exception:
-        """Return an error of the same kind that names the row's image."""
-        if getattr(error, "filename", None):
-            return error
-        reason = str(error).partition(" <_io.BytesIO")[0]
-        try:
-            named = type(error)(f"{self.name(row)}: {reason}")
-        except TypeError:
-            named = ValueError(f"{self.name(row)}: {reason}")
-        return named.with_traceback(error.__traceback__)
 
 
 class EncodedImages(ImageColumn):

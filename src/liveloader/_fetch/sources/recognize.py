@@ -13,27 +13,12 @@ from ..._transforms.pipeline import Pipeline
 from ..._transforms.table import why_no_kernel
 from ..._tree.identify import Note, Unrecognised, attribute, origin
 from ..._tree.nodes import Concat, Map, Node, Select, Zip
-from ..._tree.resolve import FILES, FOLDER, IN_MEMORY_IMAGES, TENSORS, resolve
+from ..._tree.resolve import FILES, TENSORS, resolve
 from ..._types import CacheProvider
 from ..._util.fields import on_field
 from ..._util.messages import name_callable
-from .base import (
-    ColumnSource,
-    ConcatSource,
-    MappedSource,
-    SelectSource,
-    Source,
-    SourceColumn,
-    ZipSource,
-)
-from .columns import (
-    ARRAYS,
-    array_column,
-    folder_columns,
-    image_array_columns,
-    stored_indices,
-    tensor_column,
-)
+from .base import ColumnSource, ConcatSource, MappedSource, SelectSource, Source, ZipSource
+from .columns import ARRAYS, columns_of, stored_indices
 from .files import FileSource, file_columns, file_table
 from .fusing import DECLARED, Fuser, Pending
 
@@ -114,23 +99,14 @@ class _Translator:
 
     def _leaf(self, node: Node, pending: list[Pending]) -> Source:
         dataset = node.dataset
-        if type(dataset) in ARRAYS:
-            return self._table([array_column(dataset)], None, pending)
         if node.owner == FILES:
             table, self.reads_files = file_table(dataset), True
             self.optional_kernels.append(table.load_kernel)
             columns, layout = file_columns(dataset), table.layout.tree
             rest = self._fuser.fuse(columns, layout, pending)
             return self._finish(FileSource(columns, layout, table), rest)
-        if node.owner == TENSORS:
-            columns = [tensor_column(tensor) for tensor in attribute(dataset, "tensors")]
-        elif node.owner == FOLDER:
-            columns = folder_columns(dataset)
-        else:
-            columns = image_array_columns(dataset, IN_MEMORY_IMAGES[node.owner])
-        return self._table(columns, (None,) * len(columns), pending)
-
-    def _table(self, columns: list[SourceColumn], layout: Any, pending: list[Pending]) -> Source:
+        columns = columns_of(node)
+        layout = None if type(dataset) in ARRAYS else (None,) * len(columns)
         if len({len(column.stored) for column in columns}) != 1:
             raise Unrecognised("its fields have different lengths")
         rest = self._fuser.fuse(columns, layout, pending)

@@ -47,12 +47,6 @@ def pick(uniforms: Array, options: tuple[int, ...]) -> Integers:
     return np.take(options, below(uniforms, len(options)))
 
 
-def weighted(uniforms: Array, weights: Array) -> Integers:
-    ends = np.cumsum(weights)
-    chosen: Integers = ends.searchsorted(uniforms * ends[-1], "right")
-    return chosen
-
-
 def normal(first: Array, second: Array) -> Array:
     """Return normal numbers from two arrays of uniform ones, by the Box-Muller transform."""
     values: Array = np.sqrt(-2 * np.log1p(-first)) * np.cos(2 * np.pi * second)

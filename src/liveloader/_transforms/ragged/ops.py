@@ -10,7 +10,7 @@ import numpy as np
 
 from ..._types import Integers
 from .batch import RaggedImageBatch
-from .counter_rng import CounterRNG, weighted
+from .counter_rng import CounterRNG
 
 Size: TypeAlias = tuple[int, int] | None
 """The images' height and width, or None if they differ from image to image."""
@@ -72,7 +72,8 @@ class Choice(RaggedOp):
     weights: tuple[float, ...]
 
     def draw(self, images: RaggedImageBatch, rows: Integers, rng: CounterRNG) -> Any:
-        chosen = weighted(rng.uniform(rows, 1)[0], np.array(self.weights))
+        ends = np.cumsum(self.weights)
+        chosen = ends.searchsorted(rng.uniform(rows, 1)[0] * ends[-1], "right")
         return [
             (op, own, op.draw(images, own, rng.part(number)))
             for number, op in enumerate(self.options)
