@@ -52,7 +52,7 @@ def _a_readable_key(target: Target) -> list[Any]:
 
 
 def _own_generators(dataset: Any) -> list[Any]:
-    return [each for each in objects_in(dataset, lambda _: None) if isinstance(each, GENERATORS)]
+    return [each for each in objects_in(dataset) if isinstance(each, GENERATORS)]
 
 
 def _states(generators: Sequence[Any]) -> Digests:

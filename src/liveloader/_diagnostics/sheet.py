@@ -16,7 +16,7 @@ from .._util.keys import as_indices
 from .._util.messages import name_key, whole_number
 from .._util.values import first_image
 from .subprocesses import run_in_subprocess
-from .target import Target, TorchLoader
+from .target import Target
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -46,7 +46,7 @@ def contact_sheet(loader: Any, indices: Any = None, epochs: int = 4) -> Image:
         message = 'contact_sheet needs Pillow, which is in liveloader\'s "vision" extra.'
         raise ImportError(message) from error
     is_dataset = isinstance(loader, torch.utils.data.Dataset)
-    target = Target(TorchLoader(loader) if is_dataset else loader, training=False)
+    target = Target(torch.utils.data.DataLoader(loader) if is_dataset else loader, training=False)
     if not target.is_torch or (target.is_stream and indices is not None):
         raise TypeError(f"A {type(loader).__name__} cannot be asked for the same samples again.")
     keys = None

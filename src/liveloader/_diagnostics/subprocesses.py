@@ -30,7 +30,8 @@ class Unfinished(RuntimeError):
 
 def run_in_subprocess(probe: Probe, target: Target, timeout: float) -> Iterator[Any]:
     """Run `probe` in a subprocess and yield its results. Raise `Unfinished` after `timeout` s."""
-    can_fork = sys.platform == "linux" and not target.is_on_a_device()
+    on_device = (isinstance(each, torch.Tensor) and not each.is_cpu for each in target.objects())
+    can_fork = sys.platform == "linux" and not any(on_device)
     context: Any = multiprocessing.get_context("fork" if can_fork else "spawn")
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_serve, args=(probe, target, sender))

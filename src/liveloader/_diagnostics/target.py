@@ -6,21 +6,20 @@ import copy
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import IterableDataset, RandomSampler, SequentialSampler
 
-from .._cloning.copying import clone
+from .._cloning.copying import TorchLoader, clone
 from .._cloning.errors import CannotClone
 from .._compat.loaders import INNER_LOADER_NAMES
 from .._loader.control import LoaderControl
 from .._loader.loader import DataLoader
 from .._tree.search import objects_in
+from .._types import T
 
-T = TypeVar("T")
-TorchLoader = torch.utils.data.DataLoader
 _PLAIN = {
     "with_info": False,
     "negatives": None,
@@ -52,11 +51,8 @@ class Target:
         """The options of a liveloader DataLoader."""
         return LoaderControl(self.loader).options
 
-    def is_on_a_device(self) -> bool:
-        return any(isinstance(each, torch.Tensor) and not each.is_cpu for each in self.objects())
-
     def objects(self) -> Iterator[Any]:
-        return objects_in(self.dataset, lambda value: None)
+        return objects_in(self.dataset)
 
     def local_copy(self) -> Any:
         """Return a copy of the loader that joins no collective and shares no workers with it."""

@@ -67,17 +67,17 @@ def shapes_of(schema: Schema, value: Any) -> Iterator[tuple[int, ...]]:
 
 def convert(schema: Schema, values: Any, path: str = "") -> list[Array]:
     """Convert a list of values, or a batch of them, to an array for each leaf."""
-    if isinstance(schema, Branch) and isinstance(values, Mapping):
+    if isinstance(schema, Leaf):
+        if isinstance(values, Mapping):
+            raise TypeError(f"values{path} should be a batch or a list, but got a dict")
+        try:
+            return [schema.convert(values)]
+        except (TypeError, ValueError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"values{path}: {error}") from None
+    if isinstance(values, Mapping):
         parts = _fields(schema, values, path)
     else:
-        if isinstance(schema, Leaf):
-            if isinstance(values, Mapping):
-                raise TypeError(f"values{path} should be a batch or a list, but got a dict")
-            try:
-                return [schema.convert(values)]
-            except (TypeError, ValueError) as error:
-                kind = TypeError if isinstance(error, TypeError) else ValueError
-                raise kind(f"values{path}: {error}") from None
         parts = list(zip(*(_fields(schema, value, path) for value in values), strict=True))
     return [
         array

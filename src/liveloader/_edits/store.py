@@ -11,9 +11,8 @@ import numpy as np
 
 from .._types import Array, Integers, Patch, T
 from .changes import ChangeLog
-from .column import EditColumn
+from .column import NO_SLOT, EditColumn
 from .schema import Schema
-from .slots import NO_SLOT
 
 Layer: TypeAlias = Literal["before", "after", "labels", "exclusion"]
 LAYERS: tuple[Layer, ...] = ("before", "after", "labels", "exclusion")

@@ -69,7 +69,7 @@ class StreamedEngine(Engine):
         if (job := self._head()) is None:
             return None
         cursor, result, size = self._progress.cursor, job.outcome, 0
-        stream = self._stream_of(job.worker)
+        stream = next(each for each in self._streams if each.worker == job.worker)
         self._fill(stream, self.workers.prefetch_factor + 1)
         if isinstance(result, FetchResult):
             size, snapshot = result.size, result.snapshot or stream.snapshot
@@ -118,9 +118,6 @@ class StreamedEngine(Engine):
                 self._passes[worker] = next(_serials), stream
         self.workers.replace(worker, new_seed=False)  # its seed may decide its order
         self.prefetch()
-
-    def _stream_of(self, worker: int) -> WorkerStreamState:
-        return next(stream for stream in self._streams if stream.worker == worker)
 
     def _others(self, worker: int) -> tuple[WorkerStreamState, ...]:
         return tuple(stream for stream in self._streams if stream.worker != worker)

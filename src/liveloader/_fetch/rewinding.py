@@ -72,9 +72,7 @@ def _draw_again(states: list[Any]) -> None:
 
 
 def _attributes_in(dataset: Any) -> dict[int, dict[str, Any]]:
-    found = {
-        id(each): getattr(each, "__dict__", None) for each in objects_in(dataset, lambda _: None)
-    }
+    found = {id(each): getattr(each, "__dict__", None) for each in objects_in(dataset)}
     return {holder: attributes for holder, attributes in found.items() if type(attributes) is dict}
 
 

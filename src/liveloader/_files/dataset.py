@@ -1,8 +1,9 @@
-"""The public `FileDataset` class."""
+"""The public `FileDataset` class, and the checks of its arguments."""
 
 from __future__ import annotations
 
 import bisect
+import codecs
 import itertools
 import operator
 import os
@@ -12,11 +13,11 @@ from typing import Any, TypeAlias
 import numpy as np
 from torch.utils.data import Dataset
 
-from .._formats.readers import format_of
+from .._formats.readers import KNOWN, format_of
 from .._formats.source import Parsing
 from .._types import Array, Integers
-from .._util.messages import add_note, whole_number
-from .arguments import as_strings, check_extensions, check_parsing, known_format
+from .._util.messages import add_note, name_key, whole_number
+from .file import File
 from .finding import find_files
 from .images import DecodeImages
 from .index_store import IndexStore, default_folder
@@ -24,6 +25,7 @@ from .sequences import Sequences
 from .table import Table
 
 Path: TypeAlias = "str | os.PathLike[str]"
+_FORMATS = ", ".join(dict.fromkeys(KNOWN.values()))
 
 
 class FileDataset(Dataset[Any]):
@@ -82,8 +84,8 @@ class FileDataset(Dataset[Any]):
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         parsing = Parsing(
-            columns=as_strings("columns", columns),
-            text_columns=as_strings("text_columns", text_columns) or (),
+            columns=_as_strings("columns", columns),
+            text_columns=_as_strings("text_columns", text_columns) or (),
             encoding=encoding,
             delimiter=delimiter,
             decimal=decimal,
@@ -91,12 +93,12 @@ class FileDataset(Dataset[Any]):
             quoted=bool(quoted),
             escape=escape,
             skip_lines=skip_lines,
-            names=as_strings("names", names),
-            missing=as_strings("missing", missing) or (),
+            names=_as_strings("names", names),
+            missing=_as_strings("missing", missing) or (),
             keep_blank_lines=bool(keep_blank_lines),
         )
-        check_parsing(parsing)
-        format, max_open = known_format(format), whole_number("max_open", max_open)
+        _check_parsing(parsing)
+        format, max_open = _known_format(format), whole_number("max_open", max_open)
         if reader is not None and not callable(reader):
             raise TypeError(f"reader should be a function of a path, but got {reader!r}")
         if reader is not None and (format or images or parsing != Parsing()):
@@ -110,7 +112,7 @@ class FileDataset(Dataset[Any]):
         by_extension, storage = reader is None and format is None, dict(storage_options or {})
         files = find_files(paths_or_glob, lambda n: not by_extension or bool(format_of(n)), storage)
         if by_extension:
-            check_extensions(files)
+            _check_extensions(files)
         folder = default_folder() if cache_dir is None else os.fspath(cache_dir)
         cache = IndexStore(folder, parsing, format, max_decoded_bytes, storage)
         self._rows = (
@@ -118,7 +120,7 @@ class FileDataset(Dataset[Any]):
             if reader is None
             else Sequences(files, cache, reader, max_open)
         )
-        wanted = as_strings("images", images)
+        wanted = _as_strings("images", images)
         fields = self._rows.fields if isinstance(self._rows, Table) else ()
         self._images = DecodeImages.of(wanted, fields) if wanted and fields else None
         self._paths = tuple(file.path for file in files)
@@ -187,3 +189,52 @@ class FileDataset(Dataset[Any]):
             count = -(-rows // most)
             sizes += [(rows + part) // count for part in range(count)]
         return np.array(sizes, np.int64)
+
+
+def _as_strings(name: str, given: Any) -> tuple[str, ...] | None:
+    if given is None:
+        return None
+    found = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    if not all(isinstance(word, str) for word in found):
+        raise TypeError(f"{name} should be a list of strings, but got {name_key(given)}")
+    if not found and name in ("columns", "names"):
+        raise ValueError(f"{name} is empty. Leave it out to take the columns that the files have.")
+    return tuple(word.strip() for word in found)
+
+
+def _check_parsing(parsing: Parsing) -> None:
+    if parsing.encoding is not None:
+        try:
+            "".encode(codecs.lookup(parsing.encoding).name)
+        except (LookupError, TypeError):
+            raise ValueError(f"encoding={parsing.encoding!r} is not a text encoding") from None
+    for name in ("delimiter", "thousands", "escape"):
+        mark = getattr(parsing, name)
+        is_mark = isinstance(mark, str) and len(mark) == 1 and mark.isascii() and not mark.isalnum()
+        if mark is not None and (not is_mark or mark in '"\r\n\0'):
+            raise ValueError(
+                f"{name} should be one punctuation mark, space or tab, but got {mark!r}"
+            )
+    if parsing.decimal not in (None, ".", ","):
+        raise ValueError(f'decimal should be "." or ",", but got {parsing.decimal!r}')
+    if parsing.decimal is not None and parsing.decimal == parsing.thousands:
+        raise ValueError(f"decimal and thousands cannot both be {parsing.decimal!r}")
+    skipped = parsing.skip_lines
+    if skipped is not None and (type(skipped) is not int or skipped < 0):
+        raise ValueError(f"skip_lines should be a number of lines, but got {skipped!r}")
+
+
+def _known_format(given: Any) -> str | None:
+    if given is None:
+        return None
+    if (name := {**KNOWN, "json": "jsonl"}.get(str(given).lower().lstrip("."))) is None:
+        raise ValueError(f"format should be one of {_FORMATS}, but got {given!r}")
+    return name
+
+
+def _check_extensions(files: Sequence[File]) -> None:
+    if unknown := next((file for file in files if format_of(file.name) is None), None):
+        raise ValueError(
+            f"{unknown.path}: its extension is of no format that FileDataset reads. If it is one "
+            f"of {_FORMATS}, pass that as format=. Otherwise pass reader=, or narrow the glob."
+        )

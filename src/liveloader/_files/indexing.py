@@ -8,8 +8,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import TypeVar
 
+from .._types import T
 from .addresses import trim_heap
 from .decoding import Types
 from .entries import Entry
@@ -20,7 +20,6 @@ _MAX_THREADS, _CORES = 8, os.cpu_count() or 1
 _QUIET_SECONDS = 2.0
 _LOG_SECONDS = 15.0
 _TICK_SECONDS = 0.2
-_Result = TypeVar("_Result")
 
 
 class _Stopped(BaseException):
@@ -81,8 +80,8 @@ def entries_of(
 
 
 def in_threads(
-    work: Callable[[int, IndexingProgress, bool], _Result], numbers: Sequence[int], *, remote: bool
-) -> Iterator[tuple[int, _Result]]:
+    work: Callable[[int, IndexingProgress, bool], T], numbers: Sequence[int], *, remote: bool
+) -> Iterator[tuple[int, T]]:
     """Run `work` for each file on threads. Locked files come last, so ranks share the work."""
     with IndexingProgress(len(numbers)) as progress:
         pool = ThreadPoolExecutor(min(_MAX_THREADS, _MAX_THREADS if remote else _CORES))

@@ -8,9 +8,10 @@ import time
 import uuid
 from collections.abc import Callable, Mapping
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any
 
 from .._formats.source import optional_import
+from .._types import T
 from .._util.messages import add_note
 from .file import File
 from .names import ignoring_case, is_wanted
@@ -28,7 +29,6 @@ _VERSIONS = (
     "Last-Modified",
     "created",
 )
-_Result = TypeVar("_Result")
 
 
 def files_at(
@@ -108,7 +108,7 @@ def _file(url: str, info: Mapping[str, Any]) -> File:
     return File(url, -1 if size is None else size, version, is_remote=True)
 
 
-def _with_retries(action: Callable[[], _Result], doing: str) -> _Result:
+def _with_retries(action: Callable[[], T], doing: str) -> T:
     waits = iter(_RETRY_DELAYS)
     while True:
         try:

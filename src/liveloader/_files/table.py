@@ -62,12 +62,9 @@ class Table:
 
     load_kernel = staticmethod(load_kernel)
 
-    def _files_of(self, rows: Integers) -> Integers:
-        return self._files[self._runs.pieces_of(rows)]
-
     def gather(self, rows: Integers, outs: Sequence[Array | None]) -> None:
         """Copy `rows`, which must be in range, into each field's contiguous array, unless None."""
-        self.watch.check(rows, self._files_of)
+        self.watch.check(rows, lambda rows: self._files[self._runs.pieces_of(rows)])
         ragged = {number: out for number in self._heaps if (out := outs[number]) is not None}
         spans = {number: np.empty((len(rows), 2), np.int64) for number in ragged}
         self._runs.copy(rows, [spans.get(n, out) for n, out in enumerate(outs)] if spans else outs)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import csv
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.csv
@@ -21,13 +21,8 @@ from .numerals import Notation
 from .source import Malformed, SourceFile, folded
 
 _OTHER_MARK = {",": ".", ".": ","}
-
-
-class _Block(NamedTuple):
-    columns: Sequence[Any]
-    lines: Sequence[int]
-    """The line number on which each row starts."""
-    next_line: int
+_Block = tuple[Sequence[Any], Sequence[int], int]
+"""A block's columns, the line on which each row starts, and the line after the block."""
 
 
 def read_tsv(source: SourceFile) -> Iterator[Chunk]:
@@ -80,7 +75,7 @@ def _split_with_arrow(block: list[str], first: int, header: Header) -> _Block | 
     except pa.ArrowInvalid:
         return None
     columns = [column.combine_chunks() for column in table.columns]
-    return _Block(columns, range(first, first + len(block)), first + len(block))
+    return columns, range(first, first + len(block)), first + len(block)
 
 
 def _split_with_csv(block: list[str], rest: Iterator[str], first: int, header: Header) -> _Block:
@@ -110,4 +105,4 @@ def _split_with_csv(block: list[str], rest: Iterator[str], first: int, header: H
         rows.append(cells[:width])
         numbers.append(line)
     columns = [pa.array(column, pa.large_string()) for column in zip(*rows, strict=True)]
-    return _Block(columns, numbers, first + reader.line_num)
+    return columns, numbers, first + reader.line_num

@@ -14,9 +14,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from .._types import Array
-from .cells import Cells, Chunk, Name, offsets_of
+from .cells import Cells, Chunk, Name, offsets_of, plain_cells
 from .column_types import RAGGED, Type
-from .plain import plain_cells
 from .source import CHUNK_BYTES, Malformed, SourceFile
 
 _ZIP_HEADER = struct.Struct("<26xHH")

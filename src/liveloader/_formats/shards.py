@@ -7,9 +7,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .cells import Cells, Chunk, Packed
+from .cells import Cells, Chunk, Packed, plain_cells
 from .column_types import Type
-from .plain import plain_cells
 from .source import Malformed, SourceFile
 
 _KEY = "__key__"

@@ -6,9 +6,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from .cells import Chunk
+from .cells import Chunk, plain_cells
 from .lines import blocks_of, lines_of
-from .plain import plain_cells
 from .source import MAX_NESTING, Malformed, SourceFile, folded, too_deep
 
 

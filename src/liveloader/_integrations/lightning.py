@@ -6,6 +6,7 @@ callback when that loader is made, which may be in the Trainer's own `train_data
 
 from __future__ import annotations
 
+import functools
 import sys
 import weakref
 from typing import Any
@@ -19,14 +20,6 @@ _waiting: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 """The Trainers that were made before any loader, each with its package."""
 
 
-def for_lightning() -> list[Any]:
-    return _callbacks_of_new_trainer("lightning.pytorch")
-
-
-def for_pytorch_lightning() -> list[Any]:
-    return _callbacks_of_new_trainer("pytorch_lightning")
-
-
 def _callbacks_of_new_trainer(package: str) -> list[Any]:
     if watchers.has_seen_loader:
         from .lightning_callback import callback
@@ -36,6 +29,10 @@ def _callbacks_of_new_trainer(package: str) -> list[Any]:
     if trainer is not None and type(trainer).__hash__ is not None:
         _waiting[trainer] = package
     return []
+
+
+for_lightning = functools.partial(_callbacks_of_new_trainer, "lightning.pytorch")
+for_pytorch_lightning = functools.partial(_callbacks_of_new_trainer, "pytorch_lightning")
 
 
 def watch_lightning(loader: Any, is_being_set_up: bool) -> None:

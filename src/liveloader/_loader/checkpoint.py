@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset
 
 from .._edits.probe import SampleProbe
 from .._edits.saving import load_edits, save_edits
@@ -22,6 +21,7 @@ from .._types import Cursor, ReplayRecord, WorkerStreamState, is_stateful
 from .batch_info import BatchInfo
 from .config import LoaderConfig
 from .epoch_counter import EpochCounter, epoch_numbers
+from .options import indexed_length
 from .plain_values import checksum, from_plain, to_plain
 from .ranks import lacks_common_order
 from .session import Session
@@ -50,7 +50,7 @@ def save(
     between_epochs = progress is None or progress["order"] is None
     generators = _save_generators(session, shared_seed, between_epochs=between_epochs)
     state = {
-        "length": _length(config),
+        "length": indexed_length(config.dataset),
         "seed": seed,
         "epoch": epoch,
         "finished": finished,
@@ -96,12 +96,6 @@ def place_of(info: BatchInfo, session: Session) -> tuple[Progress, Cursor]:
             "Make the loader with with_info=True."
         )
     return place  # type: ignore[no-any-return]
-
-
-def _length(config: LoaderConfig) -> int | None:
-    dataset: Any = config.dataset
-    sized = hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
-    return len(dataset) if sized else None
 
 
 def _save_progress(config: LoaderConfig, progress: Progress, cursor: Cursor) -> dict[str, Any]:
@@ -193,7 +187,7 @@ def _check_format(state: Any) -> None:
 
 def _prepare(session: Session, state: dict[str, Any]) -> Callable[[], None]:
     """Check a state against the loader, and return the function that applies it."""
-    config, length = session.config, _length(session.config)
+    config, length = session.config, indexed_length(session.config.dataset)
     if state["length"] != length:
         raise ValueError(
             f"it was saved over a dataset of length {state['length']}, and this one has {length}. "

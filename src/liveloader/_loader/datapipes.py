@@ -16,12 +16,8 @@ from .process_groups import all_gather, whole_world
 Init = Callable[[int], None]
 
 
-def is_shuffled_by_seed(dataset: Any) -> bool:
-    return isinstance(dataset, IterDataPipe)
-
-
 def shared_seed(dataset: Any, generator: torch.Generator | None) -> int | None:
-    if not is_shuffled_by_seed(dataset):
+    if not isinstance(dataset, IterDataPipe):
         return None
     seed = draw_seed(generator)
     return int(all_gather(whole_world(), seed)[0]) if _has_group() else seed

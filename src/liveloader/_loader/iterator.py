@@ -142,7 +142,7 @@ class Epoch:
         if not self.setup.persistent:
             self.setup.workers.close()
         if has_ended:
-            self.stats.repeats.finish(progress.epoch)
+            self.stats.repeats.finished = progress.epoch
             if not self.stats.has_warned_of_length:
                 self.stats.has_warned_of_length = warn_if_short(
                     progress, self.stated, self._left_out

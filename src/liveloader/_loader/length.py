@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
+import torch
 from torch.utils.data import RandomSampler
 
 from .._edits.weights import is_weighted
@@ -46,7 +47,7 @@ def _next_length(session: Session) -> int | None:
         return plan.batcher.count(progress.cursor, None)
     forecast = epochs.forecast
     if forecast is None or not forecast.is_current:
-        forecast = LengthForecast.now()
+        forecast = LengthForecast(torch.initial_seed(), torch.get_rng_state())
     if isinstance(sampler, RandomSampler) or is_weighted(sampler):  # the others repeat no index
         epochs.forecast = forecast
     generators = [config.generator, getattr(sampler, "generator", None)]

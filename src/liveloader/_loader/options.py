@@ -118,16 +118,18 @@ def _edits(loader: Any, edits: Any) -> Edits:
         return Edits()
     if not isinstance(edits, Edits):
         raise ValueError(f"edits should be another loader's .edits, but got {type(edits).__name__}")
-    if not edits.is_empty():
-        sized = hasattr(loader.dataset, "__len__") and not isinstance(
-            loader.dataset, IterableDataset
+    if not edits.is_empty() and (indexed_length(loader.dataset) or 0) < edits.length:
+        raise ValueError(
+            f"edits were made for a dataset of {edits.length} samples, so their indices do not "
+            "fit this one. Share edits only between loaders over the same samples."
         )
-        if not sized or len(loader.dataset) < edits.length:
-            raise ValueError(
-                f"edits were made for a dataset of {edits.length} samples, so their indices do not "
-                "fit this one. Share edits only between loaders over the same samples."
-            )
     return edits
+
+
+def indexed_length(dataset: Any) -> int | None:
+    """Return the length of a map-style dataset, or None for a stream or one without a length."""
+    sized = hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
+    return len(dataset) if sized else None
 
 
 def _is_integer(value: Any) -> bool:

@@ -64,15 +64,12 @@ def as_group(given: Any) -> Group | None:
     return Group(tuple(dist.get_process_group_ranks(given)), given)
 
 
-def _under(prefix: str, store: Any) -> Any:
-    return dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
-
-
 class _Connections:
     """This process's store and gloo groups, which last as long as the default process group."""
 
     def __init__(self, store: Any) -> None:
-        self._store, self._lock = _under("liveloader", store), threading.Lock()
+        self._store: Any = dist.PrefixStore("liveloader", store)  # type: ignore[attr-defined]
+        self._lock = threading.Lock()
         self._gloo: dict[Group, Any] = {}
         self._seeds_asked: Counter[str] = Counter()
 
@@ -82,7 +79,7 @@ class _Connections:
         name, size = f"{hash(group.ranks)}", len(group.ranks)
         run = (self._store.add(f"{name}/arrivals", 1) - 1) // size
         timeout = max(self._store.timeout, dist.constants.default_pg_timeout)
-        store = _under(f"{name}/{run}", self._store)
+        store = dist.PrefixStore(f"{name}/{run}", self._store)  # type: ignore[attr-defined]
         return dist.ProcessGroupGloo(store, group.own_rank(), size, timeout)
 
     def all_gather(self, group: Group, value: Any) -> list[Any]:

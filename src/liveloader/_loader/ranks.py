@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch.utils.data import BatchSampler, IterableDataset
 
 from .._edits.weights import is_weighted
+from .._plan.batchers import Rank
 from .._plan.sampler_state import NOT_RANDOM, nested_samplers
-from .._plan.sharding import Rank
 from .._tree.parts import file_of
 from .._util.arrays import numbers_of
 from .._util.messages import name_key

@@ -24,13 +24,10 @@ class RepeatDetector:
     def __init__(self) -> None:
         self._uses: dict[int, dict[tuple[str, int], GeneratorUse]] = {}
         """The generators' uses in the latest epochs, by attribute path and worker."""
-        self._finished: int | None = None
+        self.finished: int | None = None
+        """The latest epoch that has run to its end."""
         self._reseeded: set[str] = set()
         self._has_warned = False
-
-    def finish(self, epoch: int) -> None:
-        """Note that this epoch has run to its end."""
-        self._finished = epoch
 
     def record(self, uses: Sequence[GeneratorUse], epoch: int) -> None:
         """Take in the generator uses that a worker, started for this epoch, sent with a batch."""
@@ -48,7 +45,7 @@ class RepeatDetector:
             for epoch, uses in self._uses.items()
             if (other := uses.get((use.path, use.worker))) and other.start == use.start
         }
-        is_often = len(alike) >= (2 if self._finished in alike else _EPOCHS)
+        is_often = len(alike) >= (2 if self.finished in alike else _EPOCHS)
         if not is_often or use.path in self._reseeded:
             return False
         if all(map(_was_only_drawn_from, reversed(alike.values()))):

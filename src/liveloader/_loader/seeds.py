@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch.utils.data import IterDataPipe
+
 from .._engine.base import Progress
 from .._plan.orders.base import draw_seed
 from .._plan.sampler_state import rank_of
@@ -42,7 +44,7 @@ def seed_epoch(config: LoaderConfig, progress: Progress, persistent_seed: int | 
     if progress.seed is not None:
         rank = 0 if plan is None or is_sharded else rank_of(config.key_sampler)
         progress.base_seed = mix(progress.seed, progress.epoch, _SAMPLES, rank)
-        if datapipes.is_shuffled_by_seed(config.dataset):
+        if isinstance(config.dataset, IterDataPipe):
             progress.pipe_seed = mix(progress.seed, progress.epoch, _PIPE)
     elif progress.base_seed is None and progress.shared_seed is not None:
         progress.base_seed = mix(progress.shared_seed, progress.epoch, _SAMPLES)

@@ -20,12 +20,11 @@ from .._engine.indexed import IndexedEngine
 from .._engine.streamed import StreamedEngine
 from .._fetch.stream import StreamFetcher
 from .._negatives.live_pool import LivePool
-from .._plan.batchers import EpochSpec
+from .._plan.batchers import EpochSpec, Rank
 from .._plan.plan import Plan
 from .._plan.sampler_state import nested_samplers
 from .._plan.samplers import as_planned, batcher_for, check_fit, resize_obstacle
 from .._plan.settings import LiveSettings, TaskOptions
-from .._plan.sharding import Rank
 from .._tree.search import propagate_set_epoch
 from .._util.rng import preserve_rng
 from .._workers.processes import ProcessPool

@@ -65,10 +65,6 @@ class LengthForecast(NamedTuple):
     initial_seed: int
     state: torch.Tensor
 
-    @classmethod
-    def now(cls) -> LengthForecast:
-        return cls(torch.initial_seed(), torch.get_rng_state())
-
     @property
     def is_current(self) -> bool:
         return self.initial_seed == torch.initial_seed() and on_main_thread()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .._cache.sample_cache import SampleCache
@@ -11,11 +10,10 @@ from .._fetch.spec import ExecutionPath, FetchSpec
 from .._negatives.live_pool import negative_spec
 from .._plan.settings import LiveSettings
 from .._transforms.per_sample.chain import WORTH_LOADING
-from .._types import Fetcher, FetchResult
+from .._types import Fetcher
 from .._workers.base import WorkerPool
-from .._workers.devices import DevicePrefetcher
+from .._workers.devices import DevicePrefetcher, choose_pinning
 from .._workers.inline import InlinePool
-from .._workers.pinning import choose_pinning
 from .._workers.processes import ProcessPool
 from .._workers.threads import ThreadPool
 from .._workers.worker_main import WorkerSpec
@@ -119,7 +117,8 @@ class WorkerManager:
         compiled.warm_up(bool(timeout) or self._stats.samples >= WORTH_LOADING)
         workers: WorkerPool
         if not count or not prefetch_factor:
-            workers = InlinePool(_pinning(compiled.fetcher, pin))
+            fetch = compiled.fetcher
+            workers = InlinePool(fetch if pin is None else lambda task: pin(fetch(task)))
         elif kind is ThreadPool:
             workers = ThreadPool(compiled.fetcher, count, prefetch_factor, timeout, pin)
         else:
@@ -151,7 +150,3 @@ def choose_workers(config: LoaderConfig, execution: ExecutionPath) -> tuple[type
         return ThreadPool, f"on {count} thread{'s' * plural}"
     reason = ", since there is a worker_init_fn to run" if execution.path == "fused" else ""
     return ProcessPool, f"in {count} worker process{'es' * plural}{reason}"
-
-
-def _pinning(fetcher: Fetcher, pin: Callable[[FetchResult], FetchResult] | None) -> Fetcher:
-    return fetcher if pin is None else lambda task: pin(fetcher(task))

@@ -1,4 +1,4 @@
-"""Batchers, which form an order's positions into batches and count those batches."""
+"""Batchers, which form an order's positions into batches, shard them and count them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from .._util.messages import name_keys
 from .orders.base import MAX_COUNTED, Order, RandomAccessOrder
 from .orders.sampler import EMPTY_GROUP, BatchSamplerOrder
 from .settings import LiveSettings
-from .sharding import Rank
 
 Span: TypeAlias = tuple[range | Integers, Keys, int]
 """Some positions, their keys, and the position after them."""
@@ -25,6 +24,41 @@ MAX_HOLES = 10_000_000
 """The number of excluded keys in a row after which a user's sampler is given up on."""
 _LOOKED_UP = 4096
 """The size of a step from which it is quicker to look up one rank's keys alone."""
+
+
+class Shard(NamedTuple):
+    """One rank's part of the samples of a step."""
+
+    rows: range
+    pad_to: int
+    is_filler: bool
+    """Whether the step had nothing left for this rank, which then repeats another's samples."""
+    step_size: int
+
+
+class Rank(NamedTuple):
+    """A process's place among the ranks. All cut the same steps, so their cursors agree."""
+
+    number: int = 0
+    world_size: int = 1
+    pads_at_end: bool = False
+    """Whether a short step fills rank after rank, so that all padding follows all real rows."""
+
+    def shard(self, samples: int, unit: int, pad_to: int) -> Shard:
+        """Return this rank's shard. Shards are as equal as runs of `unit` samples allow."""
+        runs = samples // unit
+        each, extra = divmod(runs, self.world_size)
+        most = max(each + (extra > 0), pad_to // unit)
+        first = self.number * each + min(self.number, extra)
+        count = each + (self.number < extra)
+        if self.pads_at_end:
+            first = self.number * most
+            count = max(0, min(most, runs - first))
+        if not count:
+            first = self.number % runs
+        rows = range(first * unit, (first + max(1, count)) * unit)
+        is_short = most * unit > len(rows)
+        return Shard(rows, max(pad_to, most * unit) if is_short else pad_to, not count, samples)
 
 
 class EpochSpec(NamedTuple):

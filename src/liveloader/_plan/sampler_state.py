@@ -14,38 +14,27 @@ from torch.utils import data
 from torch.utils.data import Dataset, Sampler
 
 from .._util.rng import GENERATORS, set_state, state_of
+from .._util.values import walk
 
 SIZE_NAME = re.compile(r"batch_?size|^_?bs$|_per_gpu$", re.IGNORECASE)
 RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 NOT_RANDOM = (list, tuple, range, np.ndarray, torch.Tensor, data.SequentialSampler)
 
 
-def own_batch_size(sampler: Any) -> tuple[Any, str] | None:
-    """Return a sampler, at any depth, that holds a batch size, and that as `name=value`."""
-    for inner in nested_samplers(sampler):
-        for name, value in _attributes(inner).items():
-            if SIZE_NAME.search(name) and isinstance(value, int):
-                return inner, f"{name}={value}"
-    return None
-
-
 def nested_samplers(*samplers: Any) -> Iterator[Any]:
     """Yield these samplers and those that they wrap, at any depth, each once."""
-    waiting, seen = list(samplers), set()
-    while waiting:
-        current = waiting.pop()
-        if id(current) in seen:
-            continue
-        seen.add(id(current))
-        yield current
-        for name, value in _attributes(current).items():
-            by_name = "sampler" in name.lower()
-            many = isinstance(value, list | tuple) and value and _is_sampler(value[0], by_name)
-            for inner in value if many else [value]:
-                if _is_sampler(inner, by_name):
-                    waiting.append(inner)
-                elif isinstance(inner, Dataset):  # Lightning and Catalyst wrap a sampler in one
-                    waiting.extend(v for v in _attributes(inner).values() if isinstance(v, Sampler))
+    return walk(samplers, _wrapped)
+
+
+def _wrapped(sampler: Any) -> Iterator[Any]:
+    for name, value in _attributes(sampler).items():
+        by_name = "sampler" in name.lower()
+        many = isinstance(value, list | tuple) and value and _is_sampler(value[0], by_name)
+        for inner in value if many else [value]:
+            if _is_sampler(inner, by_name):
+                yield inner
+            elif isinstance(inner, Dataset):  # Lightning and Catalyst wrap a sampler in one
+                yield from (v for v in _attributes(inner).values() if isinstance(v, Sampler))
 
 
 def _is_sampler(value: Any, by_name: bool) -> bool:

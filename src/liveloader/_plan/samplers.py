@@ -15,7 +15,7 @@ from .batchers import Batcher, BatchSamplerBatcher, EpochSpec, FixedSizeBatcher,
 from .orders.permutations import SeededShuffleOrder, SequentialOrder, TorchShuffleOrder
 from .orders.sampler import BatchSamplerOrder, SamplerOrder
 from .orders.weighted import WeightedOrder
-from .sampler_state import RANDOM_SAMPLERS, nested_samplers, own_batch_size
+from .sampler_state import RANDOM_SAMPLERS, SIZE_NAME, nested_samplers
 
 
 class PlannedSampler(Sampler[int], ABC):
@@ -93,10 +93,14 @@ def resize_obstacle(batch_sampler: Any) -> str | None:
             f"the batches are formed by a {type(batch_sampler).__name__}, given as batch_sampler. "
             "Make a loader with a new batch_sampler, or use sampler= and batch_size=."
         )
-    sampler = batch_sampler.sampler
-    if as_planned(sampler) is not None or (found := own_batch_size(sampler)) is None:
+    if as_planned(batch_sampler.sampler) is not None:
         return None
-    return (
-        f"the sampler {type(found[0]).__name__} arranges its indices for its own {found[1]}, and "
-        "its groups would no longer match the batches. Make a loader with a new sampler."
-    )
+    for inner in nested_samplers(batch_sampler.sampler):
+        for name, value in getattr(inner, "__dict__", {}).items():
+            if SIZE_NAME.search(name) and isinstance(value, int):
+                return (
+                    f"the sampler {type(inner).__name__} arranges its indices for its own "
+                    f"{name}={value}, and its groups would no longer match the batches. Make a "
+                    "loader with a new sampler."
+                )
+    return None

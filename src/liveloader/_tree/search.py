@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from torch.utils.data import Dataset
 
+from .._util.values import walk
 from .nodes import Concat, Zip
 from .resolve import WRAPPERS
 
@@ -24,7 +25,9 @@ Reference: TypeAlias = tuple[str, Any, Any]
 """A step in an attribute path, as a format and its argument; and the object that it leads to."""
 
 
-def objects_in(dataset: Any, enter: Callable[[Any], list[Any] | None]) -> Iterator[Any]:
+def objects_in(
+    dataset: Any, enter: Callable[[Any], list[Any] | None] = lambda _: None
+) -> Iterator[Any]:
     """Yield the objects near a dataset, nearest first. `enter` may say what one leads to."""
 
     def follow(value: Any) -> list[Reference]:
@@ -65,7 +68,7 @@ def reseeders_in(dataset: Any) -> list[Callable[[int], Any]]:
 
 def random_step_in(dataset: Any) -> str | None:
     """Return the name of a library's random transform that the dataset holds, or None."""
-    for value in objects_in(dataset, lambda value: None):
+    for value in objects_in(dataset):
         for kind in type(value).__mro__:
             if str(kind.__module__).startswith(_AUGMENTERS) and kind.__name__ != "Randomizable":
                 named = any(word in kind.__name__ for word in _RANDOM_WORDS)
@@ -89,19 +92,15 @@ def with_set_epoch(datasets: Iterable[Any]) -> Iterator[Any]:
     # Unknown wrappers are entered too: by the attributes that known ones use, and by type.
     plural = {rule.inner for rule in WRAPPERS.values() if issubclass(rule.kind, (Concat, Zip))}
     singular = {rule.inner for rule in WRAPPERS.values()} - plural
-    waiting, seen = list(datasets), set()
-    while waiting:
-        current = waiting.pop()
-        if id(current) in seen:
-            continue
-        seen.add(id(current))
-        if callable(getattr(type(current), "set_epoch", None)):
-            yield current
-        for name, value in getattr(current, "__dict__", {}).items():
+
+    def inner(dataset: Any) -> Iterator[Any]:
+        for name, value in getattr(dataset, "__dict__", {}).items():
             if name in plural and isinstance(value, dict | list | tuple):
-                waiting.extend(value.values() if isinstance(value, dict) else value)
+                yield from value.values() if isinstance(value, dict) else value
             elif name in singular or isinstance(value, Dataset):
-                waiting.append(value)
+                yield value
+
+    return (d for d in walk(datasets, inner) if callable(getattr(type(d), "set_epoch", None)))
 
 
 def references(value: Any) -> list[Reference]:

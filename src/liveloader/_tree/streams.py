@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
 
 from .._types import is_stateful
+from .._util.values import walk
 from .search import objects_in
 
 _WORLD_SIZES = ("world_size", "num_replicas", "num_processes")
@@ -22,23 +24,20 @@ def resumes_by_state(dataset: Any, *, for_other_rank: bool = False) -> bool:
     """
     if not is_stateful(dataset):
         return False
-    near = objects_in(dataset, lambda _: None)
-    waiting = [each for each in near if str(type(each).__module__).startswith("datasets.")]
-    seen = set(map(id, waiting))
-    while waiting:  # a chain of maps and filters may be deeper than that search goes
-        if "BufferShuffled" in type(step := waiting.pop()).__name__ or for_other_rank:
-            return False
-        for name, value in getattr(step, "__dict__", {}).items():
-            if "ex_iterable" in name:
-                parts = value if isinstance(value, list) else [value]
-                waiting += [part for part in parts if id(part) not in seen]
-                seen.update(map(id, parts))
-    return True
+    near = [o for o in objects_in(dataset) if str(type(o).__module__).startswith("datasets.")]
+    steps = walk(near, _earlier_steps)  # a chain of maps may be deeper than that search goes
+    return not any(for_other_rank or "BufferShuffled" in type(step).__name__ for step in steps)
+
+
+def _earlier_steps(step: Any) -> Iterator[Any]:
+    for name, value in getattr(step, "__dict__", {}).items():
+        if "ex_iterable" in name:
+            yield from value if isinstance(value, list) else [value]
 
 
 def shard_of(dataset: Any) -> tuple[int, int]:
     """Return the rank and the world size by which the dataset may pick its shard."""
-    for holder in objects_in(dataset, lambda _: None):
+    for holder in objects_in(dataset):
         attributes = getattr(holder, "__dict__", {})
         rank, size = (
             next((attributes[n] for n in names if type(attributes.get(n)) is int), None)

@@ -11,12 +11,13 @@ import pickle
 import random
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 
-T = TypeVar("T")
+from .._types import T
+
 _MASK = 2**64 - 1
 GOLDEN = 0x9E3779B97F4A7C15
 _preserving = threading.Lock()

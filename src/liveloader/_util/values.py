@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import zlib
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,16 @@ def leaves(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, 
         return
     for key, item in items:
         yield from leaves(item, (*path, key))
+
+
+def walk(roots: Iterable[Any], children: Callable[[Any], Iterable[Any]]) -> Iterator[Any]:
+    """Yield each object from `roots` down once, last child first. Saved states rely on that."""
+    waiting, seen = list(roots), set()
+    while waiting:
+        if id(current := waiting.pop()) not in seen:
+            seen.add(id(current))
+            yield current
+            waiting.extend(children(current))
 
 
 def tree_map(function: Callable[[Any], Any], value: Any, is_leaf: Callable[[Any], bool]) -> Any:

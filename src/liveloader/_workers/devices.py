@@ -1,18 +1,53 @@
-"""Device prefetching: each batch is copied on a side stream, as soon as it is fetched."""
+"""Moving batches towards a device: pinning them, or copying each on a side stream once fetched."""
 
 from __future__ import annotations
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._compat.frames import warn_caller
 from .._compat.torch_data import pin_function
 from .._compat.torch_tensors import converted, is_ordinary
 from .._types import FetchResult
 from .._util.values import tree_map
+
+
+def choose_pinning(
+    wanted: bool, deprecated_device: str, has_workers: bool
+) -> Callable[[FetchResult], FetchResult] | None:
+    """Return a function that pins a batch on any thread, or None where torch would not pin."""
+    if not wanted:
+        return None
+    if deprecated_device:
+        warn_caller(f"pin_memory_device is deprecated, so {deprecated_device!r} is ignored.")
+    if not torch.accelerator.is_available():
+        warn_caller(
+            "'pin_memory' argument is set as true but no accelerator is found: nothing is pinned."
+        )
+        return None
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None or accelerator.type == "mps":
+        warn_caller(
+            "'pin_memory' argument is set as true but not supported on MPS: nothing is pinned."
+        )
+        return None
+    if (pin_memory := pin_function()) is None:
+        return None
+    # Without workers the caller's thread pins, and its current device must stay as it is.
+    index = torch.accelerator.current_device_index() if has_workers else None
+
+    def pin(result: FetchResult) -> FetchResult:
+        # A new thread starts on device 0, and pinning there would cost every rank a context on it.
+        if index is not None and torch.accelerator.current_device_index() != index:
+            torch.accelerator.set_device_index(index)
+        return result._replace(batch=pin_memory(result.batch, accelerator.type))
+
+    return pin
 
 
 class DevicePrefetcher:
@@ -26,11 +61,7 @@ class DevicePrefetcher:
             if device.index is None:  # another thread's current device is not the caller's
                 device = torch.device(device.type, self._backend.current_device())
             self._stream = _side_stream(self._backend, device)
-        self.device = device
-
-    @property
-    def sends_ahead(self) -> bool:
-        return self._stream is not None
+        self.device, self.sends_ahead = device, self._stream is not None
 
     def send(self, result: FetchResult) -> FetchResult:
         # Without this a new thread would pin on device 0, and cost every rank a context there.

@@ -11,14 +11,12 @@ from .base import Job, TaskT, WorkerLost, WorkerPool
 class InlinePool(WorkerPool):
     """A pool that fetches each batch on the caller's thread, when the batch is asked for."""
 
+    closed = False
+
     def __init__(self, fetcher: Fetcher) -> None:
         super().__init__(count=1, prefetch_factor=0)
         self._fetcher = fetcher
-        self._closed = self._is_fetching = False
-
-    @property
-    def closed(self) -> bool:
-        return self._closed
+        self._is_fetching = False
 
     def submit(self, task: TaskT, worker: int) -> Job[TaskT]:
         return Job(task, worker)
@@ -41,4 +39,4 @@ class InlinePool(WorkerPool):
         self._is_fetching = False
 
     def close(self) -> None:
-        self._closed = True
+        self.closed = True

@@ -130,11 +130,8 @@ class SelectSource(Source):
         self._inner.fill(indices.array[rows].astype(np.int64, copy=False), slots, outs, draws)
 
     def sample(self, row: int, values: Iterator[Any]) -> Any:
-        return self._inner.sample(self._index_of(row), values)
-
-    def _index_of(self, row: int) -> int:
         indices, _lock = self._indices.current()
-        return int(indices.array[row])
+        return self._inner.sample(int(indices.array[row]), values)
 
 
 class ConcatSource(Source):

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import WeightedRandomSampler
 
-from ..._edits.sum_tree import SumTree
-from ..._edits.weights import TORCH_LIMIT, Weights
+from ..._edits.weights import TORCH_LIMIT, SumTree, Weights
 from ..._types import Cursor, Integers, Keys
 from ..._util.rng import mix
 from ..sampler_state import restore_sampler, save_sampler

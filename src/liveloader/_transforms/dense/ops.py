@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 from torch import Tensor
 
-from ..._types import Integers
-from .erasing import EraseOp
+from ..._types import Array, Integers
+from ..ragged.counter_rng import CounterRNG, below
+from ..ragged.geometry import ATTEMPTS, candidate_sides
+from ..ragged.kernels import box_filler, tables
 
 ROWS, COLUMNS = 0, 1
 
@@ -61,6 +63,58 @@ class ConvertOp:
     """A function of each value and its channel, on `[..., C, H, W]` tensors."""
 
     function: Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class EraseOp:
+    """Random erasing, which writes over rectangles of the finished batch, whatever its type."""
+
+    odds: float
+    scale: tuple[float, float]
+    ratio: tuple[float, float]
+    fill: Array | Literal["pixels", "colour"]
+    """The `[C, 1, 1]` values to write, or whether normal noise is drawn by pixel or by box."""
+    counts: tuple[int, int] = (1, 1)
+    """The fewest and the most rectangles, which share the area."""
+
+    def run(self, batch: Array, slots: Integers, seed: int, positions: Integers) -> None:
+        """Erase parts of `batch[slots]`, drawing from `seed` and the slots' `positions`."""
+        rng = CounterRNG.of(seed, positions)
+        for boxes in self.draw(batch.shape[2], batch.shape[3], rng):
+            self.apply(batch, slots, boxes, rng.streams)
+
+    def apply(self, batch: Array, slots: Integers, boxes: Integers, noise_seeds: Array) -> None:
+        if not isinstance(self.fill, str):
+            bits, fill_boxes = f"u{batch.itemsize}", box_filler(batch.itemsize)
+            fill_boxes(batch.view(bits), slots, boxes, self.fill.flatten().view(bits))
+            return
+        for row, top, left, high, wide in boxes.tolist():
+            patch = batch[slots[row], :, top : top + high, left : left + wide]
+            generator = np.random.default_rng([int(noise_seeds[row]), top, left])
+            shape = patch.shape if self.fill == "pixels" else (len(patch), 1, 1)
+            patch[...] = generator.standard_normal(shape, np.float32)
+
+    def prepare(self) -> None:
+        tables()
+        if not isinstance(self.fill, str):
+            box_filler(self.fill.itemsize)
+
+    def draw(self, height: int, width: int, rng: CounterRNG) -> Iterator[Integers]:
+        """Yield each image's first rectangle, then its second, as row, top, left, height, width."""
+        rows, (fewest, most) = np.arange(len(rng.streams)), self.counts
+        gate, uniforms = rng.uniform(rows, 2)
+        counts = np.where(gate < self.odds, fewest + below(uniforms, most - fewest + 1), 0)
+        for number in range(most):
+            rows = np.flatnonzero(counts > number)
+            uniforms = rng.part(number).uniform(rows, 2 * ATTEMPTS + 2)
+            area = height * width / counts[rows]
+            high, wide = candidate_sides(uniforms, area, self.scale, self.ratio)
+            fits = (high < height) & (wide < width)
+            first = fits.argmax(axis=0), np.arange(len(rows))
+            high, wide = high[first], wide[first]
+            top = below(uniforms[-1], height - high + 1)
+            left = below(uniforms[-2], width - wide + 1)
+            yield np.stack([rows, top, left, high, wide], axis=1)[fits[first]]
 
 
 Op: TypeAlias = IndexMap | ConvertOp | EraseOp

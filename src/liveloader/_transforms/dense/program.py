@@ -10,9 +10,8 @@ from torch import Tensor
 
 from ..._types import Array, Integers
 from ..._util.arrays import as_array, as_tensor
-from .erasing import EraseOp
 from .fused_pass import FusedPass, ramp
-from .ops import ConvertOp, IndexMap, Op
+from .ops import ConvertOp, EraseOp, IndexMap, Op
 from .stored import Stored
 
 _SEED_STEP = 0x1D8E4E27C47D124F

@@ -12,8 +12,7 @@ from ..._compat.timm import level_kind
 from ..._kernels import codes
 from ..._tree.identify import Unrecognised, origin
 from ..._types import Array, Integers
-from ..dense.erasing import EraseOp
-from ..dense.ops import Op
+from ..dense.ops import EraseOp, Op
 from ..identify import library_name
 from ..ragged.counter_rng import CounterRNG, below, normal
 from ..ragged.geometry import ResizedCrop

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from ...._tree.identify import Unrecognised
 from ...._util.arrays import as_array
-from ...dense.erasing import EraseOp
-from ...dense.ops import ConvertOp, Op
+from ...dense.ops import ConvertOp, EraseOp, Op
 from ...spec import TransformSpec
 from ...value_specs import ValueKind, ValueSpec, image_kind, planes_of
 from ..parameters import erase_fill
