@@ -159,8 +159,8 @@ class IndexedEngine(Engine):
             self._replan()  # an exclusion moves every later cut
             self.prefetch()
             return
-        edited = {job for job, indices in zip(self._window, touched, strict=True) if indices}
-        self._redo(lambda job: self._plan.patched(job.task) if job in edited else None)
+        if edited := {job for job, indices in zip(self._window, touched, strict=True) if indices}:
+            self._redo(lambda job: self._plan.patched(job.task) if job in edited else None)
 
     def _reads(self, job: Job[Task]) -> set[int]:
         if job.reads is None:

@@ -180,6 +180,12 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             self._session.configure(self._config())
         return self._session
 
+    def _edit(self, method: str, *arguments: object) -> None:
+        # Training may edit at every step. Of all it needs, only these two can change unannounced.
+        config = self._session.config
+        is_known = self.dataset is config.dataset and self.batch_sampler is config.batch_sampler
+        (self._session if is_known else self._current()).edit(method, *arguments)
+
     def __setattr__(self, name: str, value: Any) -> None:
         if "_session" not in vars(self):
             super().__setattr__(name, value)
@@ -284,21 +290,21 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
                 augmenting it. False delivers the values as given. It must be stated if the
                 dataset is seen to be augmented at random.
         """
-        self._current().edit("replace", indices, values, field, before_transform)
+        self._edit("replace", indices, values, field, before_transform)
 
     def relabel(self, indices: Any, labels: Any) -> None:
         """Deliver these labels, as given, from the next batch on. One label may serve for all."""
-        self._current().edit("relabel", indices, labels)
+        self._edit("relabel", indices, labels)
 
     def exclude(self, indices: Any) -> None:
         """Leave these samples out from the next batch on. Batches close up over them."""
-        self._current().edit("exclude", indices)
+        self._edit("exclude", indices)
 
     def revert(
         self, indices: Any, what: Literal["values", "labels", "exclusion"] | None = None
     ) -> None:
         """Undo the edits of these samples: all of them, or those of one kind."""
-        self._current().edit("revert", indices, what)
+        self._edit("revert", indices, what)
 
     def reweight(self, indices: Any, weights: Any) -> None:
         """Draw these samples with these weights from the next batch on. One may serve for all.
@@ -306,7 +312,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         It needs torch's `WeightedRandomSampler`, whose own `weights` are left as they are.
         """
         warn_if_superseded(self, "reweight")
-        self._current().edit("reweight", indices, weights)
+        self._edit("reweight", indices, weights)
 
     def sync(self) -> None:
         """Under `distributed=True`, apply all ranks' edits everywhere, and check that they agree.
@@ -358,6 +364,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
         warn_if_superseded(self, "load_state_dict")
         self._set_options(seed=load(self._current(), state))
+        self._current()
 
     def report(self) -> Report:
         """Return a report of how each step runs, what was delivered and which samples were bad."""

@@ -81,7 +81,7 @@ def warn_if_uneven(config: LoaderConfig) -> None:
         warnings.warn(
             "Under a sampler that shards, exclusions give the ranks unequal numbers of steps, "
             "which hangs training. Make the loader with distributed=True in its place.",
-            stacklevel=3,
+            stacklevel=5,
         )
 
 

@@ -90,7 +90,11 @@ class Session:
             self.settings.batch_sampler = plain
         elif config.is_iterable and config.batch_size is not None:
             self.settings.batch_sampler = BatchSampler([], config.batch_size, config.drop_last)
-        self.settings.edits = config.options.edits
+        options, sampling = config.options, (config.key_sampler, self.weights)
+        self.settings.edits = edits = options.edits
+        self.edit_scope = EditScope(
+            config.dataset, edits, options.label_field, options.seed, *sampling
+        )
         self.workers.follow_cache(config)
         self.settings.revision += 1
 
@@ -197,14 +201,6 @@ class Session:
         self._negative_pool = None if pool is None else (self.workers.refreshes, pool)
         in_order = config.in_order or bool(options.distributed)
         return TaskOptions(options.pad_last, options.on_error, options.max_errors, in_order, pool)
-
-    @property
-    def edit_scope(self) -> EditScope:
-        config, options = self.config, self.config.options
-        sampling = config.key_sampler, self.weights
-        return EditScope(
-            config.dataset, options.edits, options.label_field, options.seed, *sampling
-        )
 
     def edit(self, method: str, *arguments: object) -> None:
         """Check an edit, and apply it: at once, or in a process group at the next `sync`."""

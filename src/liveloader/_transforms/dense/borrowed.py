@@ -68,7 +68,8 @@ class _BorrowedArray(Stored):
             offset = getattr(owner, "offset", None) or offset  # np.memmap's
             owner = base
         self._owner = owner
-        self._span = _span_of(self.array)
+        self._span = first, end = _span_of(self.array)
+        self._first, self._last = _byte_at(first), _byte_at(end - 1)
         if isinstance(owner, Tensor):  # the array came from `numpy()`
             self._ownership, storage = Ownership(owner), owner.untyped_storage()
             self._check_inside(storage.data_ptr(), storage.nbytes())
@@ -85,6 +86,9 @@ class _BorrowedArray(Stored):
         lock: object
         if isinstance(owner, np.ndarray) and owner.flags.owndata:
             lock, memory = weakref.ref(owner), owner
+            # This compares addresses alone, several times sooner than Python can read one.
+            if np.may_share_memory(owner, self._first) and np.may_share_memory(owner, self._last):
+                return self, lock
         elif self._is_buffer:
             if getattr(owner, "closed", False):
                 raise _gone("its memory map was closed")
@@ -109,6 +113,12 @@ def _base_of(holder: Any) -> Any:
         except ValueError:
             raise _gone("its memoryview was released") from None
     return holder.base if isinstance(holder, np.ndarray) else None
+
+
+def _byte_at(address: int) -> Array:
+    """Return an array that stands for one address, and must never be read."""
+    interface = {"version": 3, "shape": (1,), "typestr": "|u1", "data": (max(1, address), True)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 def _span_of(array: Array) -> tuple[int, int]:
