@@ -30,7 +30,9 @@ from . import codes
 
 def _hash_sources() -> bytes:
     """Return a hash of the kernels' sources, or nothing if they are not installed."""
-    files = importlib.resources.files(__package__).iterdir()
+    files = list(importlib.resources.files(__package__).iterdir())
+    packages = [file for file in files if file.is_dir() and file.name != "__pycache__"]
+    files += [file for package in packages for file in package.iterdir()]
     texts = sorted((file.name, file.read_bytes()) for file in files if file.name.endswith(".py"))
     # `codes` is imported long before the rest, and the package may have been upgraded since.
     constants = [(name, value) for name, value in vars(codes).items() if name.isupper()]
