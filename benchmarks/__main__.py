@@ -19,8 +19,10 @@ from . import (
 )
 from .data import cifar10, recipe
 from .harness import Options, hardware
+from .wild import runner
 
 USUAL = [
+    runner.wild,
     fused.cifar,
     fused.table,
     pictures.photos,
@@ -53,6 +55,14 @@ def main() -> None:
     parser.add_argument("--ratings", type=Path, help="a MovieLens file (default: made up)")
     parser.add_argument("--photos", type=Path, help="an ImageFolder of JPEGs (default: made up)")
     parser.add_argument("--rounds", type=int, default=3, help="the median is shown (default: 3)")
+    parser.add_argument(
+        "--pipelines",
+        nargs="+",
+        default=(),
+        choices=runner.NAMES,
+        metavar="NAME",
+        help=f"the parts of wild to run, of {', '.join(runner.NAMES)} (default: all)",
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"no workload {', '.join(unknown)}; choose from {', '.join(WORKLOADS)}")
@@ -60,8 +70,10 @@ def main() -> None:
     print(hardware())
     print(f"Images: {arguments.data or 'random pixels'}; median of {arguments.rounds} rounds")
     next(iter(DataLoader(cifar10(None, recipe()))))  # loads Numba, which `startup` measures
+    paths = arguments.ratings, arguments.photos
+    options = Options(arguments.data, arguments.rounds, *paths, tuple(arguments.pipelines))
     for workload in [WORKLOADS[name] for name in arguments.workloads] or USUAL:
-        workload(Options(arguments.data, arguments.rounds, arguments.ratings, arguments.photos))
+        workload(options)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
 import os
 import statistics
@@ -31,7 +32,8 @@ print(time.perf_counter() - started)
 """
 
 
-def _apart(function: Callable[..., Any], *arguments: Any) -> Any:
+def apart(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function in a new interpreter."""
     context = multiprocessing.get_context("spawn")
     results = context.SimpleQueue()
     process = context.Process(target=_answer, args=(results, function, arguments))
@@ -59,8 +61,8 @@ def startup(options: Options) -> None:
     rounds = range(options.rounds)
     imports = [float(subprocess.check_output([sys.executable, "-c", _IMPORT])) for _ in rounds]
     with tempfile.TemporaryDirectory() as cache:
-        cold = _apart(_first_batch, cache)
-        warm = [_apart(_first_batch, cache) for _ in rounds]
+        cold = apart(_first_batch, cache)
+        warm = [apart(_first_batch, cache) for _ in rounds]
     print("\nStart-up")
     print(f"  import, after torch: {statistics.median(imports) * 1e3:.0f} ms")
     print(
@@ -68,10 +70,13 @@ def startup(options: Options) -> None:
     )
 
 
-def _megabytes() -> float:
+def megabytes() -> float:
     """Of this process and its children, with shared pages counted once."""
-    family = [psutil.Process(), *psutil.Process().children()]
-    return sum(process.memory_full_info().pss for process in family) / 2**20
+    total = 0
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):  # a worker may end before its epoch
+            total += process.memory_full_info().pss
+    return total / 2**20
 
 
 def _peaks(kind: type, workload: str) -> tuple[float, float]:
@@ -81,10 +86,10 @@ def _peaks(kind: type, workload: str) -> tuple[float, float]:
     else:
         dataset, size, epochs = ready_made(1920, 3, 224, 224), 64, 10
     loader = kind(dataset, size, True, num_workers=WORKERS)
-    before, peaks = _megabytes(), []
+    before, peaks = megabytes(), []
     for _ in range(epochs):
         middle = range(5, len(loader) - 10, len(loader) // 10)
-        peaks.append(max(_megabytes() for step, _ in enumerate(loader) if step in middle))
+        peaks.append(max(megabytes() for step, _ in enumerate(loader) if step in middle))
     return peaks[0] - before, max(peaks[1:]) - before
 
 
@@ -95,11 +100,11 @@ def memory(options: Options) -> None:
         ("3×224×224 floats, liveloader", DataLoader, "large"),
         ("CIFAR-10 recipe, liveloader, with Numba", DataLoader, "fused"),
     ):
-        first, later = _apart(_peaks, kind, workload)
+        first, later = apart(_peaks, kind, workload)
         print(f"  {title:<46}{first:8.0f} MB{later:8.0f} MB", flush=True)
     with photo_root(options) as root:
         for title, cache in (("uncached", None), ("with a budget of 200 MB", "200MB")):
-            first, later = _apart(_photo_peaks, root, cache)
+            first, later = apart(_photo_peaks, root, cache)
             print(
                 f"  {f'Photos, liveloader, {title}':<46}{first:8.0f} MB{later:8.0f} MB", flush=True
             )
@@ -109,6 +114,6 @@ def _photo_peaks(root: Path, cache: str | None) -> tuple[float, float]:
     loader = DataLoader(
         ImageFolder(root, photo_recipe()), 64, True, num_workers=WORKERS, cache=cache
     )
-    before = _megabytes()
-    peaks = [max(_megabytes() for _ in loader) for _ in range(10)]
+    before = megabytes()
+    peaks = [max(megabytes() for _ in loader) for _ in range(10)]
     return peaks[0] - before, max(peaks[1:]) - before

@@ -25,6 +25,7 @@ class Options:
     rounds: int
     ratings: Path | None = None
     photos: Path | None = None
+    pipelines: tuple[str, ...] = ()
 
 
 def hardware() -> str:
