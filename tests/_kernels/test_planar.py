@@ -181,6 +181,13 @@ def test_gaussian_blur(channels):
             check(expected, filters.gaussian_blur, before, *radius, scratch=blur_scratch(source))
 
 
+@pytest.mark.parametrize("radius", [0.1, 0.2, 1.0, 1.1, 1.5, 1.8, 2.5, 0.7971302, 1.997156])
+def test_gaussian_blur_where_a_mean_is_nearly_a_tie(radius):
+    source = Source(np.random.default_rng(0).integers(0, 256, (3, 200, 200), np.uint8))
+    expected, before = source.image.filter(ImageFilter.GaussianBlur(radius)), (*source.arguments, 3)
+    check(expected, filters.gaussian_blur, before, radius, radius, scratch=blur_scratch(source))
+
+
 @both_modes
 def test_filter3(channels):
     random = np.random.default_rng(0)
@@ -210,6 +217,7 @@ def affine_matrices(random, width, height):
         (-1.5, 0, width, 0, -0.7, height),
         (0.1, 40000, -19999.05, 0.2, 0, 0.9),  # too large for fixed point
         (0, 0, 0.5, 0, 0, 0.5),
+        (1, 0, -0.5, 0, 1, -0.5),  # with the last tilt, 0 / 0 in the corner
         (1e18, -1e18, 0, 1e-300, 1, 0),
         (1e300, 1e300, -1e300, -3e9, 3e9, 0.5),
     ]

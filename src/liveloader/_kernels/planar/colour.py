@@ -65,10 +65,8 @@ def _hsv(red: Value, green: Value, blue: Value) -> list[Value]:
     # Pillow passes through a double, and never falls short.
     sixths = (sixths > 5).choose(sixths + 2.0**-16, sixths)
     # Grey gives NaN, and so 0. Pure red gives a whole turn, and so 255 in place of 0.
-    hue = (sixths / 6 * 255).at_least(0).to(INT).at_least(0).at_most(255).to(BYTE)
-    saturation = (
-        (spread * 255 / top.at_least(1).to(FLOAT)).to(INT).at_least(0).at_most(255).to(BYTE)
-    )
+    hue = (sixths / 6 * 255).at_least(0).to(INT).clipped()
+    saturation = (spread * 255 / top.at_least(1).to(FLOAT)).to(INT).clipped()
     return [hue.equals(255).choose(hue.like(0), hue), saturation, top]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,58 +11,122 @@ import numpy as np
 from ..addresses import NARROW, WIDE, bytes_at, rows_to_strip, strip_to_rows
 from ..jit import helper, kernel
 from ..simd import copy_bytes
-from .vectors import BYTE, FLOAT, INT, Value, Variable, inlined, loop
+from .vectors import BYTE, FLOAT, INT, LONG, SHORT, Value, Variable, inlined, loop, when
 
 _f: Any = np.float32
 _int: Any = np.int64
 """Passing a constant through this keeps Numba from compiling the callee for that one value."""
 _GAUSSIAN_PASSES = 3
+_NARROW_REACH = 8
+"""The reach from which a box is seldom free of near ties, so that looking for them is wasted."""
+
+
+def _weigh_wide(near: Value, far: Value, reach: Value, weight: Value) -> Value:
+    """Return the rounded mean of a box, whose `near` pixels each have `weight` out of 2**24.
+
+    The two `far` pixels, one beyond each end, share the rest.
+    """
+    far_weight = (weight.like(1 << 24) - (reach * 2 + 1) * weight) >> 1
+    return (near * weight.to(INT) + far * far_weight.to(INT) + (1 << 23)) >> 24
+
+
+def _weigh_narrow(near: Value, far: Value, reach: Value, weight: Value) -> Value:
+    """Return the same in 16-bit lanes, where `_fits_narrow` holds.
+
+    The mean is `far / 2 + excess * weight / 2**25`, if the weight's lowest bit is left out.
+    """
+    excess, half = near + near - far * (reach * 2 + 1).to(SHORT), weight >> 1
+    upper, lower = ((half + 0x8000) >> 16).to(SHORT), half.to(SHORT)
+    product = excess * upper + excess.high_product(lower, unsigned=False)
+    return ((product >> 7) + far + 1) >> 1 & 255
 
 
 @inlined
-def _box_pass(source: Value, step: Value, out: Value, out_step: Value, *rest: Value) -> None:
-    """Blur down `count` lines of `WIDE` bytes, repeating the first and the last.
+def _fits_narrow(reach: Value, weight: Value) -> Value:
+    """Return whether no box's mean is so near a tie that the weight's lowest bit could move it."""
+    is_near_tie = Variable((reach >= _NARROW_REACH).repeated(8))
+    with (
+        when((weight & 1 > 0) & (reach < _NARROW_REACH)),
+        loop((reach * 2 + 1) * 510 + 1, 8) as first,
+    ):
+        # `far` has the parity of `excess`. A negative excess mirrors a positive one.
+        excess = first.to(INT).counting(8)
+        fraction, doubt = excess * (weight >> 1).to(INT) + (excess + 1 << 23), (excess >> 1) + 256
+        is_near_tie.set(is_near_tie.get() | ((fraction + doubt & 0xFFFFFF) < doubt + doubt))
+    return (~is_near_tie.get().any()).to(LONG)
 
-    The lines within `reach` have the weight `inner`, and the next on each side `outer`, of 2**24.
+
+def _box_pass(
+    item: Any, weigh: Callable[..., Value], *, is_thin: bool = False
+) -> Callable[..., int]:
+    """Return the loop that blurs down `count` lines of `WIDE` bytes, repeating the outermost.
+
+    It sums in lanes of `item`. A thin box has a `reach` of 0, and so needs no running sum.
     """
-    count, reach, inner, outer = rest
-    last = count - 1
 
-    def line(number: Value) -> list[Value]:
-        words = (source + number * step).load(INT, WIDE // 4)
-        return [(words >> bits) & 255 for bits in range(0, 32, 8)]
+    def emit(source: Value, step: Value, out: Value, out_step: Value, *rest: Value) -> None:
+        count, reach, weight = rest
+        last, reach = count - 1, reach.like(0) if is_thin else reach
 
-    # The sums start as those of the line before the first.
-    within, first = reach.at_most(last), line(last.like(0))
-    sums = [
-        Variable(before * (reach + 1).to(INT) + after * (reach - within).to(INT))
-        for before, after in zip(first, line(last), strict=True)
-    ]
-    with loop(within) as y:
-        for total, part in zip(sums, line(y), strict=True):
-            total.set(total.get() + part)
-    entering = [Variable(part) for part in line(within)]
-    with loop(count) as y:
-        above, below = line((y - reach - 1).at_least(0)), line((y + reach + 1).at_most(last))
-        words = first[0].like(0)
-        for n, total in enumerate(sums):
-            total.set(total.get() + entering[n].get() - above[n])
-            entering[n].set(below[n])
-            weighted = total.get() * inner.to(INT) + (above[n] + below[n]) * outer.to(INT)
-            words = words | ((weighted + (1 << 23)) >> 24 << 8 * n)
-        (out + y * out_step).store(words)
+        def line(number: Value) -> list[Value]:
+            words = (source + number * step).load(BYTE, WIDE).view(item)
+            return [(words >> bits) & 255 for bits in range(0, item.width, 8)]
+
+        # The sums start as those of the line before the first.
+        within, first = reach.at_most(last), line(last.like(0))
+        sums = [
+            Variable(before * (reach + 1).to(item) + after * (reach - within).to(item))
+            for before, after in zip(first, line(last), strict=True)
+        ]
+        with loop(within) as y:
+            for total, part in zip(sums, line(y), strict=True):
+                total.set(total.get() + part)
+        entering = [Variable(part) for part in line(within)]
+        with loop(count) as y:
+            below = line((y + reach + 1).at_most(last))
+            above = [each.get() for each in sums] if is_thin else line((y - reach - 1).at_least(0))
+            words = first[0].like(0)
+            for n, total in enumerate(sums):
+                total.set(total.get() - above[n] + entering[n].get())
+                entering[n].set(below[n])
+                words = words | weigh(total.get(), above[n] + below[n], reach, weight) << 8 * n
+            (out + y * out_step).store(words)
+
+    return inlined(emit)
+
+
+_wide_pass, _narrow_pass = _box_pass(INT, _weigh_wide), _box_pass(SHORT, _weigh_narrow)
+_thin_pass = _box_pass(SHORT, _weigh_narrow, is_thin=True)
+
+
+@helper
+def _box(radius: Any) -> tuple[int, int, int]:
+    """Return a box's whole reach, the weight within that, and whether 16 bits are enough."""
+    reach, weight = int(radius), int(_f(1 << 24) / (radius * _f(2) + _f(1)))
+    return reach, weight, _fits_narrow(reach, weight)
 
 
 @helper
 def _box_passes(
-    source: int, step: int, out: int, out_step: int, count: int, radius: Any, passes: int, free: int
+    source: int,
+    step: int,
+    out: int,
+    out_step: int,
+    count: int,
+    box: tuple[int, int, int],
+    passes: int,
+    free: int,
 ) -> None:
     """Blur down a strip `passes` times, by way of two strips at `free`."""
-    reach, inner = int(radius), int(_f(1 << 24) / (radius * _f(2) + _f(1)))
-    outer = ((1 << 24) - (2 * reach + 1) * inner) >> 1
+    reach, weight, is_narrow = box
     for left in range(passes - 1, -1, -1):
         to, to_step = (free + (left & 1) * WIDE * count, WIDE) if left else (out, out_step)
-        _box_pass(source, step, to, to_step, count, reach, inner, outer)
+        if not is_narrow:
+            _wide_pass(source, step, to, to_step, count, reach, weight)
+        elif reach:
+            _narrow_pass(source, step, to, to_step, count, reach, weight)
+        else:
+            _thin_pass(source, step, to, to_step, count, reach, weight)
         source, step = to, to_step
 
 
@@ -83,6 +148,7 @@ def box_blur(
 
     `scratch` has `4 * (width + 128) * (height + 128)` bytes.
     """
+    across, down = _box(_f(x_radius)), _box(_f(y_radius))
     line = (width + WIDE - 1) & -WIDE
     strip = (scratch + 63) & -64
     blurred, halfway = strip + WIDE * line, strip + 2 * WIDE * line
@@ -98,13 +164,13 @@ def box_blur(
             y = max(0, min(top, height - WIDE))
             for x in range(0, width, NARROW):
                 rows_to_strip(at + y * step + x, step, strip + x * WIDE)
-            _box_passes(strip, _int(WIDE), blurred, _int(WIDE), width, _f(x_radius), passes, free)
+            _box_passes(strip, _int(WIDE), blurred, _int(WIDE), width, across, passes, free)
             for x in range(0, width, NARROW):
                 strip_to_rows(blurred + x * WIDE, halfway + y * line + x, line)
         # From right to left, because the last strip runs over into the first.
         for x in range(line - WIDE, -1, -WIDE):
             to = out + channel * width * height + x
-            _box_passes(halfway + x, line, to, width, height, _f(y_radius), passes, free)
+            _box_passes(halfway + x, line, to, width, height, down, passes, free)
 
 
 @helper

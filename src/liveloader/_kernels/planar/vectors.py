@@ -58,6 +58,7 @@ class Value:
     __mul__, __truediv__ = _arithmetic("mul", "fmul"), _arithmetic("", "fdiv")
     __and__, __or__ = _arithmetic("and_"), _arithmetic("or_")
     __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("lshr")
+    shifted_with_sign = _arithmetic("ashr")
     __lt__, __gt__, __ge__, equals = map(_comparison, ("<", ">", ">=", "=="))
 
     def __invert__(self) -> Value:
@@ -147,14 +148,18 @@ class Value:
         function = cgutils.get_or_insert_function(self.builder.module, kind, name)
         return self.new(self.builder.call(function, [self.raw]))
 
-    def high_product(self, other: Value) -> Value:
-        """Return the upper halves of the products of unsigned 16-bit lanes."""
-        return (self.to(INT, unsigned=True) * other.to(INT, unsigned=True) >> 16).to(SHORT)
+    def high_product(self, other: Value, *, unsigned: bool = True) -> Value:
+        """Return the upper halves of the products of 16-bit lanes."""
+        first, second = (
+            each.repeated(self.lanes).to(INT, unsigned=unsigned) for each in (self, other)
+        )
+        return (first * second >> 16).to(SHORT)
 
     def clipped(self) -> Value:
-        """Return floats as bytes, clamped and then truncated."""
-        # The integer clamp changes nothing, but lets LLVM narrow by saturating packs.
-        return self.at_least(0).at_most(255).to(INT).at_least(0).at_most(255).to(BYTE)
+        """Return numbers as bytes, clamped and then truncated."""
+        # LLVM narrows by saturating packs when it sees the clamp on integers.
+        whole = self.at_least(-1).at_most(256).to(INT) if self.is_float else self
+        return whole.at_least(0).at_most(255).to(BYTE)
 
     def load(self, item: Any, lanes: int = 1) -> Value:
         """Read from this address."""
@@ -207,11 +212,17 @@ def when(condition: Value) -> Iterator[None]:
         yield
 
 
+def _unpacked(builder: Any, raw: Any) -> Any:
+    if isinstance(raw.type, ir.Aggregate):
+        return [_unpacked(builder, member) for member in cgutils.unpack_tuple(builder, raw)]
+    return Value(builder, raw)
+
+
 def inlined(emit: Callable[..., Value | None]) -> Callable[..., int]:
-    """Return a function for kernels to call on scalars, which inlines what `emit` issues."""
+    """Return a function of numbers or tuples, which inlines in a kernel what `emit` issues."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
-        result = emit(*(Value(builder, raw) for raw in cgutils.unpack_tuple(builder, values[0])))
+        result = emit(*_unpacked(builder, values[0]))
         return LONG(0) if result is None else result.raw
 
     def resolve(typing_context: Any, *kinds: Any) -> Any:

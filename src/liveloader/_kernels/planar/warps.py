@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,12 +12,39 @@ from ..jit import helper, kernel
 from .vectors import BYTE, DOUBLE, INT, LONG, Value, Variable, inlined, loop, when
 
 _NEAREST, _BILINEAR = 0, 2
-_LANES = 8
+_LANES, _NEAREST_LANES = 8, 16
 
 
-def _gather(base: Value, offsets: Value, item: object) -> Value:
+class _Job(NamedTuple):
+    """What every loop over an output row is given. `room` is what is left of the plane."""
+
+    source: Value
+    y_step: Value
+    plane_step: Value
+    width: Value
+    height: Value
+    channels: Value
+    colour: Value
+    offsets: Value
+    out_width: Value
+    out_step: Value
+    out: Value
+    room: Value
+
+    def offset(self, left: Value, top: Value) -> Value:
+        return top.to(LONG) * self.y_step.to(INT).to(LONG) + left.to(LONG)
+
+    def fill(self, channel: Value) -> Value:
+        return (self.colour >> channel * 8).to(BYTE)
+
+    def write(self, channel: Value, column: Value, levels: Value) -> None:
+        place = self.out + channel * self.out_step + column
+        place.store_planes([levels], self.out_step, self.room - column)
+
+
+def _gather(base: Value, offsets: Value, item: object, lanes: int = _LANES) -> Value:
     """Read an item at `base` plus each of the int64 that lie at `offsets`."""
-    return Value.joined([(base + (offsets + 8 * n).load(LONG)).load(item) for n in range(_LANES)])
+    return Value.joined([(base + (offsets + 8 * n).load(LONG)).load(item) for n in range(lanes)])
 
 
 def _linear(taps: Sequence[Value], t: Value) -> Value:
@@ -41,55 +69,58 @@ def _split(place: Value, size: Value) -> tuple[Value, Value]:
     return whole.to(INT), place - whole
 
 
-def _is_outside(x: Value, y: Value, width: Value, height: Value) -> Value:
-    return (x < 0) | (x >= width.to(DOUBLE)) | (y < 0) | (y >= height.to(DOUBLE))
-
-
 def _interpolation(
     curve: Callable[[Sequence[Value], Value], Value], taps: range
 ) -> Callable[..., int]:
     """Return the loop that interpolates a row at the places `xs` and `ys`, by `curve`."""
+    own = taps.index(0)
 
-    def emit(source: Value, y_step: Value, plane_step: Value, *rest: Value) -> None:
-        width, height, channels, out, out_step, room, count, xs, ys, colour, offsets = rest
-        with loop(count, _LANES) as column:
+    def interpolate(job: _Job, column: Value, x: Value, y: Value, is_outside: Value) -> None:
+        (left, across), (top, down) = _split(x, job.width), _split(y, job.height)
+        columns = [(left + tap).at_least(0).at_most(job.width.to(INT) - 1) for tap in taps]
+        # One 32-bit read holds all the taps of a row, also where the edge is repeated.
+        shifts = [(each - columns[0]) * 8 for each in columns]
+        # Shears and translations meet the centres along one axis, where one tap is enough.
+        is_between_columns, is_between_rows = (~across.equals(0)).any(), (~down.equals(0)).any()
+        others = [number for number in range(len(taps)) if number != own]
+
+        def locate(number: int) -> None:
+            row = (top + taps[number]).at_least(0).at_most(job.height.to(INT) - 1)
+            (job.offsets + 8 * _LANES * number).store(job.offset(columns[0], row))
+
+        def along(plane: Value, number: int) -> Value:
+            words = _gather(plane, job.offsets + 8 * _LANES * number, INT)
+            levels = [(words >> shift) & 255 for shift in shifts]
+            result = Variable(levels[own].to(DOUBLE))
+            with when(is_between_columns):
+                result.set(curve(levels, across))
+            return result.get()
+
+        locate(own)
+        with when(is_between_rows):
+            for number in others:
+                locate(number)
+        with loop(job.channels) as channel:
+            plane = job.source + channel * job.plane_step
+            value = Variable(along(plane, own))
+            with when(is_between_rows):
+                rows = [along(plane, number) for number in others]
+                value.set(curve([*rows[:own], value.get(), *rows[own:]], down))
+            job.write(channel, column, is_outside.choose(job.fill(channel), value.get().clipped()))
+
+    def emit(fields: list[Value], xs: Value, ys: Value) -> None:
+        job = _Job(*fields)
+        with loop(job.out_width, _LANES) as column:
             x, y = ((at + column * 8).load(DOUBLE, _LANES) for at in (xs, ys))
-            is_outside = _is_outside(x, y, width, height)
-            (left, across), (top, down) = _split(x, width), _split(y, height)
-            columns = [(left + tap).at_least(0).at_most(width.to(INT) - 1) for tap in taps]
-            # One 32-bit read holds all the taps of a row, also where the edge is repeated.
-            shifts = [(each - columns[0]) * 8 for each in columns]
-            for number, tap in enumerate(taps):
-                row = (top + tap).at_least(0).at_most(height.to(INT) - 1)
-                starts = row.to(LONG) * y_step.to(INT).to(LONG) + columns[0].to(LONG)
-                (offsets + 8 * _LANES * number).store(starts)
-            # Shears and translations meet the centres along one axis, where one tap is enough.
-            is_between_columns = (~across.equals(0)).any()
-            is_between_rows = (~down.equals(0)).any()
-            is_any_inside, own = (~is_outside).any(), taps.index(0)
-
-            def along(plane: Value, number: int) -> Value:
-                words = _gather(plane, offsets + 8 * _LANES * number, INT)
-                levels = [(words >> shift) & 255 for shift in shifts]
-                result = Variable(levels[own].to(DOUBLE))
-                with when(is_between_columns):
-                    result.set(curve(levels, across))
-                return result.get()
-
-            with loop(channels) as channel:
-                plane, fill = source + channel * plane_step, (colour >> channel * 8).to(BYTE)
-                result = Variable(fill.repeated(_LANES))
-                with when(is_any_inside):
-                    value = Variable(along(plane, own))
-                    with when(is_between_rows):
-                        rows = [
-                            value.get() if n == own else along(plane, n) for n in range(len(taps))
-                        ]
-                        value.set(curve(rows, down))
-                    result.set(is_outside.choose(fill, value.get().clipped()))
-                (out + channel * out_step + column).store_planes(
-                    [result.get()], out_step, room - column
-                )
+            # As in Pillow, a NaN is not outside, and gives black.
+            is_outside = (
+                (x < 0) | (x >= job.width.to(DOUBLE)) | (y < 0) | (y >= job.height.to(DOUBLE))
+            )
+            is_any_inside = (~is_outside).any()
+            with when(is_any_inside):
+                interpolate(job, column, x, y, is_outside)
+            with when(~is_any_inside), loop(job.channels) as channel:
+                job.write(channel, column, job.fill(channel).repeated(_LANES))
 
     return inlined(emit)
 
@@ -98,17 +129,51 @@ _bilinear, _bicubic = _interpolation(_linear, range(2)), _interpolation(_cubic, 
 
 
 @inlined
-def _nearest(source: Value, y_step: Value, plane_step: Value, *rest: Value) -> None:
-    width, height, channels, out, out_step, room, count, xs, ys, colour, offsets = rest
+def _nearest(fields: list[Value], lefts: Value, tops: Value) -> None:
+    """Fill a row with the pixels whose columns and rows are the int32 at `lefts` and `tops`."""
+    job = _Job(*fields)
+    with loop(job.out_width, _NEAREST_LANES) as column:
+        left, top = ((at + column * 4).load(INT, _NEAREST_LANES) for at in (lefts, tops))
+        first_left, first_top = ((at + column * 4).load(INT) for at in (lefts, tops))
+        is_inside = (
+            (left >= 0) & (left < job.width.to(INT)) & (top >= 0) & (top < job.height.to(INT))
+        )
+        # In a translation or a shear across, the pixels lie side by side.
+        is_in_line = left.equals(first_left.counting(_NEAREST_LANES)) & top.equals(first_top)
+        is_run = ~(~(is_inside & is_in_line)).any()
+        with when(is_run), loop(job.channels) as channel:
+            row = job.source + channel * job.plane_step + first_top.to(LONG) * job.y_step
+            job.write(channel, column, (row + first_left.to(LONG)).load(BYTE, _NEAREST_LANES))
+        with when(~is_run):
+            job.offsets.store(job.offset(is_inside.choose(left, 0), is_inside.choose(top, 0)))
+            with loop(job.channels) as channel:
+                plane = job.source + channel * job.plane_step
+                levels = _gather(plane, job.offsets, BYTE, _NEAREST_LANES)
+                job.write(channel, column, is_inside.choose(levels, job.fill(channel)))
+
+
+@inlined
+def _round_down(places: Value, count: Value, pixels: Value) -> None:
+    """Write the int32 pixel that holds each place, or one outside any image."""
     with loop(count, _LANES) as column:
-        x, y = ((at + column * 8).load(DOUBLE, _LANES) for at in (xs, ys))
-        is_inside = (x >= 0) & (x < width.to(DOUBLE)) & (y >= 0) & (y < height.to(DOUBLE))
-        left, top = (is_inside.choose(each, 0).to(INT).to(LONG) for each in (x, y))
-        offsets.store(top * y_step.to(INT).to(LONG) + left)
-        with loop(channels) as channel:
-            levels = _gather(source + channel * plane_step, offsets, BYTE)
-            levels = is_inside.choose(levels, (colour >> channel * 8).to(BYTE))
-            (out + channel * out_step + column).store_planes([levels], out_step, room - column)
+        place = (places + column * 8).load(DOUBLE, _LANES).at_least(-1).at_most(2**31 - 1)
+        (pixels + column * 4).store(place.floor().to(INT))
+
+
+@inlined
+def _step_fixed(start: Value, step: Value, count: Value, pixels: Value) -> None:
+    """Write the int32 pixels along a line, whose terms are exact in 16.16 fixed point."""
+    start, step = ((each * 65536).to(LONG).to(INT) for each in (start, step))
+    places = Variable(start + start.like(0).counting(_LANES) * step)
+    with loop(count, _LANES) as column:
+        (pixels + column * 4).store(places.get().shifted_with_sign(16))
+        places.set(places.get() + step * _LANES)
+
+
+@inlined
+def _repeat(pixel: Value, count: Value, pixels: Value) -> None:
+    with loop(count, _LANES) as column:
+        (pixels + column * 4).store(pixel.to(INT).repeated(_LANES))
 
 
 @inlined
@@ -128,15 +193,9 @@ def _project(matrix: Value, is_perspective: Value, row: Value, *rest: Value) -> 
         (ys + column * 8).store(y.get())
 
 
-@inlined
-def _count_from(start: Value, step: Value, count: Value, out: Value) -> None:
-    with loop(count, _LANES) as column:
-        (out + column * 8).store(start + column.to(DOUBLE).counting(_LANES) * step)
-
-
 @helper
 def _fixed(number: float) -> float:
-    """Round to 16.16 fixed point, in which the sums of doubles are exact."""
+    """Round to 16.16 fixed point."""
     return float(np.floor(number * 65536.0 + 0.5) / 65536.0)
 
 
@@ -164,84 +223,44 @@ def warp(
     """
     m = doubles_at(matrix)
     xx, xy, x0, yx, yy, y0 = m[0], m[1], m[2], m[3], m[4], m[5]
-    offsets = (scratch + 63) & -64
-    xs = offsets + 32 * _LANES
-    ys = xs + 8 * ((out_width + _LANES - 1) & -_LANES)
-    # Pillow steps from pixel to pixel for the nearest of an affine map, and its errors add up.
+    # Four rows of offsets, then the places of an output row as doubles, and then as int32.
+    offsets, padded = (scratch + 63) & -64, (out_width + _NEAREST_LANES - 1) & -_NEAREST_LANES
+    xs = offsets + 4 * 8 * _LANES
+    ys, lefts, tops = xs + 8 * padded, xs + 16 * padded, xs + 20 * padded
+    # For the nearest pixel of an affine map Pillow adds up steps, and so their errors. It does so
+    # in fixed point where the corners fit that, unless the map only scales.
     is_stepped = resample == _NEAREST and not is_perspective
-    is_scaling, is_fixed = xy == 0 and yx == 0, True
+    is_scaling = is_stepped and xy == 0 and yx == 0
+    is_fixed = is_stepped and not is_scaling
     for corner in range(4):
         u, v = (corner & 1) * out_width, (corner >> 1) * out_height
         is_fixed &= abs(u * xx + v * xy + x0) < 32768.0 and abs(u * yx + v * yy + y0) < 32768.0
-    if is_fixed and is_stepped and not is_scaling:
+    x, y = x0 + xy * 0.5 + xx * 0.5, y0 + yy * 0.5 + yx * 0.5
+    if is_fixed:
         x, y = _fixed(x0 + xx * 0.5 + xy * 0.5), _fixed(y0 + yx * 0.5 + yy * 0.5)
         xx, xy, yx, yy = _fixed(xx), _fixed(xy), _fixed(yx), _fixed(yy)
-    else:
-        x, y = x0 + xy * 0.5 + xx * 0.5, y0 + yy * 0.5 + yx * 0.5
-    pixels = out_width * out_height
+    image, pixels = (source, y_step, plane_step, width, height, channels), out_width * out_height
     for row in range(out_height):
-        if not is_stepped:
-            _project(matrix, is_perspective, row, out_width, xs, ys)
+        if is_fixed:
+            _step_fixed(x, xx, out_width, lefts)
+            _step_fixed(y, yx, out_width, tops)
         elif is_scaling and row:
-            _count_from(y, 0.0, out_width, ys)
-        elif is_fixed and not is_scaling:
-            _count_from(x, xx, out_width, xs)
-            _count_from(y, yx, out_width, ys)
+            _repeat(int(y) if 0 <= y < height else -1, out_width, tops)
         else:
-            next_x, next_y = x, y
-            for column in range(out_width):
-                doubles_at(xs)[column], doubles_at(ys)[column] = next_x, next_y
-                next_x, next_y = next_x + xx, next_y + yx
-        x, y = x + xy, y + yy
-        to, room = out + row * out_width, pixels - row * out_width
+            if is_stepped:
+                next_x, next_y = x, y
+                for column in range(out_width):
+                    doubles_at(xs)[column], doubles_at(ys)[column] = next_x, next_y
+                    next_x, next_y = next_x + xx, next_y + yx
+            else:
+                _project(matrix, is_perspective, row, out_width, xs, ys)
+            if resample == _NEAREST:
+                _round_down(xs, 2 * padded, lefts)  # and `ys` to `tops`
+        x, y, done = x + xy, y + yy, row * out_width
+        job = (*image, colour, offsets, out_width, pixels, out + done, pixels - done)
         if resample == _NEAREST:
-            _nearest(
-                source,
-                y_step,
-                plane_step,
-                width,
-                height,
-                channels,
-                to,
-                pixels,
-                room,
-                out_width,
-                xs,
-                ys,
-                colour,
-                offsets,
-            )
+            _nearest(job, lefts, tops)
         elif resample == _BILINEAR:
-            _bilinear(
-                source,
-                y_step,
-                plane_step,
-                width,
-                height,
-                channels,
-                to,
-                pixels,
-                room,
-                out_width,
-                xs,
-                ys,
-                colour,
-                offsets,
-            )
+            _bilinear(job, xs, ys)
         else:
-            _bicubic(
-                source,
-                y_step,
-                plane_step,
-                width,
-                height,
-                channels,
-                to,
-                pixels,
-                room,
-                out_width,
-                xs,
-                ys,
-                colour,
-                offsets,
-            )
+            _bicubic(job, xs, ys)
