@@ -15,7 +15,7 @@ _NEAREST, _BILINEAR = 0, 2
 _LANES, _NEAREST_LANES = 8, 16
 
 
-class _Job(NamedTuple):
+class _WarpRow(NamedTuple):
     """What every loop over an output row is given. `room` is what is left of the plane."""
 
     source: Value
@@ -75,7 +75,7 @@ def _interpolation(
     """Return the loop that interpolates a row at the places `xs` and `ys`, by `curve`."""
     own = taps.index(0)
 
-    def interpolate(job: _Job, column: Value, x: Value, y: Value, is_outside: Value) -> None:
+    def interpolate(job: _WarpRow, column: Value, x: Value, y: Value, is_outside: Value) -> None:
         (left, across), (top, down) = _split(x, job.width), _split(y, job.height)
         columns = [(left + tap).at_least(0).at_most(job.width.to(INT) - 1) for tap in taps]
         # One 32-bit read holds all the taps of a row, also where the edge is repeated.
@@ -109,7 +109,7 @@ def _interpolation(
             job.write(channel, column, is_outside.choose(job.fill(channel), value.get().clipped()))
 
     def emit(fields: list[Value], xs: Value, ys: Value) -> None:
-        job = _Job(*fields)
+        job = _WarpRow(*fields)
         with loop(job.out_width, _LANES) as column:
             x, y = ((at + column * 8).load(DOUBLE, _LANES) for at in (xs, ys))
             # As in Pillow, a NaN is not outside, and gives black.
@@ -131,7 +131,7 @@ _bilinear, _bicubic = _interpolation(_linear, range(2)), _interpolation(_cubic, 
 @inlined
 def _nearest(fields: list[Value], lefts: Value, tops: Value) -> None:
     """Fill a row with the pixels whose columns and rows are the int32 at `lefts` and `tops`."""
-    job = _Job(*fields)
+    job = _WarpRow(*fields)
     with loop(job.out_width, _NEAREST_LANES) as column:
         left, top = ((at + column * 4).load(INT, _NEAREST_LANES) for at in (lefts, tops))
         first_left, first_top = ((at + column * 4).load(INT) for at in (lefts, tops))
