@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from ._datasets.transformed import TransformedDataset
 from ._integrations.lightning import watch_lightning as _watch_lightning
 from ._loader.batch_info import BatchInfo
+from ._loader.frameworks import WATCHERS as _WATCHERS
 from ._loader.loader import DataLoader
-from ._loader.watchers import WATCHERS as _WATCHERS
 from ._util.renamed import keep_earlier_names as _keep_earlier_names
 
 _keep_earlier_names()

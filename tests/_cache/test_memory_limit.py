@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from liveloader._cache.memory import memory_limit
+from liveloader._cache.options import memory_limit
 
 V2 = "30 25 0:26 {root} {folder} rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"
 V1 = "36 30 0:31 {root} {folder} rw,nosuid shared:15 - cgroup cgroup rw,memory"

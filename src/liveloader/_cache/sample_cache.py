@@ -1,4 +1,4 @@
-"""One loader's use of a cache."""
+"""One loader's use of a cache: its entries, and the caching of whole samples in them."""
 
 from __future__ import annotations
 
@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 
 from .._types import Array, CacheableWork
+from .._util.rng import global_draws
 from .arena import Arena, ArenaHeader, room_for
 from .backends import DiskBackend, backend_for
-from .cached_samples import CachedSamples
+from .codec import Unpackable, pack, unpack
+from .fingerprints import Fingerprint
 from .options import Cache
 
 
@@ -138,3 +140,49 @@ class CacheNamespace:
 
     def put(self, sample: str, version: str, data: Array) -> None:
         self._sample_cache.put(_digest(self._name + sample), _digest(version), data)
+
+
+class CachedSamples:
+    """A function that gives `work.finish(work.read(index))`, from the cache where it can."""
+
+    def __init__(self, work: CacheableWork, cache: SampleCache) -> None:
+        self._work, self._fingerprint = work, Fingerprint(work.depends_on)
+        self._namespace = cache.namespace(f"samples {self._fingerprint.digest}")
+        self._is_usable = True
+
+    def __call__(self, index: Any) -> Any:
+        read, finish, identify, _ = self._work
+        if not self._is_usable:
+            return finish(read(index))
+        source = read(index) if identify is None else None
+
+        def make() -> Any:
+            return finish(source if identify is None else read(index))
+
+        try:
+            identity = _by_content(index, source) if identify is None else identify(index)
+        except Unpackable as kind:
+            self._stop_caching(f"a sample holds {kind}")
+            return make()
+        if (data := self._namespace.get(*identity)) is not None:
+            return unpack(data)
+        if self._namespace.is_full:
+            return make()
+        before = global_draws()
+        sample, holds = self._fingerprint.run(make)
+        try:
+            if global_draws() != before or self._fingerprint.draws:
+                self._stop_caching("what was declared deterministic draws random numbers")
+            elif holds:
+                self._namespace.put(*identity, pack(sample))
+        except Unpackable as kind:
+            self._stop_caching(f"a sample holds {kind}")
+        return sample
+
+    def _stop_caching(self, reason: str) -> None:
+        self._is_usable = False
+        warnings.warn(f"These samples are not cached, because {reason}.", stacklevel=2)
+
+
+def _by_content(index: Any, sample: Any) -> tuple[str, str]:
+    return repr(index), hashlib.sha256(pack(sample).data).hexdigest()

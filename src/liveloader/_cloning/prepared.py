@@ -13,8 +13,8 @@ from torch.utils.data import BatchSampler, RandomSampler
 from .._compat import accelerate
 from .._compat.torch_data import given_length
 from .._loader.control import LoaderControl, TrainerLoader
+from .._loader.frameworks import TracedTimeout
 from .._loader.loader import DataLoader
-from .._loader.rebuilders import TracedTimeout
 from .copying import LIVE_OPTIONS, clone, torch_arguments
 from .errors import CannotClone, full_name
 

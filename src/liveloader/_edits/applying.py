@@ -1,15 +1,15 @@
-"""The application of a task's edits to the samples that are read for it."""
+"""The application of a task's edits to the samples, before or after the dataset's transforms."""
 
 from __future__ import annotations
 
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from .._tree.split_transform import split_at_transform
+from .._tree.resolve import FILES, TENSORS, resolve
 from .._types import Patch
-from .._util.fields import with_field
+from .._util.fields import INPUT, on_field, with_field
 
 RowEdits: TypeAlias = Sequence[tuple[Patch, int]]
 """The patches that cover one sample, in the order in which they apply, with its place in each."""
@@ -45,6 +45,41 @@ def needs_sample(edits: RowEdits) -> bool:
 def is_replaced_whole(edits: RowEdits) -> bool:
     """Return whether the dataset need not be asked for the sample at all."""
     return any(patch.field is None for patch, _ in edits)
+
+
+class RawSample(NamedTuple):
+    """A sample split before its transforms: `finish(read())` is what the dataset gives."""
+
+    read: Callable[[], Any]
+    steps: list[Callable[[Any], Any]]
+    keeps_target: bool
+    """Whether the steps leave field 1 alone."""
+    source: Any
+    """The dataset that `read` reads."""
+
+    def finish(self, sample: Any) -> Any:
+        for step in self.steps:
+            sample = step(sample)
+        return sample
+
+
+def split_at_transform(dataset: Any, index: int) -> RawSample:
+    """Split sample `index` before the first of all the transforms that the tree shows."""
+    path, index = resolve(dataset).locate(index)
+    holders = [node for node in reversed(path) if node.rule.transforms]
+    source = path[-1].untransformed()
+    if not holders and path[-1].owner not in (TENSORS, FILES):
+        raise TypeError(
+            f"before_transform=True needs the input of the transform, which is hidden inside "
+            f"{type(source).__name__}.__getitem__. Have the dataset return untransformed samples, "
+            "and wrap it: liveloader.TransformedDataset(dataset, transform)."
+        )
+    steps, keeps_target = [], True
+    for node in holders:
+        for field, step in node.transforms():
+            steps.append(on_field(field, step))
+            keeps_target &= field == INPUT
+    return RawSample(lambda: source[index], steps, keeps_target, source)
 
 
 def transformed(dataset: Any, key: Any, before: RowEdits) -> Any:

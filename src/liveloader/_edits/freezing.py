@@ -10,10 +10,10 @@ from typing import Any
 
 from .._tree.private_generators import preserve_private_generators
 from .._tree.search import random_step_in
-from .._tree.split_transform import split_at_transform
 from .._util.fields import INPUT
 from .._util.rng import frozen_state, global_draws, on_main_thread, preserve_rng
 from .._util.values import digest
+from .applying import split_at_transform
 
 _READS, _READS_IF_DRAWING = 3, 24
 """The numbers of reads to compare. A random flip often leaves two reads alike."""

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from .._tree.search import random_step_in
-from .._tree.split_transform import split_at_transform
 from .._tree.stored_fields import label_key
 from .._types import Array, Integers
 from .._util.messages import add_note
 from .._util.rng import fork_rng, global_states, on_main_thread, preserve_rng
+from .applying import split_at_transform
 from .schema import Template
 
 _EXAMPLES = 8

@@ -12,7 +12,7 @@ import weakref
 from typing import Any
 
 from .._compat.frames import calling_object
-from .._loader import watchers
+from .._loader import frameworks
 
 _PACKAGES = "lightning.pytorch", "pytorch_lightning"
 _FABRICS = "lightning.fabric", "lightning_fabric"
@@ -21,7 +21,7 @@ _waiting: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 def _callbacks_of_new_trainer(package: str) -> list[Any]:
-    if watchers.has_seen_loader:
+    if frameworks.has_seen_loader:
         from .lightning_callback import callback
 
         return [callback(package)]

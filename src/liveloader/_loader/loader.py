@@ -12,10 +12,9 @@ from torch.utils.data import BatchSampler, Dataset, Sampler
 from .._compat import xla
 from .._compat.torch_data import is_frozen, reported_length, sampling_of
 from .._types import OnError
-from . import watchers
+from . import frameworks
 from .config import TORCH_ATTRIBUTES, LoaderConfig
 from .options import Options, checked
-from .rebuilders import on_reading_context, on_reading_init, on_reading_timeout, warn_if_superseded
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -172,7 +171,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
         vars(self).update(_session=Session(self._config(), next_epoch, weights), _iterator=None)
         self._session.rank_sync.waiting += unsynced
-        watchers.announce(self)
+        frameworks.announce(self)
 
     def _current(self) -> Session:
         """Return the session, having shown it the attributes as they are now."""
@@ -190,7 +189,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if "_session" not in vars(self):
             super().__setattr__(name, value)
         elif name == "batch_size" and is_frozen(self):
-            warn_if_superseded(self, "batch_size")
+            frameworks.warn_if_superseded(self, "batch_size")
             self._resize(value)
         elif name in Options._fields and vars(type(self)).get("_owns_options"):
             self._assign_option(name, checked(self, name, value))
@@ -235,7 +234,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     @property
     def timeout(self) -> float:
-        return on_reading_timeout(self, vars(self)["timeout"])
+        return frameworks.on_reading_timeout(self, vars(self)["timeout"])
 
     @timeout.setter
     def timeout(self, seconds: float) -> None:
@@ -243,7 +242,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     @property
     def worker_init_fn(self) -> Any:
-        on_reading_init(self)
+        frameworks.on_reading_init(self)
         return vars(self)["worker_init_fn"]
 
     @worker_init_fn.setter
@@ -252,7 +251,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     @property
     def multiprocessing_context(self) -> Any:
-        on_reading_context(self)
+        frameworks.on_reading_context(self)
         return _TORCH_CONTEXT.__get__(self)
 
     @multiprocessing_context.setter
@@ -311,7 +310,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
         It needs torch's `WeightedRandomSampler`, whose own `weights` are left as they are.
         """
-        warn_if_superseded(self, "reweight")
+        frameworks.warn_if_superseded(self, "reweight")
         self._edit("reweight", indices, weights)
 
     def sync(self) -> None:
@@ -347,7 +346,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         """
         from .checkpoint import current_place, place_of, save
 
-        warn_if_superseded(self, "state_dict")
+        frameworks.warn_if_superseded(self, "state_dict")
         self._session.rank_sync.warn_if_waiting("in this state")
         session = self._current()
         return save(
@@ -362,7 +361,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         """
         from .checkpoint import load
 
-        warn_if_superseded(self, "load_state_dict")
+        frameworks.warn_if_superseded(self, "load_state_dict")
         self._set_options(seed=load(self._current(), state))
         self._current()
 

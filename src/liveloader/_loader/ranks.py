@@ -1,26 +1,34 @@
-"""Finding this process's rank under `distributed=`, and checking that the ranks agree."""
+"""Finding this process's rank under `distributed=`, and keeping the ranks in agreement."""
 
 from __future__ import annotations
 
+import contextlib
 import os
+import pickle
 import warnings
 import zlib
-from collections.abc import Mapping, Sized
+from collections.abc import Iterable, Mapping, Sized
 from typing import Any
 
 import torch.distributed as dist
 from torch.utils.data import BatchSampler, IterableDataset
 
+from .._edits.editor import Editor, EditScope, detached
 from .._edits.weights import is_weighted
+from .._engine.base import Progress
 from .._plan.batchers import Rank
+from .._plan.orders.base import draw_seed
 from .._plan.sampler_state import NOT_RANDOM, nested_samplers
 from .._tree.parts import file_of
+from .._types import listed
 from .._util.arrays import numbers_of
 from .._util.messages import name_key
 from .config import LoaderConfig
+from .epoch_counter import EpochCounter
 from .process_groups import Group, all_gather, seed_across_groups, whole_world
 
 _COMPARED_FILES = 256
+_COMPARED_KEYS = 64
 
 
 def rank_in(config: LoaderConfig) -> Rank:
@@ -49,7 +57,7 @@ def shares_batches(config: LoaderConfig) -> bool:
     return communicates(config) and rank_in(config).world_size < dist.get_world_size()
 
 
-def common_seed(config: LoaderConfig, drawn: int) -> int:
+def _common_seed(config: LoaderConfig, drawn: int) -> int:
     """Return one seed for all groups that run this loader, given the one this group drew."""
     size, dataset = len(_group_of(config).ranks), config.dataset
     if size == dist.get_world_size():
@@ -125,7 +133,7 @@ def check_shardable(config: LoaderConfig, shared_seed: int | None = None) -> Non
         )
 
 
-def facts_of(config: LoaderConfig, epoch: int) -> dict[str, Any]:
+def _facts_of(config: LoaderConfig, epoch: int) -> dict[str, Any]:
     """Return the values that must be equal on all ranks, by their names in an error."""
     dataset: Any = config.dataset
     length = len(dataset) if hasattr(dataset, "__len__") else 0
@@ -145,7 +153,7 @@ def facts_of(config: LoaderConfig, epoch: int) -> dict[str, Any]:
     }
 
 
-def exchange(config: LoaderConfig, facts: Mapping[str, Any], payload: Any = None) -> list[Any]:
+def _exchange(config: LoaderConfig, facts: Mapping[str, Any], payload: Any = None) -> list[Any]:
     """Gather each rank's payload in a collective, and raise on all ranks if their facts differ."""
     group = _group_of(config)
     gathered = all_gather(group, (dict(facts), payload))
@@ -163,3 +171,66 @@ def exchange(config: LoaderConfig, facts: Mapping[str, Any], payload: Any = None
                 "differ. Make and change the loader in the same way on every rank."
             )
     return [own for _, own in gathered]
+
+
+class RankSync:
+    """Keeps the ranks of a process group on one seed, one order and the same edits."""
+
+    def __init__(self) -> None:
+        self.seed: int | None = None
+        """Rank 0's seed, which takes the place of `seed=` for the order and the fused steps."""
+        self.waiting: list[bytes] = []
+        """This rank's edits since the last `sync`: a method of the editor, and its arguments."""
+
+    def agree_on_seed(self, config: LoaderConfig, epoch: int) -> bool:
+        """Check that the ranks agree and take rank 0's seed. Return whether that seed is new."""
+        if not communicates(config):
+            return False
+        generator, had_seed = getattr(config.sampler, "generator", None), self.seed is not None
+        needs_seed = not had_seed and config.options.seed is None
+        own = draw_seed(generator or config.generator) if needs_seed else self.seed
+        seed, is_new = _exchange(config, _facts_of(config, epoch), (own, needs_seed))[0]
+        self.seed = _common_seed(config, seed) if is_new else seed
+        return self.seed is not None and not had_seed
+
+    def compare_orders(self, config: LoaderConfig, progress: Progress) -> None:
+        """Check that the ranks draw alike, since a sampler may have a generator of its own."""
+        assert progress.plan is not None
+        order, position = progress.plan.order, progress.cursor.position
+        facts: dict[str, Any] = {"the position": position, "the number of steps": None}
+        with contextlib.suppress(TypeError):  # it has no length
+            facts["the number of steps"] = progress.plan.batches(progress.cursor)
+        keys = repr(list(listed(order.keys(position, position + _COMPARED_KEYS))))
+        _exchange(config, {**facts, **order.facts(), "the sampler's order": keys})
+
+    def defer(self, editor: Editor, scope: EditScope, method: str, given: Any, *rest: Any) -> None:
+        """Check an edit now, and keep it for the next `sync`."""
+        given = list(given) if isinstance(given, Iterable) and not hasattr(given, "ndim") else given
+        getattr(editor, method)(scope, given, *rest)
+        # Now, so that what cannot be sent fails here, and not while the others wait for it.
+        self.waiting.append(pickle.dumps((method, detached((given, *rest), to_cpu=True))))
+
+    def sync(
+        self, config: LoaderConfig, epochs: EpochCounter, editor: Editor, scope: EditScope
+    ) -> None:
+        """Apply the waiting edits of all ranks, in the order of the ranks."""
+        position = epochs.latest and epochs.latest.cursor.position
+        facts = {**_facts_of(config, epochs.next_epoch), "the position": position}
+        everyones, self.waiting = _exchange(config, facts, self.waiting), []
+        refusal = None
+        with scope.edits.lock:
+            for method, arguments in (pickle.loads(edit) for own in everyones for edit in own):
+                try:
+                    getattr(editor, method)(scope, *arguments)()
+                except ValueError as error:  # it is so on all ranks, and the rest still apply
+                    refusal = refusal or error
+        if refusal is not None:
+            raise refusal
+
+    def warn_if_waiting(self, moment: str) -> None:
+        if self.waiting:
+            warnings.warn(
+                f"{len(self.waiting)} edits of this rank have not taken effect {moment}. Under "
+                "distributed= they wait for loader.sync(), which all ranks must call.",
+                stacklevel=3,
+            )

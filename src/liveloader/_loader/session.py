@@ -32,8 +32,7 @@ from . import datapipes
 from .config import WORKER_OPTIONS, LoaderConfig
 from .epoch_counter import EpochCounter, epoch_numbers
 from .iterator import Epoch, LoaderIterator
-from .rank_sync import RankSync
-from .ranks import check_shardable, communicates, rank_in, warn_if_uneven
+from .ranks import RankSync, check_shardable, communicates, rank_in, warn_if_uneven
 from .report import Report, Statistics
 from .seeds import order_seed, restart_seed, seed_epoch, worker_seed
 from .stated_length import StatedLength

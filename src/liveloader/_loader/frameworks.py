@@ -1,4 +1,4 @@
-"""Detection of libraries that build another loader from a live one, and silently train on that.
+"""Noticing the frameworks that set up a live loader, or silently train on a rebuilt one.
 
 They call none of the loader's methods. They do read attributes, so some getters look at who asks.
 Those go by the reader's package, so that a rename within it cannot silence a warning.
@@ -7,10 +7,10 @@ Those go by the reader's package, so that a rename within it cannot silence a wa
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from .._compat.frames import property_reader
-from .watchers import announce
 
 _LIGHTNINGS = "lightning", "lightning_fabric", "pytorch_lightning"
 _TO_RESUME = "To resume, use the loader's state_dict() and load_state_dict()."
@@ -22,6 +22,17 @@ _REMEDIES = {
     ),
     "opacus": "Privacy accounting needs that one, so pass torch's loader.",
 }
+WATCHERS: list[Callable[[Any, bool], None]] = []
+"""The integrations' callbacks for each loader, since this package cannot import them."""
+has_seen_loader = False
+
+
+def announce(loader: Any, *, is_being_set_up: bool = False) -> None:
+    """Notify the watchers that a loader was made, or that a trainer is setting it up."""
+    global has_seen_loader
+    has_seen_loader = True
+    for watcher in WATCHERS:
+        watcher(loader, is_being_set_up)
 
 
 class TracedTimeout(float):
