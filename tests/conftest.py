@@ -33,6 +33,14 @@ def cache_folder(tmp_path_factory, monkeypatch):
     return folder
 
 
+@pytest.fixture(scope="session")
+def image_kernels():
+    """The kernels of deferred images are in use from the first sample, on a new machine too."""
+    from deferring import load_kernels
+
+    load_kernels()
+
+
 @pytest.fixture(params=["inline", "fused inline", "threads", "processes", "persistent"])
 def counting(request):
     """Makes a loader of the numbers below `count`, on each kind of workers in turn."""

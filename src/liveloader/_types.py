@@ -208,6 +208,8 @@ class FetchResult(NamedTuple):
     generator_uses: Sequence[GeneratorUse] = ()
     replay: ReplayRecord | None = None
     """The worker's updated record of an iterable dataset, if this batch has added to it."""
+    image_counts: Mapping[str, int] | None = None
+    """What happened to deferred images: see `Scope.counts`."""
 
 
 class CacheReader(Protocol):
@@ -236,12 +238,14 @@ class CacheableWork(NamedTuple):
 class CacheProvider(Protocol):
     run: str
 
-    def namespace(self, description: str) -> CacheReader: ...
+    def namespace(self, description: str, user: str = "") -> CacheReader: ...
 
     def cached(self, work: CacheableWork) -> Callable[[Any], Any]: ...
 
 
 Fetcher: TypeAlias = Callable[[Any], FetchResult]
+Allocator: TypeAlias = Callable[[int], Array]
+"""A function that returns so many bytes of the memory in which batches are delivered."""
 
 
 @runtime_checkable

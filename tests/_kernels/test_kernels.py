@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from deferring import deferred
 from helpers import TorchLoader, assert_same, run_script
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
@@ -16,10 +17,9 @@ from torchvision.transforms import v2
 from vision import cifar, pixels
 
 from liveloader import DataLoader, TransformedDataset
-from liveloader._transforms.dense.fused_pass import FusedPass, load_kernels
+from liveloader._transforms.dense.fused_pass import FusedPass
 from liveloader._transforms.dense.ops import COLUMNS, IndexMap
 from liveloader._transforms.dense.stored import Stored
-from liveloader._transforms.per_sample.chain import Chain
 
 BOUNDS_CHECKED = bool(os.environ.get("NUMBA_BOUNDSCHECK"))
 many = settings(max_examples=settings.default.max_examples * 4)
@@ -89,15 +89,14 @@ def test_fused_batches_equal_torchvisions(dataset):
 
 @many
 @given(datasets(random=True))
-def test_compiled_samples_equal_torchvisions_bit_for_bit(dataset):
+def test_compiled_samples_equal_torchvisions_bit_for_bit(image_kernels, dataset):
     def run(transform):
         torch.manual_seed(0)
         images = [transform(dataset.dataset[index % 3][0]) for index in range(8)]
         return images, [torch.randn_like(image, dtype=torch.float32) for image in images]
 
-    load_kernels()
     wanted = attempt(lambda: run(dataset.transform))
-    got = attempt(lambda: run(Chain(dataset.transform.transforms)))
+    got = attempt(lambda: deferred(lambda: run(dataset.transform)))
     assert_same(got, wanted, strides=False)
 
 

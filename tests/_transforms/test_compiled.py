@@ -7,7 +7,8 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from helpers import TorchLoader, assert_same, run_script, seed_all
+from deferring import deferred
+from helpers import TorchLoader, assert_same, seed_all
 from PIL import Image
 from torch.utils.data import Dataset, IterableDataset, Subset
 from torchvision import transforms as v1
@@ -15,7 +16,7 @@ from torchvision.transforms import v2
 from vision import MEAN, STD, pixels, recipe
 
 from liveloader import DataLoader
-from liveloader._transforms.dense.fused_pass import FusedPass, load_kernels
+from liveloader._deferred.kernels import kernels
 
 DATA = pixels(40, 32, 32, 3)
 
@@ -36,16 +37,10 @@ class Own(Dataset):
 
 
 @pytest.fixture(autouse=True)
-def compiled(monkeypatch):
-    """Counts the images that kernels make in this process."""
-    load_kernels()
-    calls, apply = [], FusedPass.apply
-
-    def counted(sweep, pixels, *args):
-        calls.extend([1] * (len(pixels) != 256))  # not the probe of a formula
-        return apply(sweep, pixels, *args)
-
-    monkeypatch.setattr(FusedPass, "apply", counted)
+def compiled(monkeypatch, image_kernels):
+    """Counts the tensors that kernels make in this process."""
+    calls, convert = [], kernels.convert
+    monkeypatch.setattr(kernels, "convert", lambda *args: calls.append(convert(*args)))
     return calls
 
 
@@ -168,7 +163,7 @@ def test_an_image_and_its_mask_stay_aligned(compiled):
 def test_the_users_objects_are_left_as_they_were(t):
     class Copies(Own):
         def apply(self, image, index):
-            assert isinstance(self.transform, t.Compose)
+            assert type(self.transform) is t.Compose
             assert type(copy.deepcopy(self.transform)) is t.Compose
             assert type(pickle.loads(pickle.dumps(self.transform))) is t.Compose
             return self.transform(image) if index < 30 else 1 / 0
@@ -187,21 +182,6 @@ def test_fuse_false_compiles_nothing(compiled):
     assert not compiled
 
 
-def test_numba_is_loaded_only_once_it_pays(tmp_path):
-    script = """
-        import sys
-        from PIL import Image
-        from liveloader import DataLoader, TransformedDataset
-        from vision import pixels, recipe
-
-        images = [Image.fromarray(pixels(32, 32, 3))]
-        for count in (100, 2000):
-            list(DataLoader(TransformedDataset(images * count, recipe()), 50))
-            print("numba" in sys.modules)
-    """
-    assert run_script(tmp_path, script) == "False\nTrue\n"
-
-
 @pytest.mark.parametrize(
     "steps",
     [
@@ -217,6 +197,71 @@ def test_what_an_opened_file_carries(steps):
         return Image.open(file)
 
     assert_like_torch(lambda: Own(v1.Compose(steps), opened))
+
+
+def steps_of(t):
+    modes, jitter = v1.InterpolationMode, t.ColorJitter(0.4, 0.4, 0.4, 0.1)
+    return [
+        *(t.RandomResizedCrop((9, 40), interpolation=m) for m in (modes.LANCZOS, modes.NEAREST)),
+        *(t.RandomResizedCrop(32, (0.9, 3), ratio) for ratio in ((2, 3), (0.2, 0.3), (1, 1))),
+        *(
+            t.Resize(20),
+            t.Resize([32, 32]),
+            t.Resize(20, max_size=21),
+            t.Resize((9, 50), modes.BOX),
+        ),
+        *(
+            t.RandomCrop((32, 20)),
+            t.RandomCrop(32),
+            t.RandomCrop(30, 0),
+            t.RandomCrop(30, (1, 2, 3, 4)),
+        ),
+        *(t.RandomCrop(40, pad_if_needed=True), t.RandomCrop(32, 2, fill=9), t.RandomCrop(40)),
+        *(t.Pad((1, 2)), t.Pad(-2), t.Pad(2, padding_mode="reflect"), t.RandomVerticalFlip(0.3)),
+        *(jitter, t.RandomApply([jitter], 0.6), t.ColorJitter(saturation=0.5), t.ColorJitter()),
+        *(t.ColorJitter(hue=0.5), t.RandomGrayscale(0.5), t.RandAugment(), t.RandomRotation(30)),
+    ]
+
+
+@pytest.mark.parametrize("step", [*steps_of(v1), *steps_of(v2)], ids=lambda s: type(s).__name__)
+def test_each_rule_draws_and_gives_what_its_step_does(step):
+    def run():
+        seed_all()
+        for number, array in enumerate(DATA[:12]):
+            image = Image.fromarray(array[number % 2 :]).convert(
+                ["RGB", "RGB", "L", "P"][number % 4]
+            )
+            image.info["number"] = number
+            try:
+                result = v1.Compose([step])(image)
+                yield result.mode, result.size, result.tobytes(), result.info, result is image
+            except (ValueError, OSError, NotImplementedError) as error:
+                yield str(error)
+        yield torch.get_rng_state().tolist()
+
+    assert deferred(lambda: list(run())) == list(run())
+
+
+def test_a_compose_that_is_made_for_each_sample(compiled):
+    assert_like_torch(lambda: Own(lambda image: recipe()(image)))
+    assert len(compiled) > 100
+
+
+def test_functional_calls_in_steps_of_ones_own(compiled):
+    def steps(image):
+        tensor = v1.functional.to_tensor(v1.functional.adjust_hue(image, -0.2))
+        return v1.functional.normalize(tensor, MEAN, [0.3]), v1.functional.pil_to_tensor(image)
+
+    assert_like_torch(lambda: Own(steps))
+    assert len(compiled) > 100
+
+
+def test_another_default_dtype():
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert_like_torch(lambda: Own(recipe()))
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_objects_that_resent_being_looked_at():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import TorchLoader, assert_same
-from PIL import Image
+from PIL import Image, ImageOps
 from torch.nn import ZeroPad2d
 from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
@@ -14,7 +14,6 @@ from vision import cifar, pixels
 
 from liveloader import DataLoader, register_transform
 from liveloader._transforms import table
-from liveloader._transforms.dense.fused_pass import FusedPass, load_kernels
 from liveloader._transforms.dense.ops import IndexMap
 from liveloader._transforms.frontends.parameters import image_size
 from liveloader._transforms.ragged.batch import RaggedImageBatch, ScratchMemory
@@ -43,7 +42,10 @@ def dense_trim(step, example):
 
 
 TRIM = TransformSpec(
-    dense=dense_trim, ragged=lambda step, _: Trim(-step.padding[0]), deterministic=True
+    dense=dense_trim,
+    ragged=lambda step, _: Trim(-step.padding[0]),
+    deterministic=True,
+    exact=lambda step, image: ImageOps.crop(image, -step.padding[0]),
 )
 """The spec of a `ZeroPad2d` whose padding is negative, and the same on all sides."""
 
@@ -105,12 +107,12 @@ class Handwritten:
 
 
 def test_a_new_spec_is_compiled_per_sample(teach, monkeypatch):
-    load_kernels()
-    shapes, apply = set(), FusedPass.apply
-    monkeypatch.setattr(FusedPass, "apply", lambda *a: (shapes.add(a[0].shape), apply(*a))[1])
+    wanted = epochs(Handwritten(), TorchLoader)
     teach()
-    assert_same(epochs(Handwritten()), epochs(Handwritten(), TorchLoader))
-    assert (3, 14, 18) in shapes  # a kernel gave the trimmed image
+    monkeypatch.setattr(torch.nn.functional, "pad", None)
+    trimming = Handwritten()
+    trimming.transform.transforms[:2] = [ZeroPad2d(-3), v1.ToTensor()]
+    assert_same(epochs(trimming), wanted)
 
 
 @pytest.mark.parametrize(

@@ -52,9 +52,12 @@ class SampleCache:
     def begin(self) -> None:
         self._wanted = set()
 
-    def namespace(self, description: str) -> CacheNamespace:
-        """Return the namespace for the work that `description` spells out in full."""
-        self._wanted.add(description)
+    def namespace(self, description: str, user: str = "") -> CacheNamespace:
+        """Return the namespace for the work that `description` spells out in full.
+
+        In memory, each `user` of the same work has a budget of its own.
+        """
+        self._wanted.add(description + ("" if self.options.dir else user))
         return CacheNamespace(self, _digest(description).hex())
 
     def cached(self, work: CacheableWork) -> CachedSamples:

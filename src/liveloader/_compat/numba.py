@@ -7,6 +7,17 @@ from typing import Any
 
 NO_RUNTIME = {"_nrt": False}
 """The compiler option that leaves out allocation and reference counting."""
+RAISING_FUNCTIONS = [
+    f"numba_{name}"
+    for name in (
+        "gil_ensure",
+        "gil_release",
+        "unpickle",
+        "do_raise",
+        "runtime_build_excinfo_struct",
+    )
+]
+"""The functions of Numba's runtime through which a `cfunc` reports an exception."""
 
 
 def compiler_lock() -> Any:

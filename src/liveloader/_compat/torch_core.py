@@ -9,7 +9,6 @@ from torch.nn.modules import module as modules
 
 from .versions import can_use
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _GLOBAL_HOOKS = ("_global_forward_hooks", "_global_forward_pre_hooks")
 
 
@@ -37,9 +36,14 @@ def limit_intraop_threads() -> None:
         ctypes.PyDLL(torch._C.__file__).omp_set_num_threads(1)
 
 
+def has_own_hooks(attributes: dict[str, Any]) -> bool:
+    """Return whether the object with these attributes has hooks. See `why_hooks_may_run` first."""
+    return bool(attributes.get("_forward_hooks") or attributes.get("_forward_pre_hooks"))
+
+
 def why_hooks_may_run(transform: object) -> str | None:
     """Return why a call of `transform` may run forward hooks, or None if it runs none."""
     if not can_use("torch", modules, *_GLOBAL_HOOKS, otherwise="Transforms run as written."):
         return "this version of torch does not show whether it has hooks"
-    own = map(getattr(transform, "__dict__", {}).get, _HOOKS)
-    return "it has hooks" if any(own) or any(getattr(modules, n) for n in _GLOBAL_HOOKS) else None
+    own = has_own_hooks(getattr(transform, "__dict__", {}))
+    return "it has hooks" if own or any(getattr(modules, n) for n in _GLOBAL_HOOKS) else None

@@ -36,6 +36,11 @@ def collate_functions() -> dict[Any, Any] | None:
     return table
 
 
+def collate_with(samples: Any, functions: dict[Any, Any]) -> Any:
+    """Collate by an altered copy of `collate_functions()`, which guards this module too."""
+    return data._utils.collate.collate(samples, collate_fn_map=functions)
+
+
 def is_builtin_collation(function: object) -> bool:
     """Return whether a collate function is torch's own, or our workers' equivalent of one."""
     module = getattr(function, "__module__", None) or ""

@@ -12,6 +12,12 @@ def fills_by_type(step: Any) -> Any:
     return step._fill
 
 
+def log_ratio_of(step: Any) -> list[float] | None:
+    """Return the logarithms of the ratios that a v2 `RandomResizedCrop` was made with."""
+    logs = getattr(step, "_log_ratio", None)
+    return None if logs is None else logs.tolist()
+
+
 def policies_of(step: Any, *, v2: bool) -> Any:
     return step._policies if v2 else step.policies
 

@@ -14,6 +14,7 @@ import warnings
 from typing import Any
 
 KNOWN_VERSIONS = {
+    "PIL": ("11.0", 14),
     "accelerate": ("1.0", 2),
     "lightning": ("2.4", 3),
     "monai": ("0", 2),

@@ -11,8 +11,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from .._deferred.scope import run_steps
 from .._transforms.identify import flatten
-from .._transforms.per_sample.chain import Chain
 from .._transforms.registry import is_declared_deterministic
 from .._transforms.table import is_conversion, is_deterministic
 from .._tree.identify import Note
@@ -69,7 +69,10 @@ class CachedReader:
             steps.insert(0, _CachedStep(INPUT, dataset._images, True))
         prefix, rest = _split(steps)
         identify, source = self._identity(dataset, owner, all_declared)
-        if source is None or not (identify or prefix):
+        # Deferred images are cached as they are opened, and so need no copy through Pillow.
+        is_deferred = owner == FOLDER and has_builtin_loader(dataset)
+        is_deferred = is_deferred and all(is_deterministic(step.function) for step in prefix)
+        if source is None or is_deferred or not (identify or prefix):
             return functools.partial(_through, read, _functions(steps))
         names = [name_callable(step.function) for step in prefix]
         self.notes.append(Note(", ".join([type(dataset).__name__, *names]), "kept in the cache"))
@@ -128,7 +131,10 @@ def _functions(steps: Sequence[_CachedStep]) -> list[Callable[[Any], Any]]:
     functions: list[Callable[[Any], Any]] = []
     for field, run in itertools.groupby(steps, key=lambda step: step.field):
         own = [step.function for step in run]
-        functions += [on_field(field, each) for each in (own if field is None else [Chain(own)])]
+        functions += [
+            on_field(field, each)
+            for each in (own if field is None else [functools.partial(run_steps, own)])
+        ]
     return functions
 
 

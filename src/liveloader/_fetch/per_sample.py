@@ -48,6 +48,8 @@ class FetchOptions:
     """The fields to deliver, or None for all."""
     cache: CacheProvider | None = None
     reads_negatives: bool = False
+    may_compile: bool = True
+    """Whether a worker may take the seconds that compiling a kernel needs."""
 
 
 class Reading(NamedTuple):
@@ -77,17 +79,11 @@ def padded(samples: list[Any], size: int) -> list[Any]:
 class SampleFetcher:
     """A fetcher that reads a task's samples, handles the bad ones and collates the rest."""
 
-    def __init__(
-        self,
-        options: FetchOptions,
-        reader: Reader | None,
-        monitor: RowMonitor,
-        compose_patches: Any,
-    ) -> None:
-        """Read with `reader`, or else from the dataset itself, within `compose_patches`."""
+    def __init__(self, options: FetchOptions, reader: Reader | None, monitor: RowMonitor) -> None:
+        """Read with `reader`, or else from the dataset itself."""
         self.options, self._dataset = options, options.dataset
         self._reader = reader or plain_reader(functools.partial(operator.getitem, self._dataset))
-        self._monitor, self._compose_patches = monitor, compose_patches
+        self._monitor = monitor
         self._seeding = Seeding(self._dataset, monitor)
         may_batch = reader is None and options.batched
         self._reads_batches = {
@@ -102,8 +98,7 @@ class SampleFetcher:
 
     def _fetch(self, task: Task) -> FetchResult:
         read = self._read_batch if self._reads_batches[task.seeded] else self._read_singly
-        with self._compose_patches:
-            samples, rows, bad = read(task)
+        samples, rows, bad = read(task)
         keys = None if rows is None else [task.key_at(row) for row in rows]
         if bad and not keys:
             return FetchResult(None, 0, [], bad)

@@ -4,24 +4,40 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
+import numpy as np
 from torch.utils.data import IterableDataset, default_collate
 
 from .._compat.torch_data import collate_functions, is_builtin_collation
+from .._deferred.image_cache import ImageCache
+from .._deferred.scope import Scope
+from .._deferred.slots import BatchSlots
 from .._negatives.fetcher import NegativesFetcher
 from .._negatives.fold import Folding
-from .._transforms.per_sample.compose_patch import ComposePatches
+from .._transforms.per_sample.notes import COMPILED, step_notes
 from .._tree.identify import Note
 from .._tree.search import propagate_set_epoch
-from .._types import Fetcher, FetchResult, OnError, RowMonitor, StreamTask, Task, unmonitored
+from .._types import (
+    Allocator,
+    Fetcher,
+    FetchResult,
+    OnError,
+    RowMonitor,
+    StreamTask,
+    Task,
+    unmonitored,
+)
 from .._util.messages import name_callable
 from .buffers import BufferPool
 from .cache_prefix import CachedReader
+from .deferral import Deferral, collate_in_slots, why_not_deferred
 from .fused import FusedFetcher, FusedReader
 from .generator_reports import GeneratorReporter
-from .per_sample import FetchOptions, SampleFetcher, plain_reader
+from .per_sample import FetchOptions, Reader, SampleFetcher, plain_reader
+from .sources.encoded_images import decoding_settings
 from .sources.recognize import Recognition, recognise
 from .stream import StreamFetcher
 
@@ -41,6 +57,7 @@ class CompiledFetcher(NamedTuple):
     required: Sequence[Callable[[], object]]
     """The functions that load the kernels without which no batch can be made."""
     optional: Sequence[Callable[[], object]]
+    deferrals: Sequence[Deferral] = ()
 
     def warm_up(self, fully: bool) -> None:
         """Load the required kernels before workers start, and if `fully` the optional ones."""
@@ -52,17 +69,17 @@ class CompiledFetcher(NamedTuple):
 class FetchSpec(FetchOptions):
     """The description of how to make batches, which can be sent to a worker process."""
 
-    def __call__(self, monitor: RowMonitor) -> Fetcher:
+    def __call__(self, monitor: RowMonitor, allocate: Allocator) -> Fetcher:
         """Return a worker process's fetcher, for the dataset as `worker_init_fn` left it."""
         buffers, epoch_stamp = BufferPool(), self.epoch_stamp
-        fetcher = self.prepare(buffers, monitor).fetcher
+        fetcher = self.prepare(buffers, monitor, allocate).fetcher
 
         def fetch(task: Task | StreamTask) -> FetchResult:
             nonlocal fetcher, epoch_stamp
             if task.epoch_stamp != epoch_stamp:
                 epoch_stamp = task.epoch_stamp
                 if propagate_set_epoch(self.datasets(), epoch_stamp[1]) and isinstance(task, Task):
-                    fetcher = self.prepare(buffers, monitor).fetcher
+                    fetcher = self.prepare(buffers, monitor, allocate).fetcher
             return fetcher(task)
 
         return GeneratorReporter(fetch, self.dataset, self.collate_fn)
@@ -70,9 +87,15 @@ class FetchSpec(FetchOptions):
     def datasets(self) -> list[Any]:
         return [self.dataset] if self.negatives is None else [self.dataset, self.negatives.source]
 
-    def prepare(self, buffers: BufferPool, monitor: RowMonitor = unmonitored) -> CompiledFetcher:
+    def prepare(
+        self,
+        buffers: BufferPool,
+        monitor: RowMonitor = unmonitored,
+        allocate: Allocator | None = None,
+    ) -> CompiledFetcher:
         """Choose a fetcher for the current dataset. This reads no sample and loads no kernel."""
-        anchors = self._prepare(buffers, monitor)
+        allocate = allocate or (lambda size: buffers.empty((size,), np.dtype(np.uint8)))
+        anchors = self._prepare(buffers, monitor, allocate)
         if (wanted := self.negatives) is None:
             return anchors
         on_error: OnError = "raise" if self.on_error == "raise" else "skip"
@@ -80,7 +103,7 @@ class FetchSpec(FetchOptions):
         changes = {"dataset": wanted.source, "collate_fn": fold.collate_fn}
         negatives = dataclasses.replace(
             self, **changes, on_error=on_error, fields=wanted.fields, reads_negatives=True
-        )._prepare(buffers, monitor)
+        )._prepare(buffers, monitor, allocate)
         notes = [Note(f"negatives: {step}", how) for step, how in negatives.execution.notes]
         paths = {anchors.execution.path, negatives.execution.path}
         path = min(paths, key=get_args(Path).index)
@@ -90,22 +113,23 @@ class FetchSpec(FetchOptions):
         fetcher = NegativesFetcher(wanted, anchors.fetcher, negatives.fetcher, fold)
         required = [*anchors.required, *negatives.required]
         optional = [*anchors.optional, *negatives.optional]
-        return CompiledFetcher(fetcher, execution, required, optional)
+        return CompiledFetcher(
+            fetcher, execution, required, optional, [*anchors.deferrals, *negatives.deferrals]
+        )
 
-    def _prepare(self, buffers: BufferPool, monitor: RowMonitor) -> CompiledFetcher:
+    def _prepare(
+        self, buffers: BufferPool, monitor: RowMonitor, allocate: Allocator
+    ) -> CompiledFetcher:
         recognition = self._recognise()
         source, notes = recognition.source, list(recognition.notes)
         if source is None:
-            return self._unfused(monitor, notes)
+            return self._unfused(monitor, allocate, notes)
         loads = [program.prepare for program in recognition.programs], recognition.optional_kernels
-
-        def by_sample(*, fuses_inputs: bool) -> Fetcher:
-            reader = FusedReader(source, buffers, self.dataset, fuses_inputs=fuses_inputs)
-            return SampleFetcher(self, reader, monitor, contextlib.nullcontext())
 
         obstacle = self._collate_obstacle()
         if not (recognition.runs_user_code or obstacle):
-            fallback, has_steps = by_sample(fuses_inputs=True), bool(recognition.programs)
+            reader = FusedReader(source, buffers, self.dataset, fuses_inputs=True)
+            fallback, has_steps = SampleFetcher(self, reader, monitor), bool(recognition.programs)
             fetcher = FusedFetcher(source, self.fields, buffers, fallback, has_steps=has_steps)
             if fetcher.stacks():
                 return CompiledFetcher(fetcher, ExecutionPath("fused", notes), *loads)
@@ -113,21 +137,60 @@ class FetchSpec(FetchOptions):
         how = f"given a list of samples: {obstacle}" if obstacle else "given a list of samples"
         notes.append(Note(name_callable(self.collate_fn), how))
         execution = ExecutionPath("partly fused", notes)
-        return CompiledFetcher(by_sample(fuses_inputs=False), execution, *loads)
+        reader = FusedReader(source, buffers, self.dataset, fuses_inputs=False)
+        deferral = self._deferring(reader, monitor, allocate, caches=recognition.runs_user_code)
+        return CompiledFetcher(deferral, execution, *loads, [deferral])
 
-    def _unfused(self, monitor: RowMonitor, notes: list[Note]) -> CompiledFetcher:
-        compose_patches = ComposePatches(self.dataset if self.fuse else None)
-        notes += compose_patches.notes()
+    def _unfused(
+        self, monitor: RowMonitor, allocate: Allocator, notes: list[Note]
+    ) -> CompiledFetcher:
+        is_stream = isinstance(self.dataset, IterableDataset)
+        if not self.fuse:
+            plain = (
+                StreamFetcher(self, monitor) if is_stream else SampleFetcher(self, None, monitor)
+            )
+            return CompiledFetcher(plain, ExecutionPath("as written", notes), (), ())
+        if obstacle := "PIL.Image" in sys.modules and why_not_deferred():
+            notes.append(Note("Pillow", f"as written: {obstacle}"))
+        notes += [] if obstacle else step_notes(self.dataset)
+        cached = CachedReader(self.dataset, self.cache) if self.cache and not is_stream else None
+        notes += cached.notes if cached else []
+        reader = plain_reader(cached.read) if cached and cached.read else None
+        deferral = self._deferring(reader, monitor, allocate, caches=reader is None)
+        is_compiled = any(note.how == COMPILED for note in notes)
+        path = ExecutionPath("compiled per sample" if is_compiled else "as written", notes)
+        return CompiledFetcher(deferral, path, (), (), [deferral])
+
+    def _deferring(
+        self, reader: Reader | None, monitor: RowMonitor, allocate: Allocator, *, caches: bool
+    ) -> Deferral:
+        """Return a fetcher that goes sample by sample, with the user's images deferred."""
+        scope, is_in_worker = Scope(), monitor is not unmonitored
+        scope.may_compile = self.may_compile
+        if caches and self.cache is not None:
+            scope.cache = ImageCache(
+                self.cache.namespace(f"images {decoding_settings()}", self._identity())
+            )
         fetcher: Fetcher
-        if isinstance(self.dataset, IterableDataset):
-            fetcher = StreamFetcher(self, monitor, compose_patches)
+        if isinstance(
+            self.dataset, IterableDataset
+        ):  # its samples are kept, and cannot lie in a batch
+            fetcher = StreamFetcher(self, monitor)
+        elif self.collate_fn is default_collate:
+            scope.slots = BatchSlots(allocate)
+            fetcher = SampleFetcher(
+                dataclasses.replace(self, collate_fn=collate_in_slots), reader, monitor
+            )
         else:
-            cached = CachedReader(self.dataset, self.cache) if self.cache and self.fuse else None
-            notes += cached.notes if cached else []
-            reader = plain_reader(cached.read) if cached and cached.read else None
-            fetcher = SampleFetcher(self, reader, monitor, compose_patches)
-        path = ExecutionPath("compiled per sample" if compose_patches else "as written", notes)
-        return CompiledFetcher(fetcher, path, (), [compose_patches.load_kernels])
+            fetcher = SampleFetcher(self, reader, monitor)
+        return Deferral(fetcher, scope, is_in_worker=is_in_worker)
+
+    def _identity(self) -> str:
+        """Return a text that tells the dataset from the others of a program, as a rule."""
+        with contextlib.suppress(Exception):
+            if not isinstance(self.dataset, IterableDataset):
+                return f"{type(self.dataset).__qualname__} {len(self.dataset)}"
+        return type(self.dataset).__qualname__
 
     def _recognise(self) -> Recognition:
         if not self.fuse:

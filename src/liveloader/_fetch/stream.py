@@ -51,9 +51,9 @@ class _Raised(NamedTuple):
 class StreamFetcher:
     """A fetcher that retains the samples of undelivered batches, so as to batch them anew."""
 
-    def __init__(self, options: FetchOptions, monitor: RowMonitor, compose_patches: Any) -> None:
+    def __init__(self, options: FetchOptions, monitor: RowMonitor) -> None:
         self.options, self._dataset = options, options.dataset
-        self._monitor, self._compose_patches = monitor, compose_patches
+        self._monitor = monitor
         self._seeding = Seeding(self._dataset, monitor)
         self._prefetches = monitor is not unmonitored
         self._stateful = resumes_by_state(options.dataset)
@@ -130,10 +130,9 @@ class StreamFetcher:
         return self._collate(task, samples)
 
     def _filled(self, samples: list[Any], size: int) -> list[Any]:
-        with self._compose_patches:
-            if self._to_skip:
-                self._skip()
-            self._take(size, samples)
+        if self._to_skip:
+            self._skip()
+        self._take(size, samples)
         return samples
 
     def _collate(self, task: StreamTask, samples: list[Any]) -> FetchResult:

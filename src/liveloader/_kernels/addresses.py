@@ -11,7 +11,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from .simd import Emitter, operation
+from .simd import VECTOR, Emitter, operation
 
 WIDE, NARROW = 32, 16
 """The bytes that are weighted at once, and the other side of a block that is transposed."""
@@ -30,7 +30,9 @@ def _pointer_to(item: Any) -> Callable[[int], Any]:
 
 
 bytes_at = _pointer_to(types.uint8)
+shorts_at = _pointer_to(types.uint16)
 ints_at = _pointer_to(types.int32)
+longs_at = _pointer_to(types.uint64)
 floats_at = _pointer_to(types.float32)
 doubles_at = _pointer_to(types.float64)
 
@@ -86,6 +88,14 @@ def weigh_rows(
     for bound, limit in (("smax", 0), ("smin", 255)):
         value = code.call(f"llvm.{bound}.v{WIDE}i32", wide, value, ir.Constant(wide, limit))
     _store(code, builder.trunc(value, ir.VectorType(_I8, WIDE)), out)
+
+
+@operation
+def copy_reversed(code: Emitter, source: Any, out: Any) -> None:
+    """Copy `VECTOR` bytes, last first."""
+    _store(
+        code, code.pick(_load(code, ir.VectorType(_I8, VECTOR), source), range(VECTOR)[::-1]), out
+    )
 
 
 def _row(code: Emitter, first: Any, step: Any, number: int) -> Any:

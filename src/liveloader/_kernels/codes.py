@@ -10,7 +10,7 @@ SLACK = 64
 """The bytes after a source that a kernel may read, and after the last target that it may write."""
 
 CONSTANT, EDGE, REFLECT, SYMMETRIC = range(4)
-NEAREST, BILINEAR, BICUBIC, NEAREST_EXACT = range(4)
+NEAREST, BILINEAR, BICUBIC, NEAREST_EXACT, BOX, HAMMING, LANCZOS = range(7)
 PILLOW, TORCH = range(2)
 """The libraries whose arithmetic a kernel can follow. They round differently."""
 

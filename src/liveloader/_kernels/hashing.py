@@ -12,7 +12,7 @@ GOLDEN = _u(0x9E3779B97F4A7C15)
 
 
 @helper
-def _mix(x: np.uint64) -> np.uint64:
+def mix(x: np.uint64) -> np.uint64:
     """Apply SplitMix64's finaliser."""
     x = (x ^ (x >> _u(30))) * _u(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> _u(27))) * _u(0x94D049BB133111EB)
@@ -21,9 +21,9 @@ def _mix(x: np.uint64) -> np.uint64:
 
 @helper
 def stream(seed: int, position: int) -> np.uint64:
-    return _mix(_mix(_u(seed)) + _u(position) * GOLDEN)
+    return mix(mix(_u(seed)) + _u(position) * GOLDEN)
 
 
 @helper
 def uniform(state: np.uint64) -> float:
-    return float(np.int64(_mix(state) >> _u(11))) * 2.0**-53
+    return float(np.int64(mix(state) >> _u(11))) * 2.0**-53

@@ -6,21 +6,20 @@ import contextlib
 import gc
 import importlib
 import os
-import sys
 import threading
 from collections.abc import Callable
 from types import ModuleType
 
 from .._compat.numba import compiler_lock
 
-_IMAGES = f"{__package__}.images"
-_importing = threading.RLock()
+LOADING = threading.RLock()
+"""The lock that is held while kernels are loaded, and over each fork."""
 _held_over_fork = threading.local()
 
 
 def load(name: str, first_use: Callable[[ModuleType], object]) -> ModuleType:
     """Return a module of kernels, after `first_use` has compiled those that it calls."""
-    with _importing:
+    with LOADING:
         # Numba allocates enough to set off full collections, each of which walks all of torch.
         collecting = gc.isenabled()
         gc.disable()
@@ -33,14 +32,10 @@ def load(name: str, first_use: Callable[[ModuleType], object]) -> ModuleType:
     return module
 
 
-def kernels_loaded() -> bool:
-    return _IMAGES in sys.modules
-
-
 def _hold_compiler() -> None:
     # A child forked while another thread imports or compiles inherits a lock that nobody frees.
     held = _held_over_fork.locks = contextlib.ExitStack()
-    held.enter_context(_importing)
+    held.enter_context(LOADING)
     held.enter_context(compiler_lock())
 
 

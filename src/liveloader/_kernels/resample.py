@@ -5,80 +5,12 @@ Only sums down the columns vectorise, so the pass across works on transposed str
 
 from __future__ import annotations
 
-import math
-
-import numpy as np
-
 from .._types import Array
-from .addresses import NARROW, WIDE, doubles_at, ints_at, rows_to_strip, strip_to_rows, weigh_rows
-from .codes import ADDRESS, BICUBIC, BILINEAR, CHANNELS, HEIGHT, NEAREST, PILLOW, WIDTH, Y_STEP
+from .addresses import NARROW, WIDE, ints_at, rows_to_strip, strip_to_rows, weigh_rows
+from .codes import ADDRESS, CHANNELS, HEIGHT, WIDTH, Y_STEP
 from .jit import helper, kernel
 from .simd import copy_bytes, prefetch_address
-
-_BITS = 22
-"""The precision of Pillow's weights. torch takes the most at which its weights fit 16 bits."""
-
-
-@helper
-def _filter(x: float, kind: int) -> float:
-    x = abs(x)
-    if kind == BILINEAR:
-        return max(0.0, 1.0 - x)
-    if x < 1.0:  # the Catmull-Rom spline
-        return (1.5 * x - 2.5) * x * x + 1.0
-    return (((x - 5.0) * x + 8.0) * x - 4.0) * -0.5 if x < 2.0 else 0.0
-
-
-@helper
-def _nearest(
-    length: int, size: int, kind: int, library: int, starts_at: int, weights_at: int
-) -> None:
-    starts, weights, step = ints_at(starts_at), ints_at(weights_at), length / size
-    centre = step / 2
-    for out in range(size):
-        if library == PILLOW:
-            pixel = int(centre)
-        else:
-            pixel = int(np.float32(out + 0.5 * (kind != NEAREST)) * np.float32(step))
-        starts[out], weights[out] = min(pixel, length - 1), 1 << _BITS
-        centre += step
-
-
-@helper
-def _taps(length: int, size: int, kind: int, library: int, starts_at: int) -> tuple[int, int]:
-    """Write each output pixel's first tap and then the weights. Return the taps and the bits.
-
-    All have as many taps, some of no weight, so that the loops over them have one length.
-    """
-    weights_at = starts_at + 4 * size
-    if kind != BILINEAR and kind != BICUBIC:
-        _nearest(length, size, kind, library, starts_at, weights_at)
-        return 1, _BITS
-    step = length / size
-    reach, inverse = max(step, 1.0) * (2.0 if kind == BICUBIC else 1.0), 1.0 / max(step, 1.0)
-    count = min(length, math.ceil(2 * reach))
-    starts, weights = ints_at(starts_at), ints_at(weights_at)
-    exact, largest = doubles_at((weights_at + 4 * size * count + 7) & -8), 0.0
-    for out in range(size):
-        centre, total = (out + 0.5) * step, 0.0
-        first, stop = max(0, int(centre - reach + 0.5)), int(centre + reach + 0.5)
-        start = min(max(first, stop - count), length - count)
-        starts[out] = start
-        for pixel in range(start, start + count):
-            weight = (
-                _filter((pixel - centre + 0.5) * inverse, kind) if first <= pixel < stop else 0.0
-            )
-            exact[out * count + pixel - start] = weight
-            total += weight
-        for tap in range(out * count, (out + 1) * count):
-            exact[tap] /= total
-            largest = max(largest, exact[tap])
-    bits = _BITS
-    while library != PILLOW and int(0.5 + largest * (1 << bits)) >= 1 << 15:
-        bits -= 1
-    for tap in range(size * count):
-        weights[tap] = int(exact[tap] * (1 << bits) + (0.5 if exact[tap] >= 0 else -0.5))
-    return count, bits
+from .taps import write_taps
 
 
 @helper
@@ -99,7 +31,8 @@ def _across(
         for y in range(height):
             copy_bytes(starts_at + y * line, at + y * step, line)
         at, step, height, starts_at = starts_at, line, WIDE, starts_at + WIDE * _rounded_up(line)
-    count, bits = _taps(source[WIDTH], size, kind, library, starts_at)
+    length = source[WIDTH]
+    count, bits = write_taps(length, size, kind, library, 0, size, 0, length, starts_at)
     starts, weights = ints_at(starts_at), starts_at + 4 * size
     for rows in range(0, height, WIDE):
         y = min(rows, height - WIDE)  # the last ones overlap those before them
@@ -130,7 +63,7 @@ def _down(
         for y in range(size):
             copy_bytes(target[ADDRESS] + y * line, source + y * step, line)
         return
-    count, bits = _taps(height, size, kind, library, starts_at)
+    count, bits = write_taps(height, size, kind, library, 0, size, 0, height, starts_at)
     for y in range(size):
         at, to = source + starts[y] * step, target[ADDRESS] + y * line
         for i in range(0, line, WIDE):  # what spills over is written again later, or is slack

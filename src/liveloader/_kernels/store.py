@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import importlib.resources
 import os
 import pickle
 import sys
@@ -24,30 +23,17 @@ import llvmlite
 import numba
 import numpy as np
 
-from .._compat.numba import NO_RUNTIME, replace_cache
-from . import codes
+from .._compat.numba import replace_cache
+from .sources import hash_sources
 
-
-def _hash_sources() -> bytes:
-    """Return a hash of the kernels' sources, or nothing if they are not installed."""
-    files = list(importlib.resources.files(__package__).iterdir())
-    packages = [file for file in files if file.is_dir() and file.name != "__pycache__"]
-    files += [file for package in packages for file in package.iterdir()]
-    texts = sorted((file.name, file.read_bytes()) for file in files if file.name.endswith(".py"))
-    # `codes` is imported long before the rest, and the package may have been upgraded since.
-    constants = [(name, value) for name, value in vars(codes).items() if name.isupper()]
-    inputs = pickle.dumps((texts, repr(constants), NO_RUNTIME))
-    return hashlib.sha256(inputs).digest() if texts else b""
-
-
-_SOURCES = _hash_sources()
+_sources_at_import = functools.cache(hash_sources)
 _HASH_SIZE = hashlib.sha256().digest_size
 
 
 def cache_on_disk(dispatcher: Any, function: Callable[..., Any]) -> None:
     """Give a Numba dispatcher this store as its cache, if there is a folder to write to."""
     with _guarded(), contextlib.suppress(RuntimeError):  # Numba found no such folder
-        if _SOURCES:
+        if _sources_at_import(function.__module__):
             replace_cache(dispatcher, functools.partial(_KernelCache, function))
 
 
@@ -83,7 +69,8 @@ class _KernelCache:
 
     def __init__(self, function: Callable[..., Any], folder: str, serialiser: Any) -> None:
         self.cache_path, self._serialiser = folder, serialiser
-        self._name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
+        self._module = function.__module__
+        self._name = f"{self._module.removeprefix(f'{__package__}.')}.{function.__name__}"
 
     def _file(self, signature: Any, codegen: Any) -> Path:
         # The name leaves the sources out, so that an upgrade replaces the file.
@@ -97,7 +84,7 @@ class _KernelCache:
             context.refresh()
             file = self._file(signature, context.codegen())
             stored = file.read_bytes()
-            if stored[:_HASH_SIZE] == _checksum(file, code := stored[_HASH_SIZE:]):
+            if stored[:_HASH_SIZE] == self._checksum(file, code := stored[_HASH_SIZE:]):
                 return self._serialiser.rebuild(context, pickle.loads(code))
         return None
 
@@ -105,14 +92,15 @@ class _KernelCache:
         with _guarded():
             from numba.core.serialize import dumps
 
-            if _hash_sources() != _SOURCES or not self._serialiser.check_cachable(compiled):
+            is_current = hash_sources(self._module) == _sources_at_import(self._module)
+            if not is_current or not self._serialiser.check_cachable(compiled):
                 return
             file = self._file(signature, compiled.codegen)
             code = dumps(self._serialiser.reduce(compiled))
             partial = file.with_suffix(f".{uuid.uuid4().hex[:16]}.tmp")
             file.parent.mkdir(parents=True, exist_ok=True)
             try:
-                partial.write_bytes(_checksum(file, code) + code)
+                partial.write_bytes(self._checksum(file, code) + code)
                 os.replace(partial, file)
             finally:
                 partial.unlink(missing_ok=True)
@@ -121,6 +109,6 @@ class _KernelCache:
         for file in Path(self.cache_path).glob(f"{self._name}-*.kernel"):
             file.unlink(missing_ok=True)
 
-
-def _checksum(file: Path, code: bytes) -> bytes:
-    return hashlib.sha256(_SOURCES + file.name.encode() + code).digest()
+    def _checksum(self, file: Path, code: bytes) -> bytes:
+        sources = _sources_at_import(self._module)
+        return hashlib.sha256(sources + file.name.encode() + code).digest()

@@ -85,6 +85,8 @@ class Epoch:
         stats = self.stats
         if result.generator_uses and not self.setup.persistent:
             stats.repeats.record(result.generator_uses, progress.epoch)
+        if result.image_counts:
+            stats.image_counts.update(result.image_counts)
         if self.setup.prefetcher is not None:
             result = self.setup.prefetcher.receive(result)
         item = result.batch if result.negatives is None else tuple(result.batch)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from html import escape
@@ -58,6 +59,7 @@ class Statistics:
     shortfall: str = ""
     has_warned_of_length: bool = False
     deaths: int = 0
+    image_counts: Counter[str] = field(default_factory=Counter)
     repeats: RepeatDetector = field(default_factory=RepeatDetector)
 
     def count_epoch(self, setup_seconds: float) -> None:

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from .._cache.sample_cache import SampleCache
 from .._fetch.buffers import BufferPool
+from .._fetch.deferral import Deferral
 from .._fetch.spec import ExecutionPath, FetchSpec
 from .._negatives.live_pool import negative_spec
 from .._plan.settings import LiveSettings
-from .._transforms.per_sample.chain import WORTH_LOADING
 from .._types import Fetcher
 from .._workers.base import WorkerPool
 from .._workers.devices import DevicePrefetcher, choose_pinning
@@ -21,6 +21,9 @@ from . import datapipes
 from .config import LoaderConfig
 from .report import Statistics
 from .seeds import seeded_rank
+
+_WORTH_LOADING = 2000
+"""The number of samples after which a kernel that is optional is worth a second for Numba."""
 
 
 class WorkerSetup(NamedTuple):
@@ -80,6 +83,7 @@ class WorkerManager:
                 options.negatives, config.dataset, config.collate_fn, options.label_field
             ),
             cache=self.cache,
+            may_compile=not config.timeout,
         )
 
     def is_current(self, setup: WorkerSetup, config: LoaderConfig) -> bool:
@@ -114,7 +118,9 @@ class WorkerManager:
         kind, self._stats.workers = choose_workers(config, compiled.execution)
         self._stats.execution = compiled.execution
         # Workers inherit what is loaded here, and so need not load it on the timeout's clock.
-        compiled.warm_up(bool(timeout) or self._stats.samples >= WORTH_LOADING)
+        compiled.warm_up(bool(timeout) or self._stats.samples >= _WORTH_LOADING)
+        for deferral in compiled.deferrals if count else ():
+            deferral.load_kernels(self._stats.image_counts)
         workers: WorkerPool
         if not count or not prefetch_factor:
             fetch = compiled.fetcher
@@ -127,6 +133,8 @@ class WorkerManager:
             context = config.multiprocessing_context
             workers = ProcessPool(worker_spec, prefetch_factor, timeout, context, pin)
         inline_fetcher = None if count else compiled.fetcher
+        if isinstance(inline_fetcher, Deferral):
+            inline_fetcher = inline_fetcher.fetcher
         return WorkerSetup(workers, config, *versions, base_seed, inline_fetcher, prefetcher)
 
     def keep(self, setup: WorkerSetup) -> WorkerSetup:

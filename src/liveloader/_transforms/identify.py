@@ -10,6 +10,8 @@ from .._tree.identify import Unrecognised, origin
 from .registry import equivalent_step
 
 COMPOSE = "torchvision.Compose"
+METHODS = ("__call__", "forward", "transform", "make_params", "get_params")
+"""The methods that decide what a transform does."""
 _SEQUENTIAL = "torch.nn.modules.container.Sequential"
 _LIBRARIES = ("torch.", "torchvision.", "timm.data.", "liveloader.")
 _TRANSFORM_PACKAGES = ("torchvision.transforms.", "timm.data.")
@@ -31,7 +33,7 @@ def library_name(transform: Any) -> str:
     if reason := why_hooks_may_run(transform):
         raise Unrecognised(reason)
     attributes = getattr(transform, "__dict__", {})
-    for name in ("__call__", "forward", "transform", "make_params", "get_params"):
+    for name in METHODS:
         method = getattr(kind, name, None)
         if name in attributes or (method and not origin(method).startswith(_LIBRARIES)):
             raise Unrecognised(f"its {name} was replaced")

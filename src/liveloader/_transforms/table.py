@@ -6,7 +6,6 @@ look their members up in the table.
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +17,7 @@ from .frontends.parameters import image_size
 from .frontends.torchvision import auto_augment, colour, geometry, tensors
 from .identify import flatten, library_name
 from .ragged.ops import Choice, OpSequence, RaggedOp, maybe
-from .spec import Apply, TransformSpec
+from .spec import TransformSpec
 from .value_specs import image_kind, planes_of
 
 _UNKNOWN = TransformSpec()
@@ -68,15 +67,6 @@ def lower_ragged(step: Any, example: Any) -> tuple[RaggedOp, Any]:
     return spec.ragged(step, example), step(example)
 
 
-def exact_equivalent(step: Any) -> Apply | None:
-    """Return a quicker function that does to any one sample just what a step does, or None."""
-    rule = spec_of(step).exact
-    try:
-        return rule(step) if rule else None
-    except Unrecognised:
-        return None
-
-
 def _branch(steps: Sequence[Any], example: Any) -> RaggedOp:
     """Lower steps that only some images take, and which must therefore leave the type as it is."""
     ops, result = [], example
@@ -96,15 +86,6 @@ def _random_apply(step: Any, example: Any) -> RaggedOp:
     return maybe(_branch(step.transforms, example), step.p)
 
 
-def _exact_random_apply(step: Any) -> Apply | None:
-    inner = [exact_equivalent(each) for each in step.transforms]
-    if not any(inner):
-        return None
-    gate: Apply = copy.copy(step)
-    vars(gate)["transforms"] = [a or b for a, b in zip(inner, step.transforms, strict=True)]
-    return gate
-
-
 def _random_choice(step: Any, example: Any) -> RaggedOp:
     options = tuple(_branch([each], example) for each in step.transforms)
     return Choice(options, tuple(step.p or [1] * len(options)))
@@ -116,6 +97,6 @@ SPECS: dict[str, TransformSpec] = {
     **tensors.SPECS,
     **auto_augment.SPECS,
     **timm.SPECS,
-    "torchvision.RandomApply": TransformSpec(ragged=_random_apply, exact=_exact_random_apply),
+    "torchvision.RandomApply": TransformSpec(ragged=_random_apply),
     "torchvision.RandomChoice": TransformSpec(ragged=_random_choice),
 }

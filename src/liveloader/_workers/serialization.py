@@ -137,13 +137,19 @@ class Packer:
         # As in torch's workers, the output is given, and so has the type of the first sample.
         shape = (len(batch), *first.shape)
         size = math.prod(shape) * first.element_size()
-        if self._pool and size >= _SMALL and len(self._stacked) < MAX_FILES - 1:
-            segment, root = self._pool.take(size)
-            self._stacked.append(segment)
-            out = torch.frombuffer(root[:size], dtype=first.dtype).view(shape)
+        if size >= _SMALL:
+            out = torch.frombuffer(self.allocate(size), dtype=first.dtype).view(shape)
         else:
             out = torch.empty(shape, dtype=first.dtype, device="cpu")
         return torch.stack(batch, out=out)  # type: ignore[arg-type]
+
+    def allocate(self, size: int) -> Array:
+        """Return bytes for a part of the current batch, which will be sent with no copy."""
+        if self._pool is None or len(self._stacked) >= MAX_FILES - 1:
+            return np.empty(size, np.uint8)
+        segment, root = self._pool.take(size)
+        self._stacked.append(segment)
+        return root[:size]
 
     def begin(self) -> None:
         self._stacked = []

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ..._deferred.scope import run_steps
 from ..._transforms.dense.program import Program
 from ..._transforms.dense.stored import Stored, load_taking_kernel
 from ..._transforms.identify import flatten
-from ..._transforms.per_sample.chain import Chain
 from ..._transforms.pipeline import Pipeline
 from ..._transforms.table import why_no_kernel
 from ..._tree.identify import Note, Unrecognised, attribute, origin
@@ -118,7 +119,9 @@ class _Translator:
     def _finish(self, source: Source, rest: list[Pending]) -> Source:
         functions: list[Callable[[Any], Any]] = []
         for field, steps, obstacle in rest:
-            functions.append(on_field(field, steps[0] if field is None else Chain(steps)))
+            functions.append(
+                on_field(field, steps[0] if field is None else functools.partial(run_steps, steps))
+            )
             for step in steps:
                 reason = why_no_kernel(step) or obstacle or "it follows a step that runs per sample"
                 self.notes.append(Note(name_callable(step), f"per sample: {reason}"))

@@ -31,15 +31,10 @@ def ramp(channels: int) -> Tensor:
     return torch.arange(256, dtype=torch.uint8, device="cpu").repeat(channels, 1, 1)
 
 
-def load_kernels() -> None:
-    """Get the usual kernel, from bytes to float32, ready in this process."""
-    FusedPass((1, 1, 1), torch.uint8, [], None, ramp(1).float()).prepare()
-
-
 class FusedPass:
     """A pass that moves the pixels of images of one shape, and maps their bytes by `table`.
 
-    Unless `exact`, a multiply-add that is within 1e-6 of the table may replace it.
+    A multiply-add that is within 1e-6 of the table may replace it.
     """
 
     def __init__(
@@ -49,8 +44,6 @@ class FusedPass:
         moves: Sequence[IndexMap],
         fill: Tensor | None,
         table: Tensor | None,
-        *,
-        exact: bool = False,
     ) -> None:
         channels, *sizes = shape
         self.moves = _merged(moves, sizes)
@@ -59,7 +52,6 @@ class FusedPass:
         self.shape = (channels, *sizes)
         self.dtype = dtype if table is None else table.dtype
         self.array_type = as_array(torch.empty(1, dtype=self.dtype, device="cpu")).dtype
-        self._exact = exact
 
         self._source_type = np.dtype(f"u{dtype.itemsize}")
         self._fill = np.zeros(channels, self._source_type)
@@ -84,7 +76,7 @@ class FusedPass:
         if self._augment is None:
             augment = self._load()
             if self._formula is not None:
-                self._formula = _fit(self._table.tobytes(), self._exact)
+                self._formula = _fit(self._table.tobytes())
             self._augment = augment
 
     def _load(self) -> Callable[..., None]:
@@ -193,7 +185,7 @@ def _pack(last_first: Sequence[IndexMap], height: int, width: int) -> tuple[Inte
 
 
 @functools.lru_cache(maxsize=64)
-def _fit(table_bytes: bytes, exact: bool) -> Array:
+def _fit(table_bytes: bytes) -> Array:
     """Return a formula by which the kernel reproduces a float32 table, or else an empty one."""
     table = np.frombuffer(table_bytes, np.float32).reshape(-1, 256).astype(np.float64)
     if not np.isfinite(table).all():
@@ -206,7 +198,7 @@ def _fit(table_bytes: bytes, exact: bool) -> Array:
         probe._formula = formula
         got = probe.apply(every_byte, single_layout(0, 0, 1), (0, 0)).ravel()
         # Merely scaled values are often multiplied back and truncated, so they must be exact.
-        tolerance = 0.0 if exact or wanted[0] == 0 else _TOLERANCE
+        tolerance = 0.0 if wanted[0] == 0 else _TOLERANCE
         inside = wanted.min() <= got.min() and got.max() <= wanted.max()
         return bool(inside and np.abs(got - wanted).max() <= tolerance)
 

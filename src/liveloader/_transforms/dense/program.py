@@ -24,9 +24,7 @@ class Program:
     table does not hold. Other types have no table, so their conversions are passes of their own.
     """
 
-    def __init__(
-        self, ops: Sequence[Op], shape: Sequence[int], dtype: torch.dtype, *, exact: bool = False
-    ) -> None:
+    def __init__(self, ops: Sequence[Op], shape: Sequence[int], dtype: torch.dtype) -> None:
         self.stages: list[FusedPass | ConvertOp | EraseOp] = []
         while ops or not self.stages:
             if self.stages and isinstance(ops[0], EraseOp):
@@ -37,7 +35,7 @@ class Program:
                 dtype = ops[0].function(torch.zeros(*shape, dtype=dtype, device="cpu")).dtype
                 ops = ops[1:]
             else:
-                fused_pass, ops = _fold(ops, shape, dtype, exact)
+                fused_pass, ops = _fold(ops, shape, dtype)
                 self.stages.append(fused_pass)
                 shape, dtype = fused_pass.shape, fused_pass.dtype
 
@@ -82,7 +80,7 @@ class Program:
 
 
 def _fold(
-    ops: Sequence[Op], shape: Sequence[int], dtype: torch.dtype, exact: bool
+    ops: Sequence[Op], shape: Sequence[int], dtype: torch.dtype
 ) -> tuple[FusedPass, Sequence[Op]]:
     """Return one pass for as many of `ops` as it can do, and the ops that are left."""
     moves: list[IndexMap] = []
@@ -104,7 +102,7 @@ def _fold(
                 fill = stored_fill
             moves.append(op)
         taken += 1
-    return FusedPass(shape, dtype, moves, fill, table, exact=exact), ops[taken:]
+    return FusedPass(shape, dtype, moves, fill, table), ops[taken:]
 
 
 def _bytes_for(values: Tensor, table: Tensor) -> Tensor | None:

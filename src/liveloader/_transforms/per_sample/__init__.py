@@ -1,1 +1,1 @@
-"""Running known transforms on one image, with torch's own random numbers."""
+"""Running known transforms on one deferred image, with torch's own random numbers."""

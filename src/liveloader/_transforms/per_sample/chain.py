@@ -1,160 +1,146 @@
-"""Running steps on one sample, with a compiled equivalent for each run of known ones.
+"""Running a sequence of steps on one sample, by their `exact` rules and tails where they have any.
 
-The equivalent takes its random numbers from torch's generator in the library's order and looks its
-values up in torchvision's own results, so it can take over at any sample unnoticed.
+Steps are looked at anew for each sample, so a dataset may build or change them as it goes.
 """
 
 from __future__ import annotations
 
-import itertools
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor
+from PIL import Image
 
-from ..._kernels.loading import kernels_loaded
-from ..._util.arrays import as_array
-from ..compile import lower_dense
-from ..dense.fused_pass import FusedPass, load_kernels, single_layout
-from ..dense.ops import IndexMap
-from ..dense.program import Program
-from ..table import exact_equivalent, spec_of
-from ..value_specs import ValueKind, ValueSpec, image_kind
-from .exact import agrees_with_pillow
+from ..._compat.torch_core import has_own_hooks
+from ..._deferred.images import image_of, record_of
+from ..._deferred.scope import Scope, in_turn
+from ..._tree.identify import Unrecognised
+from ..identify import METHODS, is_v2, library_name
+from ..spec import TransformSpec
+from ..table import SPECS
+from . import draws
+from .tails import Tail, layout_of, numbers_in, record_of_value
 
-WORTH_LOADING = 2000
-"""The number of samples that a process runs as written before it spends a second on Numba."""
-_WORTH_LOWERING = 3
-_MAX_SHAPES = 1024
-_SMALL_IMAGE = 128 * 128
-_samples_seen = itertools.count()
-
-
-class _CompiledRun(NamedTuple):
-    length: int
-    apply: Callable[[Any], Any]
+_UNKNOWN = TransformSpec()
+_MAX_TAILS = 256
+_GATE, _TO_PILLOW = "torchvision.RandomApply", "torchvision.ToPILImage"
+_TO_IMAGE = "torchvision.ToImage"
+_IS_NEW: Any = object()
 
 
-class Chain:
-    """A callable that does to one value what `steps` do."""
+class _Known(NamedTuple):
+    name: str
+    spec: TransformSpec
 
-    def __init__(self, steps: Sequence[Any]) -> None:
-        self._steps = steps
-        known = [spec_of(step).dense is not None for step in steps]
-        # A single step gains less than it costs to get its image in and out.
-        self._starts_run = [a and b for a, b in itertools.pairwise([*known, False])]
-        self._exact = [exact_equivalent(step) for step in steps]
-        self._runs: dict[object, _CompiledRun | None] = {}
-        self._sightings: Counter[object] = Counter()
 
-    def compilable(self) -> list[bool]:
-        """Return for each step whether it is in a run of dense steps or has an exact equivalent."""
-        in_runs = [a or b for a, b in itertools.pairwise([False, *self._starts_run])]
-        return [a or b is not None for a, b in zip(in_runs, self._exact, strict=True)]
+_NOT_KNOWN = _Known("", _UNKNOWN)
 
-    def load_kernels(self) -> None:
-        load_kernels()
-        if any(self._exact):
-            agrees_with_pillow()
 
-    def __call__(self, value: Any) -> Any:
+class StepRunner:
+    """One fetcher's way to run steps, which remembers their classes and their tails."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._classes: dict[type, _Known] = {}
+        self._tails: dict[Hashable, Tail | None] = {}
+
+    def known(self, step: Any) -> _Known:
+        """Return a step's name and spec, which are empty unless it is a library's, unaltered."""
+        known = self._classes.get(type(step))
+        if known is None:
+            try:
+                name = library_name(step)
+                known = self._classes[type(step)] = _Known(name, SPECS.get(name, _UNKNOWN))
+            except Unrecognised:
+                if not str(type(step).__module__).startswith(("torchvision.", "timm.")):
+                    self._classes[type(step)] = _NOT_KNOWN
+                return _NOT_KNOWN
+        if known.spec is _UNKNOWN:
+            return known
+        attributes = vars(step)
+        is_altered = has_own_hooks(attributes) or not attributes.keys().isdisjoint(METHODS)
+        return _NOT_KNOWN if is_altered else known
+
+    def run(self, steps: Sequence[Any], value: Any) -> Any:
+        if torch.get_default_dtype() is not torch.float32:  # which changes draws and conversions
+            return in_turn(steps, value)
         at = 0
-        while at < len(self._steps):
-            run = self._run_for(at, value) if self._starts_run[at] else None
-            if run is not None:
-                value = run.apply(value)
-            elif (exact := self._exact[at]) is not None and _is_worth_loading():
-                value = exact(value)
+        while at < len(steps):
+            step = steps[at]
+            name, spec = self.known(step)
+            is_image = isinstance(value, Image.Image)
+            if spec.converts or (spec.only_moves and not is_image):
+                value, at = self._run_tail(steps, at, value)
+                continue
+            if is_image and name == _GATE:
+                drawn, odds = draws.uniform(), draws.as_float32(step.p)
+                if drawn < odds or (drawn == odds and not is_v2(step)):
+                    value = self.run(step.transforms, value)
+            elif is_image and spec.exact and (result := spec.exact(step, value)) is not None:
+                value = result
             else:
-                value = self._steps[at](value)
-            at += 1 if run is None else run.length
+                value = step(value)
+            at += 1
         return value
 
-    def _run_for(self, at: int, value: Any) -> _CompiledRun | None:
-        kind = image_kind(value)
-        if kind is None:
-            return None
-        key: tuple[Any, ...]
-        if kind is ValueKind.PIL_IMAGE:
-            key = (at, type(value), value.mode, value.size)
-        elif kind is ValueKind.NUMPY_IMAGE:
-            key = (at, value.shape, value.strides)
-        elif value.dtype == torch.uint8:
-            key = (at, kind, value.shape, value.stride())
-        else:
-            return None
-        if key in self._runs:
-            return self._runs[key]
+    def to_tensor(self, function: Any, image: Any) -> Any:
+        """Return what a library's function that converts an image gives."""
+        layout = layout_of(image) if torch.get_default_dtype() is torch.float32 else None
+        return (
+            function(image)
+            if layout is None
+            else self._converted((layout, function), [function], [], image)
+        )
 
-        if not _is_worth_loading():
-            return None
-        # Decoded images come in many sizes, and most sizes never come again.
-        if len(self._sightings) >= _MAX_SHAPES:
-            self._sightings.clear()
-        self._sightings[key] += 1
-        if self._sightings[key] >= _WORTH_LOWERING and len(self._runs) < _MAX_SHAPES:
-            self._runs[key] = _compile(self._steps[at:], value)
-        return self._runs.get(key)
+    def _run_tail(self, steps: Sequence[Any], at: int, value: Any) -> tuple[Any, int]:
+        """Run the steps that make one tail, or else one. Return the result and the next step."""
+        layout = layout_of(value)
+        key: list[Any] = [layout]
+        moves, stop, has_values = [], at, False
+        is_tensor, is_pure = isinstance(value, torch.Tensor), type(value) is torch.Tensor
+        for place, step in enumerate(steps[at:] if layout is not None else (), at):
+            name, spec = self.known(step)
+            if spec.converts and name != _TO_PILLOW and (settings := _settings(step)) is not None:
+                key.append((type(step), settings))
+                stop, has_values = place + 1, has_values or not spec.retypes
+                is_tensor, is_pure = is_tensor or name == _TO_IMAGE, is_pure and name != _TO_IMAGE
+                continue
+            # v1 drops the type of a tv_tensors.Image, or keeps it, depending on what it draws.
+            is_move = not has_values and spec.only_moves and spec.only_moves(step)
+            if not (is_move and (is_tensor if is_v2(step) else is_pure)):
+                break
+            key.append((type(step), repr(getattr(step, "padding", None))))
+            moves.append(place)
+        if stop == at or (moves and moves[0] < stop and not has_values):
+            return steps[at](value), at + 1
+        moving = [steps[place] for place in moves if place < stop]
+        return self._converted(tuple(key[: stop - at + 1]), steps[at:stop], moving, value), stop
 
-
-def _is_worth_loading() -> bool:
-    return kernels_loaded() or next(_samples_seen) >= WORTH_LOADING
-
-
-def _compile(steps: Sequence[Any], like: Any) -> _CompiledRun | None:
-    steps = list(itertools.takewhile(lambda step: spec_of(step).dense, steps))
-    given = ValueSpec.of_image(like)
-    ops, taken, example, _ = lower_dense(steps, like)
-    if taken < 2:
-        return None
-    stages = Program(ops, given.shape, torch.uint8, exact=True).stages
-    if len(stages) > 1:
-        return _compile(steps[: taken - 1], like)
-    fused_pass, result = stages[0], ValueSpec.of_image(example)
-    assert isinstance(fused_pass, FusedPass)
-
-    # Pillow crops and flips a large image sooner than it hands over all of its pixels.
-    area, left = given.shape[1] * given.shape[2], result.shape[1] * result.shape[2]
-    large = given.kind is ValueKind.PIL_IMAGE and area > _SMALL_IMAGE
-    pillow_is_quicker = large and (result.kind is ValueKind.PIL_IMAGE or area > 2 * left)
-    if pillow_is_quicker or result.kind is ValueKind.NUMPY_IMAGE:
-        return None
-
-    read, draws = _reader(given), [_choice_drawer(move) for move in fused_pass.moves]
-    # Later steps can see the memory layout: `randn_like` fills in its order, for one.
-    relaid = isinstance(example, Tensor) and not torch.empty_like(example).is_contiguous()
-
-    passes_info = result.kind is ValueKind.PIL_IMAGE and bool(example.info)
-
-    def apply(image: Any) -> Any:
-        value = result.value(fused_pass.apply(*read(image), [draw() for draw in draws]))
-        if passes_info:
-            value.info = image.info.copy()
-        return torch.empty_like(example).copy_(value).as_subclass(type(value)) if relaid else value
-
-    return _CompiledRun(taken, apply)
+    def _converted(self, key: Hashable, steps: Sequence[Any], moves: list[Any], value: Any) -> Any:
+        tail = self._tails.get(key, _IS_NEW)
+        if (
+            tail is not None
+            and tail is not _IS_NEW
+            and (record := record_of_value(self._scope, value))
+        ):
+            if moves:
+                record = record_of(self.run(moves, image_of(record)), adopt=True)
+            assert record is not None
+            return tail(self._scope, record)
+        # The library shows what type and layout its result has, or raises its own error.
+        result = in_turn(steps, value)
+        if tail is _IS_NEW and len(self._tails) < _MAX_TAILS:
+            conversions = [step for step in steps if not any(step is move for move in moves)]
+            is_telling = isinstance(result, torch.Tensor) and min(result.shape[1:], default=0) > 1
+            self._tails[key] = Tail.learn(conversions, value, result) if is_telling else None
+        return result
 
 
-def _reader(spec: ValueSpec) -> Callable[[Any], tuple[Any, Any]]:
-    """Return a function that gives an image's bytes and their layout."""
-    channels, height, width = spec.shape
-    if spec.kind in (ValueKind.PIL_IMAGE, ValueKind.NUMPY_IMAGE):
-        interleaved = single_layout(1, width * channels, channels)
-        return lambda image: (np.frombuffer(image.tobytes(), np.uint8), interleaved)
-    planar = single_layout(height * width, width, 1)
-    return lambda image: (np.frombuffer(as_array(image).tobytes(), np.uint8), planar)
-
-
-def _choice_drawer(move: IndexMap) -> Callable[[], int]:
-    """Return a function that draws as `torch.rand(1)` or `torch.randint` do, into one tensor."""
-    odds, choices = move.odds, move.choices
-    if not move.draws:
-        return lambda: 0
-    with torch.inference_mode(False):
-        drawn = torch.empty(1, dtype=torch.int64 if odds is None else None)
-    if odds is not None:
-        return lambda: drawn.uniform_().item() < odds
-    return lambda: int(drawn.random_(choices).item())
+def _settings(step: Any) -> Hashable:
+    """Return the parameters of a conversion, or None if it does not treat all pixels alike."""
+    attributes = vars(step)
+    if "mean" in attributes:
+        terms = numbers_in(step.mean), numbers_in(step.std)
+        return None if None in terms else terms
+    dtype = attributes.get("dtype")
+    return tuple(dtype.items()) if isinstance(dtype, dict) else dtype, attributes.get("scale")

@@ -7,6 +7,7 @@ never used.
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from ...._types import Integers
 from ...._util.arrays import as_array
 from ...dense.ops import COLUMNS, ROWS, IndexMap, Op
 from ...identify import is_v2
-from ...per_sample.exact import PILLOW_FILTERS, apply_to_pillow, on_pillow_rgb
+from ...per_sample import rules
 from ...ragged.geometry import Crop, Flip, Pad, Resize, ResizedCrop
 from ...ragged.ops import OpSequence, RaggedOp, maybe
 from ...ragged.warps import Affine, Perspective
@@ -27,10 +28,6 @@ from ..parameters import as_rgb, fill_of, filter_of, image_size, interpolation_o
 
 _PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
 """torchvision's names for the kernels' padding modes, in the order of their codes."""
-_WORTH_RESIZING = 128 * 128
-"""The area below which Pillow resizes sooner than it hands over the pixels and takes them back."""
-_TALL = 100
-"""The ratio of height to width from which Pillow 12 resizes in another order."""
 
 
 def _sides(padding: Any) -> tuple[int, ...]:
@@ -143,7 +140,12 @@ def _flip_spec(axis: int) -> TransformSpec:
         odds = min(max(0.0, float(np.float32(step.p))), 1.0)  # torch compares in float32
         return [IndexMap.mirror(axis, image_size(step, example)[axis], odds)], example
 
-    return TransformSpec(dense=dense, ragged=lambda step, _: maybe(Flip(axis == ROWS), step.p))
+    return TransformSpec(
+        dense=dense,
+        ragged=lambda step, _: maybe(Flip(axis == ROWS), step.p),
+        exact=functools.partial(rules.flip, int(axis == ROWS)),
+        only_moves=lambda step: True,
+    )
 
 
 def _resampling(step: Any, example: Any) -> tuple[int, int]:
@@ -163,36 +165,6 @@ def _resize(step: Any, example: Any) -> RaggedOp:
 def _resized_crop(step: Any, example: Any) -> RaggedOp:
     kind, library = _resampling(step, example)
     return ResizedCrop(tuple(step.size), pair(step.scale), pair(step.ratio), (kind,), library)
-
-
-def _is_worth_resizing(step: Any) -> bool:
-    area = np.resize(step.size or 0, 2).prod()
-    return filter_of(step.interpolation) in PILLOW_FILTERS and area >= _WORTH_RESIZING
-
-
-def _has_usual_ratio(image: Any) -> bool:
-    return bool(0 < image.height <= _TALL * image.width and image.width <= _TALL * image.height)
-
-
-def _exact_resize(step: Any, image: Any) -> Any:
-    if step.max_size is not None or step.antialias is False or not _has_usual_ratio(image):
-        return step(image)
-    return apply_to_pillow(_resize(step, image), image)
-
-
-def _exact_resized_crop(step: Any, image: Any) -> Any:
-    if step.antialias is False:
-        return step(image)
-    if is_v2(step):
-        drawn = step.make_params([image])
-        top, left, height, width = (int(drawn[key]) for key in ("top", "left", "height", "width"))
-    else:
-        top, left, height, width = step.get_params(image, step.scale, step.ratio)
-    crop = image.crop((left, top, left + width, top + height))
-    size, kind = tuple(step.size), filter_of(step.interpolation)
-    if _has_usual_ratio(crop):
-        return apply_to_pillow(Resize(size, None, kind, codes.PILLOW), crop)
-    return crop.resize(size[::-1], PILLOW_FILTERS[kind])
 
 
 def _centre(step: Any) -> tuple[float, float] | None:
@@ -218,21 +190,28 @@ def _perspective(step: Any, example: Any) -> RaggedOp:
 
 
 SPECS = {
-    "torchvision.Pad": TransformSpec(dense=_dense_pad, ragged=_pad, deterministic=True),
+    "torchvision.Pad": TransformSpec(
+        dense=_dense_pad,
+        ragged=_pad,
+        exact=rules.pad,
+        only_moves=rules.pads_with_zeros,
+        deterministic=True,
+    ),
     "torchvision.CenterCrop": TransformSpec(
         dense=_dense_center_crop, ragged=_center_crop, deterministic=True
     ),
     "torchvision.FiveCrop": TransformSpec(deterministic=True),
     "torchvision.TenCrop": TransformSpec(deterministic=True),
-    "torchvision.RandomCrop": TransformSpec(dense=_dense_random_crop, ragged=_random_crop),
+    "torchvision.RandomCrop": TransformSpec(
+        dense=_dense_random_crop,
+        ragged=_random_crop,
+        exact=rules.random_crop,
+        only_moves=rules.pads_with_zeros,
+    ),
     "torchvision.RandomHorizontalFlip": _flip_spec(COLUMNS),
     "torchvision.RandomVerticalFlip": _flip_spec(ROWS),
-    "torchvision.Resize": TransformSpec(
-        ragged=_resize, exact=on_pillow_rgb(_exact_resize, _is_worth_resizing), deterministic=True
-    ),
-    "torchvision.RandomResizedCrop": TransformSpec(
-        ragged=_resized_crop, exact=on_pillow_rgb(_exact_resized_crop, _is_worth_resizing)
-    ),
+    "torchvision.Resize": TransformSpec(ragged=_resize, exact=rules.resize, deterministic=True),
+    "torchvision.RandomResizedCrop": TransformSpec(ragged=_resized_crop, exact=rules.resized_crop),
     "torchvision.RandomRotation": TransformSpec(ragged=_rotation),
     "torchvision.RandomAffine": TransformSpec(ragged=_affine),
     "torchvision.RandomPerspective": TransformSpec(ragged=_perspective),

@@ -60,7 +60,7 @@ def _erase(step: Any, example: Any) -> tuple[list[Op], Any]:
 
 
 CONVERSION = TransformSpec(dense=_convert, deterministic=True, converts=True)
-RETYPING = CONVERSION._replace(dense=functools.partial(_convert, retypes=True))
+RETYPING = CONVERSION._replace(dense=functools.partial(_convert, retypes=True), retypes=True)
 SPECS = {
     "torchvision.ToTensor": CONVERSION,
     "torchvision.ToDtype": CONVERSION,

@@ -1,0 +1,1 @@
+"""Deferred images: Pillow's own objects, whose pixels our kernels make once they are needed."""

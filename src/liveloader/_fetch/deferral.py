@@ -1,0 +1,147 @@
+"""The fetcher's wrapper under which the user's code gets deferred images."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat.pillow import why_unusable
+from .._compat.torch_core import why_hooks_may_run
+from .._compat.torch_data import collate_functions, collate_with, is_builtin_collation
+from .._deferred.scope import Scope, current
+from .._types import Fetcher, FetchResult
+from .._util.patching import Patches
+
+_PILLOW, _V1, _V2 = "PIL.Image", "torchvision.transforms", "torchvision.transforms.v2"
+_QUICK, _SKIPPED_BATCHES = 0.002, 100
+
+
+def why_not_deferred() -> str | None:
+    """Return why the imported Pillow's images cannot be deferred, or None."""
+    if sys.platform == "win32":
+        return "images are not deferred on Windows"
+    if (why := why_unusable()) is None and _patches_of(_PILLOW) is None:
+        return "other code has replaced methods of Pillow's"
+    return why
+
+
+@functools.cache
+def _patches_of(module: str) -> Patches | None:
+    if module == _PILLOW:
+        from .._deferred.pillow_patches import pillow_patches
+
+        return pillow_patches()
+    from .._transforms.per_sample.torchvision_patches import torchvision_patches
+
+    return torchvision_patches(module)
+
+
+def _is_imported(module: str, name: str) -> bool:
+    """Return whether a module has been imported as far as a name. Another thread may be at it."""
+    return hasattr(sys.modules.get(module), name)
+
+
+class Deferral:
+    """A fetcher that runs another with Pillow and torchvision patched, for this thread alone.
+
+    In the training process, the patches and all deferred images are gone once the batch is made.
+    """
+
+    def __init__(self, fetcher: Fetcher, scope: Scope, *, is_in_worker: bool) -> None:
+        self.fetcher, self._scope, self._is_in_worker = fetcher, scope, is_in_worker
+        scope.images = None if is_in_worker else []
+        self._runner: Any = None
+        self._to_skip = 0
+        self._can_defer: bool | None = None
+
+    def __call__(self, task: Any) -> FetchResult:
+        if self._to_skip:
+            self._to_skip -= 1
+            return self.fetcher(task)
+        started = time.perf_counter()
+        result: FetchResult = self.run(self.fetcher, task)
+        if not (counts := self._scope.counts):
+            # Patching would be a fair part of a quick batch, in which it has found nothing to do.
+            self._to_skip = _SKIPPED_BATCHES if time.perf_counter() - started < _QUICK else 0
+            return result
+        self._scope.counts = type(counts)()
+        return result._replace(image_counts=dict(counts))
+
+    def run(self, function: Callable[[Any], Any], argument: Any) -> Any:
+        """Return `function(argument)`, with images deferred meanwhile."""
+        if self._can_defer is None and _is_imported(_PILLOW, "register_encoder"):
+            self._can_defer = why_not_deferred() is None
+        if not self._can_defer:
+            return function(argument)
+        scope, outer, applied = self._scope, current.scope, []
+        try:
+            for patches in self._patches():
+                applied.append(patches)
+                if not patches.apply(self) and len(applied) == 1:
+                    return function(argument)
+            scope.steps = self._step_runner() if len(applied) > 1 else None
+            current.scope = scope
+            return function(argument)
+        finally:
+            try:
+                self._finish()
+            finally:
+                current.scope = None if outer is scope else outer  # an interrupt may have left it
+            for patches in () if self._is_in_worker else applied:
+                patches.release(self)
+
+    def _patches(self) -> Iterator[Patches]:
+        for module, name in ((_PILLOW, "Image"), (_V1, "Compose"), (_V2, "Compose")):
+            if _is_imported(module, name) and (patches := _patches_of(module)):
+                yield patches
+
+    def _step_runner(self) -> Any:
+        if self._runner is None:
+            from .._transforms.per_sample.chain import StepRunner
+
+            self._runner = StepRunner(self._scope)
+        is_usual = not why_hooks_may_run(None) and torch.empty(0).is_cpu
+        return self._runner if is_usual else None
+
+    def _finish(self) -> None:
+        if self._scope.slots is not None:
+            self._scope.slots.finish()
+        if self._scope.images:
+            from .._deferred.images import materialise
+
+            for image in filter(None, (reference() for reference in self._scope.images)):
+                materialise(image)
+            self._scope.images.clear()
+
+    def load_kernels(self, calls: Mapping[str, int]) -> None:
+        """Load the families that earlier workers have called, so that the next inherit them."""
+
+        def load(scope: Scope) -> None:
+            from .._deferred.kernels import FAMILIES, WORTH_COMPILING, load_family
+
+            for family in filter(calls.get, FAMILIES if current.scope is scope else ()):
+                is_wanted = scope.cache is not None or calls[family] >= WORTH_COMPILING
+                load_family(family, calls[family], may_compile=is_wanted)
+
+        if calls:
+            self.run(load, self._scope)
+
+
+def collate_in_slots(samples: Any) -> Any:
+    """Collate as `default_collate` does, but leave tensors that lie in the batch where they are."""
+    scope, functions = current.scope, collate_functions() or {}
+    slots, stack = scope and scope.slots, functions.get(Tensor)
+    if not (slots and slots.has_tensors and stack and is_builtin_collation(stack)):
+        return torch.utils.data.default_collate(samples)
+
+    def stacked(batch: Any, *, collate_fn_map: Any = None) -> Any:
+        in_place = slots.stack(batch)
+        return stack(batch, collate_fn_map=collate_fn_map) if in_place is None else in_place
+
+    return collate_with(samples, {**functions, Tensor: stacked})

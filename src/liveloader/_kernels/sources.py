@@ -1,0 +1,21 @@
+"""The hash by which stored machine code is known to come from today's kernels."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.resources
+import pickle
+
+from .._compat.numba import NO_RUNTIME
+from . import codes
+
+
+def hash_sources(module: str) -> bytes:
+    """Hash the common sources and those beside `module`. Return nothing if none is installed."""
+    packages = {__package__, module.rpartition(".")[0]}
+    files = (file for package in packages for file in importlib.resources.files(package).iterdir())
+    texts = sorted((file.name, file.read_bytes()) for file in files if file.name.endswith(".py"))
+    # `codes` is imported long before the rest, and the package may have been upgraded since.
+    constants = [(name, value) for name, value in vars(codes).items() if name.isupper()]
+    inputs = pickle.dumps((texts, repr(constants), NO_RUNTIME))
+    return hashlib.sha256(inputs).digest() if texts else b""

@@ -1,0 +1,162 @@
+"""Turning one 8-bit image into a tensor in one pass, however many conversions that stands for.
+
+Values are looked up in a table of what the library itself makes of each byte, so they are exact.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._deferred.images import is_sound, record_of
+from ..._deferred.kernels import can_run, kernels
+from ..._deferred.records import Planes, ImageRecord
+from ..._deferred.scope import Scope, in_turn
+from ..._util.arrays import check_storage
+from ..value_specs import ValueKind, image_kind
+
+_MODES = {1: "L", 3: "RGB"}
+
+
+class Tail(NamedTuple):
+    """What some conversions make of an image: each byte's value, and the tensor's layout."""
+
+    table: Tensor
+    is_interleaved: bool
+    subclass: type[Tensor] | None
+
+    @classmethod
+    def learn(
+        cls, conversions: Sequence[Callable[[Any], Any]], given: Any, result: Any
+    ) -> Tail | None:
+        """Return the tail that gave `result` for `given`, or None if no kernel can be one."""
+        kind = image_kind(given)
+        if image_kind(result) not in (ValueKind.TENSOR, ValueKind.TV_IMAGE) or result.ndim != 3:
+            return None
+        # Bytes that were an array's or a tensor's may still be a view of it.
+        sizes = (1, 2, 4) if kind is ValueKind.PIL_IMAGE else (2, 4)
+        if result.itemsize not in sizes or len(result) not in _MODES:
+            return None
+        ramp = _ramp(given, len(result))
+        table = in_turn(conversions, ramp)
+        if table.shape != (len(result), 16, 16) or table.dtype != result.dtype:
+            return None
+        table = table.as_subclass(Tensor).reshape(-1, 256).contiguous()
+        if result.itemsize == 1 and table.tolist() != [list(range(256))] * len(table):
+            return None
+        order = np.argsort(result.stride())[::-1].tolist()
+        if len(result) > 1 and order not in ([0, 1, 2], [1, 2, 0]):
+            return None
+        subclass = None if type(result) is Tensor else type(result)
+        return cls(table, len(result) > 1 and order == [1, 2, 0], subclass)
+
+    def __call__(self, scope: Scope, record: ImageRecord) -> Tensor:
+        (width, height), channels, (table, is_interleaved, subclass) = (
+            record.size,
+            record.channels,
+            self,
+        )
+        shape = (height, width, channels) if is_interleaved else (channels, height, width)
+        out = empty(scope, id(table), shape, table.dtype, is_last=not is_interleaved)
+        *source, _owner = record.whole()
+        image = *source, width, height, channels, out.data_ptr()
+        if table.itemsize > 1:
+            kernels.convert(*image, table.data_ptr(), table.itemsize, is_interleaved)
+        elif is_interleaved:
+            kernels.interleave(*image)
+        else:
+            kernels.copy_into(*image, width, width * height)
+        out = out.permute(2, 0, 1) if is_interleaved else out
+        return out if subclass is None else out.as_subclass(subclass)
+
+
+def empty(
+    scope: Scope, maker: Hashable, shape: tuple[int, ...], dtype: torch.dtype, is_last: bool = True
+) -> Tensor:
+    if is_last and scope.slots is not None:
+        return scope.slots.empty(maker, shape, dtype)
+    return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+def _ramp(like: Any, channels: int) -> Any:
+    """Return an image of the same kind as `like`, each channel of which holds every byte."""
+    from PIL import Image
+
+    pixels = np.arange(256, dtype=np.uint8).repeat(channels).reshape(16, 16, channels)
+    if isinstance(like, Tensor):
+        return torch.from_numpy(pixels).permute(2, 0, 1).as_subclass(type(like))
+    if isinstance(like, np.ndarray):
+        return pixels
+    return Image.frombytes(_MODES[channels], (16, 16), pixels.tobytes())
+
+
+def layout_of(value: Any) -> Hashable:
+    """Return all that decides how conversions treat an 8-bit image, or None for anything else."""
+    kind = image_kind(value)
+    if kind is ValueKind.PIL_IMAGE:
+        return value.mode if min(value.size) > 1 else None
+    if kind is ValueKind.NUMPY_IMAGE:
+        channels = math.prod(value.shape[2:])
+        is_dense = value.strides[1:] == (channels, 1)[: value.ndim - 1] and value.strides[0] > 0
+        is_usable = channels in _MODES and is_dense and min(value.shape[:2]) > 1
+        return ("array", channels) if is_usable else None
+    if kind is None or value.dtype != torch.uint8 or value.ndim != 3 or len(value) not in _MODES:
+        return None
+    (channels, height, width), (plane_step, y_step, x_step) = value.shape, value.stride()
+    is_planar = x_step == 1 and y_step >= width and (channels == 1 or plane_step > y_step)
+    is_interleaved = (plane_step, x_step) == (1, channels) and y_step >= channels * width
+    is_usable = (is_planar or is_interleaved) and min(height, width) > 1
+    return (kind, channels, is_planar) if is_usable else None
+
+
+def record_of_value(scope: Scope, value: Any) -> ImageRecord | None:
+    """Return the pixels of a value that has a `layout_of`, for use before the user's code runs."""
+    if not isinstance(value, np.ndarray | Tensor):
+        return record_of(value, adopt=True)
+    if isinstance(value, np.ndarray):
+        mode, size = _MODES[math.prod(value.shape[2:])], value.shape[1::-1]
+        address, y_step, x_step, plane_step = value.ctypes.data, *value.strides[:2], 1
+    else:
+        check_storage(value)
+        mode, size = _MODES[len(value)], (value.shape[2], value.shape[1])
+        address, (plane_step, y_step, x_step) = value.data_ptr(), value.stride()
+    if not (is_sound(size) and can_run(scope, "layout")):
+        return None
+    return Planes.of_memory(mode, size, address, y_step, x_step, plane_step)
+
+
+def normalised(scope: Scope, tensor: Any, mean: Any, std: Any) -> Tensor | None:
+    """Do what torchvision's `normalize` does, to a contiguous float32 image."""
+    if image_kind(tensor) is not ValueKind.TENSOR or tensor.dtype != torch.float32:
+        return None
+    if tensor.ndim != 3 or not tensor.is_contiguous() or not tensor.numel():
+        return None
+    terms = [numbers_in(mean), numbers_in(std)]
+    means, stds = (each and each * (len(tensor) if len(each) == 1 else 1) for each in terms)
+    if not (
+        means
+        and stds
+        and len(means) == len(stds) == len(tensor)
+        and np.array(stds, np.float32).all()
+    ):
+        return None
+    if not can_run(scope, "layout"):
+        return None
+    check_storage(tensor)
+    out, plane = empty(scope, "normalize", tuple(tensor.shape), torch.float32), tensor[0].numel()
+    for channel, pair in enumerate(zip(means, stds, strict=True)):
+        offset = 4 * channel * plane
+        kernels.normalise(tensor.data_ptr() + offset, plane, out.data_ptr() + offset, *pair)
+    return out
+
+
+def numbers_in(values: Any) -> tuple[float, ...] | None:
+    """Return a flat list, array or tensor of numbers as a tuple, or None for anything else."""
+    values = values.tolist() if isinstance(values, np.ndarray | Tensor) else values
+    is_flat = type(values) in (list, tuple) and all(isinstance(v, int | float) for v in values)
+    return tuple(values) if is_flat else None
