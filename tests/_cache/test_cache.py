@@ -13,6 +13,7 @@ import pyarrow as pa
 import pytest
 import torch
 from files import write_tar
+from deferring import counts
 from helpers import Numbers, assert_same, printed, start_script
 from PIL import Image
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
@@ -84,10 +85,14 @@ def test_cached_runs_are_the_uncached_ones(dataset, cache, workers, opened):
     loader = DataLoader(dataset, 5, True, seed=0, cache=cache, num_workers=workers)
     first = list(loader)
     opened.clear()
+    decoded = counts(loader)["decoded"]
     alone = clone(loader, num_workers=0)
     alone.set_epoch(2)
     assert_same([first, list(loader), list(alone)], wanted)
-    assert not opened and kept(loader) == COUNT and "kept in the cache" in loader.report()
+    if loader.report().path == "compiled per sample":  # its own code still opens the files
+        assert decoded == counts(loader)["decoded"] == COUNT and not counts(alone)["decoded"]
+    else:
+        assert not opened and kept(loader) == COUNT and "kept in the cache" in loader.report()
 
 
 def test_spawned_workers_share_the_memory(root):

@@ -249,7 +249,11 @@ def attempt(function, *arguments):
 
 def attributes(image):
     palette = image.palette and (image.palette.mode, bytes(image.palette.palette))
-    state = bool(image.readonly), getattr(image, "fp", None) is None, getattr(image, "tile", None)
+    state = (
+        attempt(lambda: bool(image.readonly)),
+        getattr(image, "fp", None) is None,
+        getattr(image, "tile", None),
+    )
     return type(image), image.mode, image.size, image.format, dict(image.info), palette, state
 
 

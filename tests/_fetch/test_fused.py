@@ -237,8 +237,8 @@ def test_a_subclass_that_overrides_nothing_is_fused():
 
 def test_a_transform_subclass_runs_as_written():
     dataset = cifar(v1.Compose([AlwaysFlip(0), v1.ToTensor()]))
-    assert_like_torch(dataset, "as written")
-    assert "a subclass of RandomHorizontalFlip" in DataLoader(dataset).report()
+    assert_like_torch(dataset, "compiled per sample")
+    assert "as written: a subclass of RandomHorizontalFlip" in DataLoader(dataset).report()
 
 
 def test_hooks_and_patches_are_heeded(monkeypatch):

@@ -92,7 +92,8 @@ def test_a_numba_without_the_private_names_warns_once_and_compiles(folder, monke
 def package(tmp_path):
     """The store in a package of its own, which imports no torch."""
     source, copy = Path(liveloader.__file__).parent, tmp_path / "copied" / "_kernels"
-    for name in ("_kernels/jit.py", "_kernels/store.py", "_kernels/codes.py", "_compat/numba.py"):
+    kernels = (f"_kernels/{name}.py" for name in ("jit", "store", "sources", "codes"))
+    for name in (*kernels, "_compat/numba.py"):
         (copy.parent / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(source / name, copy.parent / name)
     (copy / "__init__.py").touch()

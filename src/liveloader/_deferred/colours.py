@@ -135,8 +135,11 @@ def filter(image: Any, filter: Any) -> Any:
         return None
     if kind is ImageFilter.GaussianBlur or kind is ImageFilter.BoxBlur:
         return _blur(image, kind, getattr(filter, "radius", None))
-    size, scale, offset, weights = getattr(filter, "filterargs", (0, 0, 0, ()))
-    numbers = [scale, offset, *weights] if size == (3, 3) and len(weights) == 9 else [None]
+    arguments: Any = getattr(filter, "filterargs", (0, 0, 0, ()))
+    size, scale, offset, weights = arguments
+    numbers: list[Any] = (
+        [scale, offset, *weights] if size == (3, 3) and len(weights) == 9 else [None]
+    )
     if not (all(type(n) in (int, float) and abs(n) < 1e4 for n in numbers) and abs(scale) > 1e-3):
         return None
     if (record := record_of(image, "filters", adopt=True)) is None:

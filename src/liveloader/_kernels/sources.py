@@ -12,7 +12,7 @@ from . import codes
 
 def hash_sources(module: str) -> bytes:
     """Hash the common sources and those beside `module`. Return nothing if none is installed."""
-    packages = {__package__, module.rpartition(".")[0]}
+    packages = {__package__, module.rpartition(".")[0] or __package__}
     files = (file for package in packages for file in importlib.resources.files(package).iterdir())
     texts = sorted((file.name, file.read_bytes()) for file in files if file.name.endswith(".py"))
     # `codes` is imported long before the rest, and the package may have been upgraded since.
