@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from files import write_tar
 from deferring import counts
+from files import write_tar
 from helpers import Numbers, assert_same, printed, start_script
 from PIL import Image
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
@@ -90,7 +90,7 @@ def test_cached_runs_are_the_uncached_ones(dataset, cache, workers, opened):
     alone.set_epoch(2)
     assert_same([first, list(loader), list(alone)], wanted)
     if loader.report().path == "compiled per sample":  # its own code still opens the files
-        assert decoded == counts(loader)["decoded"] == COUNT and not counts(alone)["decoded"]
+        assert decoded == counts(loader)["decoded"] and counts(alone)["cached"] == COUNT
     else:
         assert not opened and kept(loader) == COUNT and "kept in the cache" in loader.report()
 

@@ -8,7 +8,7 @@ from typing import Any
 from .colours import blended_with
 from .images import image_of, record_of
 from .kernels import kernels
-from .records import Planes, ImageRecord, pixel_count
+from .records import ImageRecord, Planes, pixel_count
 
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 

@@ -15,7 +15,7 @@ from .files import OpenedFile
 from .geometry import copy
 from .images import image_of, record_of
 from .kernels import kernels
-from .records import Constant, GreyAsRgb, Planes, ImageRecord, address_of, allocate, pixel_count
+from .records import Constant, GreyAsRgb, ImageRecord, Planes, address_of, allocate, pixel_count
 from .scope import current
 
 _CONVERSIONS = {("RGB", "L"): "grey", ("RGB", "HSV"): "to_hsv", ("HSV", "RGB"): "from_hsv"}

@@ -20,10 +20,10 @@ from .kernels import can_run, kernels
 from .records import (
     CHANNELS,
     Constant,
+    ImageRecord,
     Mirrored,
     Pasted,
     Planes,
-    ImageRecord,
     UpsideDown,
     allocate,
     pixel_count,

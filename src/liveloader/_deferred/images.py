@@ -12,7 +12,7 @@ from PIL import Image
 
 from .._compat.pillow import core_of, derived
 from .kernels import can_run
-from .records import CHANNELS, Planes, ImageRecord
+from .records import CHANNELS, ImageRecord, Planes
 from .scope import Scope, current
 
 MAX_PIXELS = 1 << 26

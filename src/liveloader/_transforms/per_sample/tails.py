@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..._deferred.images import is_sound, record_of
 from ..._deferred.kernels import can_run, kernels
-from ..._deferred.records import Planes, ImageRecord
+from ..._deferred.records import ImageRecord, Planes
 from ..._deferred.scope import Scope, in_turn
 from ..._util.arrays import check_storage
 from ..value_specs import ValueKind, image_kind
