@@ -12,7 +12,7 @@ import numpy as np
 
 from .._types import Array, CacheableWork
 from .._util.rng import global_draws
-from .arena import Arena, ArenaHeader, room_for
+from .arena import Arena, room_for
 from .backends import DiskBackend, backend_for
 from .codec import Unpackable, pack, unpack
 from .fingerprints import Fingerprint
@@ -118,14 +118,10 @@ class SampleCache:
         except OSError as error:
             self._stop_caching(error)
 
-    def __str__(self) -> str:
-        if not self._wanted:
-            return "Cache: no step is both worth keeping and known to be deterministic"
-        header = (self._opened and self._opened[1].header()) or ArenaHeader(b"", 0, 0, 0, 0)
-        return (
-            f"Cache: {header.entries:,} samples, {header.end / 1e6:,.1f} of "
-            f"{self.options.size / 1e6:,.1f} MB, in {self.options.dir or 'memory'}"
-        )
+    def usage(self) -> tuple[int, int]:
+        """Return the number of entries, and the bytes of the budget that are taken."""
+        header = self._opened and self._opened[1].header()
+        return (header.entries, header.end) if header else (0, 0)
 
 
 class CacheNamespace:

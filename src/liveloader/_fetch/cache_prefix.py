@@ -15,7 +15,7 @@ from .._deferred.scope import run_steps
 from .._transforms.identify import flatten
 from .._transforms.registry import is_declared_deterministic
 from .._transforms.table import is_conversion, is_deterministic
-from .._tree.identify import Note
+from .._tree.identify import KEPT, Note
 from .._tree.nodes import Concat, Map, Node, Select
 from .._tree.resolve import FILES, FOLDER, IN_MEMORY_IMAGES, TENSORS, resolve
 from .._tree.search import random_step_in
@@ -75,7 +75,7 @@ class CachedReader:
         if source is None or is_deferred or not (identify or prefix):
             return functools.partial(_through, read, _functions(steps))
         names = [name_callable(step.function) for step in prefix]
-        self.notes.append(Note(", ".join([type(dataset).__name__, *names]), "kept in the cache"))
+        self.notes.append(Note(", ".join([type(dataset).__name__, *names]), KEPT))
         finish = functools.partial(_through, lambda sample: sample, _functions(prefix))
         depends_on = source, [step[:2] for step in prefix], decoding_settings()
         read = self._cache.cached(CacheableWork(read, finish, identify, depends_on))

@@ -8,8 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from html import escape
 
+from .._cache.sample_cache import SampleCache
 from .._edits.store import Edits
 from .._fetch.spec import ExecutionPath
+from .._tree.identify import KEPT
 from .._types import BadSample
 from .._util.messages import html_table, name_key
 from .repeats import RepeatDetector
@@ -78,14 +80,16 @@ class Statistics:
             if len(self.bad_samples) < _MAX_LISTED:
                 self.bad_samples[name_key(bad.key)] = bad
 
-    def report(self, execution: ExecutionPath, workers: str, edits: Edits, cache: object) -> Report:
+    def report(
+        self, execution: ExecutionPath, workers: str, edits: Edits, cache: SampleCache | None
+    ) -> Report:
         title, width = (
             f"Path: {execution.path}, {workers}",
             max(len(n.step) for n in execution.notes),
         )
         steps = [f"  {step:<{width}}  {how}" for step, how in execution.notes]
         lines = [*self._lines(), *([] if edits.is_empty() else [repr(edits)])]
-        lines += [] if cache is None else [str(cache)]
+        lines += [] if cache is None else [self._cache_line(execution, cache)]
         report = Report("\n".join([title, *steps, *lines]))
         report.path, report._parts = (
             execution.path,
@@ -94,6 +98,18 @@ class Statistics:
         report.bad_samples = [(bad.key, bad.error) for bad in self.bad_samples.values()]
         report.waited, report.waiting_share = self.waited, self._waiting_share()
         return report
+
+    def _cache_line(self, execution: ExecutionPath, cache: SampleCache) -> str:
+        entries, used = cache.usage()
+        if not (self.image_counts["files"] or any(note.how == KEPT for note in execution.notes)):
+            return (
+                "Cache: no image file has been opened, and no step is both worth keeping and "
+                "known to be deterministic"
+            )
+        return (
+            f"Cache: {entries:,} samples, {used / 1e6:,.1f} of "
+            f"{cache.options.size / 1e6:,.1f} MB, in {cache.options.dir or 'memory'}"
+        )
 
     def _waiting_share(self) -> float:
         return self.waited / self.elapsed if self.elapsed else 0.0

@@ -10,6 +10,10 @@ class Unrecognised(Exception):
     """The signal that code must run as the user wrote it. `report()` shows the message."""
 
 
+KEPT = "kept in the cache"
+"""The note on steps whose result the cache holds."""
+
+
 class Note(NamedTuple):
     """One line of `report()`: a dataset or a transform, and how it runs."""
 

@@ -15,7 +15,7 @@ from ..._transforms.pipeline import Pipeline
 from ..._transforms.registry import is_declared_deterministic
 from ..._transforms.table import is_conversion, is_deterministic, why_no_kernel
 from ..._transforms.value_specs import ValueKind, ValueSpec
-from ..._tree.identify import Note, Unrecognised
+from ..._tree.identify import KEPT, Note, Unrecognised
 from ..._types import CacheProvider
 from ..._util.fields import INPUT
 from ..._util.messages import name_callable
@@ -107,7 +107,7 @@ class Fuser:
             work = f"photos {images.origin()} {prefix} {decoding_settings()}"
             images.namespace = self._cache.namespace(work)
             names = ["decoding", *map(name_callable, steps[: len(prefix.ops)])]
-            self.notes.append(Note(", ".join(names), "kept in the cache"))
+            self.notes.append(Note(", ".join(names), KEPT))
         return fused
 
 
