@@ -14,6 +14,7 @@ from torch import Tensor
 from .._compat.pillow import why_unusable
 from .._compat.torch_core import why_hooks_may_run
 from .._compat.torch_data import collate_functions, collate_with, is_builtin_collation
+from .._deferred.array_readers import with_arrays_cached
 from .._deferred.scope import Scope, current
 from .._types import Fetcher, FetchResult
 from .._util.patching import Patches
@@ -65,7 +66,7 @@ class Deferral:
             self._to_skip -= 1
             return self.fetcher(task)
         started = time.perf_counter()
-        result: FetchResult = self.run(self.fetcher, task)
+        result: FetchResult = with_arrays_cached(self._scope, lambda: self.run(self.fetcher, task))
         if not (counts := self._scope.counts):
             # Patching would be a fair part of a quick batch, in which it has found nothing to do.
             self._to_skip = _SKIPPED_BATCHES if time.perf_counter() - started < _QUICK else 0
