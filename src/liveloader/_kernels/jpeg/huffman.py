@@ -9,32 +9,44 @@ from __future__ import annotations
 from typing import Any
 
 from ..jit import helper
-from .instructions import I16, Code, inlined, read8, read16, read64, write8, write16, write64
+from .instructions import (
+    I8,
+    I16,
+    Code,
+    inlined,
+    read8,
+    read16,
+    read64,
+    shift_right,
+    write8,
+    write16,
+    write64,
+)
 
-# An entry has 8 bytes: its bits, the coefficients that it advances by, the same for its first
-# symbol alone, and 16-bit constants for each symbol. One symbol is stored as two that coincide.
-# An entry of 0 stands for a code too long to look up.
-BITS, ADVANCE, FIRST_SHIFT, FIRST_ADVANCE, FIRST_BIAS, BIAS = 0, 1, 2, 3, 4, 6
-END_OF_BLOCK = 128
-"""The advance of the symbol that ends a block."""
 WIDEST = 11
 """The most bits that are looked up."""
+SPARE = 1 << WIDEST
+"""The index of the entry that `look_up_slowly` writes."""
+END_OF_BLOCK = 128
+"""The advance of the symbol that ends a block."""
 
-# Before its entries a table has the address of the symbols, and for each length of code the first
-# that is longer, aligned left, and what turns a code into its symbol's index.
-_SYMBOLS, _LIMITS, _OFFSETS = -128, -96, -64
-SPARE = -8
-"""The entry that `look_up_slowly` writes."""
-TABLE_START, TABLE_SIZE = 128, 128 + (8 << WIDEST)
+# A table is an array for each field of its entries: the bits that one takes, or 0 for a code too
+# long to look up, and the coefficients that it advances by; the same for its first symbol alone;
+# and the 16-bit constants of both symbols. One symbol is stored as two that coincide.
+BITS, ADVANCE, FIRST_SHIFT, FIRST_ADVANCE, FIRST_BIAS, _, BIAS, _, _SYMBOLS = range(
+    0, 9 * (SPARE + 64), SPARE + 64
+)
+# Then come the address of the symbols, and for each length of code the first code that is longer,
+# aligned left, and what turns a code into its symbol's index.
+_LIMITS, _OFFSETS, TABLE_SIZE = _SYMBOLS + 32, _SYMBOLS + 64, _SYMBOLS + 128
 
 
 @helper
-def _entry(symbol: int, code: int, length: int, is_positive: int) -> int:
+def _describe(symbol: int, code: int, length: int, is_positive: int) -> tuple[int, int, int]:
+    """Return the bits, the advance and the constant of a symbol."""
     size, run = symbol & 15, symbol >> 4
     advance = run + 1 if size or run == 15 else END_OF_BLOCK
-    bias = (0 if is_positive else 1 - (1 << size)) - (code << size) & 0xFFFF
-    bits = length + size
-    return bits | advance << 8 | 64 - bits << 16 | advance << 24 | bias << 32 | bias << 48
+    return length + size, advance, (0 if is_positive else 1 - (1 << size)) - (code << size)
 
 
 @helper
@@ -43,7 +55,7 @@ def build_table(definition: int, table: int, width: int, needs: int) -> None:
 
     A byte of `needs` for each entry says how many of those bits decide it.
     """
-    symbols, code, index, filled = definition + 17, 0, 0, 0
+    symbols, code, index, at = definition + 17, 0, 0, 0
     write64(table + _SYMBOLS, symbols)
     for length in range(1, 17):
         count = read8(definition + length)
@@ -52,33 +64,48 @@ def build_table(definition: int, table: int, width: int, needs: int) -> None:
             signs = 1 if symbol & 15 else 0
             need = length + signs
             for sign in range(signs + 1 if need <= width else 1):
-                entry = _entry(symbol, code + number, length, sign) if need <= width else 0
-                for _ in range(1 << max(width - need, 0)):
-                    write64(table + 8 * filled, entry)
-                    write8(needs + filled, need)
-                    filled += 1
+                bits, advance, bias = _describe(symbol, code + number, length, sign)
+                end = at + (1 << max(width - need, 0))
+                while at < end:
+                    _fill(table, at, bits if need <= width else 0, advance, bias)
+                    _fill_bytes(needs + at, need)
+                    at += 16
+                at = end
         write16(table + _OFFSETS + 2 * length, index - code)
         code, index = code + count, index + count
         write16(table + _LIMITS + 2 * (length - 1), code << 16 - length)
         code *= 2
-    for rest in range(filled, 1 << width):
-        write64(table + 8 * rest, 0)
-        write8(needs + rest, 16)
+    while at < 1 << width:
+        _fill(table, at, 0, 0, 0)
+        _fill_bytes(needs + at, 16)
+        at += 16
+
+
+_fill_bytes = inlined(lambda code, at, value: code.store(code.splat(value, I8, 16), at))
+
+
+@inlined
+def _fill(code: Code, table: Any, at: Any, bits: Any, advance: Any, bias: Any) -> None:
+    """Write 16 equal entries."""
+    fields = (BITS, bits), (FIRST_SHIFT, code.sub(bits.type(64), bits))
+    for field, value in (*fields, (ADVANCE, advance), (FIRST_ADVANCE, advance)):
+        code.store(code.splat(value, I8, 16), code.add(table, at), field)
+    for field in (FIRST_BIAS, BIAS):
+        code.store(code.splat(bias, I16, 16), code.add(table, code.shl(at, 1)), field)
 
 
 @helper
 def pair_symbols(table: int, width: int, needs: int) -> None:
     """Add to each entry the symbol that follows, where the same bits decide it."""
     for index in range(1 << width):
-        entry = table + 8 * index
-        bits, advance = read8(entry + BITS), read8(entry + ADVANCE)
-        following = index << bits & (1 << width) - 1
-        if bits and advance != END_OF_BLOCK and bits + read8(needs + following) <= width:
-            second = table + 8 * following
-            more = 64 - read8(second + FIRST_SHIFT)
-            write8(entry + BITS, bits + more)
-            write8(entry + ADVANCE, advance + read8(second + FIRST_ADVANCE))
-            write16(entry + BIAS, read16(second + FIRST_BIAS) - (index >> width - bits << more))
+        bits, advance = read8(table + BITS + index), read8(table + ADVANCE + index)
+        second = index << bits & (1 << width) - 1
+        if bits and advance != END_OF_BLOCK and bits + read8(needs + second) <= width:
+            more = 64 - read8(table + FIRST_SHIFT + second)
+            bias = read16(table + FIRST_BIAS + 2 * second) - (index >> width - bits << more)
+            write8(table + BITS + index, bits + more)
+            write8(table + ADVANCE + index, advance + read8(table + FIRST_ADVANCE + second))
+            write16(table + BIAS + 2 * index, bias)
 
 
 @inlined
@@ -88,13 +115,18 @@ def _length(code: Code, limits: Any, bits: Any) -> Any:
 
 
 @helper
-def look_up_slowly(table: int, window: int) -> bool:
-    """Write the spare entry for the symbol that starts `window`. Return whether there is one."""
+def look_up_slowly(table: int, window: int) -> int:
+    """Write the spare entry for the symbol that starts `window`. Return its bits, or 0 if none."""
     length = _length(table + _LIMITS, window >> 48)
     if length > 16:
-        return False
-    code = window >> 64 - length & (1 << length) - 1
+        return 0
+    code = shift_right(window, -length)
     index = code + read16(table + _OFFSETS + 2 * length) & 0xFF
     symbol = read8(read64(table + _SYMBOLS) + index)
-    write64(table + SPARE, _entry(symbol, code, length, window >> 63 - length & 1))
-    return True
+    bits, advance, bias = _describe(symbol, code, length, window >> 63 - length & 1)
+    write8(table + FIRST_SHIFT + SPARE, 64 - bits)
+    write8(table + ADVANCE + SPARE, advance)
+    write8(table + FIRST_ADVANCE + SPARE, advance)
+    write16(table + FIRST_BIAS + 2 * SPARE, bias)
+    write16(table + BIAS + 2 * SPARE, bias)
+    return bits

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..jit import helper
-from .instructions import FALSE, I16, I32, I64, Code, constant, inlined, read8, write16
+from .instructions import FALSE, I16, I32, I64, Code, constant, inlined, read8, write16, write64
 
 BLOCK_SIZE = 128
 QUANTISER_SIZE = 2 * BLOCK_SIZE
@@ -33,13 +33,16 @@ _WEIGHTS = (
     (11363, 9633), (6437, 2260), (9633, -2259), (-11362, -6436),
     (6437, -11362), (2261, 9633), (2260, -6436), (9633, -11363),
 )  # fmt: skip
-WEIGHTS_SIZE = 32 * len(_WEIGHTS)
+WEIGHTS_SIZE = 64 * len(_WEIGHTS)
 
 
 @inlined
 def store_weights(code: Code, weights: Any) -> None:
-    """Write the weights to memory. LLVM would turn constants into slower shifts."""
-    for number, pair in enumerate(_WEIGHTS):
+    """Write a copy of the weights for each pass.
+
+    LLVM would turn constants into slower shifts, and would spill a shared copy from registers.
+    """
+    for number, pair in enumerate(_WEIGHTS * 2):
         code.store(constant(I16, pair * 8), weights, 32 * number)
 
 
@@ -70,6 +73,15 @@ def _pass(code: Code, pairs: list[Any], weights: Any, shift: int, offset: int) -
     return [code.pack(shifted[n : n + 2], -32768, 32767) for n in range(0, 8, 2)]
 
 
+@helper
+def fill_block(dc: int, quantiser: int, to: int, step: int) -> bool:
+    """Write the samples of a block that has only a DC coefficient. Return whether it overflows."""
+    value = (dc << 48 >> 48) * quantiser + 4 >> 3
+    for row in range(8):
+        write64(to + row * step, min(max(value + 128, 0), 255) * 0x0101010101010101)
+    return not -512 <= value < 512
+
+
 @inlined
 def transform_block(
     code: Code, block: Any, quantiser: Any, weights: Any, to: Any, step: Any
@@ -82,7 +94,7 @@ def transform_block(
         pairs.append(code.mul(values, code.load(I16, 16, quantiser, offset)))
         doubled = code.load(I16, 16, quantiser, BLOCK_SIZE + offset)
         size = code.call("abs", values, FALSE)
-        excess = code.or_(excess, code.multiply_high("zext", size, doubled))
+        excess = code.call("uadd.sat", excess, code.multiply_high("zext", size, doubled))
 
     rows = [code.view(two, I32) for two in _pass(code, pairs, weights, 11, 0)]
     quarters = [
@@ -97,7 +109,7 @@ def transform_block(
         for half in (0, 4)
         for n in (0, 1)
     ]
-    columns = _pass(code, pairs, weights, 18, 128)
+    columns = _pass(code, pairs, code.add(weights, WEIGHTS_SIZE // 2), 18, 128)
     for two in columns:
         excess = code.or_(excess, code.and_(code.add(two, 384), -1024))
 

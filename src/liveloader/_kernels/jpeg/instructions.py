@@ -85,9 +85,8 @@ class Code:
             side + half + n for half in (0, count // 2) for side in (0, count)
             for n in range(count // 2)
         ]  # fmt: skip
-        joined = self.pick(range(2 * count), *two)
-        clamped = self.call("smin", self.call("smax", joined, low), high)
-        return self.pick(order, self.convert("trunc", clamped, ir.IntType(128 // count)))
+        clamped = self.call("smin", self.call("smax", self.pick(order, *two), low), high)
+        return self.convert("trunc", clamped, ir.IntType(128 // count))
 
 
 def constant(item: Any, values: Sequence[int]) -> Any:
@@ -137,6 +136,12 @@ def read_bits(code: Code, data: Any, position: Any) -> Any:
     """Return at least 57 bits from the bit `position` on, the first of them highest."""
     word = code.call("bswap", code.load(I64, None, data, code.lshr(position, 3)))
     return code.shl(word, code.and_(position, 7))
+
+
+@inlined
+def rarely(code: Code, condition: Any) -> Any:
+    """Return `condition`, and tell the compiler to lay out the code for its being false."""
+    return code.call("expect", condition, 0)
 
 
 @inlined

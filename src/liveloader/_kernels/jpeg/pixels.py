@@ -4,10 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
-from .instructions import I8, I16, Code, constant, inlined
+from ..jit import helper
+from .header import ACROSS, CHANNELS, DOWN, HEIGHT, WIDTH
+from .instructions import I8, I16, Code, constant, inlined, read8, read64, write8
 
-STEP = 32
-"""The pixels that each of these instructions writes."""
+RING = 32
+"""The rows of samples that each component keeps: two MCUs, since upsampling looks back a row."""
+ROWS = 3 * RING + 2
+"""Those of all components, and one row for each upsampled one."""
+_STEP = 32
+
+
+@helper
+def row_size(width: int) -> int:
+    """Return room for whole MCUs and a vector, in an odd number of cache lines to spread rows."""
+    return (width + 16 + 2 * _STEP + 63) & ~63 | 64
 
 
 def _mixed(code: Code, near: Any, far: Any, offset: Any) -> Any:
@@ -17,7 +28,7 @@ def _mixed(code: Code, near: Any, far: Any, offset: Any) -> Any:
 
 
 @inlined
-def upsample_across(code: Code, near: Any, far: Any, reach: Any, biases: Any, to: Any) -> None:
+def _upsample_across(code: Code, near: Any, far: Any, reach: Any, biases: Any, to: Any) -> None:
     """Mix two rows, and then each sample with the ones `reach` to its left and to its right.
 
     `biases` has the rounding of even pixels in its low byte, and that of odd pixels in the next.
@@ -32,7 +43,7 @@ def upsample_across(code: Code, near: Any, far: Any, reach: Any, biases: Any, to
 
 
 @inlined
-def upsample_down(code: Code, near: Any, far: Any, bias: Any, to: Any) -> None:
+def _upsample_down(code: Code, near: Any, far: Any, bias: Any, to: Any) -> None:
     for offset in (0, 16):
         mixed = code.add(_mixed(code, near, far, offset), code.splat(bias, I16, 16))
         code.store(code.convert("trunc", code.lshr(mixed, 2), I8), to, offset)
@@ -40,20 +51,20 @@ def upsample_down(code: Code, near: Any, far: Any, bias: Any, to: Any) -> None:
 
 def _write(code: Code, planes: list[Any], to: Any, plane: Any, count: Any) -> None:
     """Write the first `count` pixels only, since the next plane's first row is already there."""
-    with code.builder.if_else(code.compare(count, ">=", STEP), likely=True) as (whole, part):
+    with code.builder.if_else(code.compare(count, ">=", _STEP), likely=True) as (whole, part):
         with whole:
             for number, pixels in enumerate(planes):
                 code.store(pixels, to, code.mul(plane, number))
         with part:
-            is_new = code.compare(constant(I8, range(STEP)), "<", code.splat(count, I8, STEP))
+            is_new = code.compare(constant(I8, range(_STEP)), "<", code.splat(count, I8, _STEP))
             for number, pixels in enumerate(planes):
-                old = code.load(I8, STEP, to, code.mul(plane, number))
+                old = code.load(I8, _STEP, to, code.mul(plane, number))
                 code.store(code.builder.select(is_new, pixels, old), to, code.mul(plane, number))
 
 
 @inlined
-def copy_grey(code: Code, luma: Any, to: Any) -> None:
-    code.store(code.load(I8, STEP, luma), to)
+def _copy_grey(code: Code, luma: Any, to: Any) -> None:
+    code.store(code.load(I8, _STEP, luma), to)
 
 
 def _interleaved(code: Code, first: Any, second: Any, half: int) -> Any:
@@ -70,12 +81,12 @@ def _scaled(code: Code, chroma: Any, factor: int) -> Any:
 
 
 @inlined
-def convert_colours(
+def _convert_colours(
     code: Code, luma: Any, blue: Any, red: Any, to: Any, plane: Any, count: Any
 ) -> None:
-    """Write up to `STEP` pixels to each of three planes that are `plane` bytes apart."""
-    samples = [code.load(I8, STEP, row) for row in (luma, blue, red)]
-    zeros, halves = constant(I8, [0] * STEP), []
+    """Write up to `_STEP` pixels to each of three planes that are `plane` bytes apart."""
+    samples = [code.load(I8, _STEP, row) for row in (luma, blue, red)]
+    zeros, halves = constant(I8, [0] * _STEP), []
     # libjpeg's factors, in units of 2**-16, less the whole numbers that do not fit 16 bits.
     to_green = constant(I16, (-22554, 65536 - 46802) * 8)
     for half in (0, 1):
@@ -91,3 +102,50 @@ def convert_colours(
         halves.append([code.add(y, difference) for difference in differences])
     planes = [code.pack(two, 0, 255) for two in zip(*halves, strict=True)]
     _write(code, planes, to, plane, count)
+
+
+@helper
+def repeat_edges(header: int, samples: int, row: int) -> None:
+    """Give the first and the last chroma sample in a row of MCUs a neighbour equal to it."""
+    step, last = row_size(read64(header + WIDTH)), read64(header + WIDTH) - 1 >> 1
+    for line in range(16):
+        at = samples + (RING * (1 + (line >> 3)) + 8 * (row & 1) + (line & 7)) * step
+        write8(at - 1, read8(at))
+        write8(at + last + 1, read8(at + last))
+
+
+@helper
+def write_rows(
+    header: int, samples: int, top: int, bottom: int, left: int, width: int, to: int, plane: int
+) -> None:
+    """Write rows of pixels to planes that are `plane` bytes apart."""
+    wide, tall = read64(header + ACROSS) - 1, read64(header + DOWN) - 1
+    step, last_row = row_size(read64(header + WIDTH)), read64(header + HEIGHT) - 1 >> tall
+    reach = 0 if wide and read64(header + WIDTH) <= 4 else 1  # libjpeg then only repeats samples
+    ring, is_grey = RING * step, read64(header + CHANNELS) == 1
+    chroma, line = samples + ring + (left >> wide), samples + 3 * ring
+    for y in range(top, bottom):
+        luma = samples + (y & (16 << tall) - 1) * step + left
+        other = min(max((y >> tall) + tall * reach * (2 * (y & 1) - 1), 0), last_row)
+        near, far = chroma + (y >> tall & 15) * step, chroma + (other & 15) * step
+        blue, red, x = near, near + ring, 0
+        if wide or tall:
+            blue, red = line + (left & wide), line + (left & wide) + step
+            while x < width + (left & wide):
+                at = x >> wide
+                if wide:
+                    biases = 0x0708 if tall else 0x0804
+                    _upsample_across(near + at, far + at, reach, biases, line + x)
+                    _upsample_across(
+                        near + ring + at, far + ring + at, reach, biases, line + step + x
+                    )
+                else:
+                    _upsample_down(near + x, far + x, 1 + (y & 1), blue + x)
+                    _upsample_down(near + ring + x, far + ring + x, 1 + (y & 1), red + x)
+                x += _STEP
+        for x in range(0, width, _STEP):
+            if is_grey:
+                _copy_grey(luma + x, to + x)
+            else:
+                _convert_colours(luma + x, blue + x, red + x, to + x, plane, width - x)
+        to += width
