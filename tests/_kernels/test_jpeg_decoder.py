@@ -136,6 +136,26 @@ def segment(marker, body):
     return bytes([0xFF, marker]) + (len(body) + 2).to_bytes(2, "big") + body
 
 
+def by_hand(blocks, length=5, quantiser=1):
+    """A row of grey blocks, each a DC difference and AC values, in codes that have one length."""
+    bits = ""
+    for difference, *values in blocks:
+        for value in (difference, *values, 0):  # a symbol is its value's size, and 0 ends a block
+            size = int(value).bit_length()
+            bits += f"{size << size | (value - (value < 0)) % (1 << size):0{length + size}b}"
+    bits += "1" * (-len(bits) % 8)
+    codes = bytes(16 * (each == length) for each in range(1, 17)) + bytes(range(16))
+    return (
+        b"\xff\xd8"
+        + segment(0xDB, bytes([0] + [quantiser] * 64))
+        + segment(0xC0, b"\x08\0\x08" + (8 * len(blocks)).to_bytes(2, "big") + b"\1\1\x11\0")
+        + segment(0xC4, b"\0" + codes + b"\x10" + codes)
+        + segment(0xDA, b"\1\1\0\0\x3f\0")
+        + int(bits, 2).to_bytes(len(bits) // 8, "big").replace(b"\xff", b"\xff\0")
+        + b"\xff\xd9"
+    )
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_small_size(decoder, layout):
     for width in (*range(1, 20), 31, 32, 33, 34, 63, 65):
@@ -175,6 +195,37 @@ def test_sixteen_bit_quantisers_and_sampling_factors_of_grey(decoder):
     assert b"\xff\xc1" in data
     decoder.assert_exact(data)
     decoder.assert_exact(jpeg(decoder.random, 70, 40, "grey", subsampling="4:2:0"))
+
+
+@pytest.mark.parametrize("length", [5, 10, 11, 16])
+def test_runs_of_the_longest_symbols(decoder, length):
+    """The file is large enough for the widest tables."""
+    values = decoder.random.integers(512, 600, (2500, 4)) * decoder.random.choice(
+        [-1, 1], (2500, 4)
+    )
+    blocks = [[0, *row[: 2 + number % 3]] for number, row in enumerate(values.tolist())]
+    decoder.assert_exact(by_hand(blocks, length))
+
+
+@pytest.mark.parametrize("size", range(11, 16))
+def test_longer_symbols_than_the_standard_has_are_left_to_pillow(decoder, size):
+    data = by_hand([[0, *[1 << size - 1] * 5], [40, 7]], length=16)
+    assert decoder.decode(data, (8, 0, 8, 8)) is None
+
+
+@pytest.mark.parametrize("quantiser", [1, 3, 255])
+def test_flat_blocks_are_exact_until_they_overflow(decoder, quantiser):
+    low, high = -(4100 // quantiser), 4091 // quantiser
+    decoder.assert_exact(by_hand([[low]] + [[1]] * min(high - low, 8000), quantiser=quantiser))
+    decoder.assert_exact(by_hand([[high]], quantiser=quantiser))
+    for dc in (low - 1, high + 1):
+        assert decoder.decode(by_hand([[dc]], quantiser=quantiser)) is None
+
+
+@pytest.mark.parametrize("place", range(3))
+def test_an_overflow_is_found_in_any_block(decoder, place):
+    blocks = [[0, 1000 if number == place else 1] for number in range(3)]
+    assert decoder.decode(by_hand(blocks, quantiser=255)) is None
 
 
 def test_photos(decoder):

@@ -10,8 +10,8 @@ from .markers import FIRST_RESTART, is_terminated, unstuff
 # The scratch memory holds the header, these parts, the rows of samples, and the unstuffed data.
 _PREDICTIONS = header.HEADER_SIZE
 _DESCRIPTIONS = _PREDICTIONS + 64
-_BLOCK = _DESCRIPTIONS + 6 * entropy.DESCRIPTION_SIZE
-_WEIGHTS = _BLOCK + idct.BLOCK_SIZE
+_BLOCKS = _DESCRIPTIONS + 6 * entropy.DESCRIPTION_SIZE
+_WEIGHTS = _BLOCKS + 2 * idct.BLOCK_SIZE
 _QUANTISERS = _WEIGHTS + idct.WEIGHTS_SIZE
 _NEEDS = _QUANTISERS + 3 * idct.QUANTISER_SIZE
 _TABLES = _NEEDS + (1 << huffman.WIDEST) + 64
@@ -41,7 +41,7 @@ def check_jpeg(data: int, size: int) -> int:
 def _prepare(scratch: int, width: int, step: int) -> int:
     """Build the tables, describe each block of an MCU, and return the last description."""
     idct.store_weights(scratch + _WEIGHTS)
-    for at in range(_BLOCK, _WEIGHTS, 8):
+    for at in range(_BLOCKS, _WEIGHTS, 8):
         write64(scratch + at, 0)
     across, down = read64(scratch + header.ACROSS), read64(scratch + header.DOWN)
     description, dc, ac, built = scratch + _DESCRIPTIONS, 0, 0, (0, 0)
@@ -52,6 +52,7 @@ def _prepare(scratch: int, width: int, step: int) -> int:
         if codes != built:
             dc = scratch + _TABLES + 2 * number * huffman.TABLE_SIZE
             ac, built = dc + huffman.TABLE_SIZE, codes
+            # Numba would compile a second copy for a width that is a constant.
             huffman.build_table(codes[0], dc, min(width, entropy.DC_WIDTH), scratch + _NEEDS)
             huffman.build_table(codes[1], ac, width, scratch + _NEEDS)
             huffman.pair_symbols(ac, width, scratch + _NEEDS)
@@ -132,7 +133,7 @@ def decode_jpeg(
         if row >= first_row and column < first_column:
             stop = first_column
         elif row >= first_row and column < end_column:
-            to, stop = scratch + _BLOCK, end_column
+            to, stop = scratch + _BLOCKS, end_column
             _place_blocks(scratch, row, column, step)
         count = min(stop - column, remaining)
         if to or count < remaining:  # else a restart comes before anything that is needed

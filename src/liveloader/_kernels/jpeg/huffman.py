@@ -14,6 +14,7 @@ from .instructions import (
     I16,
     Code,
     inlined,
+    rarely,
     read8,
     read16,
     read64,
@@ -29,6 +30,8 @@ SPARE = 1 << WIDEST
 """The index of the entry that `look_up_slowly` writes."""
 END_OF_BLOCK = 128
 """The advance of the symbol that ends a block."""
+_LONGEST = 26
+"""The most bits of an entry, as of a valid AC symbol. Two such and an index fit 64 bits."""
 
 # A table is an array for each field of its entries: the bits that one takes, or 0 for a code too
 # long to look up, and the coefficients that it advances by; the same for its first symbol alone;
@@ -116,14 +119,19 @@ def _length(code: Code, limits: Any, bits: Any) -> Any:
 
 @helper
 def look_up_slowly(table: int, window: int) -> int:
-    """Write the spare entry for the symbol that starts `window`. Return its bits, or 0 if none."""
+    """Write the spare entry for the symbol that starts `window`. Return its bits.
+
+    If there is no such symbol, the entry takes no bits and advances to beyond any block's end.
+    """
     length = _length(table + _LIMITS, window >> 48)
-    if length > 16:
-        return 0
-    code = shift_right(window, -length)
-    index = code + read16(table + _OFFSETS + 2 * length) & 0xFF
-    symbol = read8(read64(table + _SYMBOLS) + index)
-    bits, advance, bias = _describe(symbol, code, length, window >> 63 - length & 1)
+    bits = advance = bias = 0
+    if length <= 16:
+        code = shift_right(window, -length)
+        index = code + read16(table + _OFFSETS + 2 * length) & 0xFF
+        symbol = read8(read64(table + _SYMBOLS) + index)
+        bits, advance, bias = _describe(symbol, code, length, window >> 63 - length & 1)
+    if rarely(not 0 < bits <= _LONGEST):
+        bits, advance = 0, 64
     write8(table + FIRST_SHIFT + SPARE, 64 - bits)
     write8(table + ADVANCE + SPARE, advance)
     write8(table + FIRST_ADVANCE + SPARE, advance)
