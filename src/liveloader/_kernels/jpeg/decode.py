@@ -108,7 +108,7 @@ def decode_jpeg(
 
     # A wider table decodes faster, and takes longer to build.
     lookup = entropy.DC_WIDTH
-    while lookup < huffman.WIDEST and 16 << lookup < end - at:
+    while lookup < huffman.WIDEST and 8 << lookup < end - at:
         lookup += 1
     step = pixels.row_size(full_width)
     first, last = scratch + _DESCRIPTIONS, _prepare(scratch, lookup, step)

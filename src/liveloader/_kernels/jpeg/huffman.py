@@ -100,15 +100,20 @@ def _fill(code: Code, table: Any, at: Any, bits: Any, advance: Any, bias: Any) -
 @helper
 def pair_symbols(table: int, width: int, needs: int) -> None:
     """Add to each entry the symbol that follows, where the same bits decide it."""
-    for index in range(1 << width):
-        bits, advance = read8(table + BITS + index), read8(table + ADVANCE + index)
-        second = index << bits & (1 << width) - 1
-        if bits and advance != END_OF_BLOCK and bits + read8(needs + second) <= width:
-            more = 64 - read8(table + FIRST_SHIFT + second)
-            bias = read16(table + FIRST_BIAS + 2 * second) - (index >> width - bits << more)
-            write8(table + BITS + index, bits + more)
-            write8(table + ADVANCE + index, advance + read8(table + FIRST_ADVANCE + second))
-            write16(table + BIAS + 2 * index, bias)
+    start = 0
+    while start < 1 << width:
+        bits, advance = read8(table + BITS + start), read8(table + ADVANCE + start)
+        # The entries from `start` on share their first symbol, and differ in the bits after it.
+        after = width - bits if 0 < bits < width else 0
+        for rest in range(1 << after if after and advance != END_OF_BLOCK else 0):
+            index, second = start + rest, rest << bits
+            if read8(needs + second) <= after:
+                more = 64 - read8(table + FIRST_SHIFT + second)
+                bias = read16(table + FIRST_BIAS + 2 * second) - (start >> after << more)
+                write8(table + BITS + index, bits + more)
+                write8(table + ADVANCE + index, advance + read8(table + FIRST_ADVANCE + second))
+                write16(table + BIAS + 2 * index, bias)
+        start += 1 << after
 
 
 @inlined
