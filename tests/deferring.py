@@ -6,8 +6,8 @@ from PIL import Image
 
 from liveloader._cache.options import Cache
 from liveloader._cache.sample_cache import SampleCache
+from liveloader._deferred.events import FAMILIES, WORTH_COMPILING
 from liveloader._deferred.image_cache import ImageCache
-from liveloader._deferred.kernels import FAMILIES, WORTH_COMPILING
 from liveloader._deferred.scope import Scope
 from liveloader._fetch.deferral import Deferral
 

@@ -187,6 +187,14 @@ class GeneratorUse(NamedTuple):
     later: bytes
 
 
+class Step(NamedTuple):
+    """A part of making a batch, whose time `report()` shows."""
+
+    name: str
+    place: str = ""
+    """The file and line of its code."""
+
+
 class FetchResult(NamedTuple):
     """The batch that a fetcher made for a task, and what the loader must know about it."""
 
@@ -210,6 +218,10 @@ class FetchResult(NamedTuple):
     """The worker's updated record of an iterable dataset, if this batch has added to it."""
     image_counts: Mapping[str, int] | None = None
     """What happened to deferred images: see `Scope.counts`."""
+    cache_counts: Mapping[str, int] | None = None
+    """What a worker process has done with the cache: see `SampleCache.counts`."""
+    step_seconds: Mapping[Step, float] | None = None
+    """The time of each step, if the batch was timed."""
 
 
 class CacheReader(Protocol):
@@ -237,6 +249,8 @@ class CacheableWork(NamedTuple):
 
 class CacheProvider(Protocol):
     run: str
+
+    def take_counts(self) -> Mapping[str, int]: ...
 
     def namespace(self, description: str, user: str = "") -> CacheReader: ...
 

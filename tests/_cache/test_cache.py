@@ -76,7 +76,7 @@ def epochs(dataset, count=2, **options):
 
 
 def kept(loader):
-    return int(re.search(r"Cache: (\d+) samples", loader.report())[1])
+    return int(re.search(r"Cache: (\d+) entries", loader.report())[1])
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -313,7 +313,7 @@ def test_a_false_declaration_is_vetoed(source):
     flipped = TransformedDataset(
         torch.rand(9, 1, 2, 2), v1.RandomHorizontalFlip(), deterministic=True
     )
-    assert "no step is both" in DataLoader(flipped, cache=True).report()
+    assert "keeps nothing" in DataLoader(flipped, cache=True).report()
 
 
 class Everything(Numbers):

@@ -24,12 +24,12 @@ from liveloader._workers import threads
 
 def assert_like_torch(dataset, path="fused", **options):
     loader = DataLoader(dataset, 7, **options)
+    assert loader.report().path == path, loader.report()
     batches = []
     for each in (loader, TorchLoader(dataset, 7, **options)):
         torch.manual_seed(1)
         batches.append(list(each))
     assert_same(*batches, atol=1e-6)
-    assert loader.report().path == path, loader.report()
 
 
 def plain():

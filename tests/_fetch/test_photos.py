@@ -34,8 +34,8 @@ TRAINING = v1.Compose([v1.RandomResizedCrop(32), v1.RandomHorizontalFlip(), v1.T
 
 def assert_like_torch(dataset, path="fused", **options):
     loader = DataLoader(dataset, 4, **options)
-    assert_same(list(loader), list(TorchLoader(dataset, 4, **options)), atol=1e-6)
     assert loader.report().path == path, loader.report()
+    assert_same(list(loader), list(TorchLoader(dataset, 4, **options)), atol=1e-6)
 
 
 def encoded(image, kind="JPEG", **options):

@@ -101,7 +101,7 @@ def test_a_new_wrapper_is_cached(teach, tmp_path):
     teach()
     for _ in range(2):
         assert_same(list(loader), list(TorchLoader(dataset, 4)), strides=False)
-    assert "Cache: 8 samples" in str(loader.report())
+    assert "Cache: 8 entries" in str(loader.report())
 
 
 def test_a_new_wrapper_takes_edits_before_its_transform(teach):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import uuid
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -41,6 +42,8 @@ class SampleCache:
         self._name: str | None = None
         self._opened: tuple[DiskBackend, Arena] | None = None
         self.is_full = False
+        self.counts: Counter[str] = Counter()
+        """The "hits", the entries that were "kept" or found "no room", and the "failures"."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_opened": None}
@@ -48,6 +51,11 @@ class SampleCache:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._open()
+
+    def take_counts(self) -> dict[str, int]:
+        """Return the counts and reset them, for a worker process to send to its parent."""
+        counts, self.counts = self.counts, Counter()
+        return dict(counts)
 
     def begin(self) -> None:
         self._wanted = set()
@@ -85,6 +93,7 @@ class SampleCache:
 
     def _stop_caching(self, error: OSError) -> None:
         self.is_full = True
+        self.counts["failures"] += 1
         where = self.options.dir or "memory"
         warnings.warn(f"The cache in {where} takes no more this epoch: {error}", stacklevel=3)
 
@@ -101,6 +110,8 @@ class SampleCache:
                             arena.retire(header, *found)
         except OSError as error:
             self._stop_caching(error)
+        if data is not None and len(data):  # an empty entry only marks a file as sound
+            self.counts["hits"] += 1
         return data
 
     def put(self, key: bytes, stamp: bytes, data: Array) -> None:
@@ -113,7 +124,10 @@ class SampleCache:
                     return
                 if backend.make_room(arena, header.end, size):
                     arena.add(header, key, stamp, data)
-                elif 10 * size < self.options.size:  # or else it is just one huge sample
+                    self.counts["kept"] += bool(len(data))
+                    return
+                self.counts.update({"no room": 1, "bytes without room": size})
+                if 10 * size < self.options.size:  # or else it is just one huge sample
                     self.is_full = True
         except OSError as error:
             self._stop_caching(error)
@@ -147,7 +161,7 @@ class CachedSamples:
     def __init__(self, work: CacheableWork, cache: SampleCache) -> None:
         self._work, self._fingerprint = work, Fingerprint(work.depends_on)
         self._namespace = cache.namespace(f"samples {self._fingerprint.digest}")
-        self._is_usable = True
+        self._cache, self._is_usable = cache, True
 
     def __call__(self, index: Any) -> Any:
         read, finish, identify, _ = self._work
@@ -180,6 +194,7 @@ class CachedSamples:
 
     def _stop_caching(self, reason: str) -> None:
         self._is_usable = False
+        self._cache.counts["failures"] += 1
         warnings.warn(f"These samples are not cached, because {reason}.", stacklevel=2)
 
 

@@ -16,6 +16,31 @@ def warn_caller(message: str) -> None:
     warnings.warn(message, stacklevel=level)
 
 
+def users_line() -> str:
+    """Return the file and line of the nearest caller that is not a library, or ""."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        package, file = _package_of(frame), frame.f_code.co_filename
+        is_installed = "site-packages" in file or "dist-packages" in file
+        if not (is_installed or package == "liveloader" or package in sys.stdlib_module_names):
+            return f"{file}:{frame.f_lineno}"
+        frame = frame.f_back
+    return ""
+
+
+def entry_into(package: str) -> str | None:
+    """Return the outermost function of a package through which liveloader has been called."""
+    frame, name = inspect.currentframe(), None
+    while frame is not None and (current := _package_of(frame)) in (package, "liveloader"):
+        name = frame.f_code.co_name if current == package else name
+        frame = frame.f_back
+    return name
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
 def property_reader() -> tuple[str, str]:
     """Return the module and the function that read the property whose getter called our caller."""
     frame = sys._getframe(3)

@@ -10,6 +10,7 @@ import copy
 import io
 import os
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,8 @@ import numpy as np
 from PIL import Image, ImageFile
 
 from .._compat.pillow import finish_loading
+from .._util.stopwatch import DECODING, OPENING, timed
+from .events import BY_KERNEL, BY_PILLOW
 from .image_cache import ImageKey
 from .kernels import can_run, kernels
 from .records import (
@@ -85,10 +88,11 @@ class OpenedFile(Computed):
             scope.whole_decodes, box = scope.whole_decodes - 1, whole
         return box, self._decode(box)
 
+    @timed(DECODING)
     def _decode(self, box: Box) -> Window:
         left, top, width, height = box
-        if current.scope is not None:
-            current.scope.counts["decoded"] += 1
+        counts = current.scope.counts if current.scope else Counter()
+        counts["decoded"] += 1
         if self.scratch:
             planes, (scratch, _owner) = (
                 Planes.empty(self.mode, box[2:]),
@@ -96,7 +100,9 @@ class OpenedFile(Computed):
             )
             source = address_of(self._data), len(self._data)
             if kernels.decode_jpeg(*source, *box, planes.address, (scratch + 63) & -64):
+                counts[BY_KERNEL] += 1
                 return planes.whole()
+        counts[BY_PILLOW] += 1
         outer, current.scope = current.scope, None
         try:
             image = self._by_pillow()
@@ -127,6 +133,7 @@ class OpenedFile(Computed):
             current.scope = outer
 
 
+@timed(OPENING)
 def defer_loading(scope: Scope, image: Any, load: Callable[[Any], Any]) -> OpenedFile | None:
     """Do all that `load(image)` does but make the pixels. Return None if Pillow must load it."""
     kind = type(image)

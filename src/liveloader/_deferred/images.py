@@ -10,7 +10,10 @@ from typing import Any
 
 from PIL import Image
 
+from .._compat.frames import entry_into, users_line
 from .._compat.pillow import core_of, derived
+from .._util.stopwatch import running
+from .events import LOADED
 from .kernels import can_run
 from .records import CHANNELS, ImageRecord, Planes
 from .scope import Scope, current
@@ -61,6 +64,8 @@ def materialise(image: Any) -> None:
     """Give an image a real core, if it is deferred. From then on it is an ordinary image."""
     record = core_of(image)
     if isinstance(record, ImageRecord):
+        if running.stopwatch and current.scope and (call := entry_into("PIL")):
+            current.scope.counts[f"{LOADED}{call} ({users_line() or 'in a library'})"] += 1
         core, palette = core_of(record.in_pillow()), image.palette
         image.im = core
         if record.mode == "P" and palette and not palette.dirty:

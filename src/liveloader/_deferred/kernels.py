@@ -8,20 +8,10 @@ from collections import Counter
 
 from .._kernels.library import load_library
 from .._kernels.loading import LOADING
+from .._util.stopwatch import LOADING_KERNELS, timed
+from .events import FAMILIES, MISSED, REFUSED, WORTH_COMPILING
 from .examples import agrees_with_pillow
 from .scope import Scope, current
-
-FAMILIES = {
-    "layout": "planar.layout",
-    "resample": "planar.resample",
-    "colour": "planar.colour",
-    "filters": "planar.filters",
-    "warps": "planar.warps",
-    "jpeg": "jpeg.decode",
-}
-"""The module of each family. All the others need the first."""
-WORTH_COMPILING = 3000
-"""The number of calls that Pillow takes before a family is compiled, which happens only once."""
 
 kernels = types.SimpleNamespace()
 """The kernels of the families that have been loaded."""
@@ -36,7 +26,9 @@ def can_run(scope: Scope, family: str) -> bool:
     is_usable = _usable.get(family)
     if is_usable is None:
         is_wanted = scope.cache is not None or _missed[family] >= WORTH_COMPILING
-        return load_family(family, may_compile=scope.may_compile and is_wanted)
+        is_usable = load_family(family, may_compile=scope.may_compile and is_wanted)
+    if not is_usable:
+        scope.counts[(REFUSED if family in _usable else MISSED) + family] += 1
     return is_usable
 
 
@@ -57,6 +49,7 @@ def load_family(family: str, calls: int = 0, *, may_compile: bool) -> bool:
         return _usable.get(family, False)
 
 
+@timed(LOADING_KERNELS)
 def _load(family: str, may_compile: bool) -> bool | None:
     """Return whether the family gives Pillow's bytes, or None if it is not compiled yet."""
     if family != "layout" and not load_family("layout", may_compile=may_compile):

@@ -14,7 +14,9 @@ from PIL import Image, ImageFile
 from .._compat.pillow import core_of
 from .._tree.identify import origin
 from .._util.patching import Patches, Replacement
+from .._util.stopwatch import DECODING, timed
 from . import colours, geometry
+from .events import PIXEL_BYTES, UNDEFERRED
 from .files import defer_loading
 from .images import DeferredPixelAccess, materialise, record_of, watch
 from .records import ImageRecord
@@ -90,14 +92,19 @@ def _load(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def _load_file(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    decode = timed(DECODING)(original)
+
     def load(self: Any) -> Any:
         scope = current.scope
-        is_unloaded = scope is not None and core_of(self) is None and self.fp is not None
-        if scope is not None and is_unloaded and (file := defer_loading(scope, self, original)):
+        if scope is None or core_of(self) is not None or self.fp is None:
+            return original(self)
+        scope.counts[PIXEL_BYTES] += self.width * self.height * min(len(self.mode), 4)
+        if file := defer_loading(scope, self, decode):
             self.im = file
             watch(scope, self)
             return DeferredPixelAccess(self)
-        return original(self)
+        scope.counts[f"{UNDEFERRED}{self.format}"] += 1
+        return decode(self)
 
     return load
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from .._compat.versions import is_older
 from .._kernels import codes
+from .._util.stopwatch import RESIZING, timed
 from .kernels import kernels
 from .records import (
     Box,
@@ -37,6 +38,7 @@ class Resized(Computed, DerivedRecord):
         self.file_size: tuple[int, int] = getattr(source, "file_size", source.size)
         """The size before this resize, and before any that it directly follows."""
 
+    @timed(RESIZING)
     def compute(self, box: Box, keep: bool) -> tuple[Box, Window]:
         scope = current.scope
         if scope is None or scope.cache is None or self.key is None or not keep:

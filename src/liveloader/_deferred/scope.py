@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from .._util.stopwatch import call_step
 from .image_cache import ImageCache
 from .slots import BatchSlots
 
@@ -25,7 +26,7 @@ class Scope:
         self.whole_decodes = 0
         """The number of files to decode whole, because a recent one was cropped several times."""
         self.counts: Counter[str] = Counter()
-        """How often each thing has happened since the last batch was reported."""
+        """How often each thing has happened since the last batch was reported. See `events`."""
 
 
 class _Current(threading.local):
@@ -45,5 +46,5 @@ def run_steps(steps: Sequence[Any], value: Any) -> Any:
 
 def in_turn(steps: Sequence[Any], value: Any) -> Any:
     for step in steps:
-        value = step(value)
+        value = call_step(step, value)
     return value

@@ -31,6 +31,8 @@ _PROBES: dict[str, Probe] = {
     "Measuring the speed": measure,
     "Drawing samples": read_images,
 }
+_SLOWER: dict[Probe, int] = {measure: 4}
+"""The factor on the time limit of a probe that may compile every family of kernels."""
 
 
 def diagnose(loader: Any, training: bool = False) -> Diagnosis:
@@ -48,7 +50,7 @@ def diagnose(loader: Any, training: bool = False) -> Diagnosis:
             continue
         target.sample_seconds = sum(step.seconds for step in diagnosis.steps)
         try:
-            for result in run_in_subprocess(probe, target, _TIMEOUT):
+            for result in run_in_subprocess(probe, target, _TIMEOUT * _SLOWER.get(probe, 1)):
                 _record(result, diagnosis)
         except Unfinished as reason:
             diagnosis.unfinished.append(f"{name} did not finish: {reason}.")

@@ -7,16 +7,18 @@ import itertools
 import os
 import statistics
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._cloning.copying import clone
 from .._cloning.upgrading import upgrade
+from .._deferred.events import FAMILIES
 from .._loader.control import LoaderControl
 from .._loader.loader import DataLoader
 from .._util.values import as_numbers, leaves
 from .results import Rate
-from .target import Target
+from .target import Target, within
 
 _SECONDS = 0.5
 _MAX_WORKERS, _SIZES_SEEN = 16, 100
@@ -25,6 +27,8 @@ _MAX_WORKERS, _SIZES_SEEN = 16, 100
 def measure(target: Target) -> Iterator[Rate]:
     loader, given = target.local_copy(), target.loader.num_workers if target.is_torch else None
     size = _mean_size(loader) if target.is_torch else None
+    if target.is_liveloader:
+        _load_kernels(loader)
     if not (as_given := _rate(loader, given, size)).samples_per_second:
         raise ValueError("the loader yields no batch")
     yield as_given._replace(is_as_given=True)
@@ -37,8 +41,24 @@ def measure(target: Target) -> Iterator[Rate]:
     ]
     trials += [] if target.is_liveloader else [(upgrade, count) for count in counts]
     for make, count in trials:
+        if make is upgrade and count == counts[0]:
+            _load_kernels(loader)
         with contextlib.suppress(Exception):  # it may refuse a copy, or need its workers
             yield _rate(make(loader, num_workers=count), count, size)
+
+
+def _load_kernels(loader: Any) -> None:
+    """Load or compile the kernels that a loader's images call for, as a long run does once."""
+    make: Callable[..., Any] = clone if isinstance(loader, DataLoader) else upgrade
+    with contextlib.suppress(Exception):  # measuring will meet the same
+        for _ in FAMILIES:  # some are asked for only once another is there
+            trial = make(loader, cache=None)
+            if trial.report().path == "fused":
+                return
+            deque(within(trial, _SECONDS / 5), maxlen=0)
+            trial.close()
+            if not LoaderControl(trial).load_kernels():
+                return
 
 
 def _worth_trying() -> set[int]:

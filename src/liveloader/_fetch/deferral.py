@@ -15,6 +15,7 @@ from .._compat.pillow import why_unusable
 from .._compat.torch_core import why_hooks_may_run
 from .._compat.torch_data import collate_functions, collate_with, is_builtin_collation
 from .._deferred.array_readers import with_arrays_cached
+from .._deferred.events import FAMILIES, WORTH_COMPILING
 from .._deferred.scope import Scope, current
 from .._types import Fetcher, FetchResult
 from .._util.patching import Patches
@@ -124,7 +125,7 @@ class Deferral:
         """Load the families that earlier workers have called, so that the next inherit them."""
 
         def load(scope: Scope) -> None:
-            from .._deferred.kernels import FAMILIES, WORTH_COMPILING, load_family
+            from .._deferred.kernels import load_family
 
             for family in filter(calls.get, FAMILIES if current.scope is scope else ()):
                 is_wanted = scope.cache is not None or calls[family] >= WORTH_COMPILING

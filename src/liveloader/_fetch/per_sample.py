@@ -27,6 +27,7 @@ from .._types import (
 from .._util.fields import only_fields, unshared
 from .._util.messages import add_note, name_key, name_keys
 from .._util.rng import mix
+from .._util.stopwatch import call_step
 from .seeding import BATCH, SAMPLE, Seeding
 
 _REMEDY = 'To go on without such samples, pass on_error="skip" or "substitute".'
@@ -107,7 +108,9 @@ class SampleFetcher:
         if (fields := self.options.fields) is not None:
             samples = [only_fields(sample, fields) for sample in samples]
         try:
-            batch = self.options.collate_fn(samples if self.options.batched else samples[0])
+            batch = call_step(
+                self.options.collate_fn, samples if self.options.batched else samples[0]
+            )
         except Exception as error:
             add_note(error, f"Raised while collating the samples {name_keys(keys or task.keys)}.")
             if task.patches:

@@ -40,6 +40,7 @@ from .per_sample import FetchOptions, Reader, SampleFetcher, plain_reader
 from .sources.encoded_images import decoding_settings
 from .sources.recognize import Recognition, recognise
 from .stream import StreamFetcher
+from .timing import TimedFetcher
 
 Path = Literal["fused", "partly fused", "compiled per sample", "as written"]
 
@@ -59,6 +60,10 @@ class CompiledFetcher(NamedTuple):
     optional: Sequence[Callable[[], object]]
     deferrals: Sequence[Deferral] = ()
 
+    def timed(self) -> Fetcher:
+        """Return the fetcher, with an occasional batch timed if the user's code runs in it."""
+        return self.fetcher if self.execution.path == "fused" else TimedFetcher(self.fetcher)
+
     def warm_up(self, fully: bool) -> None:
         """Load the required kernels before workers start, and if `fully` the optional ones."""
         for load in (*self.required, *(self.optional if fully else ())):
@@ -72,15 +77,18 @@ class FetchSpec(FetchOptions):
     def __call__(self, monitor: RowMonitor, allocate: Allocator) -> Fetcher:
         """Return a worker process's fetcher, for the dataset as `worker_init_fn` left it."""
         buffers, epoch_stamp = BufferPool(), self.epoch_stamp
-        fetcher = self.prepare(buffers, monitor, allocate).fetcher
+        fetcher = self.prepare(buffers, monitor, allocate).timed()
+        if self.cache is not None:
+            self.cache.take_counts()  # which are the parent's
 
         def fetch(task: Task | StreamTask) -> FetchResult:
             nonlocal fetcher, epoch_stamp
             if task.epoch_stamp != epoch_stamp:
                 epoch_stamp = task.epoch_stamp
                 if propagate_set_epoch(self.datasets(), epoch_stamp[1]) and isinstance(task, Task):
-                    fetcher = self.prepare(buffers, monitor, allocate).fetcher
-            return fetcher(task)
+                    fetcher = self.prepare(buffers, monitor, allocate).timed()
+            result = fetcher(task)
+            return result._replace(cache_counts=self.cache.take_counts()) if self.cache else result
 
         return GeneratorReporter(fetch, self.dataset, self.collate_fn)
 

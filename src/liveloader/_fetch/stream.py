@@ -33,6 +33,7 @@ from .._util.rng import (
     set_global_states,
     states_unlike,
 )
+from .._util.stopwatch import call_step
 from .per_sample import FetchOptions, padded
 from .replay import ReplayCheck, checks_any, checksums, is_checked
 from .rewinding import iterate_anew, iterate_from
@@ -153,7 +154,7 @@ class StreamFetcher:
         replay = self._replay if checks_any(consumed - size, consumed) else None
         self._reseed(BATCH, consumed - self._read)
         given = padded(samples, task.pad_to) if self.options.batched else samples[0]
-        batch = self.options.collate_fn(given)
+        batch = call_step(self.options.collate_fn, given)
         return FetchResult(batch, size, consumed=consumed, snapshot=snapshot, replay=replay)
 
     def _snapshot(self) -> tuple[int, Any] | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from typing import Any, TypeVar
 
+from .._deferred.events import MISSED, WORTH_COMPILING, details
 from .checkpoint import save
 from .epoch_counter import EpochCounter
 from .iterator import Epoch
@@ -91,7 +92,16 @@ class LoaderControl:
         revisions = options.edits.revision, session.weights.revision
         return session.epochs.latest, self._loader.batch_size, revisions
 
-    def load_kernels(self) -> None:
-        """Load all kernels, also those that would otherwise wait until a run proves long."""
+    def load_kernels(self) -> bool:
+        """Load the kernels that would otherwise wait until a run proves long.
+
+        Those of deferred images are known only from the batches that have run. Return whether
+        any such was called before it was compiled.
+        """
         session = self._loader._current()
-        session.workers.fetch_spec(session.config).prepare(session.workers.buffers).warm_up(True)
+        compiled = session.workers.fetch_spec(session.config).prepare(session.workers.buffers)
+        counts = session.stats.image_counts
+        for deferral in compiled.deferrals:
+            deferral.load_kernels(dict.fromkeys(counts, WORTH_COMPILING))
+        compiled.warm_up(True)
+        return bool(details(counts, MISSED))

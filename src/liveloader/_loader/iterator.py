@@ -85,8 +85,7 @@ class Epoch:
         stats = self.stats
         if result.generator_uses and not self.setup.persistent:
             stats.repeats.record(result.generator_uses, progress.epoch)
-        if result.image_counts:
-            stats.image_counts.update(result.image_counts)
+        stats.observe(result)
         if self.setup.prefetcher is not None:
             result = self.setup.prefetcher.receive(result)
         item = result.batch if result.negatives is None else tuple(result.batch)
@@ -149,6 +148,7 @@ class Epoch:
                 self.stats.has_warned_of_length = warn_if_short(
                     progress, self.stated, self._left_out
                 )
+            self.stats.judge_cache()
             self.at_end()
 
     def note_length(self, batches: int) -> int:

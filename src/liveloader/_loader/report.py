@@ -4,27 +4,31 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from html import escape
 
 from .._cache.sample_cache import SampleCache
+from .._compat.frames import warn_caller
 from .._edits.store import Edits
 from .._fetch.spec import ExecutionPath
-from .._tree.identify import KEPT
-from .._types import BadSample
+from .._types import BadSample, FetchResult
 from .._util.messages import html_table, name_key
+from .observations import Observations
 from .repeats import RepeatDetector
 
 _MAX_LISTED = 1000
 _MAX_PRINTED = 100
+_ENOUGH_TO_JUDGE = 2000
+"""The number of samples after which an empty cache warns, unless an epoch ends sooner."""
 
 
 class Report(str):
     """The text of `loader.report()`.
 
     Attributes:
-        path: "fused", "partly fused", "compiled per sample" or "as written".
+        path: "fused", "partly fused", "compiled per sample" or "as written": what ran, or
+            before any batch what is expected.
         bad_samples: The error of each index that was skipped or substituted, as (index, text).
         waited: The seconds that training has spent in `iter()` and `next()`.
         waiting_share: That, as a share of the time from each epoch's start to its last batch.
@@ -49,7 +53,8 @@ class Report(str):
 class Statistics:
     """The counts and timings that a loader's iterators keep for `report()`."""
 
-    execution: ExecutionPath | None = None
+    seen: Observations | None = None
+    """What the latest workers have done, unless a change has outdated those."""
     workers: str = ""
     epochs: int = 0
     batches: int = 0
@@ -60,6 +65,7 @@ class Statistics:
     bad_samples: dict[str, BadSample] = field(default_factory=dict)
     shortfall: str = ""
     has_warned_of_length: bool = False
+    has_warned_of_cache: bool = False
     deaths: int = 0
     image_counts: Counter[str] = field(default_factory=Counter)
     repeats: RepeatDetector = field(default_factory=RepeatDetector)
@@ -68,6 +74,31 @@ class Statistics:
         self.epochs += 1
         self.waited += setup_seconds
         self.elapsed += setup_seconds
+
+    def expect(self, execution: ExecutionPath, cache: SampleCache | None, *, fuse: bool) -> None:
+        """Take note of how new workers will make their batches."""
+        if self.seen is None or (self.seen.expected, self.seen.cache) != (execution, cache):
+            self.seen = Observations(execution, cache, fuse=fuse)
+            self.judge_cache()
+
+    def observe(self, result: FetchResult) -> None:
+        if result.image_counts:
+            self.image_counts.update(result.image_counts)
+        if (seen := self.seen) is not None:
+            before = seen.samples
+            seen.record(result, self.epochs)
+            if before < _ENOUGH_TO_JUDGE <= seen.samples:
+                self.judge_cache()
+
+    def judge_cache(self) -> None:
+        """Warn, once, if there is a cache that has kept nothing and will not."""
+        if (
+            self.seen
+            and not self.has_warned_of_cache
+            and (why := self.seen.why_nothing_is_cached())
+        ):
+            self.has_warned_of_cache = True
+            warn_caller(f"cache= keeps nothing, since {why}")
 
     def record_death(self, message: str) -> None:
         """Count a worker that died and was replaced without an error."""
@@ -81,15 +112,16 @@ class Statistics:
                 self.bad_samples[name_key(bad.key)] = bad
 
     def report(
-        self, execution: ExecutionPath, workers: str, edits: Edits, cache: SampleCache | None
+        self, seen: Observations, workers: str, edits: Edits, advice: Iterable[str]
     ) -> Report:
-        title, width = (
-            f"Path: {execution.path}, {workers}",
-            max(len(n.step) for n in execution.notes),
-        )
+        execution = seen.execution()
+        is_guess = not seen.samples and execution.path in ("compiled per sample", "as written")
+        title = f"Path: {execution.path}, {workers}{' (expected)' * is_guess}"
+        width = max(len(note.step) for note in execution.notes)
         steps = [f"  {step:<{width}}  {how}" for step, how in execution.notes]
-        lines = [*self._lines(), *([] if edits.is_empty() else [repr(edits)])]
-        lines += [] if cache is None else [self._cache_line(execution, cache)]
+        lines = [*self._lines(), *([] if edits.is_empty() else [repr(edits)]), *seen.lines()]
+        lines += [] if seen.cache is None else [seen.cache_line(seen.cache)]
+        lines += advice
         report = Report("\n".join([title, *steps, *lines]))
         report.path, report._parts = (
             execution.path,
@@ -98,18 +130,6 @@ class Statistics:
         report.bad_samples = [(bad.key, bad.error) for bad in self.bad_samples.values()]
         report.waited, report.waiting_share = self.waited, self._waiting_share()
         return report
-
-    def _cache_line(self, execution: ExecutionPath, cache: SampleCache) -> str:
-        entries, used = cache.usage()
-        if not (self.image_counts["files"] or any(note.how == KEPT for note in execution.notes)):
-            return (
-                "Cache: no image file has been opened, and no step is both worth keeping and "
-                "known to be deterministic"
-            )
-        return (
-            f"Cache: {entries:,} samples, {used / 1e6:,.1f} of "
-            f"{cache.options.size / 1e6:,.1f} MB, in {cache.options.dir or 'memory'}"
-        )
 
     def _waiting_share(self) -> float:
         return self.waited / self.elapsed if self.elapsed else 0.0

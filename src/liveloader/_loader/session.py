@@ -12,6 +12,7 @@ import weakref
 
 from torch.utils.data import BatchSampler
 
+from .._compat.frames import users_line
 from .._compat.xla import XlaReader
 from .._edits.editor import Editor, EditScope
 from .._edits.weights import Weights
@@ -29,9 +30,11 @@ from .._tree.search import propagate_set_epoch
 from .._util.rng import preserve_rng
 from .._workers.processes import ProcessPool
 from . import datapipes
+from .advice import advice
 from .config import WORKER_OPTIONS, LoaderConfig
 from .epoch_counter import EpochCounter, epoch_numbers
 from .iterator import Epoch, LoaderIterator
+from .observations import Observations
 from .ranks import RankSync, check_shardable, communicates, rank_in, warn_if_uneven
 from .report import Report, Statistics
 from .seeds import order_seed, restart_seed, seed_epoch, worker_seed
@@ -54,6 +57,7 @@ class Session:
         self.workers = WorkerManager(self.settings, self.stats)
         self.editor, self.rank_sync, self.xla = Editor(), RankSync(), XlaReader()
         self.weights = weights or Weights()
+        self._made_at = users_line()
         self.epochs = EpochCounter(next_epoch)
         self.is_superseded = False
         """Whether a trainer has made a copy to train on, and this loader has not run since."""
@@ -80,7 +84,7 @@ class Session:
         """Take in the loader's attributes, if they have changed. The caller holds the lock."""
         if not all(map(operator.is_, config, self.config)):
             if not config.starts_same_workers(self.config):
-                self.stats.execution = None
+                self.stats.seen = None
             self._publish(config)
 
     def _publish(self, config: LoaderConfig) -> None:
@@ -162,7 +166,7 @@ class Session:
                     plan.order.refresh(self.config.options.label_field)
             self.workers.refreshes += 1
             self.settings.revision += 1
-            self.stats.execution = None
+            self.stats.seen = None
             if not (self._beginning or self._user_of(self.workers.persistent, running)):
                 self.workers.stop_persistent()
 
@@ -374,11 +378,13 @@ class Session:
         return progress.plan.batches(progress.cursor)
 
     def report(self) -> Report:
-        execution, workers = self.stats.execution, self.stats.workers
-        if execution is None:
-            execution = self.workers.fetch_spec(self.config).prepare(self.workers.buffers).execution
-            workers = choose_workers(self.config, execution)[1]
-        return self.stats.report(execution, workers, self.config.options.edits, self.workers.cache)
+        config, seen, workers = self.config, self.stats.seen, self.stats.workers
+        if seen is None:
+            execution = self.workers.fetch_spec(config).prepare(self.workers.buffers).execution
+            seen = Observations(execution, self.workers.cache, fuse=config.options.fuse)
+            workers = choose_workers(config, execution)[1]
+        suggestions = advice(seen, config.dataset, self._made_at)
+        return self.stats.report(seen, workers, config.options.edits, suggestions)
 
 
 if hasattr(os, "register_at_fork"):  # another thread may hold it, and the child has no such thread

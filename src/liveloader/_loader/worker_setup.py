@@ -116,14 +116,14 @@ class WorkerManager:
         if self.cache is not None:
             self.cache.open()
         kind, self._stats.workers = choose_workers(config, compiled.execution)
-        self._stats.execution = compiled.execution
+        self._stats.expect(compiled.execution, self.cache, fuse=config.options.fuse)
         # Workers inherit what is loaded here, and so need not load it on the timeout's clock.
         compiled.warm_up(bool(timeout) or self._stats.samples >= _WORTH_LOADING)
         for deferral in compiled.deferrals if count else ():
             deferral.load_kernels(self._stats.image_counts)
         workers: WorkerPool
         if not count or not prefetch_factor:
-            fetch = compiled.fetcher
+            fetch = compiled.timed()
             workers = InlinePool(fetch if pin is None else lambda task: pin(fetch(task)))
         elif kind is ThreadPool:
             workers = ThreadPool(compiled.fetcher, count, prefetch_factor, timeout, pin)

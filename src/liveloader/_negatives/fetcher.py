@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -76,6 +77,9 @@ class NegativesFetcher:
             chosen = (np.arange(len(drawn))[rows] * drawn.shape[1])[:, None] + columns
         shared = self._spec.shared
         batch = negatives.batch if shared else self._fold(negatives.batch, len(indices), count)
+        if negatives.image_counts:
+            counts = Counter(result.image_counts) + Counter(negatives.image_counts)
+            result = result._replace(image_counts=dict(counts))
         return result._replace(
             batch=(result.batch, batch),
             bad_samples=[*result.bad_samples, *bad.values()],

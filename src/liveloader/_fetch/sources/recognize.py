@@ -18,6 +18,7 @@ from ..._tree.resolve import FILES, TENSORS, resolve
 from ..._types import CacheProvider
 from ..._util.fields import on_field
 from ..._util.messages import name_callable
+from ..._util.stopwatch import as_step
 from .base import ColumnSource, ConcatSource, MappedSource, SelectSource, Source, ZipSource
 from .columns import ARRAYS, columns_of, stored_indices
 from .files import FileSource, file_columns, file_table
@@ -119,9 +120,8 @@ class _Translator:
     def _finish(self, source: Source, rest: list[Pending]) -> Source:
         functions: list[Callable[[Any], Any]] = []
         for field, steps, obstacle in rest:
-            functions.append(
-                on_field(field, steps[0] if field is None else functools.partial(run_steps, steps))
-            )
+            function = as_step(steps[0]) if field is None else functools.partial(run_steps, steps)
+            functions.append(on_field(field, function))
             for step in steps:
                 reason = why_no_kernel(step) or obstacle or "it follows a step that runs per sample"
                 self.notes.append(Note(name_callable(step), f"per sample: {reason}"))

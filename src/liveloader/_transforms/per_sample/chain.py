@@ -15,6 +15,7 @@ from ..._compat.torch_core import has_own_hooks
 from ..._deferred.images import image_of, record_of
 from ..._deferred.scope import Scope, in_turn
 from ..._tree.identify import Unrecognised
+from ..._util.stopwatch import STOCK_STEPS, call_step, timed
 from ..identify import METHODS, is_v2, library_name
 from ..spec import TransformSpec
 from ..table import SPECS
@@ -61,6 +62,7 @@ class StepRunner:
         is_altered = has_own_hooks(attributes) or not attributes.keys().isdisjoint(METHODS)
         return _NOT_KNOWN if is_altered else known
 
+    @timed(STOCK_STEPS)
     def run(self, steps: Sequence[Any], value: Any) -> Any:
         if torch.get_default_dtype() is not torch.float32:  # which changes draws and conversions
             return in_turn(steps, value)
@@ -79,7 +81,7 @@ class StepRunner:
             elif is_image and spec.exact and (result := spec.exact(step, value)) is not None:
                 value = result
             else:
-                value = step(value)
+                value = call_step(step, value)
             at += 1
         return value
 
