@@ -1,6 +1,7 @@
 """OpenCV's readers give the same with `cache=` as without."""
 
 import os
+import random
 
 import cv2
 import numpy as np
@@ -9,7 +10,7 @@ from array_reading import Reads, assert_cached_like_torch, write_images
 from cv2 import imread
 from cv2 import imread as renamed
 from deferring import counts
-from helpers import TorchLoader, assert_same, run_script
+from helpers import TorchLoader, assert_same, run_script, seed_all
 
 from liveloader import Cache, DataLoader
 
@@ -84,3 +85,29 @@ assert (next(iter(loader)).numpy() == Files()[0]).all()
 print(loader._session.stats.image_counts["cached"])
 """
     assert run_script(tmp_path, script) == "2\n"
+
+
+class Crops(Reads):
+    def __getitem__(self, index):
+        image, top = imread(str(self.paths[index])), random.randrange(20)
+        image = cv2.imdecode(cv2.imencode(".jpg", image)[1], cv2.IMREAD_COLOR)
+        return image[top : top + 8, :8], index
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_replacement_stands_in_for_what_imread_gives(paths, tmp_path, workers):
+    loader = DataLoader(Crops(paths[:4]), 2, cache="20MB", num_workers=workers)
+    (image,) = loader.fetch([1], before_transform=True)
+    assert_same(image, imread(str(paths[1])))
+    loader.replace([1], [255 - image[2:]], before_transform=True)
+    cv2.imwrite(str(other := tmp_path / "other.png"), 255 - image[2:])
+    found = []
+    for each in (
+        loader,
+        TorchLoader(Crops([paths[0], other, *paths[2:4]]), 2, num_workers=workers),
+    ):
+        seed_all()
+        found.append([list(each), list(each)])
+    assert_same(*found)
+    with pytest.raises(OSError, match=r"cv2\.imread cannot read"):
+        DataLoader(Crops(paths[-2:])).fetch([0], before_transform=True)

@@ -74,20 +74,26 @@ def intercepted(
 ) -> T:
     """Return `function()`, during which `handle` answers this thread's calls of these functions."""
     outer = _thread.handle, _thread.names
-    # With the same holder each time, the next call removes what an interrupt has left in place.
     holder = threading.get_ident(), outer[0]
     originals = tuple(_original(_look_up(name)) for name in names)
     imports = len(sys.modules), len(getattr(sys.modules.get("__main__"), "__dict__", ()))
     patches = _all_patches(names, originals, imports)
+
+    def restore() -> None:
+        _thread.handle, _thread.names = outer
+        for each in patches:
+            each.release(holder)
+
     try:
         for each in patches:
             each.apply(holder)
         _thread.handle, _thread.names = handle, names
-        return function()
-    finally:
-        _thread.handle, _thread.names = outer
-        for each in patches:
-            each.release(holder)
+        result = function()
+        restore()  # not in `finally`, where Ctrl-C would leave `handle` answering for good
+    except BaseException:
+        restore()
+        raise
+    return result
 
 
 def _owner(name: str) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from .._tree.resolve import FILES, TENSORS, resolve
 from .._types import Patch
 from .._util.fields import INPUT, on_field, with_field
+from .opened_files import opened_image, sample_with
 
 RowEdits: TypeAlias = Sequence[tuple[Patch, int]]
 """The patches that cover one sample, in the order in which they apply, with its place in each."""
@@ -56,6 +57,8 @@ class RawSample(NamedTuple):
     """Whether the steps leave field 1 alone."""
     source: Any
     """The dataset that `read` reads."""
+    is_opened: bool = False
+    """Whether `read` gives the image that `source` opens, and the step is all of its own code."""
 
     def finish(self, sample: Any) -> Any:
         for step in self.steps:
@@ -63,17 +66,19 @@ class RawSample(NamedTuple):
         return sample
 
 
-def split_at_transform(dataset: Any, index: int) -> RawSample:
-    """Split sample `index` before the first of all the transforms that the tree shows."""
+def split_at_transform(dataset: Any, index: int, *, in_batches: bool = False) -> RawSample:
+    """Split sample `index` before the first transform that the tree shows, or else at its image.
+
+    With `in_batches`, the dataset's own code is its `__getitems__`, if it has one.
+    """
     path, index = resolve(dataset).locate(index)
     holders = [node for node in reversed(path) if node.rule.transforms]
     source = path[-1].untransformed()
     if not holders and path[-1].owner not in (TENSORS, FILES):
-        raise TypeError(
-            f"before_transform=True needs the input of the transform, which is hidden inside "
-            f"{type(source).__name__}.__getitem__. Have the dataset return untransformed samples, "
-            "and wrap it: liveloader.TransformedDataset(dataset, transform)."
-        )
+        read = functools.partial(_read_alone, source, index, in_batches)
+        step = functools.partial(sample_with, source, index, read)
+        opened = functools.partial(opened_image, source, index)
+        return RawSample(opened, [step], False, source, is_opened=True)
     steps, keeps_target = [], True
     for node in holders:
         for field, step in node.transforms():
@@ -82,9 +87,26 @@ def split_at_transform(dataset: Any, index: int) -> RawSample:
     return RawSample(lambda: source[index], steps, keeps_target, source)
 
 
-def transformed(dataset: Any, key: Any, before: RowEdits) -> Any:
+def _read_alone(dataset: Any, index: int, in_batches: bool) -> Any:
+    if in_batches and getattr(dataset, "__getitems__", None):
+        return read_samples(dataset, [index])[0]
+    return dataset[index]
+
+
+def read_samples(dataset: Any, keys: list[Any]) -> list[Any]:
+    """Return what `__getitems__` gives, which for edits must be one sample for each key."""
+    found = dataset.__getitems__(keys) if keys else []
+    if not isinstance(found, list) or len(found) != len(keys):
+        raise TypeError(
+            f"Edits need __getitems__ to return a list of samples, but it returned a "
+            f"{type(found).__name__}. Revert them, or join the samples in collate_fn."
+        )
+    return found
+
+
+def transformed(dataset: Any, key: Any, before: RowEdits, *, in_batches: bool = False) -> Any:
     """Return the sample at `key`, with these edits put in before its transforms."""
-    split = split_at_transform(dataset, key)
+    split = split_at_transform(dataset, key, in_batches=in_batches)
     return split.finish(overlaid(split.read, before))
 
 
@@ -94,11 +116,15 @@ def edited_sample(
     edits: RowEdits,
     read: Callable[[], Any],
     read_replaced: Callable[[], Any] | None = None,
+    *,
+    in_batches: bool = False,
 ) -> Any:
     """Return the sample at `key`, which `read` gives as the dataset has it.
 
     `read_replaced` may give it with its edits before the transform, in place of the dataset's code.
     """
     if before := [edit for edit in edits if edit[0].before_transform]:
-        read = read_replaced or functools.partial(transformed, dataset, key, before)
+        read = read_replaced or functools.partial(
+            transformed, dataset, key, before, in_batches=in_batches
+        )
     return overlaid(read, edits[len(before) :])

@@ -72,6 +72,8 @@ class EditTarget(NamedTuple):
 def target_values(
     probe: SampleProbe, label_field: Any, field: Any, before: bool | None
 ) -> EditTarget:
+    if before and probe.opens_image():
+        return _target_opened(probe, field)
     field = probe.field(field, bool(before))
     is_label = field is not None and field == probe.label_field(label_field)
     if before is None and not is_label and (step := probe.random_step()):
@@ -93,6 +95,24 @@ def target_values(
     schema = probe.template(bool(before), field).schema
     place = Place("before" if before else "after", field, schema)
     return EditTarget(place, schema, probe, hidden)
+
+
+def _target_opened(probe: SampleProbe, field: Any) -> EditTarget:
+    """Return the target for the image that the dataset opens. `field` may name what it becomes."""
+    schema, image_fields = probe.template(True, None).schema, probe.image_fields()
+    if field is not None and probe.field(field, False) not in image_fields[:1]:
+        raise ValueError(
+            f"Before its transform, this dataset has only the image that it opens, which is not "
+            f"field {field!r}. Leave field out to replace that image, or pass "
+            "before_transform=False."
+        )
+    probe.check_reopens()
+
+    def hidden(old: Place) -> bool:
+        is_its_output = old.layer == "after" and old.field in (None, *image_fields)
+        return old.layer == "before" or is_its_output
+
+    return EditTarget(Place("before", None, schema), schema, probe, hidden)
 
 
 def target_labels(probe: SampleProbe, label_field: Any) -> EditTarget:
@@ -146,8 +166,9 @@ class Editor:
         for part, its_indices, its_values in self._by_part(dataset, indices, values):
             if (part, request) not in self._targets:
                 near = int(its_indices[0])
-                probe = self._probes.setdefault(part, SampleProbe(dataset, near))
+                probe = self._probes.get(part) or SampleProbe(dataset, near)
                 self._targets[part, request] = request[0](probe, *request[1:])
+                self._probes[part] = probe  # only now: a refusal may be due to this very sample
                 if request[0] is target_values:
                     self._warn_if_frozen(self._targets[part, request], near, *request[1::2])
             target = self._targets[part, request]

@@ -25,12 +25,13 @@ def freezing_warning(dataset: Any, index: int, field: Any, before: bool) -> str 
         split = split_at_transform(dataset, index) if before else None
         source = dataset if split is None else split.source
         read = functools.partial(dataset.__getitem__, index) if split is None else split.read
-        if _is_random(source, read, field):
+        is_opened = split is not None and split.is_opened  # its steps are all still to come
+        if _is_random(source, read, field, may_be_augmented=not is_opened):
             return _message(source, index, field, before)
     return None
 
 
-def _is_random(source: Any, read: Callable[[], Any], field: Any) -> bool:
+def _is_random(source: Any, read: Callable[[], Any], field: Any, *, may_be_augmented: bool) -> bool:
     with preserve_rng(), preserve_private_generators(source) as generators:
 
         def states() -> object:  # on another thread, training's own draws would show too
@@ -47,20 +48,21 @@ def _is_random(source: Any, read: Callable[[], Any], field: Any) -> bool:
         if states() == start:
             return False
         # A library's step may apply too seldom to show, and is presumably meant for the input.
-        is_augmented = field in (None, INPUT) and random_step_in(source) is not None
-        return is_augmented or differs(_READS_IF_DRAWING - _READS)
+        is_augmented = may_be_augmented and field in (None, INPUT) and random_step_in(source)
+        return bool(is_augmented) or differs(_READS_IF_DRAWING - _READS)
 
 
 def _message(source: Any, index: int, field: Any, before: bool) -> str:
     what = f"the sample at index {index}"
     what = what if field is None else f"field {field!r} of {what}"
     cause = "The values that replace it"
+    shortcut = " If it opens one image and then augments that, the last alone is enough."
     if before:
-        cause = "before_transform=True puts values in after it, so they"
+        cause, shortcut = "before_transform=True puts values in after it, so they", ""
     return (
         f"{type(source).__name__}.__getitem__ makes {what} at random. {cause} stay frozen as far "
         "as that randomness goes. To keep augmenting them, have it return unaugmented samples, "
         "move its random steps into the transform of "
-        "liveloader.TransformedDataset(dataset, transform), and pass before_transform=True. To "
-        "deliver the values as given, pass before_transform=False."
+        "liveloader.TransformedDataset(dataset, transform), and pass before_transform=True."
+        f"{shortcut} To deliver the values as given, pass before_transform=False."
     )

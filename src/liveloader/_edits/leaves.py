@@ -15,12 +15,13 @@ from .._compat.torch_tensors import converted, has_python_state
 from .._types import Array
 from .._util.arrays import IN_NUMPY, as_array, as_tensor, numbers_of
 from .column import boxed
+from .packed_images import pack_image, unpack_image
 
-KINDS = ("tensor", "array", "scalar", "python", "image", "object")
+KINDS = ("tensor", "array", "scalar", "python", "image", "opened", "object")
 BATCHES = (Tensor, np.ndarray)
 _OBJECTS = np.dtype(object)
 _NUMBERS = {bool: "bool", int: "int64", float: "float64"}
-_HELD_AS = {"image": "uint8", "object": "object"}
+_HELD_AS = {"image": "uint8", "opened": "uint8", "object": "object"}
 _IMAGE_CHANNELS = {"L": (), "RGB": (3,), "RGBA": (4,)}
 
 
@@ -44,7 +45,7 @@ class Leaf(NamedTuple):
             return cls("python", _NUMBERS[kind])
         if kind is list and len(kinds := set(map(type, value))) == 1 and kinds <= set(_NUMBERS):
             return cls("python", _NUMBERS[kinds.pop()])
-        if _is_image(value):
+        if is_image(value):
             known = value.mode in _IMAGE_CHANNELS
             return cls("image", value.mode) if known else cls("object", "Image")
         is_subclass = isinstance(value, Tensor) and kind is not Tensor
@@ -56,15 +57,21 @@ class Leaf(NamedTuple):
             return _ARRAY_TYPES[self.dtype]
         return np.dtype(_HELD_AS.get(self.kind, self.dtype))
 
+    @property
+    def has_shape(self) -> bool:
+        return self.kind not in ("opened", "object")
+
     def shape_of(self, value: Any) -> tuple[int, ...]:
         if self.kind == "image":
             return (value.height, value.width, *_IMAGE_CHANNELS[value.mode])
-        return () if self.kind == "object" else tuple(np.shape(value))
+        return tuple(np.shape(value)) if self.has_shape else ()
 
     def build(self, stored: Iterator[Any]) -> Any:
         """Return a new object, which the receiver may change, for the next stored value."""
         if self.kind == "object":
             return _copied(next(stored))
+        if self.kind == "opened":
+            return unpack_image(next(stored))
         array = np.array(next(stored))
         if self.kind == "tensor":
             tensor = as_tensor(array, getattr(torch, self.dtype))
@@ -81,6 +88,8 @@ class Leaf(NamedTuple):
         """Convert a batch or a list of values to one array, of objects if their shapes differ."""
         if self.kind == "object":
             return boxed([self._copy_object(value) for value in values])
+        if self.kind == "opened":
+            return boxed([pack_image(_as_image(value)) for value in values])
         if isinstance(values, BATCHES) and values.dtype is not _OBJECTS:
             return self._cast(self._numbers(values, batched=True))
         if all(kind in _NUMBERS for kind in set(map(type, values))):
@@ -96,7 +105,7 @@ class Leaf(NamedTuple):
         return _copied(value)
 
     def _numbers(self, value: Any, *, batched: bool) -> Array:
-        if _is_image(value):
+        if is_image(value):
             if self.kind == "image" and value.mode != self.dtype:
                 raise ValueError(f"the dataset gives {self.dtype} images, but got {value.mode}")
             if self.kind == "tensor":
@@ -130,6 +139,25 @@ class Leaf(NamedTuple):
         return cast
 
 
+OPENED_IMAGE = Leaf("opened", "Image")
+"""What `Image.open` gives a dataset: an image of any mode and size, with its metadata."""
+
+
+def _as_image(value: Any) -> Any:
+    if is_image(value):
+        return value
+    if not isinstance(value, BATCHES):
+        raise TypeError(f"the dataset opens a PIL image, but got a {type(value).__name__}")
+    leaf = Leaf("image", "RGB")
+    (array,) = leaf.convert([value])
+    if array.ndim < 2 or array.shape[2:] not in _IMAGE_CHANNELS.values():
+        raise ValueError(
+            f"the shape {tuple(value.shape)} is not an image's. A tensor has its channels first, "
+            "and an array last"
+        )
+    return leaf.build(iter([array]))
+
+
 def copy_on_cpu(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True)
 
@@ -155,7 +183,7 @@ def _is_numbers(tensor: Tensor) -> bool:
     return known and is_dense and not has_python_state(tensor)
 
 
-def _is_image(value: Any) -> bool:
+def is_image(value: Any) -> bool:
     pillow = sys.modules.get("PIL.Image")
     return pillow is not None and isinstance(value, pillow.Image)
 

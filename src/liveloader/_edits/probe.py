@@ -13,7 +13,10 @@ from .._tree.stored_fields import label_key
 from .._types import Array, Integers
 from .._util.messages import add_note
 from .._util.rng import fork_rng, global_states, on_main_thread, preserve_rng
+from .._util.values import leaves
 from .applying import split_at_transform
+from .leaves import OPENED_IMAGE, is_image
+from .opened_files import HiddenInput
 from .schema import Template
 
 _EXAMPLES = 8
@@ -33,8 +36,6 @@ class SampleProbe:
     def sample(self, before: bool) -> Any:
         """Return the sample at the index `near`, or another if that one cannot be read."""
         if before not in self._samples:
-            if before:
-                split_at_transform(self.dataset, self._near)
             self._samples[before] = next(self._read(before, [self._near, *self._spread()]))[1]
         return self._samples[before]
 
@@ -77,7 +78,10 @@ class SampleProbe:
 
     def template(self, before: bool, field: Any) -> Template:
         if (before, field) not in self._templates:
-            self._templates[before, field] = Template.of(self.sample(before), field)
+            sample = self.sample(before)
+            is_opened = before and is_image(sample) and self.opens_image()
+            template = Template(OPENED_IMAGE, [()]) if is_opened else Template.of(sample, field)
+            self._templates[before, field] = template
         return self._templates[before, field]
 
     def check_shapes(
@@ -103,6 +107,25 @@ class SampleProbe:
             self._ragged.add((before, field, leaf))
         return True
 
+    def opens_image(self) -> bool:
+        """Return whether the transform's input has to be an image that the dataset's code opens."""
+        return split_at_transform(self.dataset, self._near).is_opened
+
+    def check_reopens(self) -> None:
+        """Raise if the dataset keeps the image that it has opened: it would keep a replacement."""
+        next(self._read(True, [self._near, *self._spread()]))
+
+    def image_fields(self) -> list[Any]:
+        """Return the fields that hold images. A matrix, such as boxes, is the last resort."""
+        with contextlib.suppress(Exception):  # the transform may fail until the image is replaced
+            axes = [
+                (path[0], 3 if is_image(value) else getattr(value, "ndim", 0))
+                for path, value in leaves(self.sample(False))
+                if path
+            ]
+            return [f for f, n in axes if n > 2] or [f for f, n in axes if n == 2][:1]
+        return []
+
     def keeps_fields(self) -> bool:
         """Return whether the transform is known to leave each field at its position."""
         split = split_at_transform(self.dataset, self._near)
@@ -120,6 +143,8 @@ class SampleProbe:
             return False
         with contextlib.suppress(Exception), fork_rng():
             split = split_at_transform(self.dataset, self._near)
+            if split.is_opened:  # whose draws may be for any field: `freezing_warning` finds which
+                return False
             sample, before = split.read(), global_states()
             split.finish(sample)
             after = global_states()
@@ -137,6 +162,8 @@ class SampleProbe:
                 with preserve_rng():
                     read = split_at_transform(self.dataset, index).read if before else None
                     sample = read() if read else self.dataset[index]
+            except HiddenInput:
+                raise
             except Exception as error:
                 failure = failure or error
             else:

@@ -141,5 +141,5 @@ class Template(NamedTuple):
         for number, (leaf, array, wanted) in enumerate(leaves):
             if array.dtype != object and array.shape[1:] != wanted:
                 yield from ((number, row, array.shape[1:]) for row in range(len(array)))
-            elif array.dtype == object and leaf.kind != "object":
+            elif array.dtype == object and leaf.has_shape:
                 yield from ((number, r, a.shape) for r, a in enumerate(array) if a.shape != wanted)

@@ -8,7 +8,14 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from .._edits.applying import RowEdits, edited_sample, edits_by_row, is_replaced_whole, needs_sample
+from .._edits.applying import (
+    RowEdits,
+    edited_sample,
+    edits_by_row,
+    is_replaced_whole,
+    needs_sample,
+    read_samples,
+)
 from .._negatives.fetcher import NegativeSpec
 from .._tree.parts import file_of, reads_in_batches
 from .._types import (
@@ -158,15 +165,9 @@ class SampleFetcher:
             if edits.keys().isdisjoint(rows):
                 return self._dataset.__getitems__(keys)
             needed = [row for row in rows if needs_sample(edits.get(row, ()))]
-            found = self._dataset.__getitems__([task.key_at(r) for r in needed]) if needed else []
-            if not isinstance(found, list) or len(found) != len(needed):
-                raise TypeError(
-                    f"Edits need __getitems__ to return a list of samples, but it returned a "
-                    f"{type(found).__name__}. Revert them, or join the samples in collate_fn."
-                )
-            take = iter(found).__next__
+            take = iter(read_samples(self._dataset, [task.key_at(r) for r in needed])).__next__
             return [
-                edited_sample(self._dataset, key, edits.get(row, ()), take)
+                edited_sample(self._dataset, key, edits.get(row, ()), take, in_batches=True)
                 for row, key in zip(rows, keys, strict=True)
             ]
 

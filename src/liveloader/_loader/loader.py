@@ -286,8 +286,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             values: A batch or a list, with one value for each index. They are copied.
             field: The position or key of the field to replace. None replaces whole samples.
             before_transform: True takes what `fetch(before_transform=True)` returns, and keeps
-                augmenting it. False delivers the values as given. It must be stated if the
-                dataset is seen to be augmented at random.
+                augmenting it: for a dataset of your own, the one image that it opens. False
+                delivers the values as given. It must be stated if the dataset is seen to be
+                augmented at random.
         """
         self._edit("replace", indices, values, field, before_transform)
 
