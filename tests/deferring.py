@@ -1,8 +1,10 @@
 """Running code with images deferred, as a batch does, and seeing what the kernels were given."""
 
 import io
+import os
 
 from PIL import Image
+from torch.utils.data import Dataset
 
 from liveloader._cache.options import Cache
 from liveloader._cache.sample_cache import SampleCache
@@ -44,3 +46,29 @@ def encoded(image, kind="JPEG", **options):
 
 def opened(data):
     return Image.open(io.BytesIO(data))
+
+
+class ImageFiles(Dataset):
+    """A hand-written dataset over a folder, whose files `write` makes."""
+
+    def __init__(self, folder, targets, transform, mode="RGB"):
+        self.folder, self.targets, self.transform, self.mode = folder, targets, transform, mode
+
+    def __len__(self):
+        return len(self.targets)
+
+    def __getitem__(self, index):
+        return self.augment(self.open(index)), self.targets[index]
+
+    def open(self, index):
+        return Image.open(f"{self.folder}/{index}")
+
+    def augment(self, image):
+        return self.transform(image.convert(self.mode))
+
+    def write(self, index, image, kind="JPEG"):
+        """Neither the file's size nor its time shows that it is another."""
+        with open(draft := f"{self.folder}/draft", "wb") as file:
+            file.write(encoded(image, kind, quality=100).ljust(4096, b"\0"))
+        os.utime(draft, (0, 0))
+        os.replace(draft, f"{self.folder}/{index}")

@@ -1,15 +1,22 @@
 """Any sequence of operations gives what the reference loader gives."""
 
 import copy
+import tempfile
+import types
 
+import pytest
 import torch
+from deferring import ImageFiles, counts
 from helpers import TorchLoader, assert_same, flat, numbers, through_a_file
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from machines import as_test
+from PIL import Image
 from reference import ReferenceLoader
 from torch.utils.data import TensorDataset
 from torchvision import transforms
+from vision import scene
 
 from liveloader import DataLoader, TransformedDataset
 
@@ -27,7 +34,13 @@ def collate(samples):
     return torch.utils.data.default_collate(samples)
 
 
-TIERS = {"fused": {}, "as written": {"fuse": False}, "partly fused": {"collate_fn": collate}}
+TIERS = {
+    "fused": {},
+    "as written": {"fuse": False},
+    "partly fused": {"collate_fn": collate},
+    "deferred": {},
+    "cached": {"cache": "20MB"},
+}
 
 
 def image(number):
@@ -37,6 +50,10 @@ def image(number):
 class LoaderMachine(RuleBasedStateMachine):
     kinds = (("as written", 0), ("partly fused", 0), ("fused", 0), ("fused", 1), ("fused", 2))
     loader = None
+    flip = transforms.RandomHorizontalFlip
+    """Makes the transform, from odds of 0 or 1."""
+    input = output = staticmethod(image)
+    """They make the replacements for before and after the transform, from a number."""
 
     @initialize(
         data=st.data(),
@@ -48,9 +65,8 @@ class LoaderMachine(RuleBasedStateMachine):
     )
     def make(self, data, count, size, order, drop_last, pad_last):
         self.tier, workers = data.draw(st.sampled_from(self.kinds))
-        stored = TensorDataset(torch.stack([image(i) for i in range(count)]), torch.arange(count))
         self.count, self.order = count, order
-        self.dataset = TransformedDataset(stored, transforms.RandomHorizontalFlip(1))
+        self.dataset, read, transform = self.make_dataset()
         self.sampling = {"shuffle": order != "sequential"}
         if order == "foreign":
             self.sampling = {"sampler": data.draw(st.lists(st.integers(0, count - 1), max_size=40))}
@@ -65,10 +81,20 @@ class LoaderMachine(RuleBasedStateMachine):
             **ends,
         }
         self.loader = DataLoader(self.dataset, size, **self.options)
-        self.reference = ReferenceLoader(stored.__getitem__, self.dataset.transform, size, **ends)
+        self.reference = ReferenceLoader(read, transform, size, **ends)
         self.live, self.epochs, self.saved = [], 0, None
         self.overtaken = []  # by the end of a later epoch, and not used since
         self.begin()
+        self.check_tier()
+
+    def make_dataset(self):
+        """The dataset, and the reference's functions that read and transform its samples."""
+        indices = torch.arange(self.count)
+        stored = TensorDataset(torch.stack([image(i) for i in indices]), indices)
+        dataset = TransformedDataset(stored, self.flip(1))
+        return dataset, stored.__getitem__, lambda value: dataset.transform(value)
+
+    def check_tier(self):
         assert self.loader.report().path == self.tier
 
     def next_order(self):
@@ -128,7 +154,7 @@ class LoaderMachine(RuleBasedStateMachine):
         elif kind == "labels":
             self.loader.relabel(indices, values)
         else:
-            values = list(map(image, values))
+            values = list(map(self.input if kind == "inputs" else self.output, values))
             self.loader.replace(indices, values, field=0, before_transform=kind == "inputs")
         self.reference.put(kind, indices, values)
 
@@ -140,7 +166,7 @@ class LoaderMachine(RuleBasedStateMachine):
 
     @rule(odds=st.sampled_from([0, 1]))
     def refresh(self, odds):
-        self.dataset.transform = self.reference.transform = transforms.RandomHorizontalFlip(odds)
+        self.dataset.transform = self.flip(odds)
         self.loader.refresh()
 
     @rule(picked=picks)
@@ -195,6 +221,66 @@ class ProcessMachine(LoaderMachine):
     kinds = (("as written", 1), ("as written", 2), ("partly fused", 2))
 
 
+class OpenedFilesMachine(LoaderMachine):
+    """A hand-written dataset that opens files. The reference reads them with plain Pillow."""
+
+    kinds = (("cached", 0), ("deferred", 0), ("as written", 0))
+
+    def flip(self, odds):
+        moves = [transforms.Resize(12), transforms.CenterCrop(10), LoaderMachine.flip(odds)]
+        return transforms.Compose([*moves, transforms.ToTensor(), transforms.Normalize(0.5, 0.25)])
+
+    def input(self, number, version=0):
+        pixels = scene(16 + number % 5, 24 - number % 7, number + version)
+        return Image.fromarray(pixels).convert("RGB" if number % 4 else "L")
+
+    def output(self, number):
+        return torch.full((3, 10, 10), float(number))
+
+    def make_dataset(self):
+        self.folder = tempfile.TemporaryDirectory()
+        files = ImageFiles(self.folder.name, torch.arange(self.count), self.flip(1))
+        for index in range(self.count):
+            files.write(index, self.input(index), "JPEG" if index % 3 else "PNG")
+        return files, lambda index: (files.open(index), index), files.augment
+
+    def check_tier(self):
+        list(loader := DataLoader(self.dataset, 40, **TIERS[self.tier]))
+        assert bool(counts(loader)["layout"]) == (self.tier != "as written")
+        loader.close()
+
+    @rule(picked=picks, version=st.integers(50, 240), kind=st.sampled_from(["JPEG", "PNG"]))
+    def rewrite(self, picked, version, kind):
+        for index in [index % self.count for index in picked] or range(self.count):
+            self.dataset.write(index, self.input(index, version), kind)
+        if self.loader.num_workers:  # which have read ahead. The cache outlasts them.
+            self.loader.refresh()
+
+    @rule(picked=picks, edited=st.booleans())
+    def fetch_inputs(self, picked, edited):
+        indices = [index % self.count for index in picked]
+        inputs = self.reference.edits["inputs"] if edited else {}
+        wanted = [inputs.get(index) or self.dataset.open(index).copy() for index in indices]
+        assert self.loader.fetch(indices, before_transform=True, edited=edited) == wanted
+
+    @invariant()
+    def pillow_is_untouched(self):
+        assert type(Image.open) is types.FunctionType
+        assert not hasattr(Image.Image.resize, "__wrapped__")
+
+    def teardown(self):
+        super().teardown()
+        if hasattr(self, "folder"):
+            self.folder.cleanup()
+
+
+class OpenedFilesProcessMachine(OpenedFilesMachine):
+    kinds = (("cached", 2), ("deferred", 1))
+
+
 TestInlineAndThreads = LoaderMachine.TestCase
 TestProcesses = ProcessMachine.TestCase
 TestProcesses.settings = settings(max_examples=settings.default.max_examples // 8)
+with_kernels = pytest.mark.usefixtures("image_kernels")
+TestOpenedFiles = with_kernels(as_test(OpenedFilesMachine, 0.4))
+TestOpenedFilesInProcesses = with_kernels(as_test(OpenedFilesProcessMachine, 0.08))

@@ -4,12 +4,18 @@ import math
 import os
 import random
 import signal
+import tempfile
+import types
 from collections import Counter
 
+import numpy as np
+import pytest
 import torch
+from deferring import ImageFiles
 from hypothesis import strategies as st
-from hypothesis.stateful import initialize, precondition, rule
+from hypothesis.stateful import initialize, invariant, precondition, rule
 from machines import FAILED, Row, TwinMachine, as_test, seeds, sizes
+from PIL import Image
 from torch.utils import data as stock
 from torchvision import transforms
 
@@ -123,6 +129,7 @@ class SamplerMachine(TwinMachine):
     policies = (None,)
     worlds = (None, None, 1, 2, 3)
     rules_of_negatives = (None,)
+    has_images = property(lambda self: self.is_fused)
 
     @initialize(data=st.data(), count=st.integers(10, 30), size=sizes, seed=seeds)
     def make(self, data, count, size, seed):
@@ -180,8 +187,11 @@ class SamplerMachine(TwinMachine):
     def repeats(self):
         return self.order == "replacement"
 
+    def dataset(self, bad, fatal):
+        return images(self.count) if self.is_fused else Samples(self.count, bad, fatal)
+
     def loader(self, size, bad=(), fatal=(), **options):
-        dataset = images(self.count) if self.is_fused else Samples(self.count, bad, fatal)
+        dataset = self.dataset(bad, fatal)
         if self.order != "groups":
             options["batch_size"] = size
         if self.negatives is not None:
@@ -346,7 +356,7 @@ class SamplerMachine(TwinMachine):
     def replace(self, picked, value):
         indices = [index for index in self.editable(picked) if index not in self.bad]
         values = torch.tensor([[index, value] for index in indices])
-        values = values.view(-1, 1, 1, 2).byte() if self.is_fused else values.float()
+        values = values.view(-1, 1, 1, 2).byte() if self.has_images else values.float()
         self.change(lambda loader: loader.replace(indices, values, 0, before_transform=False))
         self.replaced |= {index: [index, value] for index in indices}
 
@@ -458,9 +468,69 @@ class ProcessMachine(BadSampleMachine):
     worlds = (None,)
 
 
+def two_blocks(index, value):
+    """An image of two grey levels, which JPEG keeps exactly."""
+    return Image.fromarray(np.uint8([[index, value]]).repeat(8, 0).repeat(8, 1))
+
+
+class OpenedFilesMachine(NegativeMachine):
+    """A hand-written dataset that opens files and flips them. The twin runs as written."""
+
+    kinds = ("inline", "inline", "inline", "persistent", "processes")
+    worlds = (None, None, 2)
+    rules_of_negatives = (None, None, {"differ": "label"})
+    has_images = True
+    files = None
+
+    def dataset(self, bad, fatal):
+        if self.files is None:
+            shrink = transforms.Resize((1, 2), transforms.InterpolationMode.NEAREST)
+            steps = [transforms.RandomHorizontalFlip(), shrink, transforms.PILToTensor()]
+            folder = self.stack.enter_context(tempfile.TemporaryDirectory())
+            targets = [index % CLASSES for index in range(self.count)]
+            self.files = ImageFiles(folder, targets, transforms.Compose(steps), "L")
+            self.written, self.inputs = {}, {}
+            self.write(range(self.count), 255)
+        return self.files
+
+    def write(self, indices, value):
+        for index in indices:
+            self.files.write(index, two_blocks(index, value))
+            self.written[index] = value
+
+    def loader(self, *args, **options):
+        cache = "20MB" if self.count % 2 else None
+        how = {"cache": cache} if "distributed" in options else {"fuse": False}
+        return super().loader(*args, **options, **how)
+
+    def check_edits(self, row):
+        super().check_edits(row)
+        if row.index not in self.replaced:
+            assert max(row.values) == (self.written | self.inputs)[row.index]
+
+    @rule(picked=picks, value=st.integers(100, 149))
+    def replace_inputs(self, picked, value):
+        indices = self.editable(picked)
+        values = [two_blocks(index, value) for index in indices]
+        self.change(lambda loader: loader.replace(indices, values, before_transform=True))
+        self.inputs |= dict.fromkeys(indices, value)
+        self.replaced = {i: v for i, v in self.replaced.items() if i not in indices}
+
+    @rule(picked=picks, value=st.integers(150, 254))
+    def rewrite(self, picked, value):
+        self.write(self.editable(picked), value)
+        if self.has_processes:
+            self.refresh()
+
+    @invariant()
+    def pillow_opens_as_ever(self):
+        assert type(Image.open) is types.FunctionType
+
+
 TestSamplers = as_test(SamplerMachine, 0.5)
 TestWeights = as_test(WeightMachine, 0.4)
 TestIdentities = as_test(IdentityMachine, 0.3)
 TestNegatives = as_test(NegativeMachine, 0.2)
 TestBadSamples = as_test(BadSampleMachine, 0.4)
 TestProcesses = as_test(ProcessMachine, 0.1)
+TestOpenedFiles = pytest.mark.usefixtures("image_kernels")(as_test(OpenedFilesMachine, 0.12))
