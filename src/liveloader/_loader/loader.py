@@ -323,7 +323,11 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self._current().sync()
 
     def fetch(self, indices: Any, before_transform: bool = False, edited: bool = True) -> list[Any]:
-        """Return copies of these samples, read in this process and outside the epoch."""
+        """Return copies of these samples, read in this process and outside the epoch.
+
+        With `before_transform`, return their transform's inputs: for a dataset of your own, the
+        one image that each sample opens. With `edited=False`, leave the loader's edits out.
+        """
         session = self._current()
         return session.editor.fetch(session.edit_scope, indices, before_transform, edited)
 
