@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFilter
 
+from liveloader._kernels.codes import TERM_LANES
 from liveloader._kernels.planar import colour, filters, warps
+from liveloader._kernels.planar.layout import scale
 
 SIZES = [(1, 1), (1, 9), (9, 1), (2, 2), (3, 3), (5, 40), (31, 7), (32, 32), (33, 65), (100, 37)]
 LAYOUTS = ["contiguous", "padded", "upside down", "one plane"]
@@ -256,3 +258,18 @@ def test_perspective_warp(channels, resample):
                 levels = tuple(random.integers(0, 256, channels).tolist())
                 full = *matrix, *tilt
                 check_warp(source, source.image.size, Image.PERSPECTIVE, full, resample, levels)
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize("length", [1, 15, 47, 48, 49, 64, 111, 500])
+def test_scale_at_every_alignment(length, streams):
+    levels = np.random.default_rng(length).integers(0, 256, (2, length), np.uint8)
+    means, stds = np.float32([3, 100.5, 7]), np.float32([0.3, 7, 59])
+    terms = np.stack([np.resize(each, TERM_LANES) for each in (1, 0, means, stds)] * 2)
+    terms = terms.astype(np.float32)
+    expected = (levels - np.resize(means, length)) / np.resize(stds, length)
+    for offset in range(0, 64, 4):
+        out = Guarded(offset + expected.nbytes)
+        at = out.address + offset
+        scale(levels.ctypes.data, length, length, 2, at, terms.ctypes.data, streams)
+        assert out.read().tobytes() == b"\xa5" * offset + expected.tobytes()

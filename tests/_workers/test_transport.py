@@ -132,3 +132,42 @@ def test_batches_are_finished_off_the_callers_thread_when_pinning(monkeypatch):
     assert all(intact(batch) and batch["thread"] == "liveloader-pin" for batch in batches)
     assert torch.cat([batch["i"] for batch in batches]).tolist() == [*range(6), *range(8, 240)]
     assert "liveloader-pin" not in [thread.name for thread in threading.enumerate()]
+
+
+def files_of(loader):
+    """The inodes of the shared memory in which an epoch's rows arrive."""
+    inodes = set()
+    for batch in loader:
+        assert intact(batch)
+        with open("/proc/self/maps") as maps:
+            start = f"{batch['row'].data_ptr():x}-"
+            inodes.update(line.split()[4] for line in maps if line.startswith(start))
+    return inodes
+
+
+def test_new_workers_take_over_the_memory_of_the_last():
+    loader = DataLoader(Rows(40), 2, num_workers=2)
+    first = files_of(loader)
+    assert first & files_of(loader)
+    loader.close()
+    assert not first & files_of(loader)
+
+
+def test_a_batch_that_is_kept_from_an_earlier_epoch_is_not_taken_over():
+    loader = DataLoader(Rows(40), 2, shuffle=True, num_workers=2)
+    kept = [batch for _ in range(4) for number, batch in enumerate(loader) if number % 7 == 5]
+    assert all(map(intact, kept))
+
+
+def test_memory_that_a_forked_child_can_see_is_not_taken_over():
+    loader = DataLoader(Rows(8), 2, shuffle=True, num_workers=1)
+    batches = list(loader)
+    wait, go = os.pipe()
+    if not (pid := os.fork()):
+        os.read(wait, 1)
+        os._exit(0 if all((b["i"].numpy() == b["row"].numpy().T).all() for b in batches) else 1)
+    del batches
+    assert all(intact(batch) for _ in range(3) for batch in loader)
+    os.write(go, b"x")
+    os.close(wait), os.close(go)
+    assert os.waitpid(pid, 0)[1] == 0

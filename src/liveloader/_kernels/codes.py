@@ -17,3 +17,5 @@ PILLOW, TORCH = range(2)
 IDENTITY, BRIGHTNESS, CONTRAST, INVERT, POSTERIZE, SOLARIZE, SOLARIZE_ADD = range(7)
 AUTOCONTRAST, EQUALIZE, SATURATION, HUE, SHARPNESS = range(7, 12)
 """The colour adjustments. Those up to EQUALIZE are lookup tables of a channel's values."""
+TERM_LANES = 51
+"""The number of copies of each term that `scale` reads: a block of 48, at any of three phases."""

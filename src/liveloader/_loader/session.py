@@ -370,6 +370,7 @@ class Session:
             iterator.epoch.stop()
         self.workers.stop_persistent()
         self.workers.buffers.clear()
+        self.workers.spares.clear()
 
     def draw_and_count(self, progress: Progress) -> int:
         """Draw an epoch's seeds and its order, and return its length."""

@@ -15,6 +15,7 @@ from .._workers.base import WorkerPool
 from .._workers.devices import DevicePrefetcher, choose_pinning
 from .._workers.inline import InlinePool
 from .._workers.processes import ProcessPool
+from .._workers.shared_memory import SpareSegments
 from .._workers.threads import ThreadPool
 from .._workers.worker_main import WorkerSpec
 from . import datapipes
@@ -56,7 +57,7 @@ class WorkerManager:
 
     def __init__(self, settings: LiveSettings, stats: Statistics) -> None:
         self._settings, self._stats = settings, stats
-        self.buffers = BufferPool()
+        self.buffers, self.spares = BufferPool(), SpareSegments()
         self.cache: SampleCache | None = None
         self.persistent: WorkerSetup | None = None
         self.refreshes = 0
@@ -131,7 +132,7 @@ class WorkerManager:
             init = datapipes.sharding_init(config.dataset, config.worker_init_fn)
             worker_spec = WorkerSpec(spec, count, base_seed, init)
             context = config.multiprocessing_context
-            workers = ProcessPool(worker_spec, prefetch_factor, timeout, context, pin)
+            workers = ProcessPool(worker_spec, prefetch_factor, timeout, context, pin, self.spares)
         inline_fetcher = None if count else compiled.fetcher
         if isinstance(inline_fetcher, Deferral):
             inline_fetcher = inline_fetcher.fetcher

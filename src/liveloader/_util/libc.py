@@ -1,4 +1,4 @@
-"""The C library, for mappings. Python's own `mmap` would keep a descriptor open for each."""
+"""The C library, for memory. Python's own `mmap` would keep a descriptor for each mapping."""
 
 from __future__ import annotations
 
@@ -17,6 +17,9 @@ def libc() -> ctypes.CDLL:
     library.mmap.restype = ctypes.c_void_p
     library.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
     library.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    library.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    library.malloc.restype, library.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
+    library.free.restype, library.free.argtypes = None, [ctypes.c_void_p]
     return library
 
 

@@ -65,12 +65,16 @@ class ProcessHandle:
     An interrupt in the middle of either may have lost some bytes, so the worker is then given up.
     """
 
-    def __init__(self, context: Any, worker: int, worker_spec: WorkerSpec) -> None:
+    def __init__(
+        self, context: Any, worker: int, worker_spec: WorkerSpec, spares: list[Any]
+    ) -> None:
+        self._method = context.get_start_method()
+        spares = list(spares) if self._method == "fork" else []
         self.worker = worker
         self.is_lost = False
         self.death: Death | None = None
         self._status = WorkerStatus()
-        self._leases = SegmentLeases()
+        self._leases = SegmentLeases(spares)
         self.jobs: dict[int, Job[Any]] = {}
         """The jobs that were neither collected nor discarded, by ticket."""
         self._pending: dict[int, Any] = {}
@@ -84,9 +88,8 @@ class ProcessHandle:
         connection.setblocking(False)
         self.channel = Channel(connection)
         catches = signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
-        endpoints = WorkerEndpoints(
-            worker, child_connection, child_link, child_stacks, self._status, os.getpid(), catches
-        )
+        ends = child_connection, child_link, child_stacks
+        endpoints = WorkerEndpoints(worker, *ends, self._status, os.getpid(), catches, spares)
         with child_connection, child_link, child_stacks:
             try:
                 self.process = self._start(context, endpoints, worker_spec)
@@ -95,7 +98,6 @@ class ProcessHandle:
                 raise
 
     def _start(self, context: Any, endpoints: WorkerEndpoints, worker_spec: WorkerSpec) -> Any:
-        self._method = context.get_start_method()
         deferred = None if self._method == "fork" else _DeferredSpec(worker_spec)
         process = context.Process(
             target=main, args=(endpoints, deferred or worker_spec), daemon=True
@@ -272,13 +274,14 @@ class ProcessHandle:
             self.process.kill()
             self.process.join(1)
 
-    def release(self) -> None:
+    def release(self) -> list[Any]:
+        """Close the connections, and return the segments that a later worker could use."""
         self.channel.socket.close()
         self._parent_link.close()
         self._stacks.close()
         while self.channel.files:
             os.close(self.channel.files.pop())
-        self._leases.close()
+        return self._leases.close()
 
 
 _OUT_OF_MEMORY = (

@@ -26,6 +26,7 @@ from .base import (
     timeout_error,
 )
 from .process_handle import ProcessHandle
+from .shared_memory import SpareSegments
 from .worker_main import WorkerSpec
 
 _POLL_SECONDS = 0.25
@@ -45,11 +46,12 @@ class ProcessPool(WorkerPool):
         timeout: float,
         context: Any,
         pin: Callable[[FetchResult], FetchResult] | None,
+        spares: SpareSegments,
     ) -> None:
         super().__init__(worker_spec.num_workers, prefetch_factor)
         check_worker_info()
         self._timeout, self._worker_spec, self._replaced = timeout, worker_spec, 0
-        self._group = group = _WorkerProcesses(context or torch.multiprocessing, pin)
+        self._group = group = _WorkerProcesses(context or torch.multiprocessing, pin, spares)
         # This runs before multiprocessing's own exit handler, which would send SIGTERM and wait.
         self._finalizer = Finalize(self, group.stop, exitpriority=0)
         try:
@@ -124,8 +126,10 @@ class ProcessPool(WorkerPool):
 class _WorkerProcesses:
     """A pool's processes and connections, which outlive the pool just long enough to stop."""
 
-    def __init__(self, context: Any, pin: Callable[[FetchResult], FetchResult] | None) -> None:
-        self._context, self._pin = context, pin
+    def __init__(
+        self, context: Any, pin: Callable[[FetchResult], FetchResult] | None, spares: SpareSegments
+    ) -> None:
+        self._context, self._pin, self._spares = context, pin, spares
         self.handles: list[ProcessHandle] = []
         self.closed = False
         self.next_check = 0.0
@@ -139,9 +143,11 @@ class _WorkerProcesses:
 
     def start(self, worker_spec: WorkerSpec) -> None:
         with self._starting:
+            spares = self._spares.take()
             for worker in range(0 if self.closed else worker_spec.num_workers):
                 self._send_specs(down_to=_MAX_UNSENT)
-                self.handles.append(ProcessHandle(self._context, worker, worker_spec))
+                own = spares.pop() if spares else []
+                self.handles.append(ProcessHandle(self._context, worker, worker_spec, own))
             self._send_specs(down_to=0)
             if self._pin is not None:
                 thread = threading.Thread(target=self._pin_loop, name="liveloader-pin", daemon=True)
@@ -154,7 +160,7 @@ class _WorkerProcesses:
                 old = self.handles[worker]
                 old.ask_to_stop()
                 old.reap(0)
-                self.handles[worker] = ProcessHandle(self._context, worker, worker_spec)
+                self.handles[worker] = ProcessHandle(self._context, worker, worker_spec, [])
                 self._retired.append(old)
 
     def _send_specs(self, down_to: int) -> None:
@@ -234,5 +240,8 @@ class _WorkerProcesses:
             self._pin_thread.join()
         with self._polling:
             self._selector.close()
-            for handle in (*self.handles, *self._retired):
+            for handle in self._retired:
                 handle.release()
+            spares = [handle.release() for handle in self.handles]
+            if all(handle.process.exitcode == 0 for handle in self.handles):
+                self._spares.keep(spares)

@@ -59,6 +59,11 @@ def _rebuild(buffer: Any, dtype: str, shape: tuple[int, ...], strides: Any) -> T
     return torch.frombuffer(buffer, dtype=getattr(torch, dtype)).as_strided_(shape, strides)
 
 
+def _has_no_gaps(tensor: Tensor) -> bool:
+    by_stride = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return tensor.permute(by_stride).is_contiguous()
+
+
 class _Pickler(pickle.Pickler):
     """A pickler that gives dense tensors as buffers, without the rest of their storage."""
 
@@ -80,7 +85,11 @@ class _Pickler(pickle.Pickler):
     def _reduce_dense(self, tensor: Tensor) -> Any:
         if not tensor.numel():
             return functools.partial(torch.empty, dtype=tensor.dtype), (tensor.shape,)
-        if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        if (
+            not (tensor.is_contiguous() or _has_no_gaps(tensor))
+            or tensor.is_conj()
+            or tensor.is_neg()
+        ):
             tensor = tensor.clone()  # dense, with its dimensions in the same order
         if tensor.dtype in IN_NUMPY and tensor.is_contiguous():
             array = tensor.numpy()

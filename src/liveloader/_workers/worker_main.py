@@ -21,6 +21,7 @@ from .._util.messages import add_note
 from . import signals
 from .channel import PASSES_FILES, Channel
 from .errors import WorkerError
+from .heap import reuse_freed_memory
 from .serialization import PackedBatch, Packer, load_task
 from .shared_memory import Segment, SegmentPool
 from .status import IDLE, Cancelled, WorkerStatus
@@ -57,6 +58,8 @@ class WorkerEndpoints(NamedTuple):
     status: WorkerStatus
     parent: int
     parent_catches_sigterm: bool
+    spares: list[Any]
+    """Mappings of an earlier worker's segments, which only a forked worker inherits."""
 
 
 def main(endpoints: WorkerEndpoints, worker_spec: WorkerSpec | Literal[False]) -> None:
@@ -70,8 +73,9 @@ def main(endpoints: WorkerEndpoints, worker_spec: WorkerSpec | Literal[False]) -
         endpoints.parent_catches_sigterm,
     )
     gc.freeze()  # collecting would copy the parent's pages, and finalise objects that are its own
+    reuse_freed_memory()
     channel = Channel(endpoints.connection)
-    pool = SegmentPool()
+    pool = SegmentPool(endpoints.spares)
     packer = Packer(pool if PASSES_FILES else None)
     in_transit: deque[tuple[int, int]] = deque()  # descriptors, each after its job's number
     try:

@@ -11,11 +11,14 @@ from typing import Any
 import numpy as np
 
 from ..addresses import bytes_at, copy_reversed, floats_at, longs_at, shorts_at
+from ..codes import TERM_LANES
 from ..hashing import mix
 from ..jit import helper, kernel
-from ..simd import VECTOR, copy_bytes
+from ..simd import VECTOR, copy_bytes, fence
+from .vectors import BYTE, FLOAT, Value, inlined
 
 _LANES = 8
+_BLOCK = 3 * VECTOR
 
 
 @kernel
@@ -118,6 +121,41 @@ def convert(
             _look_up(row, width, shorts_at(to), step, shorts_at(own))
         else:
             _look_up(row, width, floats_at(to), step, floats_at(own))
+
+
+def _scaled(source: Value, terms: Value, lanes: int) -> Value:
+    high, low, mean, std = ((terms + 4 * TERM_LANES * n).load(FLOAT, lanes) for n in range(4))
+    x = source.load(BYTE, lanes).to(FLOAT)
+    return (x.times_plus(high, x * low) - mean) / std
+
+
+_scale_one = inlined(lambda source, terms, out: out.store(_scaled(source, terms, 1)))
+_scale_block = inlined(lambda source, terms, out: out.store(_scaled(source, terms, _BLOCK)))
+_stream_block = inlined(lambda source, terms, out: out.stream(_scaled(source, terms, _BLOCK)))
+
+
+@kernel
+def scale(
+    source: int, step: int, length: int, runs: int, out: int, terms: int, streams: int
+) -> None:
+    """Write `(x * (high + low) - mean) / std` as float32, for runs of bytes that need no slack.
+
+    Each run has `TERM_LANES` of each term in turn, which repeat every three. A factor that is held
+    in two floats rounds as a division by 255 does.
+    """
+    for run in range(runs):
+        at, to, own = source + run * step, out + 4 * run * length, terms + 16 * TERM_LANES * run
+        head = min(length, (-to & 63) // 4)
+        stop = length - (length - head) % _BLOCK
+        for x in range(head, stop, _BLOCK):
+            if streams:
+                _stream_block(at + x, own + 4 * (head % 3), to + 4 * x)
+            else:
+                _scale_block(at + x, own + 4 * (head % 3), to + 4 * x)
+        for n in range(head + length - stop):
+            x = n if n < head else n - head + stop
+            _scale_one(at + x, own + 4 * (x % 3), to + 4 * x)
+    fence(out)
 
 
 @kernel

@@ -142,11 +142,18 @@ class Value:
         lanes = [self.builder.extract_element(self.raw, INT(lane)) for lane in range(self.lanes)]
         return self.new(functools.reduce(self.builder.add, lanes))
 
+    def _call(self, name: str, *others: Value) -> Value:
+        shape = f"v{self.lanes}" * (self.lanes > 1) + self.item.intrinsic_name
+        kind = ir.FunctionType(self.raw.type, [self.raw.type] * (1 + len(others)))
+        function = cgutils.get_or_insert_function(self.builder.module, kind, f"llvm.{name}.{shape}")
+        return self.new(self.builder.call(function, [self.raw, *(each.raw for each in others)]))
+
     def floor(self) -> Value:
-        name = f"llvm.floor.v{self.lanes}{self.item.intrinsic_name}"
-        kind = ir.FunctionType(self.raw.type, [self.raw.type])
-        function = cgutils.get_or_insert_function(self.builder.module, kind, name)
-        return self.new(self.builder.call(function, [self.raw]))
+        return self._call("floor")
+
+    def times_plus(self, factor: Value, term: Value) -> Value:
+        """Multiply and add, with one rounding on a processor that can."""
+        return self._call("fmuladd", factor, term)
 
     def high_product(self, other: Value, *, unsigned: bool = True) -> Value:
         """Return the upper halves of the products of 16-bit lanes."""
@@ -170,6 +177,12 @@ class Value:
         """Write to this address."""
         pointer = self.builder.inttoptr(self.raw, value.raw.type.as_pointer())
         self.builder.store(value.raw, pointer, align=1)
+
+    def stream(self, value: Value) -> None:
+        """Write whole lines of the cache past it. A fence must follow."""
+        pointer = self.builder.inttoptr(self.raw, value.raw.type.as_pointer())
+        hint = self.builder.module.add_metadata([INT(1)])
+        self.builder.store(value.raw, pointer, align=64).set_metadata("nontemporal", hint)
 
     def store_planes(self, planes: Sequence[Value], plane_step: Value, room: Value) -> None:
         """Write a vector of bytes to each plane, but no more than `room`, where the next begins."""

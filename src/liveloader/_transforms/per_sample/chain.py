@@ -13,6 +13,7 @@ from PIL import Image
 
 from ..._compat.torch_core import has_own_hooks
 from ..._deferred.images import image_of, record_of
+from ..._deferred.kernels import can_run
 from ..._deferred.scope import Scope, in_turn
 from ..._tree.identify import Unrecognised
 from ..._util.stopwatch import STOCK_STEPS, call_step, timed
@@ -131,7 +132,7 @@ class StepRunner:
             return tail(self._scope, record)
         # The library shows what type and layout its result has, or raises its own error.
         result = in_turn(steps, value)
-        if tail is _IS_NEW and len(self._tails) < _MAX_TAILS:
+        if tail is _IS_NEW and len(self._tails) < _MAX_TAILS and can_run(self._scope, "layout"):
             conversions = [step for step in steps if not any(step is move for move in moves)]
             is_telling = isinstance(result, torch.Tensor) and min(result.shape[1:], default=0) > 1
             self._tails[key] = Tail.learn(conversions, value, result) if is_telling else None

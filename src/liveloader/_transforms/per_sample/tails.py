@@ -15,12 +15,14 @@ from torch import Tensor
 
 from ..._deferred.images import is_sound, record_of
 from ..._deferred.kernels import can_run, kernels
-from ..._deferred.records import ImageRecord, Planes
+from ..._deferred.records import ImageRecord, Planes, allocate
 from ..._deferred.scope import Scope, in_turn
+from ..._kernels.codes import TERM_LANES
 from ..._util.arrays import check_storage
 from ..value_specs import ValueKind, image_kind
 
 _MODES = {1: "L", 3: "RGB"}
+_WORTH_STREAMING = 1 << 15
 
 
 class Tail(NamedTuple):
@@ -29,6 +31,9 @@ class Tail(NamedTuple):
     table: Tensor
     is_interleaved: bool
     subclass: type[Tensor] | None
+    terms: Tensor | None
+    """The terms of a formula that gives the same values, and is quicker than the table."""
+    normalises: bool
 
     @classmethod
     def learn(
@@ -53,26 +58,61 @@ class Tail(NamedTuple):
         if len(result) > 1 and order not in ([0, 1, 2], [1, 2, 0]):
             return None
         subclass = None if type(result) is Tensor else type(result)
-        return cls(table, len(result) > 1 and order == [1, 2, 0], subclass)
+        is_interleaved = len(result) > 1 and order == [1, 2, 0]
+        last = conversions[-1]
+        mean, std = getattr(last, "mean", (0,)), getattr(last, "std", (1,))
+        terms = _terms_for(table, numbers_in(mean), numbers_in(std), is_interleaved)
+        return cls(table, is_interleaved, subclass, terms, hasattr(last, "std"))
 
     def __call__(self, scope: Scope, record: ImageRecord) -> Tensor:
-        (width, height), channels, (table, is_interleaved, subclass) = (
-            record.size,
-            record.channels,
-            self,
-        )
+        table, is_interleaved, subclass, terms, normalises = self
+        (width, height), channels = record.size, record.channels
         shape = (height, width, channels) if is_interleaved else (channels, height, width)
         out = empty(scope, id(table), shape, table.dtype, is_last=not is_interleaved)
-        *source, _owner = record.whole()
-        image = *source, width, height, channels, out.data_ptr()
-        if table.itemsize > 1:
-            kernels.convert(*image, table.data_ptr(), table.itemsize, is_interleaved)
-        elif is_interleaved:
-            kernels.interleave(*image)
+        address, y_step, plane_step, _owner = record.whole()
+        image, to = (address, y_step, plane_step, width, height, channels), out.data_ptr()
+        plane = width * height
+        if terms is not None:
+            if is_interleaved or y_step != width:
+                (address, _copy), plane_step = allocate(plane * channels), plane
+                _copy_bytes(image, address, is_interleaved)
+            runs = (plane * channels, 1) if is_interleaved else (plane, channels)
+            # What is normalised is seldom read again soon, and would empty the processor's cache.
+            streams = normalises and plane * channels >= _WORTH_STREAMING
+            kernels.scale(address, plane_step, *runs, to, terms.data_ptr(), streams)
+        elif table.itemsize > 1:
+            kernels.convert(*image, to, table.data_ptr(), table.itemsize, is_interleaved)
         else:
-            kernels.copy_into(*image, width, width * height)
+            _copy_bytes(image, to, is_interleaved)
         out = out.permute(2, 0, 1) if is_interleaved else out
         return out if subclass is None else out.as_subclass(subclass)
+
+
+def _copy_bytes(image: tuple[int, ...], out: int, is_interleaved: bool) -> None:
+    if is_interleaved:
+        kernels.interleave(*image, out)
+    else:
+        kernels.copy_into(*image, out, image[3], image[3] * image[4])
+
+
+def _terms_for(table: Tensor, mean: Any, std: Any, is_interleaved: bool) -> Tensor | None:
+    """Return terms with which the `scale` kernel gives exactly a table, if there are such."""
+    channels = len(table)
+    if table.dtype != torch.float32 or not (
+        mean and std and {len(mean), len(std)} <= {1, channels}
+    ):
+        return None
+    ramp, out = np.arange(256, dtype=np.uint8), np.empty((channels, 256), np.float32)
+    high = np.float32(1 / 255)
+    for factor in ((high, 1 / 255 - float(high)), (high, 0), (1, 0)):
+        terms = np.empty((channels, 4, TERM_LANES), np.float32)
+        for number, term in enumerate((*factor, mean, std)):
+            terms[:, number] = np.reshape(term, (-1, 1))
+        kernels.scale(ramp.ctypes.data, 0, 256, channels, out.ctypes.data, terms.ctypes.data, False)
+        if out.tobytes() == table.numpy().tobytes():
+            lanes = np.tile(terms[:, :, 0].T, TERM_LANES // 3) if is_interleaved else terms
+            return torch.from_numpy(np.ascontiguousarray(lanes))
+    return None
 
 
 def empty(
