@@ -7,7 +7,7 @@ A *task* is the keys of one batch. Its *rows* count through those keys and then 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import numpy as np
@@ -258,8 +258,19 @@ class CacheProvider(Protocol):
 
 
 Fetcher: TypeAlias = Callable[[Any], FetchResult]
-Allocator: TypeAlias = Callable[[int], Array]
-"""A function that returns so many bytes of the memory in which batches are delivered."""
+
+
+class BatchMemory(Protocol):
+    """The memory in which batches are delivered. What is made there needs no further copy."""
+
+    def allocate(self, size: int) -> Array:
+        """Return so many bytes for a part of the current batch."""
+
+    def empty(self, site: Hashable, shape: tuple[int, ...], dtype: Any) -> Any:
+        """Return a tensor, in this memory if those from the same site are delivered as they are."""
+
+    def collating(self, collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """Return a `collate_fn` whose large new tensors come from `empty`."""
 
 
 @runtime_checkable

@@ -1,5 +1,6 @@
 """Hand-written datasets that open images give torch's batches, cached or not."""
 
+import copy
 import os
 import pickle
 import random
@@ -9,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from deferring import counts, encoded, opened
+from deferring import counts, deferred, encoded, opened
 from helpers import TorchLoader, assert_same, realdata, run_script, seed_all
 from PIL import Image, ImageFile, ImageFilter
 from torch.utils.data import Dataset, IterableDataset
@@ -18,7 +19,7 @@ from torchvision.transforms import functional, v2
 from vision import MEAN, STD, scene
 
 from liveloader import Cache, DataLoader
-from liveloader._deferred import kernels
+from liveloader._deferred import jpeg_headers, kernels
 
 pytestmark = pytest.mark.usefixtures("image_kernels")
 TAIL = [v1.ToTensor(), v1.Normalize(MEAN, STD)]
@@ -349,3 +350,36 @@ def test_kernels_are_compiled_once_it_pays_and_then_load_without_numba(tmp_path,
     (stored,) = (tmp_path / "kernels").rglob("*.library")
     stored.write_bytes(stored.read_bytes()[:-9] + bytes(9 * [255]))
     assert run_script(tmp_path, SCRIPT.format(count=1)) == "False {}\n"
+
+
+def test_a_header_like_an_earlier_one_gives_pillows_attributes(monkeypatch):
+    def attributes(data):
+        image = opened(data)
+        found = {name: value for name, value in vars(image).items() if name != "fp"}
+        result = copy.deepcopy(found), image.fp.tell()
+        image.quantization[0].reverse(), image.info.clear(), image.tile.clear()
+        return result
+
+    def outcome(data):
+        try:
+            return attributes(data)
+        except Exception as error:
+            return type(error)
+
+    options = [{}, {"optimize": True}, {"progressive": True, "dpi": (300, 7)}, {"comment": "x"}]
+    files = [
+        encoded(Image.fromarray(scene(20 + n, 300 - n, n)).convert(mode), **each)
+        for mode in ("RGB", "L", "CMYK")
+        for each in options
+        for n in range(3)
+    ]
+    rng = random.Random(0)
+    for data in files[:6] * 100:
+        at = rng.randrange(2, 630)
+        files.append(data[:at] + bytes([rng.choice([0, 1, 255, 0xC0])]) + data[at + 1 :])
+    monkeypatch.setattr(jpeg_headers, "_parsed", {})
+    for _ in range(2):
+        assert deferred(lambda: [*map(outcome, files)]) == [*map(outcome, files)]
+    jpeg_headers._parsed.clear()
+    deferred(lambda: [*map(opened, files[:3])])
+    assert len(jpeg_headers._parsed) == 1

@@ -260,10 +260,10 @@ def test_perspective_warp(channels, resample):
                 check_warp(source, source.image.size, Image.PERSPECTIVE, full, resample, levels)
 
 
-@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize(("kind", "streams"), [(np.uint8, 0), (np.uint8, 1), (np.float32, 0)])
 @pytest.mark.parametrize("length", [1, 15, 47, 48, 49, 64, 111, 500])
-def test_scale_at_every_alignment(length, streams):
-    levels = np.random.default_rng(length).integers(0, 256, (2, length), np.uint8)
+def test_scale_at_every_alignment(length, kind, streams):
+    levels = np.random.default_rng(length).integers(0, 256, (2, length)).astype(kind)
     means, stds = np.float32([3, 100.5, 7]), np.float32([0.3, 7, 59])
     terms = np.stack([np.resize(each, TERM_LANES) for each in (1, 0, means, stds)] * 2)
     terms = terms.astype(np.float32)
@@ -271,5 +271,6 @@ def test_scale_at_every_alignment(length, streams):
     for offset in range(0, 64, 4):
         out = Guarded(offset + expected.nbytes)
         at = out.address + offset
-        scale(levels.ctypes.data, length, length, 2, at, terms.ctypes.data, streams)
+        source = levels.ctypes.data, levels.strides[0], length, 2
+        scale(*source, at, terms.ctypes.data, levels.itemsize, streams)
         assert out.read().tobytes() == b"\xa5" * offset + expected.tobytes()

@@ -16,7 +16,7 @@ from torchvision.transforms import v2
 from vision import MEAN, STD, pixels, recipe
 
 from liveloader import DataLoader
-from liveloader._deferred.kernels import kernels
+from liveloader._transforms.per_sample.tails import Tail
 
 DATA = pixels(40, 32, 32, 3)
 
@@ -39,8 +39,8 @@ class Own(Dataset):
 @pytest.fixture(autouse=True)
 def compiled(monkeypatch, image_kernels):
     """Counts the tensors that kernels make in this process."""
-    calls, convert = [], kernels.convert
-    monkeypatch.setattr(kernels, "convert", lambda *args: calls.append(convert(*args)))
+    calls, make = [], Tail.__call__
+    monkeypatch.setattr(Tail, "__call__", lambda *args: calls.append(1) or make(*args))
     return calls
 
 
@@ -250,7 +250,9 @@ def test_a_compose_that_is_made_for_each_sample(compiled):
 def test_functional_calls_in_steps_of_ones_own(compiled):
     def steps(image):
         tensor = v1.functional.to_tensor(v1.functional.adjust_hue(image, -0.2))
-        return v1.functional.normalize(tensor, MEAN, [0.3]), v1.functional.pil_to_tensor(image)
+        as_bytes = v1.functional.pil_to_tensor(image)
+        channels_last = v1.functional.normalize(as_bytes / 3, [9], STD)
+        return v1.functional.normalize(tensor, MEAN, [0.3]), as_bytes, channels_last
 
     assert_like_torch(lambda: Own(steps))
     assert len(compiled) > 100

@@ -6,18 +6,23 @@ None of these is used unless `why_unusable` has returned None.
 from __future__ import annotations
 
 import operator
-import sys
 from typing import Any
 
 from .versions import obstacle
 
 core_of = operator.attrgetter("_im")
 """The object that holds an image's pixels, or None if its file is not loaded yet."""
+OPEN_METHOD = "_open"
+"""The method of a format's class that parses a file's header."""
 
 
 def why_unusable() -> str | None:
     """Return why images of the imported Pillow cannot be deferred, or None if they can."""
-    return obstacle("PIL", sys.modules["PIL.Image"].Image(), "_im", "_new", "_mode")
+    import PIL.JpegImagePlugin
+
+    names = "_im", "_new", "_mode", "_size"
+    of_files = f"JpegImagePlugin.JpegImageFile.{OPEN_METHOD}", "ImageFile._Tile._replace"
+    return obstacle("PIL", PIL.Image.Image(), *names) or obstacle("PIL", PIL, *of_files)
 
 
 def derived(image: Any, core: Any) -> Any:
@@ -32,3 +37,9 @@ def finish_loading(image: Any) -> None:
     if getattr(image, "_exclusive_fp", False):
         image.fp.close()
     image.tile, image.readonly, image.map, image.fp = [], 0, None, None
+
+
+def resize_header(image: Any, size: tuple[int, int]) -> None:
+    """Give a file that was just opened another size."""
+    image._size = size
+    image.tile = [tile._replace(extents=(0, 0, *size)) for tile in image.tile]

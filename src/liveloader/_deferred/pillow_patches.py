@@ -10,8 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 from PIL import Image, ImageFile
+from PIL.JpegImagePlugin import JpegImageFile
 
-from .._compat.pillow import core_of
+from .._compat.pillow import OPEN_METHOD, core_of
 from .._tree.identify import origin
 from .._util.patching import Patches, Replacement
 from .._util.stopwatch import DECODING, timed
@@ -19,6 +20,7 @@ from . import colours, geometry
 from .events import PIXEL_BYTES, UNDEFERRED
 from .files import defer_loading
 from .images import DeferredPixelAccess, materialise, record_of, watch
+from .jpeg_headers import remembering
 from .records import ImageRecord
 from .scope import current
 
@@ -38,6 +40,9 @@ def pillow_patches() -> Patches | None:
         Replacement.of(image, "paste", _paste(image.paste)),
         Replacement.of(image, "load", _load(image.load)),
         Replacement.of(ImageFile.ImageFile, "load", _load_file(ImageFile.ImageFile.load)),
+        Replacement.of(
+            JpegImageFile, OPEN_METHOD, remembering(getattr(JpegImageFile, OPEN_METHOD))
+        ),
         Replacement.of(image, "im", pixels.getter(_im(pixels.fget))),  # type: ignore[attr-defined]
         Replacement.of(image, "__array_interface__", property(_array_interface(interface))),
     ]

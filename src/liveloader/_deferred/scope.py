@@ -17,7 +17,7 @@ class Scope:
     """One fetcher's settings for deferred images, and what it has learnt from earlier batches."""
 
     def __init__(self, cache: ImageCache | None = None, slots: BatchSlots | None = None) -> None:
-        self.cache, self.slots = cache, slots
+        self.cache, self.slots = cache, slots or BatchSlots()
         self.may_compile = True
         self.steps: Any = None
         """The runner of torchvision's steps, unless they have to run as written."""

@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .._types import Array
+from .._types import Array, BatchMemory
 
 _SMALL = 32 << 10
 """The size in bytes below which copying a tensor is as quick as finding its slot."""
+_IN_NUMPY = {torch.uint8: np.uint8, torch.float16: np.float16, torch.float32: np.float32}
 
 
 class _Column:
     """One stacked tensor of the batch: its rows' layout, and its memory in the current batch."""
 
-    def __init__(self, like: Tensor, rows: int) -> None:
-        self.shape, self.dtype, self.rows = like.shape, like.dtype, rows
-        self.row_bytes = like.nbytes
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, rows: int) -> None:
+        self.shape, self.dtype, self.rows = shape, dtype, rows
+        self.row_bytes = math.prod(shape) * dtype.itemsize
         self.memory: Array | None = None
         self.lent: dict[int, weakref.ref[Array]] = {}
         """Each row that was handed out, by the array that its tensor keeps alive."""
@@ -34,19 +35,24 @@ class BatchSlots:
     Only `default_collate` may call `stack`: other code could see that batch and samples overlap.
     """
 
-    def __init__(self, allocate: Callable[[int], Array]) -> None:
-        self._allocate = allocate
+    def __init__(self, memory: BatchMemory | None = None) -> None:
+        self._memory = memory
+        self.apart = memory.empty if memory else _private
+        """The allocator of the tensors that are no row of a column."""
         self._columns: list[_Column] = []
         self._places: dict[tuple[Hashable, int], tuple[_Column, int]] = {}
         """The column and row of the nth tensor of each kind."""
+        self._guess: _Column | None = None
         self._is_off = False
-        self.begin()
+        self.begin(0)
 
-    def begin(self) -> None:
-        self._counts: Counter[Hashable] = Counter()
+    def begin(self, rows: int) -> None:
+        """Begin a batch of so many samples, or of 0 if `default_collate` will not stack them."""
+        self._rows = rows
+        self._counts: dict[Hashable, int] = {}
         self._made: dict[int, tuple[Hashable, int]] = {}
         self._stacked: list[tuple[_Column, Tensor | None]] = []
-        for column in self._columns:
+        for column in filter(None, (*self._columns, self._guess)):
             column.memory, column.lent = None, {}
 
     @property
@@ -55,21 +61,26 @@ class BatchSlots:
 
     def empty(self, maker: Hashable, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Return a contiguous tensor, which lies in the batch if its like ended up there before."""
-        if self._is_off or math.prod(shape) * dtype.itemsize < _SMALL:
-            return torch.empty(shape, dtype=dtype, device="cpu")
+        if math.prod(shape) * dtype.itemsize < _SMALL:
+            return _private(maker, shape, dtype)
+        if self._is_off or not (self._rows and self._memory and dtype in _IN_NUMPY):
+            return self.apart(maker, shape, dtype)
         kind = maker, shape, dtype
-        name = kind, self._counts[kind]
-        self._counts[kind] += 1
-        column, row = self._places.get(name, (None, 0))
+        count = self._counts.get(kind, 0)
+        self._counts[kind] = count + 1
+        if self._guess is None:  # the first batch is guessed to have one image for each sample
+            self._guess = _Column(shape, dtype, self._rows)
+            self._places = {(kind, row): (self._guess, row) for row in range(self._rows)}
+        column, row = self._places.get((kind, count), (None, 0))
         if column is None or row in column.lent:
-            tensor = torch.empty(shape, dtype=dtype, device="cpu")
+            tensor = _private(maker, shape, dtype)
         else:
             if column.memory is None:
-                column.memory = self._allocate(column.rows * column.row_bytes)
-            slot = column.memory[row * column.row_bytes : (row + 1) * column.row_bytes]
+                column.memory = self._memory.allocate(column.rows * column.row_bytes)
+            slot = np.ndarray(shape, _IN_NUMPY[dtype], column.memory, row * column.row_bytes)
             column.lent[row] = weakref.ref(slot)
-            tensor = torch.frombuffer(slot, dtype=dtype).view(shape)
-        self._made[tensor.data_ptr()] = name
+            tensor = torch.from_numpy(slot)
+        self._made[tensor.data_ptr()] = kind, count
         return tensor
 
     def stack(self, samples: Sequence[Any]) -> Tensor | None:
@@ -90,16 +101,15 @@ class BatchSlots:
         return batch
 
     def _column(self, number: int, like: Tensor, rows: int) -> _Column:
-        if number < len(self._columns):
-            old = self._columns[number]
-            if (old.shape, old.dtype) == (
-                like.shape,
-                like.dtype,
-            ) and old.rows // 2 < rows <= old.rows:
-                return old
+        old = self._columns[number] if number < len(self._columns) else None
+        if old is None and self._guess not in self._columns:
+            old = self._guess
+        is_like = old is not None and (old.shape, old.dtype) == (like.shape, like.dtype)
+        if old is None or not (is_like and old.rows // 2 < rows <= old.rows):
             self._places = {k: v for k, v in self._places.items() if v[0] is not old}
-        self._columns[number : number + 1] = [_Column(like, rows)]
-        return self._columns[number]
+            old = _Column(tuple(like.shape), like.dtype, rows)
+        self._columns[number : number + 1] = [old]
+        return old
 
     def _in_place(
         self, column: _Column, samples: Sequence[Tensor], addresses: list[int]
@@ -121,7 +131,13 @@ class BatchSlots:
         for column, batch in self._stacked:
             if batch is not None and any(slot() is not None for slot in column.lent.values()):
                 batch.data, self._is_off = batch.clone(), True
-        self.begin()
+        if self._guess not in self._columns:
+            self._places = {k: v for k, v in self._places.items() if v[0] is not self._guess}
+        self.begin(0)
+
+
+def _private(maker: Hashable, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="cpu")
 
 
 def _is_plain(tensor: Tensor) -> bool:

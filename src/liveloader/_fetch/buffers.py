@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 import weakref
 from collections import deque
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
+import torch
 
 from .._types import Array
 
@@ -58,3 +60,19 @@ class BufferPool:
         _, memory = self._loans.pop(id(loan), (None, None))
         if memory is not None and (free := self._free.get(len(memory))) is not None:
             free.append(memory)
+
+
+class PrivateMemory:
+    """The memory of batches that are made in the training process, which delivers any tensor."""
+
+    def __init__(self, buffers: BufferPool) -> None:
+        self._buffers = buffers
+
+    def allocate(self, size: int) -> Array:
+        return self._buffers.empty((size,), np.dtype(np.uint8))
+
+    def empty(self, site: Hashable, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+
+    def collating(self, collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        return collate_fn

@@ -55,7 +55,10 @@ class Deferral:
     In the training process, the patches and all deferred images are gone once the batch is made.
     """
 
-    def __init__(self, fetcher: Fetcher, scope: Scope, *, is_in_worker: bool) -> None:
+    def __init__(
+        self, fetcher: Fetcher, scope: Scope, *, is_in_worker: bool, stacks: bool = False
+    ) -> None:
+        self._stacks = stacks
         self.fetcher, self._scope, self._is_in_worker = fetcher, scope, is_in_worker
         scope.images = None if is_in_worker else []
         self._runner: Any = None
@@ -67,6 +70,7 @@ class Deferral:
             self._to_skip -= 1
             return self.fetcher(task)
         started = time.perf_counter()
+        self._scope.slots.begin(max(len(task.keys), task.pad_to) if self._stacks else 0)
         result: FetchResult = with_arrays_cached(self._scope, lambda: self.run(self.fetcher, task))
         if not (counts := self._scope.counts):
             # Patching would be a fair part of a quick batch, in which it has found nothing to do.
@@ -112,8 +116,7 @@ class Deferral:
         return self._runner if is_usual else None
 
     def _finish(self) -> None:
-        if self._scope.slots is not None:
-            self._scope.slots.finish()
+        self._scope.slots.finish()
         if self._scope.images:
             from .._deferred.images import materialise
 

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
-import numpy as np
 from torch.utils.data import IterableDataset, default_collate
 
 from .._compat.torch_data import collate_functions, is_builtin_collation
@@ -21,7 +20,7 @@ from .._transforms.per_sample.notes import COMPILED, step_notes
 from .._tree.identify import Note
 from .._tree.search import propagate_set_epoch
 from .._types import (
-    Allocator,
+    BatchMemory,
     Fetcher,
     FetchResult,
     OnError,
@@ -31,7 +30,7 @@ from .._types import (
     unmonitored,
 )
 from .._util.messages import name_callable
-from .buffers import BufferPool
+from .buffers import BufferPool, PrivateMemory
 from .cache_prefix import CachedReader
 from .deferral import Deferral, collate_in_slots, why_not_deferred
 from .fused import FusedFetcher, FusedReader
@@ -74,10 +73,10 @@ class CompiledFetcher(NamedTuple):
 class FetchSpec(FetchOptions):
     """The description of how to make batches, which can be sent to a worker process."""
 
-    def __call__(self, monitor: RowMonitor, allocate: Allocator) -> Fetcher:
+    def __call__(self, monitor: RowMonitor, memory: BatchMemory) -> Fetcher:
         """Return a worker process's fetcher, for the dataset as `worker_init_fn` left it."""
         buffers, epoch_stamp = BufferPool(), self.epoch_stamp
-        fetcher = self.prepare(buffers, monitor, allocate).timed()
+        fetcher = self.prepare(buffers, monitor, memory).timed()
         if self.cache is not None:
             self.cache.take_counts()  # which are the parent's
 
@@ -86,7 +85,7 @@ class FetchSpec(FetchOptions):
             if task.epoch_stamp != epoch_stamp:
                 epoch_stamp = task.epoch_stamp
                 if propagate_set_epoch(self.datasets(), epoch_stamp[1]) and isinstance(task, Task):
-                    fetcher = self.prepare(buffers, monitor, allocate).timed()
+                    fetcher = self.prepare(buffers, monitor, memory).timed()
             result = fetcher(task)
             return result._replace(cache_counts=self.cache.take_counts()) if self.cache else result
 
@@ -99,11 +98,11 @@ class FetchSpec(FetchOptions):
         self,
         buffers: BufferPool,
         monitor: RowMonitor = unmonitored,
-        allocate: Allocator | None = None,
+        memory: BatchMemory | None = None,
     ) -> CompiledFetcher:
         """Choose a fetcher for the current dataset. This reads no sample and loads no kernel."""
-        allocate = allocate or (lambda size: buffers.empty((size,), np.dtype(np.uint8)))
-        anchors = self._prepare(buffers, monitor, allocate)
+        memory = memory or PrivateMemory(buffers)
+        anchors = self._prepare(buffers, monitor, memory)
         if (wanted := self.negatives) is None:
             return anchors
         on_error: OnError = "raise" if self.on_error == "raise" else "skip"
@@ -111,7 +110,7 @@ class FetchSpec(FetchOptions):
         changes = {"dataset": wanted.source, "collate_fn": fold.collate_fn}
         negatives = dataclasses.replace(
             self, **changes, on_error=on_error, fields=wanted.fields, reads_negatives=True
-        )._prepare(buffers, monitor, allocate)
+        )._prepare(buffers, monitor, memory)
         notes = [Note(f"negatives: {step}", how) for step, how in negatives.execution.notes]
         paths = {anchors.execution.path, negatives.execution.path}
         path = min(paths, key=get_args(Path).index)
@@ -126,12 +125,12 @@ class FetchSpec(FetchOptions):
         )
 
     def _prepare(
-        self, buffers: BufferPool, monitor: RowMonitor, allocate: Allocator
+        self, buffers: BufferPool, monitor: RowMonitor, memory: BatchMemory
     ) -> CompiledFetcher:
         recognition = self._recognise()
         source, notes = recognition.source, list(recognition.notes)
         if source is None:
-            return self._unfused(monitor, allocate, notes)
+            return self._unfused(monitor, memory, notes)
         loads = [program.prepare for program in recognition.programs], recognition.optional_kernels
 
         obstacle = self._collate_obstacle()
@@ -146,11 +145,11 @@ class FetchSpec(FetchOptions):
         notes.append(Note(name_callable(self.collate_fn), how))
         execution = ExecutionPath("partly fused", notes)
         reader = FusedReader(source, buffers, self.dataset, fuses_inputs=False)
-        deferral = self._deferring(reader, monitor, allocate, caches=recognition.runs_user_code)
+        deferral = self._deferring(reader, monitor, memory, caches=recognition.runs_user_code)
         return CompiledFetcher(deferral, execution, *loads, [deferral])
 
     def _unfused(
-        self, monitor: RowMonitor, allocate: Allocator, notes: list[Note]
+        self, monitor: RowMonitor, memory: BatchMemory, notes: list[Note]
     ) -> CompiledFetcher:
         is_stream = isinstance(self.dataset, IterableDataset)
         if not self.fuse:
@@ -164,34 +163,34 @@ class FetchSpec(FetchOptions):
         cached = CachedReader(self.dataset, self.cache) if self.cache and not is_stream else None
         notes += cached.notes if cached else []
         reader = plain_reader(cached.read) if cached and cached.read else None
-        deferral = self._deferring(reader, monitor, allocate, caches=reader is None)
+        deferral = self._deferring(reader, monitor, memory, caches=reader is None)
         is_compiled = any(note.how == COMPILED for note in notes)
         path = ExecutionPath("compiled per sample" if is_compiled else "as written", notes)
         return CompiledFetcher(deferral, path, (), (), [deferral])
 
     def _deferring(
-        self, reader: Reader | None, monitor: RowMonitor, allocate: Allocator, *, caches: bool
+        self, reader: Reader | None, monitor: RowMonitor, memory: BatchMemory, *, caches: bool
     ) -> Deferral:
         """Return a fetcher that goes sample by sample, with the user's images deferred."""
-        scope, is_in_worker = Scope(), monitor is not unmonitored
+        scope, is_in_worker = Scope(slots=BatchSlots(memory)), monitor is not unmonitored
         scope.may_compile = self.may_compile
         if caches and self.cache is not None:
             scope.cache = ImageCache(
                 self.cache.namespace(f"images {decoding_settings()}", self._identity())
             )
-        fetcher: Fetcher
-        if isinstance(
-            self.dataset, IterableDataset
-        ):  # its samples are kept, and cannot lie in a batch
-            fetcher = StreamFetcher(self, monitor)
-        elif self.collate_fn is default_collate:
-            scope.slots = BatchSlots(allocate)
-            fetcher = SampleFetcher(
-                dataclasses.replace(self, collate_fn=collate_in_slots), reader, monitor
-            )
-        else:
-            fetcher = SampleFetcher(self, reader, monitor)
-        return Deferral(fetcher, scope, is_in_worker=is_in_worker)
+        is_stream = isinstance(self.dataset, IterableDataset)
+        # A stream's samples are kept, and so cannot lie in a batch.
+        stacks = self.collate_fn is default_collate and not is_stream
+        collate_fn = collate_in_slots if stacks else self.collate_fn
+        if self.collate_fn is not default_collate:
+            collate_fn = memory.collating(collate_fn)
+        options = dataclasses.replace(self, collate_fn=collate_fn)
+        fetcher = (
+            StreamFetcher(options, monitor)
+            if is_stream
+            else SampleFetcher(options, reader, monitor)
+        )
+        return Deferral(fetcher, scope, is_in_worker=is_in_worker, stacks=stacks)
 
     def _identity(self) -> str:
         """Return a text that tells the dataset from the others of a program, as a rule."""

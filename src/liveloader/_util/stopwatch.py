@@ -87,6 +87,8 @@ def step_of(function: Any) -> Step:
     kind = type(function)
     if issubclass(kind, functools.partial):
         return step_of(function.func)
+    if "__wrapped__" in getattr(function, "__dict__", ()):
+        return step_of(function.__wrapped__)
     if kind.__name__ == "Lambda" and "lambd" in getattr(function, "__dict__", ()):
         return step_of(function.lambd)
     body = function

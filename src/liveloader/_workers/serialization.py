@@ -24,6 +24,7 @@ from .._compat.torch_tensors import is_ordinary, reduced_around
 from .._types import Array, StreamTask, Task, listed
 from .._util.arrays import IN_NUMPY, is_dense
 from .channel import MAX_FILES
+from .placement import SharedBatchMemory
 from .shared_memory import Segment, SegmentLeases, SegmentPool
 
 _SMALL = 32 << 10
@@ -128,6 +129,7 @@ class Packer:
     def __init__(self, pool: SegmentPool | None) -> None:
         self._pool = pool
         self._stacked: list[Segment] = []
+        self.memory = SharedBatchMemory(self.allocate)
 
     def patch_collation(self) -> None:
         """Have `default_collate` stack into shared memory, whoever calls it in this process."""
@@ -162,6 +164,7 @@ class Packer:
 
     def begin(self) -> None:
         self._stacked = []
+        self.memory.begin()
 
     def pack(self, value: Any) -> tuple[PackedBatch, list[Segment]]:
         """Return the packed `value`, and the segments that it uses."""
@@ -176,6 +179,7 @@ class Packer:
             return len(raw) < _SMALL
 
         pickled = dumps(value, keep_inside)
+        self.memory.sent(buffer.ctypes.data for buffer in buffers)
         if is_large := len(pickled) >= _SMALL:
             buffers.append(np.frombuffer(pickled, np.uint8))
         if not buffers:

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from .._compat.torch_data import set_worker_info
-from .._types import Allocator, Fetcher, RowMonitor
+from .._types import BatchMemory, Fetcher, RowMonitor
 from .._util.messages import add_note
 from . import signals
 from .channel import PASSES_FILES, Channel
@@ -34,7 +34,7 @@ class FetcherFactory(Protocol):
     @property
     def collate_fn(self) -> Any: ...
 
-    def __call__(self, monitor: RowMonitor, allocate: Allocator) -> Fetcher: ...
+    def __call__(self, monitor: RowMonitor, memory: BatchMemory) -> Fetcher: ...
 
 
 class WorkerSpec(NamedTuple):
@@ -116,7 +116,7 @@ def _start(
         packer.patch_collation()
         if worker_init_fn is not None:
             worker_init_fn(endpoints.worker)
-        return spec(endpoints.status.watch, packer.allocate)
+        return spec(endpoints.status.watch, packer.memory)
     except Exception as error:
         return WorkerError.of(error, endpoints.worker)
 

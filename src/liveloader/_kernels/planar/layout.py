@@ -123,47 +123,49 @@ def convert(
             _look_up(row, width, floats_at(to), step, floats_at(own))
 
 
-def _scaled(source: Value, terms: Value, lanes: int) -> Value:
+def _scaled(source: Value, terms: Value, lanes: int, item: Any) -> Value:
     high, low, mean, std = ((terms + 4 * TERM_LANES * n).load(FLOAT, lanes) for n in range(4))
-    x = source.load(BYTE, lanes).to(FLOAT)
-    return (x.times_plus(high, x * low) - mean) / std
+    x = source.load(item, lanes)
+    if item is BYTE:
+        x = x.to(FLOAT).times_plus(high, x.to(FLOAT) * low)
+    return (x - mean) / std
 
 
-_scale_one = inlined(lambda source, terms, out: out.store(_scaled(source, terms, 1)))
-_scale_block = inlined(lambda source, terms, out: out.store(_scaled(source, terms, _BLOCK)))
-_stream_block = inlined(lambda source, terms, out: out.stream(_scaled(source, terms, _BLOCK)))
+_scale_byte = inlined(lambda at, terms, out: out.store(_scaled(at, terms, 1, BYTE)))
+_scale_bytes = inlined(lambda at, terms, out: out.store(_scaled(at, terms, _BLOCK, BYTE)))
+_stream_bytes = inlined(lambda at, terms, out: out.stream(_scaled(at, terms, _BLOCK, BYTE)))
+_scale_float = inlined(lambda at, terms, out: out.store(_scaled(at, terms, 1, FLOAT)))
+_scale_floats = inlined(lambda at, terms, out: out.store(_scaled(at, terms, _BLOCK, FLOAT)))
 
 
 @kernel
 def scale(
-    source: int, step: int, length: int, runs: int, out: int, terms: int, streams: int
-) -> None:
-    """Write `(x * (high + low) - mean) / std` as float32, for runs of bytes that need no slack.
+    source: int, step: int, length: int, runs: int, out: int, terms: int, itemsize: int,
+    streams: int,
+) -> None:  # fmt: skip
+    """Write `(x * (high + low) - mean) / std` as float32, for runs that need no slack.
 
     Each run has `TERM_LANES` of each term in turn, which repeat every three. A factor that is held
-    in two floats rounds as a division by 255 does.
+    in two floats rounds as a division by 255 does. It is for bytes: floats are taken as they are.
     """
     for run in range(runs):
         at, to, own = source + run * step, out + 4 * run * length, terms + 16 * TERM_LANES * run
         head = min(length, (-to & 63) // 4)
         stop = length - (length - head) % _BLOCK
         for x in range(head, stop, _BLOCK):
-            if streams:
-                _stream_block(at + x, own + 4 * (head % 3), to + 4 * x)
+            if itemsize > 1:
+                _scale_floats(at + 4 * x, own + 4 * (head % 3), to + 4 * x)
+            elif streams:
+                _stream_bytes(at + x, own + 4 * (head % 3), to + 4 * x)
             else:
-                _scale_block(at + x, own + 4 * (head % 3), to + 4 * x)
+                _scale_bytes(at + x, own + 4 * (head % 3), to + 4 * x)
         for n in range(head + length - stop):
             x = n if n < head else n - head + stop
-            _scale_one(at + x, own + 4 * (x % 3), to + 4 * x)
+            if itemsize > 1:
+                _scale_float(at + 4 * x, own + 4 * (x % 3), to + 4 * x)
+            else:
+                _scale_byte(at + x, own + 4 * (x % 3), to + 4 * x)
     fence(out)
-
-
-@kernel
-def normalise(source: int, length: int, out: int, mean: float, std: float) -> None:
-    """Subtract `mean` from a run of float32 values, and divide by `std`."""
-    values, results = floats_at(source), floats_at(out)
-    for x in range(length):
-        results[x] = (values[x] - np.float32(mean)) / np.float32(std)
 
 
 @kernel

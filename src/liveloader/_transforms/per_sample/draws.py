@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import functools
 import threading
+from typing import Any
 
 import numpy as np
 import torch
 
 
 class _Drawn(threading.local):
+    """A tensor for each type of number, with a view of it that is quicker than `item()`."""
+
     def __init__(self) -> None:
+        real, integer = np.zeros(1, np.float32), np.zeros(1, np.int64)
         with torch.inference_mode(False):
-            self.real = torch.empty(1, dtype=torch.float32, device="cpu")
-            self.integer = torch.empty(1, dtype=torch.int64, device="cpu")
+            self.real: tuple[torch.Tensor, Any] = torch.from_numpy(real), real.data
+            self.integer: tuple[torch.Tensor, Any] = torch.from_numpy(integer), integer.data
 
 
 _drawn = _Drawn()
@@ -27,18 +31,24 @@ def as_float32(value: float) -> float:
 
 def uniform(low: float = 0.0, high: float = 1.0) -> float:
     """Draw as `torch.empty(1).uniform_(low, high)` does, and by default as `torch.rand(1)`."""
-    return _drawn.real.uniform_(low, high).item()
+    tensor, view = _drawn.real
+    tensor.uniform_(low, high)
+    return float(view[0])
 
 
 def happens(probability: float) -> bool:
     """Draw as `torch.rand(1) < probability` does."""
-    return _drawn.real.uniform_().item() < as_float32(probability)
+    return uniform() < as_float32(probability)
 
 
 def exp_of_uniform(low: float, high: float) -> float:
-    return _drawn.real.uniform_(low, high).exp_().item()
+    tensor, view = _drawn.real
+    tensor.uniform_(low, high).exp_()
+    return float(view[0])
 
 
 def below(count: int) -> int:
     """Draw as `torch.randint(0, count, (1,))` does."""
-    return _drawn.integer.random_(count).item()  # type: ignore[return-value]
+    tensor, view = _drawn.integer
+    tensor.random_(count)
+    return int(view[0])

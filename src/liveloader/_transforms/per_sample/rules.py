@@ -71,7 +71,7 @@ def random_crop(step: Any, image: Any) -> Any:
 
 
 def _resampling(step: Any) -> int | None:
-    name = getattr(step.interpolation, "value", None)
+    name = getattr(step.interpolation, "value", step.interpolation if is_v2(step) else None)
     return _RESAMPLINGS.get(name) if type(name) is str and step.antialias is not False else None
 
 

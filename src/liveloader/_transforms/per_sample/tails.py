@@ -5,6 +5,7 @@ Values are looked up in a table of what the library itself makes of each byte, s
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -23,6 +24,8 @@ from ..value_specs import ValueKind, image_kind
 
 _MODES = {1: "L", 3: "RGB"}
 _WORTH_STREAMING = 1 << 15
+_TINY = 1e-30
+"""The size below which a `std` is left to torchvision, which refuses one that rounds to 0."""
 
 
 class Tail(NamedTuple):
@@ -67,8 +70,7 @@ class Tail(NamedTuple):
     def __call__(self, scope: Scope, record: ImageRecord) -> Tensor:
         table, is_interleaved, subclass, terms, normalises = self
         (width, height), channels = record.size, record.channels
-        shape = (height, width, channels) if is_interleaved else (channels, height, width)
-        out = empty(scope, id(table), shape, table.dtype, is_last=not is_interleaved)
+        out = empty(scope, id(table), (channels, height, width), table.dtype, is_interleaved)
         address, y_step, plane_step, _owner = record.whole()
         image, to = (address, y_step, plane_step, width, height, channels), out.data_ptr()
         plane = width * height
@@ -79,12 +81,11 @@ class Tail(NamedTuple):
             runs = (plane * channels, 1) if is_interleaved else (plane, channels)
             # What is normalised is seldom read again soon, and would empty the processor's cache.
             streams = normalises and plane * channels >= _WORTH_STREAMING
-            kernels.scale(address, plane_step, *runs, to, terms.data_ptr(), streams)
+            kernels.scale(address, plane_step, *runs, to, terms.data_ptr(), 1, streams)
         elif table.itemsize > 1:
             kernels.convert(*image, to, table.data_ptr(), table.itemsize, is_interleaved)
         else:
             _copy_bytes(image, to, is_interleaved)
-        out = out.permute(2, 0, 1) if is_interleaved else out
         return out if subclass is None else out.as_subclass(subclass)
 
 
@@ -103,24 +104,32 @@ def _terms_for(table: Tensor, mean: Any, std: Any, is_interleaved: bool) -> Tens
     ):
         return None
     ramp, out = np.arange(256, dtype=np.uint8), np.empty((channels, 256), np.float32)
-    high = np.float32(1 / 255)
-    for factor in ((high, 1 / 255 - float(high)), (high, 0), (1, 0)):
-        terms = np.empty((channels, 4, TERM_LANES), np.float32)
-        for number, term in enumerate((*factor, mean, std)):
-            terms[:, number] = np.reshape(term, (-1, 1))
-        kernels.scale(ramp.ctypes.data, 0, 256, channels, out.ctypes.data, terms.ctypes.data, False)
+    high = float(np.float32(1 / 255))
+    for factor in ((high, 1 / 255 - high), (high, 0), (1, 0)):
+        terms = _terms((*factor, mean, std), channels, False)
+        kernels.scale(ramp.ctypes.data, 0, 256, channels, out.ctypes.data, terms.data_ptr(), 1, 0)
         if out.tobytes() == table.numpy().tobytes():
-            lanes = np.tile(terms[:, :, 0].T, TERM_LANES // 3) if is_interleaved else terms
-            return torch.from_numpy(np.ascontiguousarray(lanes))
+            return _terms((*factor, mean, std), channels, is_interleaved)
     return None
 
 
+@functools.lru_cache(64)
+def _terms(values: tuple[Any, ...], channels: int, is_interleaved: bool) -> Tensor:
+    """Lay out four terms for the `scale` kernel. Each is a number, or a tuple by channel."""
+    terms = np.empty((channels, 4, TERM_LANES), np.float32)
+    for number, term in enumerate(values):
+        terms[:, number] = np.reshape(term, (-1, 1))
+    lanes = np.tile(terms[:, :, 0].T, TERM_LANES // 3) if is_interleaved else terms
+    return torch.from_numpy(np.ascontiguousarray(lanes))
+
+
 def empty(
-    scope: Scope, maker: Hashable, shape: tuple[int, ...], dtype: torch.dtype, is_last: bool = True
+    scope: Scope, maker: Hashable, shape: tuple[int, int, int], dtype: Any, is_interleaved: bool
 ) -> Tensor:
-    if is_last and scope.slots is not None:
-        return scope.slots.empty(maker, shape, dtype)
-    return torch.empty(shape, dtype=dtype, device="cpu")
+    """Return an image of this shape, which lies in the batch if it is likely to end up there."""
+    if is_interleaved:
+        return scope.slots.apart(maker, (*shape[1:], shape[0]), dtype).permute(2, 0, 1)
+    return scope.slots.empty(maker, shape, dtype)
 
 
 def _ramp(like: Any, channels: int) -> Any:
@@ -171,27 +180,23 @@ def record_of_value(scope: Scope, value: Any) -> ImageRecord | None:
 
 
 def normalised(scope: Scope, tensor: Any, mean: Any, std: Any) -> Tensor | None:
-    """Do what torchvision's `normalize` does, to a contiguous float32 image."""
+    """Do what torchvision's `normalize` does, to a float32 image that has no gaps."""
     if image_kind(tensor) is not ValueKind.TENSOR or tensor.dtype != torch.float32:
         return None
-    if tensor.ndim != 3 or not tensor.is_contiguous() or not tensor.numel():
+    if tensor.ndim != 3 or not tensor.numel() or tensor.requires_grad:
         return None
-    terms = [numbers_in(mean), numbers_in(std)]
-    means, stds = (each and each * (len(tensor) if len(each) == 1 else 1) for each in terms)
-    if not (
-        means
-        and stds
-        and len(means) == len(stds) == len(tensor)
-        and np.array(stds, np.float32).all()
-    ):
+    (channels, height, width), mean, std = tensor.shape, numbers_in(mean), numbers_in(std)
+    is_interleaved = channels == 3 and tensor.stride() == (1, 3 * width, 3)
+    if not (is_interleaved or tensor.stride() == (height * width, width, 1)):
         return None
-    if not can_run(scope, "layout"):
+    is_valid = mean and std and {len(mean), len(std)} <= {1, channels}
+    if not (is_valid and min(map(abs, std)) > _TINY and can_run(scope, "layout")):
         return None
     check_storage(tensor)
-    out, plane = empty(scope, "normalize", tuple(tensor.shape), torch.float32), tensor[0].numel()
-    for channel, pair in enumerate(zip(means, stds, strict=True)):
-        offset = 4 * channel * plane
-        kernels.normalise(tensor.data_ptr() + offset, plane, out.data_ptr() + offset, *pair)
+    out = empty(scope, "normalize", (channels, height, width), torch.float32, is_interleaved)
+    runs = (3 * height * width, 1) if is_interleaved else (height * width, channels)
+    terms = _terms((1, 0, mean, std), channels, is_interleaved)
+    kernels.scale(tensor.data_ptr(), 4 * runs[0], *runs, out.data_ptr(), terms.data_ptr(), 4, 0)
     return out
 
 
