@@ -222,6 +222,8 @@ class FetchResult(NamedTuple):
     """What a worker process has done with the cache: see `SampleCache.counts`."""
     step_seconds: Mapping[Step, float] | None = None
     """The time of each step, if the batch was timed."""
+    timing_weight: float = 1.0
+    """The number of batches that a timed one stands for."""
 
 
 class CacheReader(Protocol):

@@ -72,7 +72,7 @@ def test_a_hit_warns_as_torchvision_does(paths, recwarn):
 
 
 @pytest.mark.parametrize("options", [{}, {"cache": "20MB", "fuse": False}, {"cache": "20MB"}])
-def test_the_operator_is_replaced_only_in_a_cached_batch(paths, options):
+def test_the_operator_is_replaced_in_a_first_batch_only_with_a_cache(paths, options):
     operator = torch.ops.image.decode_image
     dataset = Reads(paths[:1], lambda _: np.array(torch.ops.image.decode_image is operator))
     for (is_original,) in DataLoader(dataset, None, **options):

@@ -17,6 +17,7 @@ from PIL import Image
 from torch.utils.data import Dataset, IterableDataset, Subset, default_collate
 from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
+from torchvision.io import decode_image
 from vision import scene
 
 from liveloader import DataLoader, TransformedDataset, diagnose
@@ -92,9 +93,10 @@ def report_after(dataset, epochs=1, **options):
 
 
 def costliest(report):
-    pattern = r"Your costliest step: (.*) \((.*)\) takes (\d+)%.* up to ([\d.,]+)×"
-    name, where, share, gain = re.search(pattern, report).groups()
-    assert 1 - 1 / float(gain.replace(",", "")) == pytest.approx(int(share) / 100, abs=0.06)
+    pattern = r"Your costliest step: (.*) \((.*)\) takes (\d+)%.* ([\d.]+)×.* ([\d.,]+)×"
+    name, where, share, *gains = re.search(pattern, report).groups()
+    saved = [1 - 1 / float(gain.replace(",", "")) for gain in gains]
+    assert saved == pytest.approx([int(share) / 200, int(share) / 100], abs=0.03)
     return name, where
 
 
@@ -115,6 +117,11 @@ class TestWhatRan:
         loader.fuse = False
         list(loader)
         assert loader.report().path == "as written" and "Image files" not in loader.report()
+
+    def test_the_steps_inside_a_random_apply(self):
+        steps = v1.Compose([v1.RandomApply([v1.ColorJitter(0.4), Slow()])])
+        report = DataLoader(Files([], steps)).report()
+        assert re.search(r"ColorJitter +compiled per sample\n +Slow +as written", report)
 
     def test_a_compose_that_no_kernel_runs(self):
         dataset = Files([], v1.Compose([v1.Normalize([0.0], [2.0])]))
@@ -208,6 +215,38 @@ class TestTheCostliestStep:
         list(loader), list(loader)
         assert "12 taken from the cache" in loader.report() and "Decoding" not in loader.report()
 
+    @pytest.mark.filterwarnings("ignore:The image decoding")
+    def test_torchvisions_decoder_is_advised_a_cache(self, tmp_path):
+        class Decoding(Files):
+            def __getitem__(self, index):
+                return decode_image(str(self.paths[index]))[0, 0]
+
+        path = tmp_path / "noise.jpg"
+        noise = np.random.default_rng(0).integers(256, size=(500, 500, 3), dtype=np.uint8)
+        path.write_bytes(encoded(Image.fromarray(noise), quality=100, progressive=True))
+        assert 'With cache="11MB"' in report_after(Decoding([path] * COUNT))
+
+    def test_a_stock_dataset_is_not_blamed_but_its_loader_is(self, tmp_path):
+        def read(path):
+            return slow(Image.open(path))
+
+        write(tmp_path)
+        steps = v1.Compose([Holding(None), SMALL])
+        assert "step: ImageFolder" not in report_after(ImageFolder(tmp_path, steps))
+        report = report_after(ImageFolder(tmp_path, steps, loader=read))
+        assert costliest(report) == ("ImageFolder.__getitem__ with read", place(read))
+
+    def test_a_slow_start_does_not_count(self):
+        def slow_at_first(samples):
+            return slow_collate(samples * 3) if samples[0] < 8 else samples
+
+        class Reading(Numbers):
+            def __getitem__(self, index):
+                return slow(index) if index % 4 == 0 else index
+
+        report = report_after(Reading(16), collate_fn=slow_at_first)
+        assert costliest(report)[0] == "Reading.__getitem__"
+
     def test_few_quick_batches_are_timed_and_no_hook_is_set(self, monkeypatch):
         class Looking(Numbers):
             def __getitem__(self, index):
@@ -218,7 +257,7 @@ class TestTheCostliestStep:
         now, hooks = [0.0], set()
         monkeypatch.setattr(timing, "time", type("Clock", (), {"perf_counter": lambda: now[0]}))
         timed = int(re.search(r"Time in (\d+) timed", report_after(Looking(4000)))[1])
-        assert 10 < timed < 30 and hooks == {(sys.getprofile(), sys.gettrace())}
+        assert 5 < timed < 15 and hooks == {(sys.getprofile(), sys.gettrace())}
 
 
 def cache_warnings(dataset, **options):

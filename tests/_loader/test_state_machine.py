@@ -1,6 +1,7 @@
 """Any sequence of operations gives what the reference loader gives."""
 
 import copy
+import re
 import tempfile
 import types
 
@@ -96,6 +97,12 @@ class LoaderMachine(RuleBasedStateMachine):
 
     def check_tier(self):
         assert self.loader.report().path == self.tier
+
+    @rule()
+    def read_the_report(self):
+        """It disturbs no epoch, and its shares make up the whole."""
+        for line in re.findall("Time in .*", self.loader.report()):
+            assert 90 <= sum(map(int, re.findall(r"(\d+)%", line))) <= 105
 
     def next_order(self):
         if self.order == "seeded":  # its quality has tests of its own

@@ -1,5 +1,7 @@
 """A replacement before the transform stands in for the image that `with_transform` decodes."""
 
+import time
+
 import datasets
 import pytest
 from deferring import encoded
@@ -34,3 +36,14 @@ def test_the_replacement_is_augmented(workers):
 def test_two_columns_of_images_are_refused():
     with pytest.raises(TypeError, match=r"opens 2 images.*TransformedDataset"):
         DataLoader(table(range(4), "image", "mask")).fetch([0], before_transform=True)
+
+
+def test_the_report_names_the_function_given_to_with_transform():
+    def prepare(rows):
+        time.sleep(0.02)
+        return {"width": [image.width for image in rows["image"]]}
+
+    loader = DataLoader(table(range(4), "image").with_transform(prepare), 2)
+    list(loader)
+    place = f"{__file__}:{prepare.__code__.co_firstlineno}"
+    assert f"costliest step: Dataset.__getitem__ with prepare ({place})" in loader.report()

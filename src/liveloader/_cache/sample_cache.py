@@ -13,6 +13,7 @@ import numpy as np
 
 from .._types import Array, CacheableWork
 from .._util.rng import global_draws
+from .._util.stopwatch import CACHING, timed
 from .arena import Arena, room_for
 from .backends import DiskBackend, backend_for
 from .codec import Unpackable, pack, unpack
@@ -97,6 +98,7 @@ class SampleCache:
         where = self.options.dir or "memory"
         warnings.warn(f"The cache in {where} takes no more this epoch: {error}", stacklevel=3)
 
+    @timed(CACHING)
     def get(self, key: bytes, stamp: bytes, empty: Callable[[int], Array]) -> Array | None:
         if self._opened is None:
             return None
@@ -114,6 +116,7 @@ class SampleCache:
             self.counts["hits"] += 1
         return data
 
+    @timed(CACHING)
     def put(self, key: bytes, stamp: bytes, data: Array) -> None:
         if self._opened is None or self.is_full:
             return

@@ -23,6 +23,8 @@ import torch
 from torch import Tensor
 
 from .._types import Array, T
+from .._util.stopwatch import DECODING, running, timed
+from .events import ARRAY_BYTES
 from .image_cache import ImageCache, ImageKey
 from .readers import ARRAY_READERS, IMDECODE, IMREAD, ReaderCall, intercepted
 from .scope import Scope, current
@@ -41,17 +43,31 @@ class _Encoded(NamedTuple):
 
 
 def with_arrays_cached(scope: Scope, function: Callable[[], T]) -> T:
-    """Return `function()`, during which the array readers go through the scope's cache, if any."""
-    if scope.cache is None:
-        return function()
-    return intercepted(ARRAY_READERS, functools.partial(_read, scope, scope.cache), function)
+    """Return `function()`, during which the array readers go through the scope's cache, if any.
+
+    In a timed batch they are also measured, so that `report()` can tell what a cache would save.
+    """
+    if running.stopwatch is None:
+        if scope.cache is None:
+            return function()
+        return intercepted(ARRAY_READERS, functools.partial(_read, scope, scope.cache), function)
+
+    def measured(call: ReaderCall) -> Any:
+        result = _decode(call) if scope.cache is None else _read(scope, scope.cache, call)
+        scope.counts[ARRAY_BYTES] += getattr(result, "nbytes", 0)
+        return result
+
+    return intercepted(ARRAY_READERS, measured, function)
+
+
+_decode = timed(DECODING)(ReaderCall.run)
 
 
 def _read(scope: Scope, cache: ImageCache, call: ReaderCall) -> Any:
     is_opencv = call.name in (IMREAD, IMDECODE)
     encoded = _opencv_input(call) if is_opencv else _torchvision_input(call)
     if encoded is None or not len(encoded.data):
-        return call.run()
+        return _decode(call)
     version = _digest(scope, encoded.data)
     key = ImageKey(repr((call.name, encoded.options, encoded.path or version)), version)
     scope.counts["files"] += 1
@@ -59,7 +75,7 @@ def _read(scope: Scope, cache: ImageCache, call: ReaderCall) -> Any:
         scope.counts["cached"] += 1
         return _array_of(entry) if is_opencv else _tensor_of(entry)
     scope.counts["decoded"] += 1
-    result = call.run()
+    result = _decode(call)
     if cache.has_room and (entry := _entry(result)) is not None:
         # OpenCV has read the file for itself, perhaps after someone wrote to it.
         again = encoded.data if encoded.path is None else _contents(encoded.path)

@@ -23,6 +23,8 @@ BY_KERNEL, BY_PILLOW = "decoded by a kernel", "decoded by Pillow"
 """Two of the ways in which a file is "decoded". The rest are other libraries'."""
 PIXEL_BYTES = "bytes of pixels"
 """The decoded size of the opened files."""
+ARRAY_BYTES = "bytes of arrays"
+"""The same for OpenCV's and torchvision's decoders, in a timed batch."""
 UNDEFERRED = "not deferred: "
 """A file that Pillow has loaded by itself. The detail is its format."""
 MISSED, REFUSED = "not compiled: ", "refused: "
@@ -33,5 +35,6 @@ LOADED = "loaded by: "
 
 def details(counts: Mapping[str, int], event: str) -> dict[str, int]:
     """Return the count of each detail of an event, the commonest first."""
-    found = [(name.removeprefix(event), n) for name, n in counts.items() if name.startswith(event)]
+    items = list(counts.items())  # in one step, since another thread may be counting
+    found = [(name.removeprefix(event), n) for name, n in items if name.startswith(event)]
     return dict(sorted(found, key=lambda each: -each[1]))

@@ -26,7 +26,8 @@ class Observations:
         self.counts: Counter[str] = Counter()
         self.seconds: defaultdict[Step, float] = defaultdict(float)
         """Each step's time in the latest epoch with a timed batch. The first fills the cache."""
-        self.timed_batches = 0
+        self.timed_batches, self.timed_samples = 0, 0.0
+        self._measured_samples = 0
         self._timed_epoch = 0
 
     def record(self, result: FetchResult, epoch: int) -> None:
@@ -38,10 +39,17 @@ class Observations:
         if result.step_seconds:
             if epoch != self._timed_epoch:
                 self.seconds.clear()
-                self._timed_epoch, self.timed_batches = epoch, 0
+                self._timed_epoch, self.timed_batches, self.timed_samples = epoch, 0, 0
             self.timed_batches += 1
+            self.timed_samples += result.size * result.timing_weight
+            self._measured_samples += result.size
             for step, seconds in result.step_seconds.items():
-                self.seconds[step] += seconds
+                self.seconds[step] += seconds * result.timing_weight
+
+    def decoded_bytes(self) -> float:
+        """Return the size of a sample's image files once decoded. A batch has been timed."""
+        pixels, arrays = self.counts[events.PIXEL_BYTES], self.counts[events.ARRAY_BYTES]
+        return pixels / self.samples + arrays / self._measured_samples
 
     def execution(self) -> ExecutionPath:
         """Return the path and the notes of what ran, or before any batch of what is expected."""

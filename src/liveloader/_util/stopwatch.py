@@ -18,7 +18,7 @@ P = ParamSpec("P")
 READING = Step("reading samples")
 """All of a batch that is no other step: as a rule, the dataset's own code."""
 OPENING, DECODING, RESIZING = Step("opening files"), Step("decoding"), Step("resizing")
-STOCK_STEPS = Step("compiled steps")
+STOCK_STEPS, CACHING = Step("compiled steps"), Step("using the cache")
 LOADING_KERNELS = Step("loading kernels")
 
 
@@ -29,11 +29,17 @@ class Stopwatch:
         self.seconds: defaultdict[Step, float] = defaultdict(float)
         self.calls = 0
         self._inner = 0.0
+        self._steps: dict[int, tuple[Step, object]] = {}
+        """By `id`, beside the callable, whose `id` can then be no other's."""
 
     def run(self, step: Step | None, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """Call a function, and add its time to `step`, or else to the step that the function is."""
         entered = time.perf_counter()
-        step, outer, self._inner = step or step_of(function), self._inner, 0.0
+        if step is None:
+            if id(function) not in self._steps:
+                self._steps[id(function)] = step_of(function), function
+            step = self._steps[id(function)][0]
+        outer, self._inner = self._inner, 0.0
         started = time.perf_counter()
         try:
             return function(*args, **kwargs)

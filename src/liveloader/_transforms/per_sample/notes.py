@@ -13,13 +13,24 @@ from ..identify import COMPOSE, class_key, contents, flatten
 from ..table import spec_of, why_no_kernel
 
 COMPILED = "compiled per sample"
+_GATE = "torchvision.RandomApply"
 
 
 def step_notes(dataset: Any) -> list[Note]:
     """Return a note on each step of each unaltered `Compose` that the dataset can call."""
     composes = _composes_in(dataset) if "torchvision.transforms" in sys.modules else ()
-    steps = (step for compose in composes for step in flatten(compose))
+    steps = (step for compose in composes for step in _ungated(compose))
     return list(dict.fromkeys(Note(name_callable(step), _how(step)) for step in steps))
+
+
+def _ungated(transform: Any) -> Iterator[Any]:
+    """Yield a transform's steps, with those inside a `RandomApply` in its place."""
+    for step in flatten(transform):
+        inner = vars(step).get("transforms") if class_key(type(step)) == _GATE else None
+        if isinstance(inner, list | tuple):
+            yield from (each for part in inner for each in _ungated(part))
+        else:
+            yield step
 
 
 def _how(step: Any) -> str:
