@@ -277,9 +277,7 @@ class TestRowsOfTheBatch:
         monkeypatch.setattr(torch, "stack", stack)
         seed_all()
         assert_same(list(DataLoader(dataset, 6, num_workers=workers)), wanted)
-        assert (
-            copies <= 6
-        )  # of 8: the very first sample teaches the tail, and the last batch is short
+        assert copies <= 4  # of 8: the first batch shows the rows, and the last is short
 
     @pytest.mark.parametrize("workers", [0, 1])
     def test_a_dataset_that_keeps_its_tensors(self, paths, workers):

@@ -29,11 +29,9 @@ def remembering(parse: Callable[[Any], None]) -> Callable[[Any], None]:
     def parse_or_recall(image: Any) -> None:
         file, kind = image.fp, b""
         if current.scope and type(file) in (io.BufferedReader, io.BytesIO) and not image.info:
-            head = file.read(_MAX_BYTES)
-            kind, size, length = _outline(head)
-            known = _parsed.get(kind)
-            file.seek((length if known else 0) - len(head), io.SEEK_CUR)
-            if known:
+            kind, size, length = _outline(_peek(file))
+            if known := _parsed.get(kind):
+                file.read(length)
                 vars(image).update(marshal.loads(known[0]), tile=known[1])
                 resize_header(image, size)
                 return
@@ -47,6 +45,14 @@ def remembering(parse: Callable[[Any], None]) -> Callable[[Any], None]:
                 _parsed[kind] = marshal.dumps(own), list(image.tile)
 
     return parse_or_recall
+
+
+def _peek(file: Any) -> bytes:
+    if type(file) is io.BufferedReader:  # where seeking would be a system call
+        return file.peek()[:_MAX_BYTES]
+    head: bytes = file.read(_MAX_BYTES)
+    file.seek(-len(head), io.SEEK_CUR)
+    return head
 
 
 def _outline(head: bytes) -> tuple[bytes, tuple[int, int], int]:

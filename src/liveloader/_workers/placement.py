@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .._compat.torchvision import TV_IMAGE_MODULE
 from .._types import Array
 
 _LARGE = 128 << 10
@@ -134,9 +135,7 @@ class _SharingCollate(TorchFunctionMode):
 
 
 def _is_plain(tensor: Any) -> bool:
-    is_known = type(tensor) is Tensor or type(tensor).__module__.startswith(
-        "torchvision.tv_tensors"
-    )
+    is_known = type(tensor) is Tensor or type(tensor).__module__ == TV_IMAGE_MODULE
     if not (is_known and tensor.is_cpu and tensor.layout == torch.strided):
         return False
     return not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)

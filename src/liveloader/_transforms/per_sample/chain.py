@@ -135,7 +135,9 @@ class StepRunner:
         if tail is _IS_NEW and len(self._tails) < _MAX_TAILS and can_run(self._scope, "layout"):
             conversions = [step for step in steps if not any(step is move for move in moves)]
             is_telling = isinstance(result, torch.Tensor) and min(result.shape[1:], default=0) > 1
-            self._tails[key] = Tail.learn(conversions, value, result) if is_telling else None
+            tail = self._tails[key] = Tail.learn(conversions, value, result) if is_telling else None
+            if tail is not None:  # tensors find their rows of the batch by being counted
+                tail.empty(self._scope, *result.shape)
         return result
 
 

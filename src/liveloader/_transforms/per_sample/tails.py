@@ -67,10 +67,14 @@ class Tail(NamedTuple):
         terms = _terms_for(table, numbers_in(mean), numbers_in(std), is_interleaved)
         return cls(table, is_interleaved, subclass, terms, hasattr(last, "std"))
 
+    def empty(self, scope: Scope, channels: int, height: int, width: int) -> Tensor:
+        shape = channels, height, width
+        return _empty(scope, id(self.table), shape, self.table.dtype, self.is_interleaved)
+
     def __call__(self, scope: Scope, record: ImageRecord) -> Tensor:
         table, is_interleaved, subclass, terms, normalises = self
         (width, height), channels = record.size, record.channels
-        out = empty(scope, id(table), (channels, height, width), table.dtype, is_interleaved)
+        out = self.empty(scope, channels, height, width)
         address, y_step, plane_step, _owner = record.whole()
         image, to = (address, y_step, plane_step, width, height, channels), out.data_ptr()
         plane = width * height
@@ -123,7 +127,7 @@ def _terms(values: tuple[Any, ...], channels: int, is_interleaved: bool) -> Tens
     return torch.from_numpy(np.ascontiguousarray(lanes))
 
 
-def empty(
+def _empty(
     scope: Scope, maker: Hashable, shape: tuple[int, int, int], dtype: Any, is_interleaved: bool
 ) -> Tensor:
     """Return an image of this shape, which lies in the batch if it is likely to end up there."""
@@ -193,7 +197,7 @@ def normalised(scope: Scope, tensor: Any, mean: Any, std: Any) -> Tensor | None:
     if not (is_valid and min(map(abs, std)) > _TINY and can_run(scope, "layout")):
         return None
     check_storage(tensor)
-    out = empty(scope, "normalize", (channels, height, width), torch.float32, is_interleaved)
+    out = _empty(scope, "normalize", (channels, height, width), torch.float32, is_interleaved)
     runs = (3 * height * width, 1) if is_interleaved else (height * width, channels)
     terms = _terms((1, 0, mean, std), channels, is_interleaved)
     kernels.scale(tensor.data_ptr(), 4 * runs[0], *runs, out.data_ptr(), terms.data_ptr(), 4, 0)
