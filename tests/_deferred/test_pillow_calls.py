@@ -369,3 +369,14 @@ def test_a_deferred_image_holds_no_reference_cycle():
         return gc.collect()
 
     assert deferred(garbage) == 0
+
+
+def test_a_kernel_refuses_arguments_that_are_not_its_numbers():
+    from liveloader._deferred.kernels import kernels
+
+    plane = np.zeros(100, np.uint8)
+    kernels.fill(np.int32(3), True, plane.ctypes.data, 7)
+    for arguments in [(), (3, 1, plane.ctypes.data), (9, 1, plane.ctypes.data, 0.5), (None,) * 4]:
+        with pytest.raises(TypeError):
+            kernels.fill(*arguments)
+    assert plane.tolist() == [7] * 3 + [0] * 97

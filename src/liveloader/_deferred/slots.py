@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
 from collections.abc import Hashable, Sequence
@@ -137,7 +138,12 @@ class BatchSlots:
 
 
 def _private(maker: Hashable, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu")
+    return _nothing(dtype).new_empty(shape)  # which has no keywords to parse
+
+
+@functools.cache
+def _nothing(dtype: torch.dtype) -> Tensor:
+    return torch.empty(0, dtype=dtype, device="cpu")
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Kernels that take only numbers, stored as object code and called through ctypes.
+"""Kernels that take only numbers, stored as object code and called as built-in functions.
 
 Importing Numba takes most of a second, which each new worker would pay. This takes a twentieth.
 """
@@ -6,7 +6,6 @@ Importing Numba takes most of a second, which each new worker would pay. This ta
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import hashlib
 import json
@@ -16,10 +15,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from .entry_points import builtin_at, python_symbols
 from .loading import load
 from .sources import hash_sources
 
-_TYPES: dict[str, Any] = {"int": ctypes.c_int64, "float": ctypes.c_double, "None": None}
 _HASH_SIZE = hashlib.sha256().digest_size
 _engines: list[Any] = []
 """The owners of the loaded code."""
@@ -84,8 +83,8 @@ def _compile(name: str, sources: bytes) -> bytes:
     def first_use(module: Any) -> None:
         from .object_code import compile_module
 
-        signatures, code = compile_module(module, _machine())
-        compiled.append(json.dumps(signatures).encode() + b"\n" + code)
+        names, code = compile_module(module, _machine())
+        compiled.append(json.dumps(names).encode() + b"\n" + code)
 
     load(name, first_use)
     if sources and sources == hash_sources(f"{__package__}.{name}"):
@@ -105,14 +104,14 @@ def _compile(name: str, sources: bytes) -> bytes:
 def _link(stored: bytes) -> dict[str, Callable[..., Any]]:
     import llvmlite.binding as llvm
 
-    signatures, _, code = stored.partition(b"\n")
+    names, _, code = stored.partition(b"\n")
+    for symbol, address in python_symbols().items():
+        llvm.add_symbol(symbol, address)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     _engines.append(engine)
     return {
-        name: ctypes.CFUNCTYPE(*map(_TYPES.__getitem__, types))(
-            engine.get_function_address(f"liveloader_{name}")
-        )
-        for name, types in json.loads(signatures).items()
+        name: builtin_at(name, engine.get_function_address(f"liveloader_call_{name}"))
+        for name in json.loads(names)
     }

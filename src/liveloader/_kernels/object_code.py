@@ -10,29 +10,33 @@ import llvmlite.binding as llvm
 import numba
 
 from .._compat.numba import NO_RUNTIME, RAISING_FUNCTIONS
+from .entry_points import entry_point_code
 
 _TYPES = {"int": numba.int64, "float": numba.float64, "None": numba.void}
 _OF_LIBC = {"sin", "cos", "sqrt", "floor", "ceil", "fmod", "exp", "memcpy", "memset", "memmove"}
 
 
-def compile_module(module: ModuleType, machine: Any) -> tuple[dict[str, list[str]], bytes]:
-    """Return the annotations of each public kernel, result first, and the code of them all."""
-    signatures, linked = {}, llvm.parse_assembly("")
+def compile_module(module: ModuleType, machine: Any) -> tuple[list[str], bytes]:
+    """Return the name of each public kernel, and the code of them all with their entry points."""
+    names, linked = [], llvm.parse_assembly("")
     for name, member in vars(module).items():
         function = getattr(member, "py_func", None)
         if function is None or function.__module__ != module.__name__ or name.startswith("_"):
             continue
         annotations = dict(inspect.get_annotations(function))
-        signatures[name] = [annotations.pop("return"), *annotations.values()]
-        result, *parameters = map(_TYPES.__getitem__, signatures[name])
+        signature = [annotations.pop("return"), *annotations.values()]
+        result, *parameters = map(_TYPES.__getitem__, signature)
         compiled = numba.cfunc(result(*parameters), error_model="numpy", **NO_RUNTIME)(function)
         code = llvm.parse_assembly(compiled.inspect_llvm())
         code.get_function(compiled.native_name).name = f"liveloader_{name}"
         linked.link_in(code)
+        entry_point = entry_point_code(f"liveloader_call_{name}", f"liveloader_{name}", signature)
+        linked.link_in(llvm.parse_assembly(entry_point))
+        names.append(name)
     for name in RAISING_FUNCTIONS:  # no kernel raises, but each has the code that would report it
         linked.link_in(llvm.parse_assembly(f"define void @{name}() {{ unreachable }}"))
     # A symbol that cannot be found ends the process when the code is loaded.
     needed = {each.name for each in linked.functions if each.is_declaration} - _OF_LIBC
     if foreign := [name for name in needed if not name.startswith(("llvm.", "Py"))]:
         raise RuntimeError(f"the kernels of {module.__name__} call {sorted(foreign)}")
-    return signatures, machine.emit_object(linked)
+    return names, machine.emit_object(linked)

@@ -28,8 +28,11 @@ def pads_with_zeros(step: Any) -> bool:
     """Return whether all that a `Pad` or `RandomCrop` may add is a fixed border of zeros."""
     if getattr(step, "pad_if_needed", False) or step.padding_mode != "constant":
         return False
-    fills = fills_by_type(step).values() if is_v2(step) else (step.fill,)
-    return all(fill is None or (type(fill) in (int, float) and fill == 0) for fill in fills)
+    return all(map(_is_zero, fills_by_type(step).values())) if is_v2(step) else _is_zero(step.fill)
+
+
+def _is_zero(fill: Any) -> bool:
+    return fill is None or (type(fill) in (int, float) and fill == 0)
 
 
 def _border(step: Any, image: Any, padding: Any) -> tuple[int, ...] | None:
@@ -37,7 +40,7 @@ def _border(step: Any, image: Any, padding: Any) -> tuple[int, ...] | None:
     sides = (padding,) if type(padding) is int else padding
     if type(sides) not in (tuple, list) or len(sides) not in (1, 2, 4):
         return None
-    if not all(type(side) is int and side >= 0 for side in sides) or not pads_with_zeros(step):
+    if set(map(type, sides)) != {int} or min(sides) < 0 or not pads_with_zeros(step):
         return None
     is_plain = image.mode in ("L", "RGB") and "transparency" not in image.info
     return tuple(sides) * (4 // len(sides)) if is_plain else None

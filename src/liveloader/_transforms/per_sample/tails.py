@@ -23,6 +23,7 @@ from ..._util.arrays import check_storage
 from ..value_specs import ValueKind, image_kind
 
 _MODES = {1: "L", 3: "RGB"}
+_NUMBERS = {int, float, np.float64}
 _WORTH_STREAMING = 1 << 15
 _TINY = 1e-30
 """The size below which a `std` is left to torchvision, which refuses one that rounds to 0."""
@@ -169,7 +170,7 @@ def layout_of(value: Any) -> Hashable:
 
 def record_of_value(scope: Scope, value: Any) -> ImageRecord | None:
     """Return the pixels of a value that has a `layout_of`, for use before the user's code runs."""
-    if not isinstance(value, np.ndarray | Tensor):
+    if not isinstance(value, (np.ndarray, Tensor)):
         return record_of(value, adopt=True)
     if isinstance(value, np.ndarray):
         mode, size = _MODES[math.prod(value.shape[2:])], value.shape[1::-1]
@@ -206,6 +207,7 @@ def normalised(scope: Scope, tensor: Any, mean: Any, std: Any) -> Tensor | None:
 
 def numbers_in(values: Any) -> tuple[float, ...] | None:
     """Return a flat list, array or tensor of numbers as a tuple, or None for anything else."""
-    values = values.tolist() if isinstance(values, np.ndarray | Tensor) else values
-    is_flat = type(values) in (list, tuple) and all(isinstance(v, int | float) for v in values)
+    if type(values) not in (list, tuple) and isinstance(values, np.ndarray | Tensor):
+        values = values.tolist()
+    is_flat = type(values) in (list, tuple) and _NUMBERS.issuperset(map(type, values))
     return tuple(values) if is_flat else None
