@@ -7,6 +7,7 @@ from helpers import Numbers, numbers, seed_all
 from hypothesis import HealthCheck, settings
 
 from liveloader import DataLoader
+from liveloader._tree import slices
 
 # Python 3.14's default, forkserver, imports torch anew in each worker and takes no local class.
 # The tests of the other start methods name them.
@@ -59,3 +60,12 @@ def counting(request):
     yield make
     for loader in made:
         loader.close()
+
+
+@pytest.fixture(params=["NumPy", "kernel"])
+def either_copy(request, monkeypatch):
+    """Run a test with the kernels that copy slices, and again without them."""
+    slices.load_kernels()
+    if request.param == "NumPy":
+        monkeypatch.setattr(slices, "kernels", None)
+        monkeypatch.setattr(slices, "load", lambda *arguments: None)

@@ -16,6 +16,7 @@ from typing import Any
 KNOWN_VERSIONS = {
     "PIL": ("11.0", 14),
     "accelerate": ("1.0", 2),
+    "datasets": ("2.14", 6),
     "lightning": ("2.4", 3),
     "monai": ("0", 2),
     "pytorch_lightning": ("2.4", 3),

@@ -1,4 +1,4 @@
-"""Mapping files without keeping them open, and copying from many of them in one call."""
+"""Mapping files without keeping them open."""
 
 from __future__ import annotations
 
@@ -7,15 +7,12 @@ import mmap
 import os
 import sys
 import weakref
-from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
-from .._types import Array, Integers
+from .._types import Array
+from .._util.addresses import window
 from .._util.libc import MAP_FAILED, libc
-
-_LARGE_ROW = 8 << 10
 
 
 def map_file(path: str) -> Array:
@@ -29,7 +26,7 @@ def map_file(path: str) -> Array:
     if address == MAP_FAILED:
         code = ctypes.get_errno()
         raise OSError(code, f"Cannot map it into memory ({os.strerror(code)})", path)
-    memory = np.asarray(_window(address, size, "|u1"))
+    memory = np.asarray(window(address, size, "|u1"))
     weakref.finalize(memory, libc().munmap, address, size).atexit = False
     return memory
 
@@ -38,28 +35,3 @@ def trim_heap() -> None:
     """Give freed memory back to the system, which glibc does not do by itself."""
     if sys.platform == "linux" and hasattr(libc(), "malloc_trim"):
         libc().malloc_trim(0)
-
-
-def _window(address: int, length: int, item: str) -> Any:
-    """Return a NumPy array interface whose overlapping items start at every byte."""
-    interface = {"data": (address, True), "shape": (length,), "strides": (1,), "typestr": item}
-    return SimpleNamespace(__array_interface__={"version": 3, **interface})
-
-
-def read_at(addresses: Integers, size: int, out: Array | None = None) -> Array:
-    """Copy `size` bytes from each address into a row of a new array, or of the contiguous `out`.
-
-    The caller keeps them mapped. This spares a call for each file, and needs no compiled kernel.
-    """
-    if size >= _LARGE_ROW:  # indexing would copy twice
-        out = np.empty((len(addresses), size), np.uint8) if out is None else out
-        first = out.ctypes.data
-        for row, address in enumerate(addresses.tolist()):
-            ctypes.memmove(first + row * size, address, size)
-        return out
-    # The window spans unmapped memory too, so it gets no name by which a debugger could print it.
-    rows = np.asarray(_window(1, 1 << 49, f"|V{size}"))[addresses - 1].view(np.uint8)
-    if out is None:
-        return rows.reshape(len(addresses), size)
-    out.reshape(-1).view(np.uint8)[:] = rows
-    return out

@@ -15,12 +15,14 @@ from torch.utils.data import Dataset
 
 from .._formats.readers import KNOWN, format_of
 from .._formats.source import Parsing
+from .._tree.slices import SequenceColumn
 from .._types import Array, Integers
 from .._util.messages import add_note, name_key, whole_number
 from .file import File
 from .finding import find_files
 from .images import DecodeImages
 from .index_store import IndexStore, default_folder
+from .sequence_columns import sequence_columns
 from .sequences import Sequences
 from .table import Table
 
@@ -181,6 +183,9 @@ class FileDataset(Dataset[Any]):
 
     def _stored_values(self, field: Any, find: Callable[[Any], Array | None]) -> Array | None:
         return self._rows.stored_values(field, find)
+
+    def _sequence_columns(self) -> dict[Any, SequenceColumn] | None:
+        return sequence_columns(self._rows) if isinstance(self._rows, Table) else None
 
     def _block_sizes(self) -> Integers:
         """Return the size of each shuffle block: a file, or an equal part of a large file."""

@@ -43,6 +43,10 @@ class Field(NamedTuple):
         dtype = dtype if holder == "tensor" else None
         return cls(name, stored, holder, stored.shape, stored.array_type(), dtype, False)
 
+    def is_sequence(self) -> bool:
+        """Return whether each value is a list or an array of numbers."""
+        return self.stored.kind == "number" and bool(self.stored.shape) and all(self.stored.shape)
+
     def row_size(self) -> int:
         """Return the stored bytes per row. A variable-size value is stored as a start and stop."""
         if self.stored.is_ragged():

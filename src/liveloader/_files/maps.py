@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -44,6 +45,14 @@ class Maps:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "mapped": Mapped(2 * len(self._files))}
+
+    @functools.cached_property
+    def sizes(self) -> Integers:
+        """The number of bytes in each slot."""
+        sizes = np.zeros((len(self._files), 2), np.int64)
+        for number, (_, size, _) in self._entries.items():
+            sizes[number] = size, self._files[number].size
+        return sizes.reshape(-1)
 
     def holding(self, slots: Integers) -> tuple[Mapped, Integers]:
         """Map the slots' files. Return the object that keeps them mapped, and their addresses."""

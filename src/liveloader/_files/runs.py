@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -11,8 +10,8 @@ import numpy as np
 
 from .._kernels.loading import load
 from .._types import Array, Integers
-from .addresses import read_at
-from .maps import Maps
+from .._util.addresses import address_of, read_at
+from .maps import Mapped, Maps
 
 _MAX_RUN = 4096
 _kernel: Any = None
@@ -61,6 +60,18 @@ class Runs:
     def pieces_of(self, rows: Integers) -> Integers:
         return self.ends.searchsorted(rows, "right")
 
+    def locate(self, number: int, rows: Integers, pieces: Integers) -> tuple[Mapped, Integers]:
+        """Return a field's address in each row, after the object that keeps them mapped."""
+        places, at = next((p, at) for p, fields in self._runs for n, at, _ in fields if n == number)
+        return self._addresses(places, at, rows, pieces)
+
+    def _addresses(
+        self, places: Array, at: int, rows: Integers, pieces: Integers
+    ) -> tuple[Mapped, Integers]:
+        slots, origins, strides = places.take(pieces, axis=1)
+        mapped, bases = self._maps.holding(slots)
+        return mapped, bases + origins + rows * strides + at
+
     def copy(self, rows: Integers, outs: Sequence[Array | None]) -> None:
         """Copy `rows`, which must be in range, into each field's contiguous array, unless None."""
         for places, fields in self._runs:
@@ -71,28 +82,22 @@ class Runs:
     def _copy_compiled(
         self, rows: Integers, places: Array, wanted: Sequence[tuple[int, int, Array]]
     ) -> bool:
-        parts = [(at, size, _address(out, size * len(rows))) for at, size, out in wanted]
+        parts = [(at, size, address_of(out, size * len(rows))) for at, size, out in wanted]
         mapped, work = self._maps.mapped, np.empty(len(rows), np.int64)
         return bool(_kernel(rows, self.ends, places, mapped.addresses, np.array(parts), work))
 
     def _copy(
         self, rows: Integers, places: Array, wanted: Sequence[tuple[int, int, Array]]
     ) -> None:
-        slots, origins, strides = places.take(self.pieces_of(rows), axis=1)
-        _keep_alive, bases = self._maps.holding(slots)
         first, (last, last_size, _) = wanted[0][0], wanted[-1]
-        addresses, span = bases + origins + rows * strides + first, last + last_size - first
+        _keep_alive, addresses = self._addresses(places, first, rows, self.pieces_of(rows))
+        span = last + last_size - first
         if len(wanted) == 1:
             read_at(addresses, span, wanted[0][2])
             return
         records = read_at(addresses, span)
         for at, size, out in wanted:
             out[...] = records[:, at - first : at - first + size].view(out.dtype).reshape(out.shape)
-
-
-def _address(out: Array, size: int) -> int:
-    """Return an array's address, faster than NumPy. Raise if it is too small or not contiguous."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(out, size - 1)) - size + 1  # type: ignore[arg-type]
 
 
 _Run = _ByteRun  # the name in earlier pickles of a FileDataset

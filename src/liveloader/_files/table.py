@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from .._formats.source import Parsing, matching
 from .._tree.field_values import as_values, joined
+from .._tree.slices import ADDRESS, CODE, LENGTH, code_of
 from .._tree.stored_fields import key_of
 from .._types import Array, Integers
 from .common_schema import Schema, unify
@@ -18,11 +20,12 @@ from .fields import Field, Layout
 from .file import File, FileChangeCheck
 from .index_store import IndexStore
 from .indexing import entries_of
-from .maps import Maps
+from .maps import Mapped, Maps
 from .runs import Runs, load_kernel
 
 _SCANNED_ROWS = 8192
 _BLOCK_BYTES = 32 << 20
+_OUTSIDE = "An entry of the cache points outside its file. Delete the cache."
 
 
 class Table:
@@ -51,7 +54,7 @@ class Table:
         holders, offsets, strides, _ = np.moveaxis(places, 2, 0)
         ends = offsets + (counts - 1) * strides + np.array(sizes)[:, None]
         if places.min() < 0 or (ends > held[np.arange(len(held)), holders]).any():
-            raise ValueError("An entry of the cache points outside its file. Delete the cache.")
+            raise ValueError(_OUTSIDE)
         places[:, :, ::3] += 2 * self._files[:, None]  # holders and heaps become slots
         self._runs = Runs(places[:, :, :3], sizes, counts, self._maps)
         ragged = [number for number, field in enumerate(self.fields) if field.stored.is_ragged()]
@@ -62,17 +65,50 @@ class Table:
 
     load_kernel = staticmethod(load_kernel)
 
-    def gather(self, rows: Integers, outs: Sequence[Array | None]) -> None:
-        """Copy `rows`, which must be in range, into each field's contiguous array, unless None."""
+    def gather(
+        self, rows: Integers, outs: Sequence[Array | None], located: Collection[int] = ()
+    ) -> list[Any]:
+        """Copy `rows`, which must be in range, into each field's contiguous array, unless None.
+
+        The array of a field in `located` gets a table of slices in place of the values. They stay
+        readable for as long as the result is held.
+        """
         self.watch.check(rows, lambda rows: self._files[self._runs.pieces_of(rows)])
         ragged = {number: out for number in self._heaps if (out := outs[number]) is not None}
         spans = {number: np.empty((len(rows), 2), np.int64) for number in ragged}
-        self._runs.copy(rows, [spans.get(n, out) for n, out in enumerate(outs)] if spans else outs)
-        for number, out in ragged.items():
-            out[:] = np.fromiter(self._ragged(number, rows, spans[number]), object, len(out))
+        if not (spans or located):
+            self._runs.copy(rows, outs)
+            return []
+        copied = [spans.get(n, None if n in located else out) for n, out in enumerate(outs)]
+        self._runs.copy(rows, copied)
+        pieces, held = self._runs.pieces_of(rows), []
+        for number, out in enumerate(outs):
+            if out is not None and number in located:
+                held.append(self._locate(number, rows, pieces, spans.get(number), out))
+            elif out is not None and number in spans:
+                out[:] = np.fromiter(self._ragged(number, pieces, spans[number]), object, len(out))
+        return held
 
-    def _ragged(self, number: int, rows: Integers, spans: Integers) -> Iterator[Any]:
-        slots = self._heaps[number][self._runs.pieces_of(rows)]
+    def _locate(
+        self, number: int, rows: Integers, pieces: Integers, spans: Integers | None, out: Array
+    ) -> Mapped:
+        stored = self.fields[number].stored
+        out[:, CODE] = code_of(array_type := stored.array_type())
+        if spans is None:
+            mapped, out[:, ADDRESS] = self._runs.locate(number, rows, pieces)
+            out[:, LENGTH] = stored.shape[0]
+            return mapped
+        slots, (starts, stops) = self._heaps[number][pieces], spans.T
+        mapped, bases = self._maps.holding(slots)
+        sizes = stops - starts
+        if (starts | sizes | (self._maps.sizes[slots] - stops)).min(initial=0) < 0:
+            raise ValueError(_OUTSIDE)
+        out[:, ADDRESS] = bases + starts
+        out[:, LENGTH] = sizes // (array_type.itemsize * math.prod(stored.shape[1:]))
+        return mapped
+
+    def _ragged(self, number: int, pieces: Integers, spans: Integers) -> Iterator[Any]:
+        slots = self._heaps[number][pieces]
         memories, decode = self._maps.holding(slots)[0].memories, self.fields[number].decoder()
         views = {slot: memories[slot].data for slot in set(slots.tolist())}
         for slot, start, stop in zip(slots.tolist(), *spans.T.tolist(), strict=True):

@@ -1,0 +1,1 @@
+"""Batches of sequences: padding, budgets, packing and mixtures."""

@@ -1,0 +1,1 @@
+"""Kernels on sequences of differing lengths."""

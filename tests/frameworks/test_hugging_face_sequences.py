@@ -1,0 +1,89 @@
+"""The lengths and slices of a column of sequences are those of the samples."""
+
+import pickle
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from torch.utils.data import ConcatDataset, Subset
+
+from liveloader import FileDataset, TransformedDataset
+from liveloader._tree import slices
+from liveloader._tree.identify import Unrecognised
+from liveloader._tree.sequences import lengths_of, sequence_column
+
+
+def table_of(rows, kind, length=None):
+    rng = np.random.default_rng(rows)
+    ids = [rng.integers(0, 100, length or rng.integers(9)).tolist() for _ in range(rows)]
+    pairs = pa.array([[[n, -n] for n in row] for row in ids], pa.list_(pa.list_(pa.float32(), 2)))
+    return pa.table({"input_ids": pa.array(ids, kind), "pairs": pairs, "label": range(rows)})
+
+
+@pytest.fixture(scope="module")
+def parts(tmp_path_factory):
+    folder, found = tmp_path_factory.mktemp("columns"), []
+    for number, (kind, length) in enumerate([("uint16", None), ("int8", None), ("int64", 3)]):
+        table = table_of(20 + number, pa.list_(pa.type_for_alias(kind)), length)
+        for half in range(2):
+            pq.write_table(table[half * 9 :], folder / f"{number}-{half}.parquet")
+        found.append(FileDataset(folder / f"{number}-*", cache_dir=folder / "cache"))
+    for kind in (pa.list_(pa.int32()), pa.large_list(pa.uint32()), pa.list_(pa.int16(), 4)):
+        table = table_of(30, kind, getattr(kind, "list_size", None))
+        found.append(datasets.Dataset(pa.concat_tables([table[3:11], table[:0], table[14:]])))
+    return [*found, found[3].shuffle(0).select(range(2, 20)), found[4].with_format("torch")]
+
+
+@pytest.mark.usefixtures("either_copy")
+@pytest.mark.parametrize("field", [None, "pairs"])
+def test_lengths_and_slices_equal_those_of_the_samples(parts, field):
+    rng, whole = np.random.default_rng(0), ConcatDataset(parts)
+    for dataset in [*parts, whole, Subset(whole, [-1, *rng.permutation(len(whole)).tolist()])]:
+        values = [np.asarray(dataset[n][field or "input_ids"]) for n in range(len(dataset))]
+        column = pickle.loads(pickle.dumps(sequence_column(dataset, field)))
+        lengths = lengths_of(dataset, field)
+        assert lengths.tolist() == column.lengths().tolist() == list(map(len, values))
+        rows = rng.integers(0, len(dataset), 50)
+        starts = rng.integers(0, lengths[rows] + 1)
+        counts = rng.integers(0, lengths[rows] - starts + 1)
+        expected = [
+            x
+            for r, s, c in zip(rows, starts, counts, strict=True)
+            for x in values[r][s : s + c].tolist()
+        ]
+        for kind in (column.array_type, np.float64):
+            out = np.empty((counts.sum(), *column.item_shape), kind)
+            column.gather(rows, starts, counts, np.cumsum(counts) - counts, out)
+            assert out.tolist() == expected
+
+
+def test_nothing_is_read_or_written_out_of_bounds(parts):
+    column, zero = sequence_column(parts[2]), np.zeros(1, np.int64)
+    with pytest.raises(IndexError, match="out of range"):
+        column.locate([len(column)])
+    with pytest.raises(IndexError, match="shorter"):
+        column.gather(zero, zero + 1, zero + 3, zero, np.empty(9))
+    with pytest.raises(ValueError, match="do not fit"):
+        slices.copy_slices(column.locate([0]).table, zero + 1, np.empty(3))
+
+
+def test_a_transform_hides_the_values_but_not_the_stored_lengths(parts):
+    for inner, outer in [
+        (parts[0], TransformedDataset(parts[0], joint=dict)),
+        (parts[3], parts[3].with_transform(dict)),
+    ]:
+        assert lengths_of(outer).tolist() == lengths_of(inner).tolist()
+        with pytest.raises(Unrecognised):
+            sequence_column(outer)
+
+
+def test_a_column_that_holds_no_sequences_is_refused(parts):
+    for dataset in (parts[0], parts[3]):
+        with pytest.raises(ValueError, match=r"named 'label'\. It has 'input_ids', 'pairs'"):
+            lengths_of(dataset, "label")
+    with pytest.raises(Unrecognised, match="list is neither"):
+        lengths_of([[1]])
+    with pytest.raises(Unrecognised, match="missing values"):
+        sequence_column(datasets.Dataset.from_dict({"x": [[1], None]}))
