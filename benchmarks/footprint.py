@@ -27,8 +27,10 @@ from .processes import ready_made
 _IMPORT = """
 import time, torch
 started = time.perf_counter()
-from liveloader import DataLoader
-print(time.perf_counter() - started)
+import liveloader
+imported = time.perf_counter()
+liveloader.install(cache="8GB", seed=0)
+print(imported - started, time.perf_counter() - imported)
 """
 
 
@@ -59,12 +61,14 @@ def _first_batch(kernel_cache: str) -> float:
 
 def startup(options: Options) -> None:
     rounds = range(options.rounds)
-    imports = [float(subprocess.check_output([sys.executable, "-c", _IMPORT])) for _ in rounds]
+    lines = [subprocess.check_output([sys.executable, "-c", _IMPORT]) for _ in rounds]
+    imports, installs = zip(*(map(float, line.split()) for line in lines), strict=True)
     with tempfile.TemporaryDirectory() as cache:
         cold = apart(_first_batch, cache)
         warm = [apart(_first_batch, cache) for _ in rounds]
     print("\nStart-up")
     print(f"  import, after torch: {statistics.median(imports) * 1e3:.0f} ms")
+    print(f"  install(), after that: {statistics.median(installs) * 1e3:.0f} ms")
     print(
         f"  first fused batch: {statistics.median(warm):.2f} s; the first time ever: {cold:.1f} s"
     )

@@ -6,7 +6,7 @@ import pytest
 from helpers import Numbers, numbers, seed_all
 from hypothesis import HealthCheck, settings
 
-from liveloader import DataLoader
+from liveloader import DataLoader, uninstall
 from liveloader._tree import slices
 
 # Python 3.14's default, forkserver, imports torch anew in each worker and takes no local class.
@@ -32,6 +32,12 @@ def cache_folder(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.getbasetemp() / f"cache-{next(_TESTS)}"
     monkeypatch.setenv("LIVELOADER_CACHE", str(folder))
     return folder
+
+
+@pytest.fixture
+def uninstalled_after():
+    yield
+    uninstall()
 
 
 @pytest.fixture(scope="session")

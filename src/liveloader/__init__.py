@@ -4,6 +4,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 from ._datasets.transformed import TransformedDataset
+from ._install.installing import install, uninstall
+from ._install.installing import install_as_launched as _install_as_launched
 from ._integrations.lightning import watch_lightning as _watch_lightning
 from ._loader.batch_info import BatchInfo
 from ._loader.frameworks import WATCHERS as _WATCHERS
@@ -12,6 +14,7 @@ from ._util.renamed import keep_earlier_names as _keep_earlier_names
 
 _keep_earlier_names()
 _WATCHERS.append(_watch_lightning)
+_install_as_launched()
 
 _LAZY = {
     "BlockShuffleSampler": "._samplers.blocks",
@@ -70,8 +73,10 @@ __all__ = [
     "clone",
     "contact_sheet",
     "diagnose",
+    "install",
     "register_dataset",
     "register_loader",
     "register_transform",
+    "uninstall",
     "upgrade",
 ]

@@ -1,4 +1,4 @@
-"""The command line: `python -m liveloader diagnose file.py:name`."""
+"""The command line: `python -m liveloader diagnose file.py:name` and `run train.py`."""
 
 from __future__ import annotations
 
@@ -12,16 +12,18 @@ import sys
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from . import contact_sheet, diagnose
+from ._install.launching import launch
 
 _FOUND, _FAILED = 1, 2
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m liveloader")
-    command = parser.add_subparsers(required=True, dest="command").add_parser(
+    commands = parser.add_subparsers(required=True, dest="command")
+    run = _add_run(commands)
+    command = commands.add_parser(
         "diagnose",
         help="find what is slow or wrong in a loader",
         epilog="It exits with 1 on a finding, and with 2 if it could not do all of its checks.",
@@ -34,7 +36,43 @@ def main() -> int:
     command.add_argument("--training", action="store_true", help="also check that batches mix")
     command.add_argument("--json", action="store_true", help="print JSON")
     command.add_argument("--sheet", type=Path, metavar="FILE.png", help="save a contact sheet")
-    arguments = parser.parse_args()
+    if sys.argv[1:2] == ["run"]:
+        _run(run, sys.argv[2:])
+    return _diagnose(parser.parse_args(), command)
+
+
+def _add_run(commands: Any) -> argparse.ArgumentParser:
+    run: argparse.ArgumentParser = commands.add_parser(
+        "run",
+        help="run a program with all of its DataLoaders live",
+        usage="%(prog)s [--cache SIZE] [--seed N] [--report] (train.py | -m module) [ARGS ...]",
+        epilog="All that follows the script or the module is the program's own.",
+        allow_abbrev=False,
+    )
+    run.add_argument("--cache", metavar="SIZE", help="give each loader a cache, such as 8GB")
+    run.add_argument("--seed", type=int, metavar="N", help="derive each loader's seed= from N")
+    run.add_argument("--report", action="store_true", help="print each loader's report at exit")
+    return run
+
+
+def _run(parser: argparse.ArgumentParser, words: list[str]) -> NoReturn:
+    # argparse would also read the program's arguments, so ours are split off first.
+    count = 0
+    while count < len(words) and words[count].startswith(("--", "-h")) and words[count] != "--":
+        count += 2 if words[count] in ("--cache", "--seed") else 1
+    options, program = vars(parser.parse_args(words[:count])), words[count:]
+    if program in ([], ["--"], ["-m"]):
+        parser.error("name a script, or a module after -m")
+    report = options.pop("report")
+    try:
+        launch(program, {k: v for k, v in options.items() if v is not None}, report=report)
+    except (ValueError, NotImplementedError) as error:
+        parser.error(str(error))
+
+
+def _diagnose(arguments: argparse.Namespace, command: argparse.ArgumentParser) -> int:
+    from . import contact_sheet, diagnose  # most of the library, which `run` need not wait for
+
     try:
         with contextlib.redirect_stdout(sys.stderr):  # the user's prints would spoil the JSON
             loader = _find(arguments.target, command)

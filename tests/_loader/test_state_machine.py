@@ -1,6 +1,7 @@
 """Any sequence of operations gives what the reference loader gives."""
 
 import copy
+import inspect
 import re
 import tempfile
 import types
@@ -19,7 +20,7 @@ from torch.utils.data import TensorDataset
 from torchvision import transforms
 from vision import scene
 
-from liveloader import DataLoader, TransformedDataset
+from liveloader import DataLoader, TransformedDataset, install, uninstall
 
 sizes = st.integers(1, 9)
 picks = st.lists(st.integers(0, 39), max_size=6)
@@ -81,12 +82,15 @@ class LoaderMachine(RuleBasedStateMachine):
             **self.sampling,
             **ends,
         }
-        self.loader = DataLoader(self.dataset, size, **self.options)
+        self.loader = self.make_loader(size)
         self.reference = ReferenceLoader(read, transform, size, **ends)
         self.live, self.epochs, self.saved = [], 0, None
         self.overtaken = []  # by the end of a later epoch, and not used since
         self.begin()
         self.check_tier()
+
+    def make_loader(self, size):
+        return DataLoader(self.dataset, size, **self.options)
 
     def make_dataset(self):
         """The dataset, and the reference's functions that read and transform its samples."""
@@ -198,7 +202,7 @@ class LoaderMachine(RuleBasedStateMachine):
         state, place, self.epochs, edits = self.saved
         self.live, self.reference.edits = [], copy.deepcopy(edits)
         if anew:
-            self.loader = DataLoader(self.dataset, self.reference.batch_size, **self.options)
+            self.loader = self.make_loader(self.reference.batch_size)
         self.loader.load_state_dict(state)
         if place is not None and not place.cuts():  # the batch size is another now
             self.epochs += 1
@@ -226,6 +230,26 @@ class LoaderMachine(RuleBasedStateMachine):
 
 class ProcessMachine(LoaderMachine):
     kinds = (("as written", 1), ("as written", 2), ("partly fused", 2))
+
+
+class InstalledMachine(LoaderMachine):
+    """A subclass of torch's loader, which gets its options from `install`."""
+
+    class Subclass(TorchLoader):
+        def __len__(self):
+            return super().__len__()
+
+    def make_loader(self, size):
+        torchs = inspect.signature(TorchLoader).parameters
+        given = {name: value for name, value in self.options.items() if name in torchs}
+        install(**{name: value for name, value in self.options.items() if name not in torchs})
+        try:
+            return self.Subclass(self.dataset, size, **given)
+        finally:
+            uninstall()
+
+    def assign(self):
+        """This is no rule here, since a subclass's attributes are not options."""
 
 
 class OpenedFilesMachine(LoaderMachine):
@@ -288,6 +312,7 @@ class OpenedFilesProcessMachine(OpenedFilesMachine):
 TestInlineAndThreads = LoaderMachine.TestCase
 TestProcesses = ProcessMachine.TestCase
 TestProcesses.settings = settings(max_examples=settings.default.max_examples // 8)
+TestInstalled = as_test(InstalledMachine, 0.15)
 with_kernels = pytest.mark.usefixtures("image_kernels")
 TestOpenedFiles = with_kernels(as_test(OpenedFilesMachine, 0.4))
 TestOpenedFilesInProcesses = with_kernels(as_test(OpenedFilesProcessMachine, 0.08))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from .._compat.accelerate import DISPATCHED, ON_XLA, SHARDED
+from .._compat.loaders import PRIVATE_LOADER
+from .._install.live_classes import InstalledLoader
 from .._loader.control import LoaderControl
 from .._loader.loader import DataLoader
 from .._tree.resolve import class_names
@@ -24,14 +26,15 @@ def upgrade(loader: Any, **options: Any) -> DataLoader[Any]:
     """
     if full_name(type(loader)) in (SHARDED, DISPATCHED, ON_XLA):
         return upgrade_prepared(loader, options)
-    if isinstance(loader, DataLoader):
-        return clone(loader, **{"edits": LoaderControl(loader).options.edits, **options})
-    private = "opacus.data_loader.DPDataLoader" in class_names(loader)
+    base = DataLoader if isinstance(loader, InstalledLoader) else TorchLoader
+    is_plain = overriders(loader)[:1] == [base] and type(loader).__len__ is base.__len__
     if (
-        private
-        or overriders(loader) != [TorchLoader]
-        or type(loader).__len__ is not TorchLoader.__len__
-    ):
+        is_plain and base is DataLoader
+    ):  # the program counts on sharing its sampler, as with torch's
+        options = {**LoaderControl(loader).options._asdict(), **options}
+    elif isinstance(loader, DataLoader):
+        return clone(loader, **{"edits": LoaderControl(loader).options.edits, **options})
+    if (private := PRIVATE_LOADER in class_names(loader)) or not is_plain:
         why = "accounts for privacy" if private else "is no plain DataLoader, and iterates"
         raise CannotClone(
             f"A {type(loader).__name__} cannot be upgraded: it {why} in its own way, which our "

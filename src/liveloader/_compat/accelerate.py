@@ -6,6 +6,7 @@ from typing import Any
 
 from .versions import can_use
 
+LOADERS = "accelerate.data_loader"
 SHARDED = "accelerate.data_loader.DataLoaderShard"
 DISPATCHED = "accelerate.data_loader.DataLoaderDispatcher"
 ON_XLA = "accelerate.data_loader.MpDeviceLoaderWrapper"

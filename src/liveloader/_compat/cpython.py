@@ -45,3 +45,12 @@ def thread_owner(*, otherwise: str) -> Any:
     """Return the object whose method is the current thread's target, or None."""
     target = private("Python", threading.current_thread(), "_target", otherwise=otherwise)
     return getattr(target, "__self__", None)
+
+
+def pass_to_children(name: str, value: object) -> None:
+    """Have each process that `multiprocessing` spawns unpickle `value`, or with None stop that."""
+    plain = "install() does not reach spawned processes: call it in each."
+    config = private("Python", multiprocessing.current_process(), "_config", {}, otherwise=plain)
+    config.pop(name, None)
+    if value is not None:
+        config[name] = value

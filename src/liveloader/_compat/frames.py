@@ -7,6 +7,8 @@ import warnings
 from types import FrameType
 from typing import Any
 
+_HOOKING = "liveloader._compat.", "liveloader._install."
+
 
 def warn_caller(message: str) -> None:
     """Warn at the nearest line outside liveloader, however deep within it the cause was found."""
@@ -52,7 +54,7 @@ def property_reader() -> tuple[str, str]:
 def calling_object(module: str, class_name: str) -> Any:
     """Return the innermost object of this class that runs a method on this thread, or None."""
     kind = getattr(sys.modules.get(module), class_name, None)
-    frame: FrameType | None = sys._getframe()
+    frame: FrameType | None = sys._getframe(1)  # its own would be a cycle that holds all callers
     while kind is not None and frame is not None:
         is_in_module = frame.f_globals.get("__name__") == kind.__module__
         if is_in_module and isinstance(caller := frame.f_locals.get("self"), kind):
@@ -65,3 +67,15 @@ def was_raised_in_iterator(error: BaseException) -> bool:
     """Return whether the error was raised inside an iterator, and not between two calls of one."""
     codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
     return any(c.co_flags & inspect.CO_GENERATOR or c.co_name == "__next__" for c in codes)
+
+
+def constructing_module() -> str:
+    """Return the module that has called the constructor which `install` has hooked into."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        module = str(frame.f_globals.get("__name__"))
+        is_lightnings_wrapper = module.endswith("fabric.utilities.data")
+        if not (is_lightnings_wrapper or module.startswith(_HOOKING)):
+            return module
+        frame = frame.f_back
+    return ""

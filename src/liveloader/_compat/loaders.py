@@ -5,6 +5,8 @@ from typing import Any
 MULTI_EPOCHS = "timm.data.loader.MultiEpochsDataLoader"
 PREFETCH_LOADER = "timm.data.loader.PrefetchLoader"
 REPEAT_SAMPLER = "timm.data.loader._RepeatSampler"
+THREAD_LOADER = "monai.data.thread_buffer.ThreadDataLoader"
+PRIVATE_LOADER = "opacus.data_loader.DPDataLoader"
 RUNNING_STATE: dict[str, dict[str, Any]] = {
     "torch.utils.data.dataloader.DataLoader": {
         "_iterator": None,
@@ -12,7 +14,7 @@ RUNNING_STATE: dict[str, dict[str, Any]] = {
     },
     "torch_geometric.loader.node_loader.NodeLoader": {},
     "torch_geometric.loader.link_loader.LinkLoader": {},
-    "monai.data.thread_buffer.ThreadDataLoader": {},
+    THREAD_LOADER: {},
     MULTI_EPOCHS: {"iterator": None},
     "torchdata.stateful_dataloader.stateful_dataloader.StatefulDataLoader": {
         "next_iter_state": None,

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils import data
 
+from .._util.patching import Replacement
 from .versions import private, require
 
 if TYPE_CHECKING:
@@ -80,3 +81,43 @@ def reported_length(loader: Any) -> int | None:
 def is_frozen(loader: data.DataLoader[Any]) -> bool:
     """Say whether torch's constructor has ended, unless a subclass has reopened the loader."""
     return bool(vars(loader).get("_DataLoader__initialized", True))
+
+
+ITERATOR_INTERNALS = frozenset(
+    """
+    _SingleProcessDataLoaderIter _MultiProcessingDataLoaderIter _BaseDataLoaderIter _base_seed
+    _data_queue _dataset_fetcher _get_data _index_queues _next_data _next_index _pin_memory_thread
+    _process_data _rcvd_idx _sampler_iter _send_idx _task_info _tasks_outstanding _try_get_data
+    _try_put_index _worker_loop _worker_queue_idx_cycle _worker_result_queue _workers_done_event
+    _workers_status
+    """.split()  # noqa: SIM905
+)
+"""The names of torch's iterators, and of those of their parts that our iterator lacks."""
+
+
+def constructor_hooks(after: Callable[[Any], None]) -> list[Replacement]:
+    """Return the replacements by which torch's `DataLoader.__init__` ends with `after(loader)`."""
+
+    def hook(name: str) -> Replacement:
+        construct = vars(data.DataLoader)[name]
+
+        def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+            construct(self, *args, **kwargs)
+            after(self)
+
+        return Replacement.of(data.DataLoader, name, __init__)
+
+    # While Lightning has a wrapper in place, it keeps the constructor to put back under this name.
+    return [hook(name) for name in ("__init__", "__old__init__") if name in vars(data.DataLoader)]
+
+
+def iterator_hooks(before: Callable[[Any], None]) -> list[Replacement]:
+    """Return the replacements by which each of torch's iterators begins with `before(loader)`."""
+    construct: Any = BaseIterator.__init__
+
+    def __init__(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        before(loader)
+        construct(self, loader, *args, **kwargs)
+
+    is_known = construct is not object.__init__
+    return [Replacement.of(BaseIterator, "__init__", __init__)] if is_known else []

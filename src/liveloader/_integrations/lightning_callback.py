@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from .._compat import lightning as loops
 from .._compat.versions import warn_of
+from .._install.live_classes import InstalledLoader
 from .._loader.control import LoaderControl
 from .._loader.loader import DataLoader
 
@@ -112,6 +113,8 @@ class _TrainerHooks:
             return loader  # its batch sampler would record other indices than the batches hold
         rebuilt = prepare()
         if rebuilt is not loader:
+            if isinstance(rebuilt, InstalledLoader):  # its seed suits the new sampler
+                options = options._replace(seed=LoaderControl(rebuilt).options.seed)
             LoaderControl(rebuilt).take_over(loader, weights=False, **options._asdict())
             if not trainer.predicting:
                 LoaderControl(loader).supersede()

@@ -11,6 +11,7 @@ from .epoch_counter import EpochCounter
 from .iterator import Epoch
 from .loader import DataLoader
 from .options import Options
+from .session import Session
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -36,6 +37,14 @@ class LoaderControl:
         return self._loader._options
 
     @property
+    def has_begun(self) -> bool:
+        return "_session" in vars(self._loader)
+
+    @property
+    def session(self) -> Session:
+        return self._loader._session
+
+    @property
     def epochs(self) -> EpochCounter:
         return self._loader._session.epochs
 
@@ -44,6 +53,11 @@ class LoaderControl:
         """The newest epoch that has begun and not ended."""
         iterators = self._loader._session.running()
         return iterators[-1].epoch if iterators else None
+
+    def begin(self, **options: Any) -> None:
+        """Do the rest of our constructor, for a loader that only torch's has made."""
+        self._loader._set_options(**options)
+        self._loader._start_afresh(next_epoch=0)
 
     def take_over(self, source: DataLoader[Any], *, weights: bool, **options: Any) -> None:
         """Begin at the next epoch of `source`, with these options and perhaps its weights."""
@@ -71,6 +85,12 @@ class LoaderControl:
         if (epoch := self.running) is None:
             return None
         return save(self._loader._current(), (epoch.progress, epoch.earlier[batches - 1]), True)
+
+    def latest_state(self, *, edits: bool) -> dict[str, Any]:
+        """Return the state of the newest epoch, whatever older iterators are unfinished."""
+        progress = self.epochs.current
+        place = None if progress is None else (progress, progress.cursor)
+        return save(self._loader._current(), place, edits)
 
     def stop_before_last_batch(self) -> None:
         """End the running epoch as if its last batch had not been delivered."""

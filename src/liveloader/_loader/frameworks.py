@@ -44,7 +44,7 @@ class TracedTimeout(float):
         return float, (float(self),)
 
 
-def on_reading_timeout(loader: Any, timeout: float) -> float:
+def on_reading_timeout(loader: Any, timeout: float, *, stays_live: bool = False) -> float:
     """Warn if the reader is rebuilding the loader as torch's class, which needs `timeout`."""
     module, function = property_reader()
     package = module.partition(".")[0]
@@ -56,11 +56,12 @@ def on_reading_timeout(loader: Any, timeout: float) -> float:
             "skip_first_batches would give every process all of the data, since it rebuilds this "
             f"loader as torch's. {_TO_RESUME}"
         )
-    warnings.warn(
-        f"{package.title()} replaces this loader with torch's, which has none of liveloader's "
-        f"speed, options and edits. {_TO_RESUME if is_skipping else _REMEDIES[package]}",
-        stacklevel=3,
-    )
+    if not stays_live:
+        warnings.warn(
+            f"{package.title()} replaces this loader with torch's, which has none of liveloader's "
+            f"speed, options and edits. {_TO_RESUME if is_skipping else _REMEDIES[package]}",
+            stacklevel=3,
+        )
     traced = TracedTimeout(timeout)
     traced.origin = loader
     return traced
