@@ -40,6 +40,14 @@ class Row(NamedTuple):
     negatives: tuple = ()
 
 
+class Step(NamedTuple):
+    """What is needed to put a step back."""
+
+    infos: list
+    twin_info: object
+    rows_before: int
+
+
 def is_in_callback(frame):
     """Whether this is a finalizer or a hook of `fork`, where Python drops an interrupt."""
     codes = (caller.f_code for caller, _ in traceback.walk_stack(frame))
@@ -94,11 +102,13 @@ class TwinMachine(RuleBasedStateMachine):
         self.ranks = self.make_ranks()
         self.twin = self.make_twin() if has_twin else None
         self.epoch = self.kills = 0
+        self.twin_infos = []
         self.clear_epoch()
 
     def clear_epoch(self):
         self.iterators = self.twin_iterator = self.stated_length = None
         self.steps, self.rows, self.may_kill = 0, [], True
+        self.history, self.has_latest = [], False
 
     def change(self, action):
         """Call `action` on every loader."""
@@ -110,7 +120,15 @@ class TwinMachine(RuleBasedStateMachine):
         if self.iterators is None:
             self.iterators = [iter(loader) for loader in self.ranks]
         if self.twin is not None and self.twin_iterator is None:
-            self.twin_iterator = iter(self.twin)
+            self.twin_iterator = map(self.note_twin, iter(self.twin))
+
+    def note_twin(self, item):
+        self.twin_infos.append(item[-1])
+        return item
+
+    def twin_info(self):
+        """The info of the twin's batch with which the last step began."""
+        return self.twin_infos[-1]
 
     def take(self, iterator, lines=()):
         """The next item, after an interrupt at each of `lines` until one comes too late."""
@@ -140,8 +158,11 @@ class TwinMachine(RuleBasedStateMachine):
             assert all(item is None for item in items), "the ranks take unequal steps"
             self.end_epoch()
             return
+        rows, self.twin_infos = len(self.rows), []
         self.check_step(items)
-        self.steps += 1
+        infos = [None if item is FAILED else item[-1] for item in items]
+        self.history.append(Step(infos, self.twin_infos and self.twin_info(), rows))
+        self.steps, self.has_latest = self.steps + 1, True
 
     def end_epoch(self):
         if self.twin_iterator is not None:
@@ -161,7 +182,7 @@ class TwinMachine(RuleBasedStateMachine):
         if state["finished"] and self.iterators is not None:
             self.end_epoch()
         assert state["epoch"] == self.epoch
-        self.iterators = None
+        self.iterators, self.history = None, []
         if (has_varied := between()) or anew:
             for loader in self.ranks:
                 loader.close()
@@ -210,6 +231,20 @@ class TwinMachine(RuleBasedStateMachine):
             self.step()
             assert self.steps < 500, "the epoch does not end"
 
+    @precondition(lambda self: self.history)
+    @rule(count=st.integers(1, 3), is_named=st.booleans())
+    def put_back(self, count, is_named):
+        count = min(count, len(self.history)) if self.is_indexed else 1
+        step, is_latest = self.history[-count], self.has_latest and count == 1
+        if not is_latest and (None in step.infos or not self.is_indexed):
+            return
+        for loader, info in zip(self.ranks, step.infos, strict=True):
+            loader.put_back(info if is_named or not is_latest else None)
+        if self.twin is not None:
+            self.twin.put_back(step.twin_info)
+        del self.history[-count:], self.rows[step.rows_before :]
+        self.steps, self.has_latest, self.stated_length = self.steps - count, False, None
+
     @precondition(lambda self: self.iterators is None)
     @rule()
     def iterate(self):
@@ -253,6 +288,7 @@ class TwinMachine(RuleBasedStateMachine):
         except KeyboardInterrupt:
             self.save_and_load(anew, 0, lambda: False)
         except (RuntimeError, ValueError) as error:
+            self.has_latest = False
             if self.handle(error) is FAILED:
                 self.accept([FAILED])
         else:

@@ -34,6 +34,15 @@ class ReferenceEpoch:
         self.loader, self.order = loader, order
         self.position = self.delivered = 0
         self.finished = False
+        self.starts = ()
+        """The position before each batch that can be put back."""
+
+    def put_back(self, count):
+        self.position, self.starts = self.starts[-count], self.starts[:-count]
+        self.delivered -= count
+
+    def set_sampler(self, order):
+        self.order, self.starts = self.order[: self.position] + list(order), ()
 
     def cuts(self):
         """The positions of each batch to come."""
@@ -51,6 +60,7 @@ class ReferenceEpoch:
             self.finished = True
             return None
         cut = self.cuts()[0]
+        self.starts += (self.position,)
         self.position, self.delivered = cut[-1] + 1, self.delivered + 1
         indices = [self.order[position] for position in cut]
         padding = self.loader.batch_size - len(cut) if self.loader.pad_last else 0

@@ -160,7 +160,8 @@ class StreamTask(NamedTuple):
     """The identifier of the pass over the dataset. A worker begins anew when it changes."""
     number: int
     """The number of this worker's batch. Asking again remakes that batch and all later ones."""
-    delivered: int
+    retained: int
+    """The number of the first batch that may yet be asked for again."""
     size: int
     pad_to: int
     seed: int | None
@@ -313,22 +314,25 @@ class Cursor(NamedTuple):
     """The workers whose copy of an iterable dataset may have more, in the order of their turns."""
     errors: int = 0
     """The number of samples that were skipped or substituted."""
+    left_out: int = 0
+    """The number of batches in which every sample was skipped, which is not saved."""
 
     @property
     def delivered(self) -> int:
         """Return the number of positions that are done with, in or out of turn."""
         return self.position + sum(stop - start for start, stop in self.ahead)
 
-    def after(self, task: Task, batches: int = 1) -> Cursor:
+    def after(self, task: Task, *, is_left_out: bool = False) -> Cursor:
+        batches, left_out = self.batches + (not is_left_out), self.left_out + is_left_out
         if not self.ahead and task.start <= self.position:
-            return Cursor(task.stop, self.batches + batches, (), None, self.errors)
+            return Cursor(task.stop, batches, (), None, self.errors, left_out)
         spans = [(0, self.position)]
         for start, stop in sorted([*self.ahead, (task.start, task.stop)]):
             if start <= spans[-1][1]:
                 spans[-1] = (spans[-1][0], max(stop, spans[-1][1]))
             else:
                 spans.append((start, stop))
-        return Cursor(spans[0][1], self.batches + batches, tuple(spans[1:]), None, self.errors)
+        return Cursor(spans[0][1], batches, tuple(spans[1:]), None, self.errors, left_out)
 
 
 def listed(keys: Keys) -> Sequence[Any]:

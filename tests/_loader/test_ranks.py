@@ -272,6 +272,20 @@ def test_two_processes_over_gloo(tmp_path):
         loader.sync()
         assert everyones(iterator) == [[5, 0]] * 8
 
+        loader = make(4, shuffle=True)
+        next(iterator := iter(loader))
+        loader.put_back()
+        loader.batch_size = 2
+        loader.sync()
+        seen = everyones([next(iterator) for _ in range(3)])
+        loader.set_sampler(torch.utils.data.SubsetRandomSampler(range(5)))
+        assert_same(*both(loader.state_dict()))
+        assert (sorted(seen), sorted(everyones(iterator))) == (sorted(first), sorted(first)[:5])
+        next(iterator := iter(loader))
+        loader.set_sampler([rank, 5, 6, 7])
+        with pytest.raises(RuntimeError, match="differ in the sampler's order"):
+            next(iterator)
+
         def shuffled():
             yield from torch.randperm(11, generator=torch.Generator().manual_seed(rank)).tolist()
 

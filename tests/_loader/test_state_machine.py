@@ -85,6 +85,7 @@ class LoaderMachine(RuleBasedStateMachine):
         self.loader = self.make_loader(size)
         self.reference = ReferenceLoader(read, transform, size, **ends)
         self.live, self.epochs, self.saved = [], 0, None
+        self.infos = {}  # of each epoch's batches, which the reference's `starts` belong to
         self.overtaken = []  # by the end of a later epoch, and not used since
         self.begin()
         self.check_tier()
@@ -146,6 +147,44 @@ class LoaderMachine(RuleBasedStateMachine):
             batch, info = got
             assert_same((batch, info.indices.tolist(), info.mask.tolist()), wanted)
             assert (info.epoch, info.position) == (epoch, expected.position)
+            self.infos.setdefault(expected, []).append(info)
+
+    @precondition(lambda self: self.live)
+    @rule(which=st.integers(0, 2), count=st.integers(1, 3))
+    def put_back(self, which, count):
+        expected = self.live[which % len(self.live)][1]
+        if len(infos := self.infos.get(expected, [])) < count:
+            return
+        if expected.finished or len(expected.starts) < count:
+            with pytest.raises(ValueError, match=r"not running|has been replaced"):
+                self.loader.put_back(infos[-count])
+            return
+        self.loader.put_back(infos[-count])
+        expected.put_back(count)
+        with pytest.raises(ValueError, match="put back already"):
+            self.loader.put_back(infos[-1])
+        del infos[-count:]
+
+    @precondition(lambda self: self.live)
+    @rule(which=st.integers(0, 2), size=sizes)
+    def try_a_batch(self, which, size):
+        self.advance(which, 1)
+        if not (expected := self.live[which % len(self.live)][1]).finished:
+            self.loader.put_back()
+            expected.put_back(1)
+            self.infos[expected].pop()
+            self.resize(size)
+
+    @rule(picked=st.lists(st.integers(0, 39), max_size=20), size=st.none() | sizes)
+    def set_sampler(self, picked, size):
+        order = [index % self.count for index in picked]
+        self.loader.set_sampler(order, batch_size=size)
+        self.reference.batch_size = size or self.reference.batch_size
+        self.order, self.sampling, self.saved = "foreign", {"sampler": order}, None
+        self.options |= {"shuffle": None, **self.sampling}
+        for _, expected, *_ in self.live:
+            if not expected.finished:
+                expected.set_sampler(order)
 
     @rule(size=sizes)
     def resize(self, size):

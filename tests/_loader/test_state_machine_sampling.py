@@ -142,9 +142,8 @@ class SamplerMachine(TwinMachine):
         self.has_processes = self.kind in ("processes", "persistent", "out of order")
         self.is_fused = self.kind in ("fused", "threads")
         self.is_in_order = self.kind != "out of order"
-        is_dealable = self.order not in ("sharded", "groups")
-        is_dealable &= self.on_error in (None, "substitute")
-        is_ordered = seed is not None or self.order in ("sequential", "sharded")
+        is_dealable = self.can_shard(self.order) and self.on_error in (None, "substitute")
+        is_ordered = self.is_repeatable(self.order)
         self.world = choose(self.worlds) if is_dealable and is_ordered else None
         self.ends = choose([{}, {"pad_last": True}, {"drop_last": True}])
         if self.order == "groups":
@@ -159,6 +158,12 @@ class SamplerMachine(TwinMachine):
         self.start(has_twin=is_ordered and self.is_in_order)
         if data.draw(st.booleans()):
             self.exclude(data.draw(picks))
+
+    def can_shard(self, order):
+        return order not in ("sharded", "groups")
+
+    def is_repeatable(self, order):
+        return self.seed is not None or order in ("sequential", "sharded")
 
     def fit(self, size):
         return size
@@ -216,6 +221,10 @@ class SamplerMachine(TwinMachine):
 
     def clear_epoch(self):
         super().clear_epoch()
+        self.clear_pass()
+
+    def clear_pass(self):
+        self.rows, self.history = [], []
         self.optional, self.was_excluded = set(self.excluded), bool(self.excluded)
 
     def handle(self, error):
@@ -325,6 +334,27 @@ class SamplerMachine(TwinMachine):
     def resize(self, size):
         self.set_size(size)
 
+    @rule(data=st.data(), size=sizes)
+    def set_sampler(self, data, size):
+        needs_repeats = self.twin is not None or self.world
+        orders = [each for each in self.orders if self.is_repeatable(each) or not needs_repeats]
+        orders = [each for each in orders if self.can_shard(each) or not self.world]
+        orders = [each for each in orders if each != "groups" or not self.ends]
+        self.order, self.size = data.draw(st.sampled_from(orders)), self.fit(size)
+
+        def give(loader):
+            sampling = self.sampling(loader.dataset)
+            if "shuffle" in sampling:
+                kind = stock.RandomSampler if sampling["shuffle"] else stock.SequentialSampler
+                sampling = {"sampler": kind(loader.dataset)}
+            if "sampler" in sampling:
+                sampling["batch_size"] = self.step_size if loader is self.twin else self.size
+            loader.set_sampler(**sampling)
+
+        self.change(give)
+        self.weights = dict.fromkeys(self.weights, 1.0)
+        self.clear_pass()
+
     def vary(self, data):
         if self.order == "groups" or not data.draw(st.booleans()):
             return False
@@ -381,8 +411,8 @@ class WeightMachine(SamplerMachine):
     def population(self):
         return [] if self.repeats else super().population()
 
-    def clear_epoch(self):
-        super().clear_epoch()
+    def clear_pass(self):
+        super().clear_pass()
         self.optional |= {index for index, weight in self.weights.items() if not weight}
 
     def rows_of(self, item):
@@ -413,6 +443,9 @@ class IdentityMachine(SamplerMachine):
     def step_size(self):
         """Of the twin, which takes one batch for each rank."""
         return self.size
+
+    def twin_info(self):
+        return self.twin_infos[0]
 
     def twin_rows(self):
         batches = [SamplerMachine.twin_rows(self) for _ in self.ranks]

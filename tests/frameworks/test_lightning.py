@@ -79,6 +79,24 @@ def test_a_resize_within_an_epoch(size, steps):
     assert model.lr_schedulers().last_epoch == 2
 
 
+@pytest.mark.parametrize("step", [1, 9])
+def test_a_batch_that_is_put_back_costs_the_epoch_no_sample(step):
+    loader = shuffled()
+    model = Model({step: loader.put_back})
+    fit(model, loader, DataLoader(labelled(4), 4), max_epochs=2)
+    first, second = orders(2)
+    assert model.epochs() == [first[: 10 * step + 10] + first[10 * step :], second]
+    assert [step for step, _ in model.validated] == [11, 21]
+
+
+def test_a_new_sampler_within_an_epoch():
+    loader = shuffled()
+    model = Model({8: lambda: loader.set_sampler(range(30))})
+    fit(model, loader, DataLoader(labelled(4), 4), max_epochs=2)
+    assert model.epochs() == [orders(1)[0][:90] + list(range(30)), list(range(30))]
+    assert (model.validated, model.lr_schedulers().last_epoch) == ([(12, 4), (15, 4)], 2)
+
+
 @pytest.mark.parametrize("sampler", [None, SubsetRandomSampler(range(100))])
 @pytest.mark.parametrize("kept", [20, 45])
 def test_exclusions_end_an_epoch_with_its_validation(kept, sampler):

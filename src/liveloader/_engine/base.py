@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from .._plan.plan import Plan
@@ -24,9 +24,20 @@ class EpochNumbers(NamedTuple):
     """The integer `epoch` attribute, if any, of each dataset that has a `set_epoch`."""
 
 
+class EarlierPasses(NamedTuple):
+    """What an epoch has delivered from the samplers that `set_sampler` has since replaced."""
+
+    positions: int = 0
+    batches: int = 0
+
+
 @dataclass(slots=True, eq=False)
 class Progress:
-    """An epoch and how far it has come. It holds no workers, so it may outlive its iterator."""
+    """An epoch and how far it has come. It holds no workers, so it may outlive its iterator.
+
+    Only delivery moves its cursor. To go on from elsewhere an epoch takes a new `Progress`, which
+    a `next()` that is under way on another thread cannot overwrite.
+    """
 
     epoch: int
     seed: int | None
@@ -39,11 +50,36 @@ class Progress:
     """The epoch numbers that the samplers and datasets had when the epoch began."""
     shared_seed: int | None = None
     """The seed that the ranks had agreed on when the epoch began, in place of `seed`."""
-    cursor: Cursor = Cursor()  # noqa: RUF009 (it is immutable)
+    sampler: Any = None
+    passes: EarlierPasses = EarlierPasses()  # noqa: RUF009 (it is immutable)
+    cursor: Cursor = Cursor()  # noqa: RUF009
+    """What was delivered of this sampler's pass."""
     base_seed: int | None = None
     pipe_seed: int | None = None
     end: Cursor | None = None
     """The cursor at which the iterator stopped for good."""
+    earlier: tuple[Cursor, ...] = ()
+    """The cursors before the last batch, and before the one before it, as far as there are any."""
+    successor: tuple[Progress, Cursor] | None = None
+    """The progress that has taken this one's place, and what stays delivered of this one."""
+
+    @property
+    def batches(self) -> int:
+        """Return the number of batches that the epoch has delivered."""
+        return self.passes.batches + self.cursor.batches
+
+    @property
+    def position(self) -> int:
+        """Return how far into the epoch the cursor is, counting from its first sampler's pass."""
+        return self.passes.positions + self.cursor.position
+
+    def length(self) -> int:
+        """Return the batches delivered and to come, in an epoch that has a plan."""
+        assert self.plan is not None
+        return self.passes.batches + self.plan.batches(self.cursor)
+
+    def rewound(self, cursor: Cursor) -> Progress:
+        return replace(self, cursor=cursor, earlier=())
 
     def is_over(self, cursor: Cursor) -> bool:
         if self.end is not None and cursor.batches == self.end.batches:
@@ -59,13 +95,17 @@ class Engine(ABC):
     """
 
     def __init__(self, progress: Progress, workers: WorkerPool, options: TaskOptions) -> None:
-        self._progress, self.workers, self.options = progress, workers, options
+        self.progress, self.workers, self.options = progress, workers, options
         self.deaths: list[str] = []
         """The messages of the workers that died and were replaced without an error."""
 
     def reconfigure(self, workers: WorkerPool, options: TaskOptions) -> None:
         """Make the batches to come with these workers and options."""
         self.workers, self.options = workers, options
+
+    @abstractmethod
+    def move_to(self, progress: Progress) -> None:
+        """Go on from the cursor of another progress of the same epoch."""
 
     @abstractmethod
     def prefetch(self) -> None:

@@ -50,6 +50,10 @@ class Crashes:
         # Its error comes in its batch's turn, as any bad sample's does, unless there is no end.
         return tolerates and len(self._fatal) > options.max_errors + 1
 
+    def forget_batches(self) -> None:
+        """Drop what is known by position, which means other samples under another sampler."""
+        self._at_batches = {}
+
     def error_of(self, task: Task) -> RuntimeError | None:
         """Return the error of a batch that kills workers although each sample can be read."""
         messages = self._at_batches.get((task.start, task.stop), ())

@@ -41,24 +41,33 @@ class IndexedEngine(Engine):
         self._plan.options = options
         super().reconfigure(workers, options)
 
+    def move_to(self, progress: Progress) -> None:
+        assert progress.plan is not None
+        self._window_at = None
+        if progress.plan is not self._plan:
+            self._crashes.forget_batches()
+            self._sampler_error = None
+        progress.plan.options = self.options
+        self._plan, self.progress = progress.plan, progress
+
     def prefetch(self) -> None:
         workers, bundle = self.workers, 1
         if workers.bundle_size > 1 and self._plan.order.is_pure:
             # Bundles grow only while nothing changes, since a change would waste the work on them.
-            unchanged_for = self._progress.cursor.batches - self._last_change
+            unchanged_for = self.progress.cursor.batches - self._last_change
             bundle = min(workers.bundle_size, 1 << min(unchanged_for // _STEPS_TO_DOUBLE, 8))
         self._fill(workers.count * workers.prefetch_factor * bundle, bundle)
 
     def has_more(self) -> bool:
         window_at, self._window_at = self._window_at, None
-        if _is_stale(window_at, self._progress.cursor):
+        if _is_stale(window_at, self.progress.cursor):
             self._replan()
         self._fill(1)
-        self._window_at = self._progress.cursor
+        self._window_at = self.progress.cursor
         return bool(self._window or self._sampler_error)
 
     def next(self) -> Delivery | None:
-        cursor, window_at, self._window_at = self._progress.cursor, self._window_at, None
+        cursor, window_at, self._window_at = self.progress.cursor, self._window_at, None
         is_stale = window_at is not cursor and _is_stale(window_at, cursor)
         if is_stale or self._planned_for != self._planning_inputs():
             self._replan()
@@ -77,8 +86,8 @@ class IndexedEngine(Engine):
         self._window.remove(job)
         # No local holds an error: its traceback leads here, and the cycle would keep the iterator.
         task, result = job.task, job.outcome if type(job.outcome) is FetchResult else None
-        is_left_out = result is not None and result.bad_samples and not result.size
-        after = cursor.after(task, batches=0 if is_left_out else 1)
+        is_left_out = result is not None and not result.size and bool(result.bad_samples)
+        after = cursor.after(task, is_left_out=is_left_out)
         self._plan.order.forget(cursor.position)
         self.prefetch()
         self._window_at = after
@@ -140,16 +149,16 @@ class IndexedEngine(Engine):
     def _replan(self) -> None:
         edits = self._settings.edits
         revision, inputs = edits.revision, self._planning_inputs()
-        self._plan.follow(self._progress.cursor)
+        self._plan.follow(self.progress.cursor)
         self._planned_for, self._edits, self._revision = inputs, edits, revision
         self._discard_window()
-        self._last_change = self._progress.cursor.batches
-        self._frontier: int | None = self._progress.cursor.position
+        self._last_change = self.progress.cursor.batches
+        self._frontier: int | None = self.progress.cursor.position
         """The position at which the next task begins, or None once the plan has run out."""
 
     def _follow_edits(self) -> None:
         """Redo only the jobs that read an edited sample, so that the pipeline stays full."""
-        self._last_change = self._progress.cursor.batches
+        self._last_change = self.progress.cursor.batches
         self._revision, changes = self._edits.changes_since(self._revision)
         window = [] if changes is None else self._window
         touched = [self._reads(job).intersection(changes or ()) for job in window]
@@ -176,7 +185,7 @@ class IndexedEngine(Engine):
         if self._frontier is None:
             return None
         try:
-            task = self._plan.cut(self._frontier, self._progress.cursor)
+            task = self._plan.cut(self._frontier, self.progress.cursor)
         except Exception as error:  # raised at its turn, after the batches before it
             self._sampler_error, task = error, None
         self._frontier = None if task is None else task.stop
@@ -193,7 +202,7 @@ class IndexedEngine(Engine):
 
     def _raise_sampler_error(self) -> None:
         assert self._sampler_error is not None
-        self._frontier = self._progress.cursor.position
+        self._frontier = self.progress.cursor.position
         try:
             raise self._sampler_error
         finally:

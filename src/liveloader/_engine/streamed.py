@@ -13,6 +13,8 @@ from .._workers.base import Death, Job, WorkerLost, WorkerPool
 from .base import Delivery, Engine, Progress
 
 _serials = itertools.count()
+_NO_SHAPE = 0, 0
+"""A shape that no batch has, so that all jobs are made again."""
 
 
 class StreamedEngine(Engine):
@@ -35,7 +37,7 @@ class StreamedEngine(Engine):
 
     @property
     def _streams(self) -> tuple[WorkerStreamState, ...]:
-        return self._progress.cursor.streams or ()
+        return self.progress.cursor.streams or ()
 
     def _current_shape(self) -> tuple[int, int]:
         """Return the samples that a batch takes, and the size that it is padded to."""
@@ -46,17 +48,25 @@ class StreamedEngine(Engine):
         return self._task(self._streams[0], self._streams[0].batches)
 
     def _task(self, stream: WorkerStreamState, number: int) -> StreamTask:
-        progress, (serial, start) = self._progress, self._passes[stream.worker]
+        progress, (serial, start) = self.progress, self._passes[stream.worker]
         return StreamTask(
             serial,
             number,
-            stream.batches,
+            stream.batches - 1,  # the latest batch may be put back
             *self._shape,
             None if progress.seed is None else mix(progress.seed, progress.epoch, stream.worker),
             progress.pipe_seed,
             self._settings.epoch_stamp,
             start if stream.batches == start.batches else None,
         )
+
+    def move_to(self, progress: Progress) -> None:
+        self._shape = _NO_SHAPE
+        for stream in progress.cursor.streams or ():
+            if stream.batches < self._passes[stream.worker][1].batches:
+                # The worker that held the batch's samples was lost.
+                self._passes[stream.worker] = next(_serials), stream
+        self.progress = progress
 
     def prefetch(self) -> None:
         for stream in self._streams:
@@ -68,7 +78,7 @@ class StreamedEngine(Engine):
     def next(self) -> Delivery | None:
         if (job := self._head()) is None:
             return None
-        cursor, result, size = self._progress.cursor, job.outcome, 0
+        cursor, result, size = self.progress.cursor, job.outcome, 0
         stream = next(each for each in self._streams if each.worker == job.worker)
         self._fill(stream, self.workers.prefetch_factor + 1)
         if isinstance(result, FetchResult):
@@ -102,8 +112,8 @@ class StreamedEngine(Engine):
                 if job is None or not isinstance(job.outcome, FetchResult) or job.outcome.size:
                     return job
                 self._drop(job.worker)
-                cursor = self._progress.cursor
-                self._progress.cursor = cursor._replace(streams=self._others(job.worker))
+                cursor = self.progress.cursor
+                self.progress.cursor = cursor._replace(streams=self._others(job.worker))
                 continue
             if death is not None and death is not self._reported:
                 self._reported = death

@@ -115,7 +115,7 @@ class StreamFetcher:
     def __call__(self, task: StreamTask) -> FetchResult:
         if task.serial != self._serial:
             self.begin(task)
-        while self._undelivered and self._undelivered[0][0] < task.delivered:
+        while self._undelivered and self._undelivered[0][0] < task.retained:
             self._undelivered.popleft()
         while self._undelivered and self._undelivered[-1][0] >= task.number:
             self._put_back.extendleft(reversed(self._undelivered.pop()[1]))
@@ -148,8 +148,8 @@ class StreamFetcher:
             snapshot = self._snapshot()
         elif self._stateful and task.resume and not task.resume.snapshot:
             snapshot = (0, None) if task.number == task.resume.batches else None
-        if self._prefetches:  # so this batch may have to be made again
-            samples = [unshared(sample) for sample in samples]
+        # This batch may have to be made again, from samples that `collate_fn` has not touched.
+        samples[:], samples = map(unshared, samples), samples.copy()
         consumed = self._read - sum(type(sample) is not _Raised for sample in self._put_back)
         replay = self._replay if checks_any(consumed - size, consumed) else None
         self._reseed(BATCH, consumed - self._read)

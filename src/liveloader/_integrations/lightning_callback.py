@@ -218,6 +218,11 @@ class _TrainerHooks:
             )
 
     @_if_active
+    def on_train_batch_end(self, trainer: Any, *unused: Any) -> None:
+        if trainer.is_last_batch:  # a change during that step may have given the epoch more
+            self.on_train_batch_start(trainer)
+
+    @_if_active
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         if _live_loaders(trainer.fit_loop):
             loops.finish_epoch(self._package, trainer)
@@ -266,11 +271,12 @@ def _length(trainer: Any, loader: Any) -> float:
             "Exclusions would give the ranks unequal numbers of steps, and training would hang. "
             "Make the loader with distributed=True."
         )
-    if (epoch := LoaderControl(loader).running) is not None:
-        progress, dataset = epoch.progress, loader.dataset
-        if progress.plan is None:  # a stream's `len` takes no account of what was delivered
-            left = len(dataset) - progress.cursor.position  # type: ignore[arg-type]
-            return progress.cursor.batches + progress.settings.batches_of(left)
-        if excludes and not epoch.engine.has_more():  # `len` may be an upper bound
-            return progress.cursor.batches
-    return length
+    if (epoch := LoaderControl(loader).running) is None:
+        return length
+    progress, dataset = epoch.progress, loader.dataset
+    if progress.plan is None:  # a stream's `len` takes no account of what was delivered
+        left = len(dataset) - progress.cursor.position  # type: ignore[arg-type]
+        length = progress.batches + progress.settings.batches_of(left)
+    elif excludes and not epoch.has_more():  # `len` may be an upper bound
+        length = progress.batches
+    return length + epoch.put_back  # Lightning has counted those as steps

@@ -94,12 +94,15 @@ class TransformersMixin(Trainer):  # type: ignore[misc]
         resumed, lacking = self._resumed
         current: Any = LoaderControl(self._running_loader).epochs.current
         if resumed is not None and resumed is current:
-            now = resumed.plan.batches(resumed.cursor) + lacking
+            now = resumed.length() + lacking
+        if now is not None and (epoch := LoaderControl(self._running_loader).running):
+            now += epoch.put_back  # the Trainer has counted those as steps
         if planned is not None and now is not None and now > planned:
             raise RuntimeError(
                 f"The loader now has {now} batches, but the Trainer stops each epoch at the "
                 f"{planned} that it began with, so samples would be lost. Keep the batch size at "
-                "least as it was, and revert no exclusion that was made before train()."
+                "least as it was, put no batch back, set no longer sampler, and revert no "
+                "exclusion that was made before train()."
             )
         if planned != now:
             warnings.warn(
@@ -141,7 +144,7 @@ class TransformersMixin(Trainer):  # type: ignore[misc]
         if counter.restored is None or self._planned_batches is None:
             return counter.next_epoch, 0
         self._resumed = counter.restored, self._planned_batches - len(self._running_loader)
-        done = max(0, counter.restored.cursor.batches + self._resumed[1])
+        done = max(0, counter.restored.batches + self._resumed[1])
         return counter.next_epoch, done - done % self.args.gradient_accumulation_steps
 
     @_if_live

@@ -47,8 +47,8 @@ class BatchInfo:
         negatives: Integers | None = None,
         is_filler: bool = False,
     ) -> None:
-        self.epoch, self.position = progress.epoch, cursor.position
-        self._place = progress, cursor
+        self.epoch, self.position = progress.epoch, progress.passes.positions + cursor.position
+        self._place = progress, progress.cursor, cursor
         self._keys, self._size = keys, max(pad_to, len(keys))
         self._real = 0 if is_filler else len(keys)
         self._indices: Any = None

@@ -12,13 +12,12 @@ from .._edits.probe import SampleProbe
 from .._edits.saving import load_edits, save_edits
 from .._edits.schema import Schema
 from .._edits.store import Edits
-from .._engine.base import Progress
+from .._engine.base import EarlierPasses, Progress
 from .._plan.orders.base import draw_seed
 from .._plan.sampler_state import restore_sampler, save_sampler
 from .._tree.search import with_set_epoch
 from .._tree.streams import resumes_by_state, shard_of
 from .._types import Cursor, ReplayRecord, WorkerStreamState, is_stateful
-from .batch_info import BatchInfo
 from .config import LoaderConfig
 from .epoch_counter import EpochCounter, epoch_numbers
 from .options import indexed_length
@@ -49,12 +48,19 @@ def save(
         progress = _save_progress(config, *place)
     between_epochs = progress is None or progress["order"] is None
     generators = _save_generators(session, shared_seed, between_epochs=between_epochs)
+    start, sampler = 0, config.key_sampler
+    if place is not None and not finished:
+        start, sampler = place[0].passes.positions, place[0].sampler
+    if session.descriptions.is_sampler_set:
+        generators["set_sampler"] = session.descriptions.of(
+            sampler, (epoch, session.settings.revision)
+        )
     state = {
         "length": indexed_length(config.dataset),
         "seed": seed,
         "epoch": epoch,
         "finished": finished,
-        "position": 0 if place is None or finished else place[1].position,
+        "position": 0 if place is None or finished else start + place[1].position,
         "progress": progress,
         "generators": {**generators, "set_epoch": numbers[0], "dataset_epochs": numbers[1]},
         "weights": session.weights.save(),
@@ -88,16 +94,6 @@ def current_place(session: Session) -> tuple[Progress, Cursor] | None:
     return None if progress is None else (progress, progress.cursor)
 
 
-def place_of(info: BatchInfo, session: Session) -> tuple[Progress, Cursor]:
-    place = getattr(info, "_place", None)
-    if place is None or place[0].settings is not session.settings:
-        raise ValueError(
-            f"after= takes the info that this loader yielded with a batch, but got {info!r}. "
-            "Make the loader with with_info=True."
-        )
-    return place  # type: ignore[no-any-return]
-
-
 def _save_progress(config: LoaderConfig, progress: Progress, cursor: Cursor) -> dict[str, Any]:
     order = None if progress.plan is None else progress.plan.order
     saved = None if order is None else order.save(cursor.position)
@@ -106,6 +102,7 @@ def _save_progress(config: LoaderConfig, progress: Progress, cursor: Cursor) -> 
     if is_sharded and isinstance(saved, dict) and "rank" in saved:
         saved = {**saved, "rank": 0}
     return {
+        **({"passes": list(progress.passes)} if any(progress.passes) else {}),
         "batches": cursor.batches,
         "all_batches": progress.plan and progress.plan.batcher.save(cursor),
         "errors": 0 if is_sharded else cursor.errors,
@@ -199,6 +196,14 @@ def _prepare(session: Session, state: dict[str, Any]) -> Callable[[], None]:
             "it was saved without seed=, so its ranks could not agree on later epochs. Resume it "
             "with distributed=True"
         )
+    described = state["generators"].get("set_sampler")
+    if (other := session.descriptions.difference(described, config.key_sampler)) is not None:
+        if state["progress"] is not None:
+            raise ValueError(
+                f"it was saved in the middle of an epoch, after set_sampler with {other}. Call "
+                "set_sampler with that sampler first, and then load the state"
+            )
+        state["generators"].update(sampler=None, sampler_state=None)
     progress = None if state["progress"] is None else _load_progress(session, state, shared_seed)
 
     def dataset_schema(index: int, before: bool, field: Any) -> Schema:
@@ -226,7 +231,9 @@ def _prepare(session: Session, state: dict[str, Any]) -> Callable[[], None]:
         load_weights()
         session.rank_sync.seed = shared_seed
         ended = state["epoch"] - 1 if state["finished"] else None
-        session.epochs = EpochCounter(state["epoch"], None, progress, ended, generators["workers"])
+        restored = progress, ended, generators["workers"], other and described
+        session.epochs = EpochCounter(state["epoch"], None, *restored)
+        session.descriptions.is_sampler_set |= described is not None
         if edits is not None:
             config.options.edits.reset(edits, length or 0)
             session.rank_sync.waiting = []
@@ -235,9 +242,11 @@ def _prepare(session: Session, state: dict[str, Any]) -> Callable[[], None]:
 
 
 def _load_progress(session: Session, state: dict[str, Any], shared_seed: int | None) -> Progress:
-    saved, position = state["progress"], state["position"]
+    saved = state["progress"]
+    passes = EarlierPasses(*saved.get("passes", ()))
+    position = state["position"] - passes.positions
     progress = session.new_progress(
-        state["epoch"], state["seed"], shared_seed, saved["order_length"]
+        state["epoch"], state["seed"], shared_seed, saved["order_length"], passes
     )
     order = None if progress.plan is None else progress.plan.order
     if saved["order_kind"] != (kind := None if order is None else order.kind):

@@ -59,6 +59,8 @@ class LoaderConfig(NamedTuple):
         """Say whether workers that were started under `other` also serve this config."""
         pairs = [(getattr(self, name), getattr(other, name)) for name in _OF_WORKERS]
         pairs += [(getattr(self.options, n), getattr(other.options, n)) for n in WORKER_OPTIONS]
+        if self.is_iterable:  # a stream's workers form the batches
+            pairs.append((self.drop_last, other.drop_last))
         return all(a is b or (isinstance(a, _VALUES) and a == b) for a, b in pairs)
 
 
@@ -67,7 +69,6 @@ WORKER_OPTIONS = "fuse", "cache", "negatives", "on_error", "label_field", "devic
 """The options whose change takes new workers."""
 _OF_WORKERS = (
     "dataset",
-    "drop_last",
     "is_batched",
     *TORCH_ATTRIBUTES[TORCH_ATTRIBUTES.index("collate_fn") : -1],
 )

@@ -84,7 +84,8 @@ class LoaderControl:
         """Return the state without the last one or two batches, if an epoch is running."""
         if (epoch := self.running) is None:
             return None
-        return save(self._loader._current(), (epoch.progress, epoch.earlier[batches - 1]), True)
+        cursors = epoch.progress.cursor, *epoch.progress.earlier[:batches]
+        return save(self._loader._current(), (epoch.progress, cursors[-1]), True)
 
     def latest_state(self, *, edits: bool) -> dict[str, Any]:
         """Return the state of the newest epoch, whatever older iterators are unfinished."""
@@ -96,7 +97,7 @@ class LoaderControl:
         """End the running epoch as if its last batch had not been delivered."""
         if (epoch := self.running) is not None:
             epoch.stop()
-            epoch.progress.cursor = epoch.earlier[0]
+            epoch.progress.cursor = (*epoch.progress.earlier, epoch.progress.cursor)[0]
 
     def finish_complete_epochs(self) -> None:
         """End the epochs that have nothing left, for a trainer that never asks for more."""

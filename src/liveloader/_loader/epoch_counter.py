@@ -8,6 +8,7 @@ from typing import Any
 from .._engine.base import EpochNumbers, Progress
 from .._plan.settings import LiveSettings
 from .._tree.search import with_set_epoch
+from .._types import Cursor
 from .stated_length import LengthForecast
 
 
@@ -29,6 +30,8 @@ class EpochCounter:
     """The epoch at whose end a loaded state was saved."""
     restored_seed: int | None = None
     """The base seed of the persistent workers that a loaded state was saved with."""
+    restored_sampler: Any = None
+    """The description of the sampler that a state from between epochs was saved with."""
     forecast: LengthForecast | None = None
     calls: int = 0
     """A count of the calls of `set_epoch`."""
@@ -44,6 +47,15 @@ class EpochCounter:
     def begin(self, progress: Progress) -> None:
         self.latest, self.next_epoch = progress, progress.epoch + 1
         self.restored = self.restored_after = self.restored_seed = self.forecast = None
+        self.restored_sampler = None
+
+    def replace(self, progress: Progress, successor: Progress, kept: Cursor) -> None:
+        """Put `successor` in the place of `progress`, of which `kept` stays delivered."""
+        progress.successor = successor, kept
+        if self.latest is progress:
+            self.latest = successor
+        if self.restored is progress:
+            self.restored = successor
 
     def set_epoch(self, epoch: int) -> None:
         """Number the next epoch. A loaded state keeps its place if its own epoch is named."""
@@ -55,9 +67,9 @@ class EpochCounter:
 
     def give_up_restored(self) -> None:
         """Go on with the next epoch, and not with the rest of the loaded one."""
-        if self.restored is not None and self.restored.cursor.batches:
+        if self.restored is not None and self.restored.batches:
             self.restored, self.next_epoch = None, self.next_epoch + 1
 
     def unused_epoch(self) -> int | None:
         """Return the number of the epoch that was begun last, if nothing of it was delivered."""
-        return self.latest.epoch if self.latest and not self.latest.cursor.batches else None
+        return self.latest.epoch if self.latest and not self.latest.batches else None

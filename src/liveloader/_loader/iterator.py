@@ -45,29 +45,29 @@ class Epoch:
     """Whether a later epoch has ended since this one was last used, as after a peek."""
     step_size: int = 0
     """The real rows of the last batch, with those of the other ranks."""
-    earlier: tuple[Cursor, Cursor] = field(init=False)
-    """The cursors before the last batch, and before the one before it."""
     yielded: int = 0
+    put_back: int = 0
+    """The number of yielded batches that were put back, and so no longer count as delivered."""
+    is_moving: bool = False
+    """Whether the epoch is getting another progress than the one that its engine has."""
     failed: tuple[Job[Any], Cursor] | None = None
     """The job whose error the latest `offer` raised, and the cursor after it."""
-    _left_out: int = 0
     _bad_negatives: set[int] = field(default_factory=set)
-    _last_delivery: float = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.earlier = self.progress.cursor, self.progress.cursor
-        self._last_delivery = time.perf_counter()
+    last_used: float = field(default_factory=time.perf_counter)
 
     def offer(self) -> tuple[Job[Any], Cursor, Any]:
         """Return the next batch's job, the cursor after it and the item to yield, uncounted."""
-        engine, progress, started = self.engine, self.progress, time.perf_counter()
+        engine, settings, started = self.engine, self.progress.settings, time.perf_counter()
         self.failed = None
-        if self.revision != progress.settings.revision and not self.finished:
-            self.follow_changes(self)
         while True:
+            if (self.is_moving or self.revision != settings.revision) and not self.finished:
+                self.follow_changes(self)
+            progress = engine.progress
             delivery = None if self.finished or engine.workers.closed else engine.next()
             while engine.deaths:
                 self.stats.record_death(engine.deaths.pop(0))
+            if self.is_moving and not self.finished:  # by another thread, meanwhile
+                continue
             if delivery is None:
                 self._finish()
                 raise StopIteration
@@ -80,7 +80,7 @@ class Epoch:
                 cursor = self._count_errors(job, result, cursor)
             if result.size or not result.bad_samples:
                 break
-            progress.cursor, self._left_out = cursor, self._left_out + 1
+            progress.cursor = cursor
 
         stats = self.stats
         if result.generator_uses and not self.setup.persistent:
@@ -94,7 +94,10 @@ class Epoch:
             item = (item, info) if result.negatives is None else (*item, info)
         self.step_size, self.overtaken = step_size or result.size, False
         self.yielded += 1
-        if self.promised_samples is not None and self.yielded > self.promised_samples:
+        if (
+            self.promised_samples is not None
+            and self.yielded - self.put_back > self.promised_samples
+        ):
             warnings.warn(
                 f"Length of IterableDataset was reported to be {self.promised_samples} (when "
                 f"accessing len(dataloader)), but {self.yielded} batches have been fetched. "
@@ -105,8 +108,8 @@ class Epoch:
         stats.samples += 0 if is_filler else result.size
         now = time.perf_counter()
         stats.waited += now - started
-        stats.elapsed += now - self._last_delivery
-        self._last_delivery = now
+        stats.elapsed += now - self.last_used
+        self.last_used = now
         return job, cursor, item
 
     def _count_errors(self, job: Job[Any], result: FetchResult, cursor: Cursor) -> Cursor:
@@ -145,11 +148,20 @@ class Epoch:
         if has_ended:
             self.stats.repeats.finished = progress.epoch
             if not self.stats.has_warned_of_length:
-                self.stats.has_warned_of_length = warn_if_short(
-                    progress, self.stated, self._left_out
-                )
+                self.stats.has_warned_of_length = warn_if_short(progress, self.stated)
             self.stats.judge_cache()
             self.at_end()
+
+    def has_more(self) -> bool:
+        """Return whether another batch is to come, waiting for the workers if need be."""
+        if self.is_moving:
+            self.follow_changes(self)
+        return self.engine.has_more()
+
+    def move_to(self, progress: Progress) -> None:
+        """Have the next batch come from another progress. The caller holds the session's lock."""
+        self.is_moving, self.progress, self.stated = True, progress, None
+        progress.settings.revision += 1
 
     def note_length(self, batches: int) -> int:
         """Remember the first length that is given out under the current settings."""
@@ -176,20 +188,25 @@ class LoaderIterator(BaseIterator):
             job, cursor, item = epoch.offer()
         except Exception as error:
             xla.pass_on(error)
+            # It is this call that `put_back` undoes, and not the one that gave a batch before.
+            progress = epoch.engine.progress
+            if not isinstance(error, StopIteration):
+                progress.earlier = progress.cursor, *progress.earlier[:1]
             if epoch.failed is None:
                 raise
             # In one line, or an interrupt could take the place of the error of a counted batch.
             job, cursor = epoch.failed
-            job.outcome, epoch.progress.cursor = None, cursor; raise  # noqa: E702 # fmt: skip
-        progress, earlier = epoch.progress, (epoch.progress.cursor, epoch.earlier[0])
+            job.outcome, progress.cursor = None, cursor; raise  # noqa: E702 # fmt: skip
+        progress = epoch.engine.progress
+        earlier = progress.cursor, *progress.earlier[:1]
         # One line without a call: no interrupt comes between counting a batch and returning it.
-        job.outcome, epoch.earlier, progress.cursor = None, earlier, cursor; return item  # noqa: E702 # fmt: skip
+        job.outcome, progress.earlier, progress.cursor = None, earlier, cursor; return item  # noqa: E702 # fmt: skip
 
     def __len__(self) -> int:
         progress, dataset = self.epoch.progress, self.epoch.setup.config.dataset
         if progress.plan is None:
             return self.epoch.note_length(progress.settings.batches_of(len(dataset)))
-        return self.epoch.note_length(progress.plan.batches(progress.cursor))
+        return self.epoch.note_length(progress.length())
 
     # The names by which code written for torch reaches the workers.
 

@@ -23,7 +23,7 @@ def length(session: Session, as_torch: Callable[[], int]) -> int:
     if progress is None:
         batches = _next_length(session)
     else:
-        batches = None if progress.plan is None else progress.plan.batches(progress.cursor)
+        batches = None if progress.plan is None else progress.length()
     batches = as_torch() if batches is None else batches
     if running:
         return running[-1].note_length(batches)

@@ -77,6 +77,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     edits: Edits
     _owns_options = True  # not inherited: a subclass may use their names for its own ends
     _pads_at_end = False
+    _drops_last = False  # drop_last, for the time that set_sampler has a batch_sampler in use
     _data_parallel_rank: tuple[int, int] | None = None  # a trainer's, for distributed=True
     _options: Options
     _session: Session
@@ -276,6 +277,57 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
         return length(self._current(), super().__len__)
 
+    def put_back(self, info: BatchInfo | None = None) -> None:
+        """Have the latest batch's samples come again, in batches of the size that is then set.
+
+        Call it inside the loop, as after running out of memory. Under `distributed=`, every rank
+        must call it at the same step. A refusal is a `ValueError`, and changes nothing.
+
+        Args:
+            info: The info of a batch of the running epoch, to put back that one and all later
+                ones. An iterable dataset can put back only its latest.
+        """
+        from .put_back import put_back
+
+        frameworks.warn_if_superseded(self, "put_back")
+        put_back(self._current(), info)
+
+    def set_sampler(
+        self,
+        sampler: Sampler[Any] | Iterable[Any] | None = None,
+        *,
+        batch_sampler: Sampler[list[Any]] | Iterable[list[Any]] | None = None,
+        batch_size: int | None = None,
+    ) -> None:
+        """Draw from another sampler, from the next batch on and in later epochs.
+
+        A running epoch drops the rest of its old sampler's pass, and goes on with the whole of the
+        new one's. Workers, edits and the cache are kept; the weights of `reweight` belong to the
+        old sampler, and are not. Under `distributed=`, every rank must call it at the same step.
+        A refusal is a `ValueError`, and changes nothing.
+
+        Args:
+            sampler: A sampler of single keys, as for the constructor.
+            batch_sampler: A sampler of whole batches, in place of the other two arguments.
+            batch_size: The batch size to use with `sampler`. By default it stays as it is.
+        """
+        from .set_sampler import attributes_for, switch
+
+        frameworks.warn_if_superseded(self, "set_sampler")
+        session = self._current()
+        with session.lock:
+            if (plain := session.config.plain_batch_sampler) is not None:
+                vars(self)["_drops_last"] = plain.drop_last
+            given = sampler, batch_sampler, batch_size
+            new = attributes_for(session.config, *given, drop_last=self._drops_last)
+            old = {name: vars(self)[name] for name in new if name in vars(self)}
+            try:
+                vars(self).update(new)
+                switch(session, self._config(), new)
+            except BaseException:
+                vars(self).update(old)
+                raise
+
     def replace(
         self, indices: Any, values: Any, field: Any = None, *, before_transform: bool | None = None
     ) -> None:
@@ -349,14 +401,14 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
                 or several iterators are unfinished.
             edits: False leaves the edits out. Loading such a state leaves them as they are.
         """
-        from .checkpoint import current_place, place_of, save
+        from .checkpoint import current_place, save
+        from .put_back import place_of
 
         frameworks.warn_if_superseded(self, "state_dict")
         self._session.rank_sync.warn_if_waiting("in this state")
         session = self._current()
-        return save(
-            session, current_place(session) if after is None else place_of(after, session), edits
-        )
+        place = current_place(session) if after is None else place_of(after, session, "after=")[::2]
+        return save(session, place, edits)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next `iter()` go on where `state` was saved. Running epochs end.

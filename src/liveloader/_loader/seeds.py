@@ -33,9 +33,14 @@ def seeded_rank(init: Any) -> int | None:
     return getattr(init, "keywords", {}).get("rank") or 0 if name in _SEEDERS else None
 
 
-def order_seed(seed: int | None, epoch: int) -> int | None:
-    """Return the seed of an epoch's order, or None if the sampler draws as in torch."""
-    return None if seed is None else mix(seed, epoch, _ORDER)
+def pass_seed(seed: int, start: int) -> int:
+    """Return the seed for a sampler's pass that `set_sampler` begins at this position."""
+    return mix(seed, start) if start else seed
+
+
+def order_seed(seed: int | None, epoch: int, start: int) -> int | None:
+    """Return the seed of a pass's order, or None if the sampler draws as in torch."""
+    return None if seed is None else pass_seed(mix(seed, epoch, _ORDER), start)
 
 
 def seed_epoch(config: LoaderConfig, progress: Progress, persistent_seed: int | None) -> None:
@@ -43,7 +48,8 @@ def seed_epoch(config: LoaderConfig, progress: Progress, persistent_seed: int | 
     plan, is_sharded = progress.plan, bool(config.options.distributed)
     if progress.seed is not None:
         rank = 0 if plan is None or is_sharded else rank_of(config.key_sampler)
-        progress.base_seed = mix(progress.seed, progress.epoch, _SAMPLES, rank)
+        of_epoch = mix(progress.seed, progress.epoch, _SAMPLES, rank)
+        progress.base_seed = pass_seed(of_epoch, progress.passes.positions)
         if isinstance(config.dataset, IterDataPipe):
             progress.pipe_seed = mix(progress.seed, progress.epoch, _PIPE)
     elif progress.base_seed is None and progress.shared_seed is not None:

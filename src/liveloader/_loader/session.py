@@ -16,7 +16,7 @@ from .._compat.frames import users_line
 from .._compat.xla import XlaReader
 from .._edits.editor import Editor, EditScope
 from .._edits.weights import Weights
-from .._engine.base import Engine, Progress
+from .._engine.base import EarlierPasses, Engine, Progress
 from .._engine.indexed import IndexedEngine
 from .._engine.streamed import StreamedEngine
 from .._fetch.stream import StreamFetcher
@@ -37,6 +37,7 @@ from .iterator import Epoch, LoaderIterator
 from .observations import Observations
 from .ranks import RankSync, check_shardable, communicates, rank_in, warn_if_uneven
 from .report import Report, Statistics
+from .sampler_description import SamplerDescriptions
 from .seeds import order_seed, restart_seed, seed_epoch, worker_seed
 from .stated_length import StatedLength
 from .worker_setup import WorkerManager, WorkerSetup, choose_workers
@@ -59,6 +60,7 @@ class Session:
         self.weights = weights or Weights()
         self._made_at = users_line()
         self.epochs = EpochCounter(next_epoch)
+        self.descriptions = SamplerDescriptions()
         self.is_superseded = False
         """Whether a trainer has made a copy to train on, and this loader has not run since."""
         self._negative_pool: tuple[int, LivePool] | None = None
@@ -67,10 +69,10 @@ class Session:
         """The length that `len(loader)` has given for the next epoch."""
         self._beginning = 0
         """The number of calls of `iter()` that are under way."""
-        self._check(config)
+        self.check(config)
         self._publish(config)
 
-    def _check(self, config: LoaderConfig) -> None:
+    def check(self, config: LoaderConfig) -> None:
         check_fit(config.dataset, config.sampler, config.batch_sampler)
         check_shardable(config, self.rank_sync.seed)
 
@@ -174,11 +176,16 @@ class Session:
         """Bring a running epoch up to the latest config, with new workers if it takes them."""
         with self.lock:
             config, revision, old = self.config, self.settings.revision, epoch.setup
-        if epoch.progress.plan is not None and not old.workers.closed:
+            progress, epoch.is_moving = epoch.progress, False
+        if progress is not epoch.engine.progress:
+            if progress.plan is not epoch.engine.progress.plan and communicates(config):
+                self.rank_sync.compare_orders(config, progress)
+            epoch.engine.move_to(progress)
+        if progress.plan is not None and not old.workers.closed:
             if old.refreshes == self.workers.refreshes:  # the order is that of the old dataset
                 config = config._replace(dataset=old.config.dataset)
             if config.options.label_field != old.config.options.label_field:
-                epoch.progress.plan.order.refresh(config.options.label_field)
+                progress.plan.order.refresh(config.options.label_field)
             if not self.workers.is_current(old, config):
                 setup = self.workers.start(config, restart_seed(old.base_seed))
                 epoch.setup = self.workers.keep(setup)
@@ -229,17 +236,23 @@ class Session:
         )
 
     def new_progress(
-        self, epoch: int, seed: int | None, shared_seed: int | None, length: int | None = None
+        self,
+        epoch: int,
+        seed: int | None,
+        shared_seed: int | None,
+        length: int | None = None,
+        passes: EarlierPasses = EarlierPasses(),  # noqa: B008 (it is immutable)
     ) -> Progress:
-        """Return an epoch that has not begun. No random number is drawn."""
+        """Return a pass over the sampler that has not begun. No random number is drawn."""
         config, plan = self.config, None
         if not config.is_iterable:
-            own_seed = order_seed(shared_seed if seed is None else seed, epoch)
+            own_seed = order_seed(shared_seed if seed is None else seed, epoch, passes.positions)
             spec = self._epoch_spec(config, own_seed, length, rank_in(config))
             gives_batches = config.is_batched and config.plain_batch_sampler is None
             plan = Plan(batcher_for(config.key_sampler, spec, gives_batches=gives_batches))
         numbers = epoch_numbers(self.settings, config.dataset)
-        return Progress(epoch, seed, self.settings, plan, config.num_workers, numbers, shared_seed)
+        rest = config.num_workers, numbers, shared_seed, config.key_sampler, passes
+        return Progress(epoch, seed, self.settings, plan, *rest)
 
     def iterate(self, promised: int | None, rewound: LoaderIterator | None) -> LoaderIterator:
         """Begin an epoch, with a new iterator unless one is to be `rewound`."""
@@ -262,8 +275,9 @@ class Session:
         with self.lock:
             config, revision, epochs = self.config, self.settings.revision, copy.copy(self.epochs)
         self.xla.begin_epoch(config.persistent_workers)
-        self._check(config)
+        self.check(config)
         warn_if_uneven(config)
+        self.descriptions.warn_unless_same(epochs.restored_sampler, config.key_sampler)
         restored = epochs.restored
         if self.rank_sync.agree_on_seed(config, epochs.next_epoch) and restored is not None:
             # An order that is yet to be drawn now has a seed.
@@ -277,7 +291,7 @@ class Session:
             if self.epochs.calls == epochs.calls:  # or else another thread has set the next epoch
                 self.epochs.begin(progress)
         self.editor.forget()
-        if restored is not None and restored.cursor.position and not engine.has_more():
+        if restored is not None and restored.position and not engine.has_more():
             # It was saved after its last batch, at a time when nobody could know that.
             if not setup.persistent:
                 setup.workers.close()

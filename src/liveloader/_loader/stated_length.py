@@ -28,9 +28,9 @@ class StatedLength(NamedTuple):
         return self == self.of(self.batches, settings)
 
 
-def warn_if_short(progress: Progress, stated: StatedLength | None, left_out: int) -> bool:
+def warn_if_short(progress: Progress, stated: StatedLength | None) -> bool:
     """Warn, and return True, if an epoch has ended with fewer batches than `len` promised."""
-    plan, delivered = progress.plan, progress.cursor.batches
+    plan, delivered, left_out = progress.plan, progress.batches, progress.cursor.left_out
     promised = delivered + (left_out if plan is not None and plan.order.is_predictable else 0)
     is_estimate = plan is None or not plan.batcher.is_count_exact
     if is_estimate and stated is not None and stated.holds_under(progress.settings):

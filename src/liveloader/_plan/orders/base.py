@@ -75,6 +75,10 @@ class Order(ABC):
     def forget(self, position: int) -> None:  # noqa: B027
         """Allow the keys before `position` to be dropped, since no task will begin there."""
 
+    def retains(self, position: int) -> bool:
+        """Say whether the keys from a delivered `position` on can be read again."""
+        return True
+
     def save(self, position: int) -> Any:
         """Return what another order of this kind needs in order to go on from `position`."""
         return None

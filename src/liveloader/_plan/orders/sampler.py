@@ -165,6 +165,9 @@ class SamplerOrder(Order):
             with self._lock:
                 self._drop_before(position - _HISTORY)
 
+    def retains(self, position: int) -> bool:
+        return position >= self._first
+
     def _drop_before(self, position: int) -> None:
         self._drawn, self._first = self._drawn[position - self._first :], position
 

@@ -147,8 +147,9 @@ class _DrawsWithoutReplacement:
             assert weights.tree is not None
             revision = weights.loaded_revision if self._was_current else self._revision
             tree, self._tree = self._tree, None  # so that an interrupt here has it built again
-            changes = weights.logged_since(revision) if tree else None
-            if revision != weights.revision or cursor.delivered < self._since:
+            has_gone_back = cursor.delivered < self._since
+            changes = weights.logged_since(revision) if tree and not has_gone_back else None
+            if revision != weights.revision or has_gone_back:
                 returned = self.buffer.rewind(cursor)
                 self._since, self._round = cursor.delivered, 0
                 if tree is not None and changes is not None:
