@@ -34,6 +34,8 @@ USUAL = [
     live.edits,
     live.scale,
     live.resize,
+    live.put_back,
+    live.set_sampler,
     sampling.identities,
     sampling.reweight,
     sampling.negatives,

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.data import TensorDataset
+from torch.utils.data import SubsetRandomSampler, TensorDataset
 
 from liveloader import DataLoader
 
@@ -104,17 +104,38 @@ def scale(options: Options) -> None:
         print(f"  resumed at position {state['position']:,}: {_cost(lambda s=state: resume(s))}")
 
 
-def resize(options: Options) -> None:
+def _first_batch_after(title: str, change: Callable[[DataLoader], None], rounds: int) -> None:
     """With a full pipeline, against the time in which one worker makes one batch."""
     loader = DataLoader(Computed(10**6, _busy), 64, num_workers=WORKERS, prefetch_factor=4)
     iterator, waits = iter(loader), []
-    for _ in range(5 * options.rounds):
+    pids = {worker.pid for worker in iterator._workers}
+    for _ in range(5 * rounds):
         for _ in range(6):
             next(iterator)
         started = time.perf_counter()
-        loader.batch_size = 129 - loader.batch_size
+        change(loader)
         next(iterator)
         waits.append((time.perf_counter() - started) / (loader.batch_size * 1e-3))
+    restarted = len({worker.pid for worker in iterator._workers} - pids)
     print(
-        f"\nThe first batch after a resize takes {statistics.median(waits):.2f}× one batch's time"
+        f"\nThe first batch after {title} takes {statistics.median(waits):.2f}× one batch's time; "
+        f"{restarted} workers were restarted"
     )
+
+
+def resize(options: Options) -> None:
+    def change(loader: DataLoader) -> None:
+        loader.batch_size = 129 - loader.batch_size
+
+    _first_batch_after("a resize", change, options.rounds)
+
+
+def put_back(options: Options) -> None:
+    _first_batch_after("put_back", DataLoader.put_back, options.rounds)
+
+
+def set_sampler(options: Options) -> None:
+    def change(loader: DataLoader) -> None:
+        loader.set_sampler(SubsetRandomSampler(range(10_000)))
+
+    _first_batch_after("set_sampler", change, options.rounds)

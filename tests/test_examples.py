@@ -79,6 +79,13 @@ def in_order(loader):
     return images[indices.argsort()], labels[indices.argsort()]
 
 
+def test_recovering_from_running_out_of_memory(command):
+    output = command("out_of_memory", "--epochs", 2)
+    assert re.findall(r"going on with (\d+)", output) == ["256", "128", "64", "32"]
+    assert output.count("1437 samples, 1437 distinct, of 1437") == 2
+    assert percentages(output)[0] > 50
+
+
 def test_an_embedding_of_made_up_characters(command):
     pixels, learnt = percentages(command("embedding", "--epochs", 2))
     assert learnt > pixels + 10
