@@ -52,9 +52,9 @@ def save(
     if place is not None and not finished:
         start, sampler = place[0].passes.positions, place[0].sampler
     if session.descriptions.is_sampler_set:
-        generators["set_sampler"] = session.descriptions.of(
-            sampler, (epoch, session.settings.revision)
-        )
+        described = session.descriptions.of(sampler, (epoch, session.settings.revision))
+        for_all_ranks = {"rank": None} if config.options.distributed else {}
+        generators["set_sampler"] = {**described, **for_all_ranks}
     state = {
         "length": indexed_length(config.dataset),
         "seed": seed,

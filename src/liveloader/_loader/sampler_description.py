@@ -37,7 +37,7 @@ class SamplerDescriptions:
         if saved["kind"] != own["kind"]:
             return f"a {saved['kind']}, and this loader has a {own['kind']}"
         # Ranks may each have their own indices, and load one rank's state.
-        if saved["rank"] == own["rank"] and saved["checksum"] != own["checksum"]:
+        if saved["rank"] in (None, own["rank"]) and saved["checksum"] != own["checksum"]:
             return f"a {saved['kind']} of other indices, weights or labels than this loader's"
         return None
 
