@@ -261,6 +261,31 @@ def test_images_that_escape_stay_valid(paths, workers):
     assert pickle.loads(pickle.dumps(kept)) == kept
 
 
+@pytest.mark.parametrize("change", [Image.Image.close, lambda image: image.thumbnail((9, 9)), id])
+def test_pixel_access_outlives_its_image(paths, change):
+    def pixels(image):
+        access = image.load()
+        change(image)
+        access[1, 2] = access[30, 30]
+        return access[1, 2], access[2, 1], change is id and image.tobytes()
+
+    assert_like_torch(Files(paths, pixels))
+
+
+def test_tensors_have_torchvisions_strides_and_gradients(paths):
+    mean = torch.nn.Parameter(torch.tensor(MEAN))
+    as_image = v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])
+
+    def described(image):
+        grey = image.convert("L")
+        sources = grey, np.array(grey), np.array(grey).reshape(-1, grey.width, 1)
+        tensors = [step(each) for step in (v1.Compose(TAIL[:1]), as_image) for each in sources]
+        tensors += functional.pil_to_tensor(grey), v1.Normalize(mean, STD)(TAIL[0](image))
+        return repr([(each.stride(), each.requires_grad, each.sum().item()) for each in tensors])
+
+    assert_like_torch(Files(paths, described))
+
+
 class TestRowsOfTheBatch:
     """A tail writes to the sample's row of the batch, which nobody may be able to tell."""
 
@@ -278,6 +303,9 @@ class TestRowsOfTheBatch:
         seed_all()
         assert_same(list(DataLoader(dataset, 6, num_workers=workers)), wanted)
         assert copies <= 4  # of 8: the first batch shows the rows, and the last is short
+
+    def test_a_batch_is_no_view(self, paths):
+        assert all(batch.detach_() is batch for batch, _, _ in DataLoader(Files(paths), 4))
 
     @pytest.mark.parametrize("workers", [0, 1])
     def test_a_dataset_that_keeps_its_tensors(self, paths, workers):

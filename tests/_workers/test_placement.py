@@ -71,6 +71,7 @@ SHARED = {
     "stack, changed in place": lambda images: torch.stack(images, dim=0).mul_(2),
     "stack of channels last": lambda images: torch.stack(channels_last(images)),
     "stack of a subclass": lambda images: torch.stack([*map(tv_tensors.Image, images)], 0),
+    "stack, detached": lambda images: torch.stack(images).detach_(),
     "cat": lambda images: torch.cat([image[: 1 + n % 3] for n, image in enumerate(images)]),
     "zeros": padded_by(lambda _, shape: torch.zeros(*shape, dtype=torch.float16)),
     "full": padded_by(lambda _, shape: torch.full(shape, 7, device="cpu")),
@@ -82,6 +83,9 @@ OTHERS = {
     "keywords": lambda images: torch.stack(tensors=images),
     "mixed types": lambda images: torch.stack([images[0].half(), *images[1:]]),
     "cat of channels last": lambda images: torch.cat([i[None] for i in channels_last(images)]),
+    "cat of one channel, last": lambda images: torch.cat(
+        [image.view(1, 600, 210, 1).permute(0, 3, 1, 2) for image in images]
+    ),
     "resized": lambda images: torch.stack(images).resize_(5, 3, 200, 210)[:4] + 0,
     "size=": padded_by(lambda _, shape: torch.zeros(size=shape)),
     "fill_value=": padded_by(lambda _, shape: torch.full(shape, fill_value=0.5)),
@@ -114,6 +118,11 @@ def test_a_buffer_that_collate_fn_uses_again_is_not_shared():
 
     batches = list(DataLoader(Pictures(), 4, num_workers=1, collate_fn=collate))
     assert_same(batches, list(TorchLoader(Pictures(), 4)))
+
+
+def test_a_model_in_collate_fn_takes_its_usual_path():
+    layer = torch.nn.TransformerEncoderLayer(210, 2, 8, batch_first=True).eval()
+    assert_like_torch(Pictures(), torch.no_grad()(lambda images: layer(images[0][:, :9])))
 
 
 def test_an_error_is_torchs_own():

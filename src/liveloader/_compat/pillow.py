@@ -30,6 +30,10 @@ def derived(image: Any, core: Any) -> Any:
     return image._new(core)
 
 
+def is_closed(image: Any) -> bool:
+    return type(core_of(image)).__name__ == "DeferredError"
+
+
 def finish_loading(image: Any) -> None:
     """Leave an opened JPEG or PNG as `load()` does, apart from its pixels."""
     if getattr(image, "png", None) is not None:

@@ -1,4 +1,4 @@
-"""torch's private names outside `torch.utils.data`: the store, hooks, threads and storages."""
+"""torch's private names outside `torch.utils.data`: the store, hooks, modes, threads, storages."""
 
 import contextlib
 import ctypes
@@ -34,6 +34,11 @@ def limit_intraop_threads() -> None:
     # The symbol is looked up in the libraries that torch links to, where the platform does that.
     with contextlib.suppress(AttributeError, OSError):
         ctypes.PyDLL(torch._C.__file__).omp_set_num_threads(1)
+
+
+def is_innermost(mode: torch.overrides.TorchFunctionMode) -> bool:
+    """Return whether this is known to be the mode that the current thread entered last."""
+    return getattr(torch.overrides, "_get_current_function_mode", lambda: None)() is mode
 
 
 def has_own_hooks(attributes: dict[str, Any]) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 from PIL import Image
 
 from .._compat.frames import entry_into, users_line
-from .._compat.pillow import core_of, derived
+from .._compat.pillow import core_of, derived, is_closed
 from .._util.stopwatch import running
 from .events import LOADED
 from .kernels import can_run
@@ -76,20 +76,24 @@ def materialise(image: Any) -> None:
 class DeferredPixelAccess:
     """What `load()` returns for a deferred image: its pixels, which are made at the first use."""
 
+    # Each object has its own methods, which soon are Pillow's: loops over pixels call no Python.
+    __slots__ = ("__getitem__", "__setitem__", "__weakref__")
+
     def __init__(self, image: Any) -> None:
-        self._image, self._pixels = image, None
+        record, this = core_of(image), weakref.ref(self)
 
-    def _loaded(self) -> Any:
-        if self._pixels is None:
-            materialise(self._image)
-            self._pixels = self._image.load()
-        return self._pixels
+        def loaded() -> Any:
+            # Pillow's own keeps the pixels of an image that is then closed or shrunk in place.
+            is_gone = image.size != record.size or is_closed(image)
+            source = record.in_pillow() if is_gone else image
+            materialise(source)
+            pixels = source.load()
+            if (access := this()) is not None:
+                access.__getitem__, access.__setitem__ = pixels.__getitem__, pixels.__setitem__
+            return pixels
 
-    def __getitem__(self, xy: Any) -> Any:
-        return self._loaded()[xy]
-
-    def __setitem__(self, xy: Any, colour: Any) -> None:
-        self._loaded()[xy] = colour
+        self.__getitem__: Any = lambda xy: loaded()[xy]
+        self.__setitem__: Any = lambda xy, colour: loaded().__setitem__(xy, colour)
 
 
 _BLANK = Image.Image()

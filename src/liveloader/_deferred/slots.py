@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .._types import Array, BatchMemory
+from .._util.arrays import tensor_on
 
 _SMALL = 32 << 10
 """The size in bytes below which copying a tensor is as quick as finding its slot."""
@@ -122,7 +123,7 @@ class BatchSlots:
         if any(row in column.lent and column.lent[row]() is not None for row in strays):
             return None
         used = column.memory[: len(samples) * step]
-        batch = torch.frombuffer(used, dtype=column.dtype).view(len(samples), *column.shape)
+        batch = tensor_on(used, column.dtype, (len(samples), *column.shape))
         for row in strays:
             batch[row] = samples[row]
         return batch

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,11 @@ def as_tensor(array: Array, dtype: torch.dtype) -> Tensor:
     """Return a tensor of `dtype` on the array's memory, as the inverse of `as_array`."""
     tensor = torch.from_numpy(array)
     return tensor if tensor.dtype == dtype else tensor.view(dtype)
+
+
+def tensor_on(buffer: Array, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+    """Return a tensor on all of a buffer. It is no view, since a view refuses `detach_()`."""
+    return torch.frombuffer(buffer, dtype=dtype).resize_(shape)
 
 
 def numbers_of(given: Any) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import weakref
 from collections.abc import Callable, Hashable, Iterable
@@ -9,10 +10,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
+from .._compat.torch_core import is_innermost
 from .._compat.torchvision import TV_IMAGE_MODULE
 from .._types import Array
+from .._util.arrays import tensor_on
 
 _LARGE = 128 << 10
 _ALIGNMENT = 64
@@ -64,7 +68,7 @@ class SharedBatchMemory:
     def empty(self, site: Hashable, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size >= _LARGE and site in self._shared:
-            tensor = torch.frombuffer(self._take(size), dtype=dtype).view(shape)
+            tensor = tensor_on(self._take(size), dtype, shape)
         else:
             tensor = torch.empty(shape, dtype=dtype, device="cpu")
         if size >= _LARGE:
@@ -99,7 +103,10 @@ class SharedBatchMemory:
 
 
 class _SharingCollate(TorchFunctionMode):
-    """A `collate_fn` whose stacks and new tensors come from a worker's memory, while that pays."""
+    """A `collate_fn` whose stacks and new tensors come from a worker's memory, while that pays.
+
+    It stops looking at torch's calls for the rest of a batch once `collate_fn` calls a module.
+    """
 
     def __init__(self, collate_fn: Callable[[Any], Any], memory: SharedBatchMemory) -> None:
         self.__wrapped__, self._memory = collate_fn, memory
@@ -112,7 +119,15 @@ class _SharingCollate(TorchFunctionMode):
         self._calls = self._sites = 0
         if not self._pays:
             return self.__wrapped__(samples)
-        with self:
+        with contextlib.ExitStack() as watching:
+
+            def before_module(module: Any, inputs: Any) -> None:
+                # Under any mode, torch's attention layers take another path, and round differently.
+                if is_innermost(self):
+                    watching.close()
+
+            watching.enter_context(self)
+            watching.callback(register_module_forward_pre_hook(before_module).remove)
             self._calls = 1
             return self.__wrapped__(samples)
 
@@ -172,7 +187,7 @@ def _joined(function: Any, tensors: Any = None, dim: Any = 0, /, **others: Any) 
         is_like = _is_plain(tensor) and tensor.ndim == first.ndim and tensor.dtype == first.dtype
         if not (is_like and tensor.shape[kept] == first.shape[kept]):
             return None
-        if tensor.ndim > 3 and not tensor.is_contiguous():  # the result may be channels last
-            return None
+        if tensor.ndim > 3 and (tensor.stride(1) == 1 or not tensor.is_contiguous()):
+            return None  # the result may be channels last
     rows = sum(map(len, tensors)) if function is torch.cat else len(tensors)
     return (rows, *first.shape[kept]), first.dtype

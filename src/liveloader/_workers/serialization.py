@@ -22,7 +22,7 @@ from .._compat.cpython import PROCESS_REDUCERS
 from .._compat.torch_data import collate_functions, is_builtin_collation
 from .._compat.torch_tensors import is_ordinary, reduced_around
 from .._types import Array, StreamTask, Task, listed
-from .._util.arrays import IN_NUMPY, is_dense
+from .._util.arrays import IN_NUMPY, is_dense, tensor_on
 from .channel import MAX_FILES
 from .placement import SharedBatchMemory
 from .shared_memory import Segment, SegmentLeases, SegmentPool
@@ -149,7 +149,7 @@ class Packer:
         shape = (len(batch), *first.shape)
         size = math.prod(shape) * first.element_size()
         if size >= _SMALL:
-            out = torch.frombuffer(self.allocate(size), dtype=first.dtype).view(shape)
+            out = tensor_on(self.allocate(size), first.dtype, shape)
         else:
             out = torch.empty(shape, dtype=first.dtype, device="cpu")
         return torch.stack(batch, out=out)  # type: ignore[arg-type]

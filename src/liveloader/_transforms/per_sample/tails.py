@@ -38,6 +38,8 @@ class Tail(NamedTuple):
     terms: Tensor | None
     """The terms of a formula that gives the same values, and is quicker than the table."""
     normalises: bool
+    grey_stride: int | None
+    """The stride of a single channel, if the library leaves it as that of an array's last axis."""
 
     @classmethod
     def learn(
@@ -66,14 +68,15 @@ class Tail(NamedTuple):
         last = conversions[-1]
         mean, std = getattr(last, "mean", (0,)), getattr(last, "std", (1,))
         terms = _terms_for(table, numbers_in(mean), numbers_in(std), is_interleaved)
-        return cls(table, is_interleaved, subclass, terms, hasattr(last, "std"))
+        grey_stride = result.stride(0) if len(result) == 1 and result.stride(0) <= 1 else None
+        return cls(table, is_interleaved, subclass, terms, hasattr(last, "std"), grey_stride)
 
     def empty(self, scope: Scope, channels: int, height: int, width: int) -> Tensor:
         shape = channels, height, width
         return _empty(scope, id(self.table), shape, self.table.dtype, self.is_interleaved)
 
     def __call__(self, scope: Scope, record: ImageRecord) -> Tensor:
-        table, is_interleaved, subclass, terms, normalises = self
+        table, is_interleaved, subclass, terms, normalises, grey_stride = self
         (width, height), channels = record.size, record.channels
         out = self.empty(scope, channels, height, width)
         address, y_step, plane_step, _owner = record.whole()
@@ -91,6 +94,8 @@ class Tail(NamedTuple):
             kernels.convert(*image, to, table.data_ptr(), table.itemsize, is_interleaved)
         else:
             _copy_bytes(image, to, is_interleaved)
+        if grey_stride is not None:
+            out.as_strided_(out.shape, (grey_stride, width, 1))
         return out if subclass is None else out.as_subclass(subclass)
 
 
@@ -133,7 +138,7 @@ def _empty(
 ) -> Tensor:
     """Return an image of this shape, which lies in the batch if it is likely to end up there."""
     if is_interleaved:
-        return scope.slots.apart(maker, (*shape[1:], shape[0]), dtype).permute(2, 0, 1)
+        return scope.slots.apart(maker, shape, dtype).as_strided_(shape, (1, 3 * shape[2], 3))
     return scope.slots.empty(maker, shape, dtype)
 
 
@@ -158,14 +163,14 @@ def layout_of(value: Any) -> Hashable:
         channels = math.prod(value.shape[2:])
         is_dense = value.strides[1:] == (channels, 1)[: value.ndim - 1] and value.strides[0] > 0
         is_usable = channels in _MODES and is_dense and min(value.shape[:2]) > 1
-        return ("array", channels) if is_usable else None
+        return ("array", channels, value.strides[2:]) if is_usable else None
     if kind is None or value.dtype != torch.uint8 or value.ndim != 3 or len(value) not in _MODES:
         return None
     (channels, height, width), (plane_step, y_step, x_step) = value.shape, value.stride()
     is_planar = x_step == 1 and y_step >= width and (channels == 1 or plane_step > y_step)
     is_interleaved = (plane_step, x_step) == (1, channels) and y_step >= channels * width
     is_usable = (is_planar or is_interleaved) and min(height, width) > 1
-    return (kind, channels, is_planar) if is_usable else None
+    return (kind, channels, is_planar, min(plane_step, 2)) if is_usable else None
 
 
 def record_of_value(scope: Scope, value: Any) -> ImageRecord | None:
@@ -208,6 +213,6 @@ def normalised(scope: Scope, tensor: Any, mean: Any, std: Any) -> Tensor | None:
 def numbers_in(values: Any) -> tuple[float, ...] | None:
     """Return a flat list, array or tensor of numbers as a tuple, or None for anything else."""
     if type(values) not in (list, tuple) and isinstance(values, np.ndarray | Tensor):
-        values = values.tolist()
+        values = None if getattr(values, "requires_grad", False) else values.tolist()
     is_flat = type(values) in (list, tuple) and _NUMBERS.issuperset(map(type, values))
     return tuple(values) if is_flat else None
