@@ -128,6 +128,8 @@ def test_the_report_has_every_loader_and_keeps_none_alive(python):
             list(StatefulDataLoader(Numbers(15)))
             for _ in range(12):
                 list(DataLoader(Numbers(16)))
+            import liveloader
+            liveloader.diagnose(DataLoader(Numbers(19)))
             for count, method in ((17, "fork"), (18, "spawn")):
                 process = multiprocessing.get_context(method).Process(target=child, args=[count])
                 process.start()

@@ -79,3 +79,9 @@ def constructing_module() -> str:
             return module
         frame = frame.f_back
     return ""
+
+
+def is_called_by(package: str) -> bool:
+    """Return whether a module of this dotted package is among the callers, at any depth."""
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
+    return any(module.startswith(f"{package}.") for module in modules)

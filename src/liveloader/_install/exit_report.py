@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import get_worker_info
 
-from .._compat.frames import users_line
+from .._compat.frames import is_called_by, users_line
 from .._compat.torch_data import iterator_hooks
 from .._loader import frameworks
 from .._util.patching import Patches
@@ -23,6 +23,7 @@ from .._util.patching import Patches
 if TYPE_CHECKING:
     from .._loader.session import Session
 
+_UNUSED = "It was never iterated."
 _MOST_A_LINE = 10
 """How many loaders of one line of the program are reported. It may make one at every step."""
 
@@ -42,7 +43,7 @@ class _LoaderRecord:
         """Take the report's text, and let go of the dataset, workers and cache."""
         if (session := self.session) is not None:
             self.session = None
-            self.text = session.report() if session.stats.epochs else "It was never iterated."
+            self.text = session.report() if session.stats.epochs else _UNUSED
 
     def settle_if_done(self) -> None:
         # An iterator may outlive its loader, as in `batches = iter(DataLoader(...))`.
@@ -65,7 +66,8 @@ class _Records:
             return known
         for earlier in self.shown:
             earlier.settle_if_done()
-        line = users_line()
+        line = users_line().removeprefix("<string>:1")  # the command of a spawned process
+        is_shown = is_shown and not is_called_by("liveloader._diagnostics")
         self.lines[line] += is_shown
         title = f"{type(loader).__name__} of {type(getattr(loader, 'dataset', None)).__name__}"
         is_shown = is_shown and self.lines[line] <= _MOST_A_LINE
@@ -96,7 +98,9 @@ class _Records:
                 entry.settle()
             except Exception as error:  # the other reports are still of use
                 entry.text = f"Its report raised {error!r}."
-            parts.append("\n".join(filter(None, [entry.title, *entry.notes, entry.text])))
+            # Each spawned worker makes the loaders at the top of the script again.
+            if self.is_program or entry.text != _UNUSED:
+                parts.append("\n".join(filter(None, [entry.title, *entry.notes, entry.text])))
         for line, count in self.lines.items():
             if count > _MOST_A_LINE:
                 parts.append(f"{count - _MOST_A_LINE:,} more loaders at {line or 'a library'}")
