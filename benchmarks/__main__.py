@@ -19,6 +19,7 @@ from . import (
 )
 from .data import cifar10, recipe
 from .harness import Options, hardware
+from .sequences import mixture
 from .wild import runner
 
 USUAL = [
@@ -39,6 +40,7 @@ USUAL = [
     sampling.identities,
     sampling.reweight,
     sampling.negatives,
+    mixture.mixture,
     files.files,
     files.opening,
     ranks.ranks,

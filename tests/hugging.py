@@ -1,11 +1,11 @@
 """A real run of the Transformers Trainer, on a model that records what it is given."""
 
 import torch
-from torch.utils.data import StackDataset
+from torch.utils.data import ConcatDataset, StackDataset, Subset
 from trainers import Record, labelled
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from liveloader import DataLoader, TransformersMixin
+from liveloader import DataLoader, MixtureSampler, TransformersMixin
 
 
 class LiveTrainer(TransformersMixin, Trainer):
@@ -23,7 +23,15 @@ class Model(Record, torch.nn.Module):
 
 
 def train(folder, actions=(), resume=None, count=40, mixed_in=True, loader_options=None, **options):
-    """Two epochs. `actions` get the loader, after the steps of their numbers."""
+    """Two epochs. `actions` get the loader, after the steps of their numbers.
+
+    `mixture=` gives the weights of two sources: the first 30 samples, and the rest.
+    """
+    weights = options.pop("mixture", None)
+
+    class Mixing(LiveTrainer):
+        def _get_train_sampler(self, dataset=None):
+            return MixtureSampler(self.train_dataset, weights)
 
     class Acting(TrainerCallback):
         def on_epoch_begin(self, args, state, control, train_dataloader, **unused):
@@ -47,8 +55,13 @@ def train(folder, actions=(), resume=None, count=40, mixed_in=True, loader_optio
     )
     model, (x, labels) = Model(), labelled(count).tensors
     parts = {"train_dataset": StackDataset(x=x, labels=labels), "callbacks": [Acting()]}
+    if weights:
+        sources = [Subset(parts["train_dataset"], rows) for rows in (range(30), range(30, count))]
+        parts["train_dataset"] = ConcatDataset(sources)
     if mixed_in:
-        trainer = LiveTrainer(model, arguments, loader_options=loader_options, **parts)
+        trainer = (Mixing if weights else LiveTrainer)(
+            model, arguments, loader_options=loader_options, **parts
+        )
     else:
         trainer = Trainer(model, arguments, **parts)
     trainer.train(resume and f"{folder}/checkpoint-{resume}")

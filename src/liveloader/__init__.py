@@ -21,6 +21,7 @@ _LAZY = {
     "Cache": "._cache.options",
     "CannotClone": "._cloning.errors",
     "FileDataset": "._files.dataset",
+    "MixtureSampler": "._samplers.mixture",
     "Negatives": "._negatives.options",
     "RandomIdentitySampler": "._samplers.identity",
     "TransformersMixin": "._integrations.transformers",
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
     from ._negatives.options import Negatives
     from ._samplers.blocks import BlockShuffleSampler
     from ._samplers.identity import RandomIdentitySampler
+    from ._samplers.mixture import MixtureSampler
     from ._transforms.registry import register_transform
     from ._tree.resolve import register_dataset
 else:
@@ -66,6 +68,7 @@ __all__ = [
     "Diagnosis",
     "FileDataset",
     "Finding",
+    "MixtureSampler",
     "Negatives",
     "RandomIdentitySampler",
     "TransformedDataset",

@@ -95,6 +95,8 @@ class Task(NamedTuple):
     """Whether to read the samples one at a time, because one of them may kill the worker."""
     fatal: Mapping[int, str] | None = None
     """The rows that are known to kill a worker, each with how the worker died."""
+    source_ends: tuple[int, ...] = ()
+    """The index at which each source of a mixture ends, for a substitute of the same source."""
 
     @property
     def batch_number(self) -> int:

@@ -19,7 +19,13 @@ from PIL import Image
 from torch.utils import data as stock
 from torchvision import transforms
 
-from liveloader import DataLoader, Negatives, RandomIdentitySampler, TransformedDataset
+from liveloader import (
+    DataLoader,
+    MixtureSampler,
+    Negatives,
+    RandomIdentitySampler,
+    TransformedDataset,
+)
 
 picks = st.lists(st.integers(0, 39), min_size=1, max_size=8)
 CLASSES, INSTANCES = 5, 2
@@ -140,7 +146,7 @@ class SamplerMachine(TwinMachine):
         self.kind, self.on_error = choose(self.kinds), choose(self.policies)
         self.negatives, self.size = choose(self.rules_of_negatives), self.fit(size)
         self.has_processes = self.kind in ("processes", "persistent", "out of order")
-        self.is_fused = self.kind in ("fused", "threads")
+        self.is_fused = self.kind in ("fused", "threads") and not self.on_error
         self.is_in_order = self.kind != "out of order"
         is_dealable = self.can_shard(self.order) and self.on_error in (None, "substitute")
         is_ordered = self.is_repeatable(self.order)
@@ -501,6 +507,82 @@ class ProcessMachine(BadSampleMachine):
     worlds = (None,)
 
 
+class MixtureMachine(SamplerMachine):
+    """Three sources, of which the first holds the samples that are never bad or excluded."""
+
+    orders = ("mixture",)
+    kinds = ("inline", "fused", "threads", "inline", "fused", "out of order")
+    policies = (None, None, "substitute", "skip")
+    repeats = True
+    mixture = FIRST_MIXTURE = (2, 1.3, 1)
+    rows, earlier_rows, were_excluded = (), (), frozenset()
+
+    @property
+    def sources(self):
+        return range(KEPT), range(KEPT, KEPT + 2), range(KEPT + 2, self.count)
+
+    def dataset(self, bad, fatal):
+        whole = super().dataset(bad, fatal)
+        return stock.ConcatDataset([stock.Subset(whole, rows) for rows in self.sources])
+
+    def sampling(self, dataset):
+        return {"sampler": MixtureSampler(dataset, self.FIRST_MIXTURE, self.count - 1)}
+
+    def population(self):
+        return []
+
+    def clear_epoch(self):
+        self.earlier_rows = [*self.earlier_rows, *self.rows]
+        super().clear_epoch()
+
+    def usable(self, weights):
+        is_left = [not self.excluded.issuperset(rows) for rows in self.sources]
+        return np.multiply(weights, is_left)
+
+    def rows_of(self, item):
+        for index, source in zip(item[-1].indices.tolist(), item[-1].sources.tolist(), strict=True):
+            assert index in self.sources[source] and self.mixture[source]
+        return super().rows_of(item)
+
+    def check_step(self, items):
+        before = len(self.rows)
+        super().check_step(items)
+        step, weights = [row.index for row in self.rows[before:]], self.usable(self.mixture)
+        for source, weight in zip(self.sources, weights, strict=True):
+            if not self.on_error:
+                share = len(step) * weight / weights.sum()
+                assert abs(sum(index in source for index in step) - share) <= 1 + 1e-6
+            if self.on_error != "substitute":
+                self.check_walks(set(source) - self.were_excluded - self.bad)
+
+    def check_walks(self, members):
+        given = [row.index for row in (*self.earlier_rows, *self.rows) if row.index in members]
+        for first in range(0, len(given), len(members) or 1):
+            walk = given[first : first + len(members)]
+            assert len(set(walk)) == len(walk), "a row came again before all of its source"
+
+    @rule(picked=picks)
+    def exclude(self, picked):
+        super().exclude(picked)
+        self.were_excluded |= self.excluded
+
+    @rule(data=st.data(), size=sizes)
+    def set_sampler(self, data, size):
+        super().set_sampler(data, size)
+        self.mixture, self.earlier_rows = self.FIRST_MIXTURE, ()
+
+    @rule(weights=st.lists(st.sampled_from([0, 0.1, 1, 2.9]), min_size=3, max_size=3))
+    def remix(self, weights):
+        if self.on_error:  # there are always good samples to be had
+            weights = [weights[0] or 1, *weights[1:]]
+        if not self.usable(weights).any():
+            with pytest.raises(ValueError, match=r"positive|excluded whole"):
+                self.ranks[0].remix(weights)
+            return
+        self.change(lambda loader: loader.remix(weights))
+        self.mixture = weights
+
+
 def two_blocks(index, value):
     """An image of two grey levels, which JPEG keeps exactly."""
     return Image.fromarray(np.uint8([[index, value]]).repeat(8, 0).repeat(8, 1))
@@ -563,6 +645,7 @@ class OpenedFilesMachine(NegativeMachine):
 TestSamplers = as_test(SamplerMachine, 0.5)
 TestWeights = as_test(WeightMachine, 0.4)
 TestIdentities = as_test(IdentityMachine, 0.3)
+TestMixtures = as_test(MixtureMachine, 0.25)
 TestNegatives = as_test(NegativeMachine, 0.2)
 TestBadSamples = as_test(BadSampleMachine, 0.4)
 TestProcesses = as_test(ProcessMachine, 0.1)

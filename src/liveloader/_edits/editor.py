@@ -24,6 +24,7 @@ from .._util.values import tree_map
 from .applying import edited_sample, edits_by_row, overlaid, split_at_transform
 from .freezing import freezing_warning
 from .leaves import copy_on_cpu
+from .mixing import SourceWeights, check_included, check_sources, is_mixture
 from .probe import SampleProbe
 from .schema import Schema, check_count, convert
 from .store import LAYERS, Edits, Layer, Place
@@ -241,6 +242,17 @@ class Editor:
         check_weights(numbers, "weights", indices, all_of_them=False)
         excluded = scope.edits.excluded()
         return functools.partial(scope.weights.put, sampler, indices, numbers, excluded)
+
+    def remix(self, scope: EditScope, weights: SourceWeights) -> Commit:
+        if not is_mixture(scope.sampler):
+            raise TypeError(
+                f"remix needs a MixtureSampler, but this loader has a "
+                f"{type(scope.sampler).__name__}. Pass sampler=MixtureSampler(dataset, weights), "
+                "with batch_size= and no wrapper around it."
+            )
+        check_sources(weights, scope.sampler.cumulative_sizes)
+        check_included(weights, scope.sampler.cumulative_sizes, scope.edits)
+        return functools.partial(setattr, scope.weights.mixing, "weights", tuple(weights))
 
     def fetch(self, scope: EditScope, given: Any, before: bool, edited: bool) -> list[Any]:
         indices = _checked(scope, given, "fetch")[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from .._types import Array, Integers
 from .._util.arrays import check_weights, numbers_of
 from .._util.rng import GOLDEN, mix, scramble
 from .changes import ChangeLog
+from .mixing import Mixing, MixturePlace, is_mixture
 
 _LOGGED = 64
 TORCH_LIMIT = 1 << 24
@@ -37,14 +39,18 @@ class Weights(ChangeLog[Integers]):
         """The number of weights that are above zero."""
         self.loaded_revision = 0
         self._is_set = np.empty(0, dtype=bool)
+        self.mixing = Mixing()
+        """Under a `MixtureSampler`, the weights of `remix` and the sources' places."""
 
     def __getstate__(self) -> dict[str, Any]:
         with self.lock:
-            own = {"_is_set": self._is_set.copy(), "_log": deque(maxlen=_LOGGED)}
+            own: dict[str, Any] = {"_is_set": self._is_set.copy(), "_log": deque(maxlen=_LOGGED)}
+            own["mixing"] = copy.copy(self.mixing)
             return {**vars(self), **own, "lock": None, "tree": self.tree and self.tree.weights}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         tree = None if state["tree"] is None else SumTree(state["tree"])
+        self.mixing = Mixing()  # which an older pickle lacks
         vars(self).update(state, lock=threading.RLock(), tree=tree)
 
     def rebase(self, sampler: Any) -> SumTree:
@@ -87,17 +93,28 @@ class Weights(ChangeLog[Integers]):
             self.positive += gained
             self._record(indices)
 
-    def save(self) -> dict[str, Array] | None:
+    def save(
+        self, sampler: Any, as_of: tuple[Mixing, MixturePlace | None] | None
+    ) -> dict[str, Any] | None:
+        """Return what a state holds. `as_of` is the `carried_over` of its epoch's order."""
+        if is_mixture(sampler):
+            is_own = as_of is not None and as_of[0] is self.mixing  # or else of an earlier sampler
+            place = as_of[1] if as_of and is_own else self.mixing.find_place()
+            return self.mixing.save(sampler, place)
         with self.lock:
             indices = np.flatnonzero(self._is_set)
             if self.tree is None or not len(indices):
                 return None
             return {"indices": indices, "weights": self.tree.weights[indices]}
 
-    def prepare_load(self, saved: dict[str, Array] | None, sampler: Any) -> Callable[[], None]:
+    def prepare_load(self, saved: dict[str, Any] | None, sampler: Any) -> Callable[[], None]:
         """Check what `save` returned, and return a function that puts it in place."""
         loaded = Weights()
-        if saved is not None:
+        if saved is not None and "source_weights" in saved:
+            if not is_mixture(sampler):
+                raise ValueError("it holds a mixture, which needs a MixtureSampler as sampler=")
+            loaded.mixing = Mixing.load(saved, sampler.cumulative_sizes)
+        elif saved is not None:
             if not is_weighted(sampler) or saved["indices"].max() >= len(sampler.weights):
                 raise ValueError(
                     "it holds weights, which need a WeightedRandomSampler over the same samples"
@@ -111,6 +128,7 @@ class Weights(ChangeLog[Integers]):
         def apply() -> None:
             with self.lock:
                 self.tree, self.positive, self._is_set = state
+                self.mixing.take_from(loaded.mixing)
                 self._record(None)
                 self.loaded_revision = self.revision
 

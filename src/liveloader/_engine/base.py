@@ -81,6 +81,10 @@ class Progress:
     def rewound(self, cursor: Cursor) -> Progress:
         return replace(self, cursor=cursor, earlier=())
 
+    def __post_init__(self) -> None:
+        if self.plan is not None:
+            self.plan.order.serve(self)
+
     def is_over(self, cursor: Cursor) -> bool:
         if self.end is not None and cursor.batches == self.end.batches:
             return True

@@ -17,7 +17,7 @@ from .._transforms.registry import is_declared_deterministic
 from .._transforms.table import is_conversion, is_deterministic
 from .._tree.identify import KEPT, Note
 from .._tree.nodes import Concat, Map, Node, Select
-from .._tree.resolve import FILES, FOLDER, IN_MEMORY_IMAGES, TENSORS, resolve
+from .._tree.resolve import FILES, FOLDER, IN_MEMORY_IMAGES, TENSORS
 from .._tree.search import random_step_in
 from .._types import CacheableWork, CacheProvider
 from .._util.fields import INPUT, on_field
@@ -40,13 +40,17 @@ class _CachedStep(NamedTuple):
 
 
 class CachedReader:
-    """The reader of a dataset's samples through the cache. `read` is None if nothing is cached."""
+    """The maker of functions that read a dataset, or its parts, through the cache."""
 
-    def __init__(self, dataset: Any, cache: CacheProvider) -> None:
+    def __init__(self, cache: CacheProvider) -> None:
         self._cache = cache
         self.notes: list[Note] = []
-        read = self._reader(resolve(dataset), [], all_declared=False)
-        self.read = read if self.notes else None
+
+    def of(self, node: Node, *, all_declared: bool = False) -> Read | None:
+        """Return the function that reads a node's samples, or None if nothing of it is cached."""
+        known = len(self.notes)
+        read = self._reader(node, [], all_declared)
+        return read if len(self.notes) > known else None
 
     def _reader(self, node: Node, steps: list[_CachedStep], all_declared: bool) -> Read:
         """Return a node's reader, given the steps and the declaration of the datasets around it."""

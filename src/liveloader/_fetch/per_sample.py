@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import functools
 import operator
@@ -58,6 +59,11 @@ class FetchOptions:
     reads_negatives: bool = False
     may_compile: bool = True
     """Whether a worker may take the seconds that compiling a kernel needs."""
+    fuses_unlike_parts: bool = False
+    """Whether a concatenation's parts are fused one by one, if they cannot be together.
+
+    That gives their random steps the fused stream, so it is kept from released seeded streams.
+    """
 
 
 class Reading(NamedTuple):
@@ -254,6 +260,9 @@ class SampleFetcher:
         first = mix(task.seed, int(task.positions[start])) % max(1, len(spares))
         mates = [other for other in (*group[row - start :], *group) if other in good]
         others = [*mates, *spares[first:], *spares[:first], *good]
+        if ends := task.source_ends:
+            source = bisect.bisect_right(ends, task.key_at(row))
+            others.sort(key=lambda other: bisect.bisect_right(ends, task.key_at(other)) != source)
         for other in self._monitor(others, others):
             try:
                 return other, read(other, row)

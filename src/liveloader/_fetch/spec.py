@@ -18,6 +18,7 @@ from .._negatives.fetcher import NegativesFetcher
 from .._negatives.fold import Folding
 from .._transforms.per_sample.notes import COMPILED, step_notes
 from .._tree.identify import Note
+from .._tree.resolve import resolve
 from .._tree.search import propagate_set_epoch
 from .._types import (
     BatchMemory,
@@ -160,9 +161,10 @@ class FetchSpec(FetchOptions):
         if obstacle := "PIL.Image" in sys.modules and why_not_deferred():
             notes.append(Note("Pillow", f"as written: {obstacle}"))
         notes += [] if obstacle else step_notes(self.dataset)
-        cached = CachedReader(self.dataset, self.cache) if self.cache and not is_stream else None
+        cached = CachedReader(self.cache) if self.cache and not is_stream else None
+        read = cached.of(resolve(self.dataset)) if cached else None
         notes += cached.notes if cached else []
-        reader = plain_reader(cached.read) if cached and cached.read else None
+        reader = plain_reader(read) if read else None
         deferral = self._deferring(reader, monitor, memory, caches=reader is None)
         is_compiled = any(note.how == COMPILED for note in notes)
         path = ExecutionPath("compiled per sample" if is_compiled else "as written", notes)
@@ -207,7 +209,7 @@ class FetchSpec(FetchOptions):
         elif not self.batched:
             reason = "batch_size=None"
         else:
-            return recognise(self.dataset, self.cache)
+            return recognise(self.dataset, self.cache, unlike_parts=self.fuses_unlike_parts)
         note = Note(type(self.dataset).__name__, f"as written: {reason}")
         return Recognition(None, (), True, [note])
 

@@ -34,6 +34,7 @@ class BatchInfo:
         "_place",
         "_real",
         "_size",
+        "_source_ends",
         "epoch",
         "position",
     )
@@ -52,6 +53,7 @@ class BatchInfo:
         self._keys, self._size = keys, max(pad_to, len(keys))
         self._real = 0 if is_filler else len(keys)
         self._indices: Any = None
+        self._source_ends = progress.plan and progress.plan.batcher.source_ends
         self._mask: torch.Tensor | None = None
         self._negatives: list[torch.Tensor | None] = _NO_NEGATIVES
         if negatives is not None:
@@ -85,6 +87,16 @@ class BatchInfo:
         if self._mask is None:
             self._mask = torch.from_numpy(np.arange(self._size) < self._real)
         return self._mask
+
+    @property
+    def sources(self) -> torch.Tensor | None:
+        """The part of a `ConcatDataset` that each row is from: int64, on the CPU.
+
+        It is None for any other dataset.
+        """
+        if not (ends := self._source_ends) or not isinstance(self.indices, torch.Tensor):
+            return None
+        return torch.bucketize(self.indices % ends[-1], self.indices.new_tensor(ends), right=True)
 
     @property
     def negative_indices(self) -> torch.Tensor | None:

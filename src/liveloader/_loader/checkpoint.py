@@ -63,7 +63,7 @@ def save(
         "position": 0 if place is None or finished else start + place[1].position,
         "progress": progress,
         "generators": {**generators, "set_epoch": numbers[0], "dataset_epochs": numbers[1]},
-        "weights": session.weights.save(),
+        "weights": session.weights.save(config.key_sampler, _carried_over(place)),
     }
     state = to_plain(state, "the state of the sampler or dataset")
     edits, edits_sum = _save_edits(config.options.edits) if with_edits else (None, checksum(None))
@@ -92,6 +92,12 @@ def current_place(session: Session) -> tuple[Progress, Cursor] | None:
         )
     progress = running[0].progress if running else session.epochs.current
     return None if progress is None else (progress, progress.cursor)
+
+
+def _carried_over(place: tuple[Progress, Cursor] | None) -> Any:
+    if place is None or place[0].plan is None:
+        return None
+    return place[0].plan.order.carried_over(place[1].position)
 
 
 def _save_progress(config: LoaderConfig, progress: Progress, cursor: Cursor) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import BatchSampler, IterableDataset
 
+from .._edits.mixing import is_mixture
 from .options import Options
 
 
@@ -55,6 +56,10 @@ class LoaderConfig(NamedTuple):
         plain = self.plain_batch_sampler
         return self.index_sampler if plain is None else plain.sampler
 
+    @property
+    def mixes(self) -> bool:
+        return is_mixture(self.key_sampler)
+
     def starts_same_workers(self, other: LoaderConfig) -> bool:
         """Say whether workers that were started under `other` also serve this config."""
         pairs = [(getattr(self, name), getattr(other, name)) for name in _OF_WORKERS]
@@ -70,6 +75,7 @@ WORKER_OPTIONS = "fuse", "cache", "negatives", "on_error", "label_field", "devic
 _OF_WORKERS = (
     "dataset",
     "is_batched",
+    "mixes",
     *TORCH_ATTRIBUTES[TORCH_ATTRIBUTES.index("collate_fn") : -1],
 )
 _VALUES = int, float, str, torch.device, types.MethodType

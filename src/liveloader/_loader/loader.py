@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
@@ -11,6 +11,7 @@ from torch.utils.data import BatchSampler, Dataset, Sampler
 
 from .._compat import xla
 from .._compat.torch_data import is_frozen, reported_length, sampling_of
+from .._edits.mixing import as_weights
 from .._types import OnError
 from . import frameworks
 from .config import TORCH_ATTRIBUTES, LoaderConfig
@@ -365,6 +366,15 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         """
         frameworks.warn_if_superseded(self, "reweight")
         self._edit("reweight", indices, weights)
+
+    def remix(self, weights: Sequence[float] | torch.Tensor) -> None:
+        """Give the sources of a `MixtureSampler` these weights from the next batch on.
+
+        Each source goes on where it stands, and a weight of 0 pauses it. The sampler's own
+        `weights` are left as they are. Under `distributed=True`, this waits for `sync()`.
+        """
+        frameworks.warn_if_superseded(self, "remix")
+        self._edit("remix", as_weights(weights))
 
     def sync(self) -> None:
         """Under `distributed=True`, apply all ranks' edits everywhere, and check that they agree.

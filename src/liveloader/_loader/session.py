@@ -209,7 +209,8 @@ class Session:
                 with preserve_rng():
                     pool.refresh(options.label_field, options.with_info)
         self._negative_pool = None if pool is None else (self.workers.refreshes, pool)
-        in_order = config.in_order or bool(options.distributed)
+        # A mixture's place, like that of all ranks, is one position.
+        in_order = config.in_order or bool(options.distributed) or config.mixes
         return TaskOptions(options.pad_last, options.on_error, options.max_errors, in_order, pool)
 
     def edit(self, method: str, *arguments: object) -> None:

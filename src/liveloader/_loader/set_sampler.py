@@ -102,7 +102,9 @@ def switch(session: Session, config: LoaderConfig, attributes: Mapping[str, Any]
         epochs.replace(progress, successor, progress.cursor)
     if session.weights is not weights:
         waiting = session.rank_sync.waiting
-        waiting[:] = [edit for edit in waiting if pickle.loads(edit)[0] != "reweight"]
+        waiting[:] = [
+            edit for edit in waiting if pickle.loads(edit)[0] not in ("reweight", "remix")
+        ]
     epochs.forecast = epochs.restored_sampler = session.stated = None
     session.descriptions.is_sampler_set = True
 

@@ -85,6 +85,7 @@ class WorkerManager:
             ),
             cache=self.cache,
             may_compile=not config.timeout,
+            fuses_unlike_parts=config.mixes,
         )
 
     def is_current(self, setup: WorkerSetup, config: LoaderConfig) -> bool:

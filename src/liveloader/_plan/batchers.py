@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple, TypeAlias
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from .._edits.weights import Weights
+from .._tree.parts import source_ends
 from .._types import Array, Cursor, Integers, Keys
 from .._util.keys import as_indices
 from .._util.messages import name_keys
@@ -80,12 +82,19 @@ class Batcher(ABC):
 
     group_size = 0
     """The number of consecutive keys that share an identity, or 0 if there are no such groups."""
+    substitutes_within: tuple[int, ...] = ()
+    """The ends of the ranges of indices within which a bad sample's substitute is sought first."""
     count_needs_keys = False
     """Whether only the drawn keys can tell how many of them are excluded."""
 
     def __init__(self, order: Order, spec: EpochSpec) -> None:
         self.order, self.settings, self.rank = order, spec.settings, spec.rank
         self._dataset = spec.dataset
+
+    @functools.cached_property
+    def source_ends(self) -> tuple[int, ...] | None:
+        """The index at which each part of the dataset ends, if it is a concatenation."""
+        return source_ends(self._dataset)
 
     @abstractmethod
     def cut(self, start: int, cursor: Cursor, pads: bool) -> Cut | None:

@@ -55,6 +55,7 @@ class Plan:
             spares,
             self.settings.epoch_stamp,
             group_size=self.batcher.group_size if len(spares) else 0,
+            source_ends=self.batcher.substitutes_within if len(spares) else (),
             rank=self.rank.number,
             is_filler=is_filler,
             step_size=step_size,

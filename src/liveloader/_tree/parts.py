@@ -12,7 +12,7 @@ from .._types import Integers
 from .._util.keys import as_indices
 from .identify import origin
 from .nodes import Concat, Map, Node, Select, Zip
-from .resolve import FILES, FOLDER, class_names, resolve, resolve_as_written
+from .resolve import FILES, FOLDER, class_names, resolve, resolve_as_written, resolve_by_class
 
 PartOf: TypeAlias = Callable[[Integers], Integers]
 """A function that gives each index a number, which is the same within one innermost part."""
@@ -46,6 +46,14 @@ def _part_finder(node: Node) -> PartOf | None:
         return firsts
 
     return part_of
+
+
+def source_ends(dataset: Any) -> tuple[int, ...] | None:
+    """Return where each part ends, for a `ConcatDataset` that only transforms may wrap."""
+    node = resolve_by_class(dataset)
+    while isinstance(node, Map):
+        node = node.child()
+    return tuple(map(int, node.ends)) if isinstance(node, Concat) else None
 
 
 def file_of(dataset: Any, index: Any) -> str | None:

@@ -134,13 +134,19 @@ class SelectSource(Source):
         return self._inner.sample(int(indices.array[row]), values)
 
 
+def are_alike(parts: Sequence[Source]) -> bool:
+    """Return whether these sources can fill the same arrays."""
+    # Equal dicts may order their keys differently; their reprs do not.
+    specs, layout = parts[0].specs, repr(parts[0].layout)
+    return all(part.specs == specs and repr(part.layout) == layout for part in parts)
+
+
 class ConcatSource(Source):
     """A source that puts several others end to end."""
 
     def __init__(self, parts: Sequence[Source], ends: Sequence[int]) -> None:
         self.specs, self.layout = parts[0].specs, parts[0].layout
-        # Equal dicts may order their keys differently; their reprs do not.
-        if any(p.specs != self.specs or repr(p.layout) != repr(self.layout) for p in parts):
+        if not are_alike(parts):
             raise Unrecognised("its parts give samples of different types or shapes")
         self._parts = parts
         self._starts = [0, *ends]

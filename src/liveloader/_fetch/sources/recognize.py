@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from ..._deferred.scope import run_steps
 from ..._transforms.dense.program import Program
 from ..._transforms.dense.stored import Stored, load_taking_kernel
 from ..._transforms.identify import flatten
+from ..._transforms.per_sample.notes import step_notes
 from ..._transforms.pipeline import Pipeline
 from ..._transforms.table import why_no_kernel
 from ..._tree.identify import Note, Unrecognised, attribute, origin
@@ -19,10 +21,20 @@ from ..._types import CacheProvider
 from ..._util.fields import on_field
 from ..._util.messages import name_callable
 from ..._util.stopwatch import as_step
-from .base import ColumnSource, ConcatSource, MappedSource, SelectSource, Source, ZipSource
+from ..cache_prefix import CachedReader
+from .base import (
+    ColumnSource,
+    ConcatSource,
+    MappedSource,
+    SelectSource,
+    Source,
+    ZipSource,
+    are_alike,
+)
 from .columns import ARRAYS, columns_of, stored_indices
 from .files import FileSource, file_columns, file_table
 from .fusing import DECLARED, Fuser, Pending
+from .unlike import AsWrittenSource, BoxedSource
 
 
 class Recognition(NamedTuple):
@@ -35,28 +47,38 @@ class Recognition(NamedTuple):
     """Functions that each load a kernel which the source can do without."""
 
 
-def recognise(dataset: Any, cache: CacheProvider | None = None) -> Recognition:
-    """Return a source that gives what `dataset` gives right now, or the reason for none."""
-    translator = _Translator(cache)
+def recognise(
+    dataset: Any, cache: CacheProvider | None = None, *, unlike_parts: bool = False
+) -> Recognition:
+    """Return a source that gives what `dataset` gives right now, or the reason for none.
+
+    With `unlike_parts`, each part of a concatenation is fused if it can be, whatever the others.
+    """
+    translator = _Translator(cache, unlike_parts)
     try:
         source = translator.translate(resolve(dataset), [])
     except Unrecognised as reason:
         return Recognition(None, (), True, [Note(translator.current, f"as written: {reason}")])
     notes = list(dict.fromkeys(translator.notes))
-    if translator.runs_user_code and not (translator.programs or translator.reads_files):
+    gains = translator.programs or translator.reads_files or translator.has_unlike_parts
+    if translator.runs_user_code and not gains:
         reason_given = next(note for note in notes if note.how.startswith("per sample"))
         how = f"as written: it begins with {reason_given.step}, which runs {reason_given.how}"
         return Recognition(None, (), True, [Note(type(dataset).__name__, how)])
     optional = translator.optional_kernels
-    return Recognition(source, translator.programs, translator.runs_user_code, notes, optional)
+    is_per_sample = translator.runs_user_code or translator.has_unlike_parts
+    return Recognition(source, translator.programs, is_per_sample, notes, optional)
 
 
 class _Translator:
-    def __init__(self, cache: CacheProvider | None) -> None:
-        self._fuser = Fuser(cache)
+    def __init__(self, cache: CacheProvider | None, unlike_parts: bool) -> None:
+        self._fuser, self._takes_unlike_parts = Fuser(cache), unlike_parts
+        self._cached = CachedReader(cache) if cache and unlike_parts else None
+        self._is_declared = False
+        """Whether a dataset around the current node is declared deterministic."""
         self.notes, self.programs = self._fuser.notes, self._fuser.programs
         self.optional_kernels: list[Callable[[], None]] = []
-        self.runs_user_code = self.reads_files = False
+        self.runs_user_code = self.reads_files = self.has_unlike_parts = False
         self.current = ""
 
     def translate(self, node: Node, pending: list[Pending]) -> Source:
@@ -66,7 +88,7 @@ class _Translator:
             indices = stored_indices(node.indices)
             return SelectSource(self.translate(node.child(), pending), indices)
         if isinstance(node, Concat):
-            parts = [self.translate(child, pending) for child in node.children()]
+            parts = self._parts(node, pending)
             self.current = type(node.dataset).__name__
             if len(node.ends) != len(parts):
                 raise Unrecognised(f"its {node.rule.indices} do not match its {node.rule.inner}")
@@ -81,7 +103,39 @@ class _Translator:
             return self._leaf(node, [*own, *pending])
         if node.deterministic and any(why_no_kernel(step) for entry in own for step in entry.steps):
             raise Unrecognised(DECLARED)
-        return self.translate(node.child(), [*own, *pending])
+        outer, self._is_declared = self._is_declared, self._is_declared or node.deterministic
+        try:
+            return self.translate(node.child(), [*own, *pending])
+        finally:
+            self._is_declared = outer
+
+    def _parts(self, node: Concat, pending: list[Pending]) -> list[Source]:
+        if not self._takes_unlike_parts:
+            return [self.translate(child, pending) for child in node.children()]
+        parts = [self._part(child, pending) for child in node.children()]
+        if not any(part.specs for part in parts):
+            self.current = type(node.dataset).__name__
+            raise Unrecognised("none of its parts can be read in whole batches")
+        if are_alike(parts):
+            return parts
+        self.has_unlike_parts = True
+        return [BoxedSource(part) for part in parts]
+
+    def _part(self, node: Node, pending: list[Pending]) -> Source:
+        """Return a part's source, which reads it as written if it cannot be fused."""
+        notes, programs = len(self.notes), len(self.programs)
+        try:
+            return self.translate(node, pending)
+        except Unrecognised as reason:
+            del self.notes[notes:], self.programs[programs:]
+            self.notes += [Note(self.current, f"as written: {reason}"), *step_notes(node.given)]
+        read = None
+        if self._cached is not None:
+            read = self._cached.of(node, all_declared=self._is_declared)
+            self.notes += self._cached.notes
+        source = AsWrittenSource(read or functools.partial(operator.getitem, node.given))
+        obstacle = "its input comes from a dataset that runs as written"
+        return self._finish(source, [entry._replace(obstacle=obstacle) for entry in pending])
 
     def _admit(self, node: Node) -> None:
         """Note a node in the report, or raise if its rule may not hold for the whole epoch."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -21,6 +21,14 @@ def draw_seed(generator: torch.Generator | None) -> int:
     return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
 
 
+class RunningEpoch(Protocol):
+    """What an order may know of the epoch that it serves."""
+
+    seed: int | None
+    """The loader's `seed=`."""
+    cursor: Cursor
+
+
 class Order(ABC):
     """The keys of one epoch. An order draws random numbers exactly when torch's sampler would."""
 
@@ -34,6 +42,13 @@ class Order(ABC):
     """Whether a change of labels or weights plans the undelivered keys again."""
     stored_length: int | None = None
     """The length to keep in a state, since the dataset may grow before the epoch ends."""
+
+    def serve(self, epoch: RunningEpoch) -> None:  # noqa: B027
+        """Learn which epoch reads this order, if later epochs go on where that one stops."""
+
+    def carried_over(self, position: int) -> Any:
+        """Return what a later epoch would begin with, if this one stopped at `position`."""
+        return None
 
     def open(self) -> None:  # noqa: B027
         """Call `iter()` on the user's sampler now, and not when the first key is needed."""
