@@ -103,15 +103,6 @@ class FusedPass:
         slots = _NONE if slots is None else slots
         self._run(self._augment, *stored.flat(), rows, slots, positions, seed, out)
 
-    def apply(self, pixels: Array, layout: Integers, choices: Sequence[int]) -> Array:
-        """Transform one image's flat read-only `pixels`, with a choice for each of `self.moves`."""
-        if self._augment is None:
-            self.prepare()
-        out = np.empty(self.shape, self.array_type)
-        self._scratch.choices[:] = choices[::-1]
-        self._run(self._augment, pixels, layout, _FIRST, _NONE, _NONE, 0, out)
-        return out
-
     def _run(
         self,
         augment: Any,
@@ -139,7 +130,7 @@ class FusedPass:
             self._formula,
             self._table,
             np.frombuffer(out, self._out_type),
-            out.nbytes >= _STREAMING_BYTES and rows is not _FIRST,
+            out.nbytes >= _STREAMING_BYTES,
             self.shape[1],
             scratch.pixels,
             scratch.image,
@@ -151,11 +142,6 @@ class _Scratch(threading.local):
         self.choices = np.empty(moves, dtype=np.int64)
         self.pixels = np.empty(shape[1] + shape[2], dtype=np.int64)
         self.image = np.empty(math.prod(shape), source_type)
-
-
-def single_layout(channel_stride: int, y_stride: int, x_stride: int) -> Integers:
-    """Return the layout of one image, for `FusedPass.apply`."""
-    return np.array([1, 0, 0, channel_stride, y_stride, x_stride], dtype=np.int64)
 
 
 def _merged(moves: Sequence[IndexMap], sizes: Sequence[int]) -> list[IndexMap]:
@@ -192,11 +178,14 @@ def _fit(table_bytes: bytes) -> Array:
         return _NO_FORMULA
     probe = FusedPass((1, 1, 256), torch.uint8, [], None, ramp(1).float())
     probe._augment = probe._load()
-    every_byte = np.frombuffer(bytes(range(256)), np.uint8)
+    every_byte, got = (
+        Stored(np.arange(256, dtype=np.uint8).reshape(1, 1, 1, 256)),
+        np.empty(256, "f4"),
+    )
 
     def fits(formula: Array, wanted: Array) -> bool:
         probe._formula = formula
-        got = probe.apply(every_byte, single_layout(0, 0, 1), (0, 0)).ravel()
+        probe.write(every_byte, _FIRST, None, _FIRST, 0, got)
         # Merely scaled values are often multiplied back and truncated, so they must be exact.
         tolerance = 0.0 if wanted[0] == 0 else _TOLERANCE
         inside = wanted.min() <= got.min() and got.max() <= wanted.max()
