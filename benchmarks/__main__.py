@@ -32,6 +32,7 @@ USUAL = [
     processes.transport,
     processes.handwritten,
     processes.overhead,
+    processes.seeded,
     live.edits,
     live.scale,
     live.resize,

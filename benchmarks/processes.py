@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 
 from liveloader import DataLoader
 
 from .data import cifar10, recipe
-from .harness import WORKERS, Options, TorchLoader, against_torch, race, show
+from .harness import WORKERS, Options, TorchLoader, against_torch, epoch_of, race, show
 
 
 class Computed(torch.utils.data.Dataset):
@@ -68,3 +71,31 @@ def overhead(options: Options) -> None:
             for name, kind in (("torch", TorchLoader), ("liveloader", DataLoader))
         }
         show(f"Start, first batch and stop: {title}", race(peeks, options.rounds), "torch")
+
+
+class Tokens(torch.utils.data.Dataset):
+    def __init__(self, path: Path) -> None:
+        self.tokens = np.memmap(path, np.uint16, "r")
+
+    def __len__(self) -> int:
+        return (len(self.tokens) - 1) // 1024
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        return torch.from_numpy(self.tokens[index * 1024 : index * 1024 + 1025].astype(np.int64))
+
+
+def seeded(options: Options) -> None:
+    """What `seed=` costs a dataset that is quick and draws nothing."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "tokens.bin")
+        np.random.default_rng(0).integers(50_000, size=50_000_000, dtype=np.uint16).tofile(path)
+        dataset = Tokens(path)
+        for workers in (0, WORKERS):
+            loaders = {
+                "torch": TorchLoader(dataset, 32, True, num_workers=workers),
+                "liveloader": DataLoader(dataset, 32, True, num_workers=workers),
+                "with seed=": DataLoader(dataset, 32, True, num_workers=workers, seed=0),
+            }
+            seconds = race({name: epoch_of(each) for name, each in loaders.items()}, options.rounds)
+            title = f"Windows of 1,025 memory-mapped tokens, batch 32, {workers} workers"
+            show(title, seconds, "torch", len(dataset))

@@ -34,9 +34,9 @@ from .._types import (
 )
 from .._util.fields import only_fields, unshared
 from .._util.messages import add_note, name_key, name_keys
-from .._util.rng import mix
+from .._util.rng import mix, mix_each
 from .._util.stopwatch import call_step
-from .seeding import BATCH, SAMPLE, Seeding
+from .seeding import BATCH, SAMPLE, Seed, SparingSeeding
 
 _REMEDY = 'To go on without such samples, pass on_error="skip" or "substitute".'
 
@@ -98,7 +98,7 @@ class SampleFetcher:
         self.options, self._dataset = options, options.dataset
         self._reader = reader or plain_reader(functools.partial(operator.getitem, self._dataset))
         self._monitor = monitor
-        self._seeding = Seeding(self._dataset, monitor)
+        self._seeding = SparingSeeding(self._dataset, monitor)
         may_batch = reader is None and options.batched
         self._reads_batches = {
             seeded: may_batch and reads_in_batches(self._dataset, in_any_order=seeded)
@@ -108,16 +108,16 @@ class SampleFetcher:
     def __call__(self, task: Task) -> FetchResult:
         if not task.seeded:
             return self._fetch(task)
-        return self._seeding.run(functools.partial(self._fetch, task))
+        return self._seeding.fetch(functools.partial(self._fetch, task))
 
-    def _fetch(self, task: Task) -> FetchResult:
+    def _fetch(self, task: Task, seed: Seed | None = None) -> FetchResult:
         read = self._read_batch if self._reads_batches[task.seeded] else self._read_singly
-        samples, rows, bad = read(task)
+        samples, rows, bad = read(task, seed)
         keys = None if rows is None else [task.key_at(row) for row in rows]
         if bad and not keys:
             return FetchResult(None, 0, [], bad)
-        if task.seeded:
-            self._seeding.seed(task.seed, BATCH, task.batch_number)
+        if seed is not None:
+            seed(mix(task.seed, BATCH, task.batch_number))
         if (fields := self.options.fields) is not None:
             samples = [only_fields(sample, fields) for sample in samples]
         try:
@@ -131,16 +131,23 @@ class SampleFetcher:
             raise
         return FetchResult(batch, len(task.keys if keys is None else keys), keys, bad, rows=rows)
 
-    def _read_singly(self, task: Task) -> tuple[Any, list[int] | None, list[BadSample]]:
+    def _read_singly(
+        self, task: Task, seed: Seed | None
+    ) -> tuple[Any, list[int] | None, list[BadSample]]:
         """Return what to collate, its rows if bad samples changed them, and the bad samples."""
         items, read, read_instead, read_replaced = reading = self._reader(task)
         edits = edits_by_row(task.patches) if task.patches else {}
+        seeds = mix_each(task.seed, SAMPLE, last=task.positions) if seed else []
+
+        def read_seeded(row: int) -> Any:
+            seed(seeds[row])  # type: ignore[misc]
+            return read(items[row])
 
         def read_row(row: int, place: int | None = None) -> Any:
             """Read a row, perhaps as the substitute for the row `place`."""
             position = int(task.positions[row if place is None else place])
-            if task.seeded:
-                self._seeding.seed(task.seed, SAMPLE, position)
+            if seed is not None:
+                seed(seeds[row if place is None else place])
             if task.fatal:
                 self._refuse_fatal(task, row, edits.get(row, ()))
 
@@ -155,18 +162,20 @@ class SampleFetcher:
             replaced = read_replaced and functools.partial(read_replaced, row, position)
             return edited_sample(self._dataset, task.key_at(row), edits[row], plainly, replaced)
 
-        if edits or task.seeded or task.fatal:
-            reading = Reading(range(len(items)), read_row)
+        if edits or seed or task.fatal:
+            reading = Reading(range(len(items)), read_row if edits or task.fatal else read_seeded)
         samples, rows, bad = self._read_each(task, reading, read_row)
         return padded(samples, task.pad_to) if samples else samples, rows, bad
 
-    def _read_batch(self, task: Task) -> tuple[Any, list[int] | None, list[BadSample]]:
+    def _read_batch(
+        self, task: Task, seed: Seed | None
+    ) -> tuple[Any, list[int] | None, list[BadSample]]:
         """Read through `__getitems__`, whose result perhaps only `collate_fn` understands."""
         edits = edits_by_row(task.patches)
 
         def read_rows(rows: list[int]) -> Any:
-            if task.seeded:
-                self._seeding.seed(task.seed, SAMPLE, task.batch_number)
+            if seed is not None:
+                seed(mix(task.seed, SAMPLE, task.batch_number))
             keys = [task.key_at(row) for row in rows]
             if edits.keys().isdisjoint(rows):
                 return self._dataset.__getitems__(keys)

@@ -31,19 +31,34 @@ def scramble(x: Any) -> Any:
     return x ^ (x >> 31)
 
 
-def mix(*numbers: int) -> int:
-    """Return a seed of 63 bits that depends on all of `numbers` and on their order."""
+def _mixed(numbers: Sequence[int]) -> int:
     state = 0
     for number in numbers:
         state = scramble((state + GOLDEN + scramble(number & _MASK)) & _MASK)
-    return state >> 1
+    return state
+
+
+def mix(*numbers: int) -> int:
+    """Return a seed of 63 bits that depends on all of `numbers` and on their order."""
+    return _mixed(numbers) >> 1
+
+
+def mix_each(*numbers: int, last: Any) -> list[int]:
+    """Return `mix(*numbers, each)` for each of a sequence of numbers that are not negative."""
+    start = np.uint64((_mixed(numbers) + GOLDEN) & _MASK)
+    seeds: list[int] = (scramble(start + scramble(np.asarray(last, np.uint64))) >> 1).tolist()
+    return seeds
+
+
+def seed_torch(seed: int) -> None:
+    # It keeps 32 bits, as NumPy does, and both would give the same stream for the same ones.
+    torch.default_generator.manual_seed(seed & 0xFFFFFFFF)
 
 
 def seed_globals(seed: int) -> None:
     """Seed Python, NumPy and torch on the CPU. `torch.manual_seed` would take 100 times as long."""
     random.seed(seed)
-    # Both keep 32 bits, and would give one and the same stream for the same ones.
-    torch.default_generator.manual_seed(seed & 0xFFFFFFFF)
+    seed_torch(seed)
     np.random.seed(seed >> 31)
 
 
@@ -85,10 +100,15 @@ def global_states() -> list[Any]:
     return [random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()]
 
 
+def outside_torch(python: Any, numpy: Any) -> tuple[object, object]:
+    """Return the states of Python's and NumPy's global generator, in a form that `==` compares."""
+    if numpy["bit_generator"] != "MT19937":
+        return python, repr(numpy)
+    return python, (numpy["state"]["pos"], numpy["state"]["key"].tobytes(), numpy["has_gauss"])
+
+
 def _comparable(states: Sequence[Any]) -> tuple[object, ...]:
-    python, numpy, state = states
-    key = np.asarray(numpy["state"].get("key", 0)).tobytes()
-    return python, (repr(numpy["state"].get("pos")), key), state.numpy().tobytes()
+    return *outside_torch(*states[:2]), states[2].numpy().tobytes()
 
 
 def global_draws() -> object:
