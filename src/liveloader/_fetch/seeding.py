@@ -18,8 +18,8 @@ from .._util.rng import (
     call_preserving_rng,
     global_states,
     mix,
+    numpy_draws,
     on_main_thread,
-    outside_torch,
     seed_globals,
     seed_torch,
     set_global_states,
@@ -81,15 +81,18 @@ class SparingSeeding(Seeding):
             return self.run(lambda: self._watched(function))
         if self._may_spare and (on_main_thread() or not self._shares_process):
             states = global_states()
-            unused = outside_torch(*states[:2]), _state_reads.count
+            has_gaussian = bool(states[1]["has_gauss"])
+            unused = _state_reads.uses(has_gaussian, states[0])
             try:
                 result = _state_reads.during(function, seed_torch)
-                if _state_reads.uses() == unused:
+                if _state_reads.uses(has_gaussian) == unused:
                     torch.set_rng_state(states[2])
                     return result
                 set_global_states(states)
             except BaseException as error:
-                is_final = _state_reads.uses() == unused or not isinstance(error, Exception)
+                is_final = _state_reads.uses(has_gaussian) == unused or not isinstance(
+                    error, Exception
+                )
                 set_global_states(states)
                 if is_final:
                     raise
@@ -146,13 +149,14 @@ class _StateReads:
         finally:
             self._patches.release(self)
 
-    def uses(self) -> object:
-        """Return a value that stays equal until something draws, seeds or reads a state."""
+    def uses(self, has_gaussian: bool = False, python: object = None) -> object:
+        """Return a value that stays equal until something draws, seeds or reads a state.
+
+        If NumPy `has_gaussian`, that spare number can be taken without a draw.
+        """
         count = self.count
-        draws, self.count = (
-            outside_torch(random.getstate(), np.random.get_state(legacy=False)),
-            count,
-        )
+        draws = python or random.getstate(), numpy_draws(has_gaussian)
+        self.count = count
         return draws, count
 
 

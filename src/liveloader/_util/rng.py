@@ -6,6 +6,7 @@ What `mix` gives is part of the stored format: a saved state relies on it to fin
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import operator
 import pickle
 import random
@@ -20,6 +21,8 @@ from .._types import T
 
 _MASK = 2**64 - 1
 GOLDEN = 0x9E3779B97F4A7C15
+_MT19937_BYTES = 4 * (624 + 1)
+"""The size of the key and the position in it."""
 _preserving = threading.Lock()
 GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
@@ -100,15 +103,26 @@ def global_states() -> list[Any]:
     return [random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()]
 
 
-def outside_torch(python: Any, numpy: Any) -> tuple[object, object]:
-    """Return the states of Python's and NumPy's global generator, in a form that `==` compares."""
-    if numpy["bit_generator"] != "MT19937":
-        return python, repr(numpy)
-    return python, (numpy["state"]["pos"], numpy["state"]["key"].tobytes(), numpy["has_gauss"])
+def _comparable_numpy(state: Any) -> object:
+    if state["bit_generator"] != "MT19937":
+        return repr(state)
+    return state["state"]["pos"], state["state"]["key"].tobytes(), state["has_gauss"]
+
+
+def numpy_draws(with_gaussian: bool) -> object:
+    """Return a value that stays equal until something draws from NumPy's global generator.
+
+    Leaving out its spare Gaussian is fifty times as quick.
+    """
+    bits = np.random.get_bit_generator()  # type: ignore[no-untyped-call]
+    if with_gaussian or type(bits) is not np.random.MT19937:
+        return _comparable_numpy(np.random.get_state(legacy=False))
+    return ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
 
 
 def _comparable(states: Sequence[Any]) -> tuple[object, ...]:
-    return *outside_torch(*states[:2]), states[2].numpy().tobytes()
+    python, numpy, state = states
+    return python, _comparable_numpy(numpy), state.numpy().tobytes()
 
 
 def global_draws() -> object:
