@@ -21,6 +21,8 @@ WORTH_COMPILING = 3000
 
 BY_KERNEL, BY_PILLOW = "decoded by a kernel", "decoded by Pillow"
 """Two of the ways in which a file is "decoded". The rest are other libraries'."""
+TENSORS = "tensors"
+"""An image that a kernel has turned into a tensor."""
 PIXEL_BYTES = "bytes of pixels"
 """The decoded size of the opened files."""
 ARRAY_BYTES = "bytes of arrays"

@@ -19,9 +19,9 @@ from .._deferred.events import FAMILIES, WORTH_COMPILING
 from .._deferred.scope import Scope, current
 from .._types import Fetcher, FetchResult
 from .._util.patching import Patches
+from .deferral_schedule import DeferralSchedule
 
 _PILLOW, _V1, _V2 = "PIL.Image", "torchvision.transforms", "torchvision.transforms.v2"
-_QUICK, _SKIPPED_BATCHES = 0.002, 100
 
 
 def why_not_deferred() -> str | None:
@@ -62,21 +62,20 @@ class Deferral:
         self.fetcher, self._scope, self._is_in_worker = fetcher, scope, is_in_worker
         scope.images = None if is_in_worker else []
         self._runner: Any = None
-        self._to_skip = 0
+        self._schedule = DeferralSchedule()
         self._can_defer: bool | None = None
 
     def __call__(self, task: Any) -> FetchResult:
-        if self._to_skip:
-            self._to_skip -= 1
-            return self.fetcher(task)
-        started = time.perf_counter()
-        self._scope.slots.begin(max(len(task.keys), task.pad_to) if self._stacks else 0)
-        result: FetchResult = with_arrays_cached(self._scope, lambda: self.run(self.fetcher, task))
-        if not (counts := self._scope.counts):
-            # Patching would be a fair part of a quick batch, in which it has found nothing to do.
-            self._to_skip = _SKIPPED_BATCHES if time.perf_counter() - started < _QUICK else 0
+        started, scope = time.thread_time(), self._scope
+        if self._schedule.defers:
+            scope.slots.begin(max(len(task.keys), task.pad_to) if self._stacks else 0)
+            result: FetchResult = with_arrays_cached(scope, lambda: self.run(self.fetcher, task))
+        else:
+            result = self.fetcher(task)
+        self._schedule.record(time.thread_time() - started, result.size, counts := scope.counts)
+        if not counts:
             return result
-        self._scope.counts = type(counts)()
+        scope.counts = type(counts)()
         return result._replace(image_counts=dict(counts))
 
     def run(self, function: Callable[[Any], Any], argument: Any) -> Any:

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._deferred.events import TENSORS
 from ..._deferred.images import is_sound, record_of
 from ..._deferred.kernels import can_run, kernels
 from ..._deferred.records import ImageRecord, Planes, allocate
@@ -78,6 +79,7 @@ class Tail(NamedTuple):
     def __call__(self, scope: Scope, record: ImageRecord) -> Tensor:
         table, is_interleaved, subclass, terms, normalises, grey_stride = self
         (width, height), channels = record.size, record.channels
+        scope.counts[TENSORS] += 1
         out = self.empty(scope, channels, height, width)
         address, y_step, plane_step, _owner = record.whole()
         image, to = (address, y_step, plane_step, width, height, channels), out.data_ptr()
