@@ -114,7 +114,7 @@ def numpy_draws(with_gaussian: bool) -> object:
 
     Leaving out its spare Gaussian is fifty times as quick.
     """
-    bits = np.random.get_bit_generator()  # type: ignore[no-untyped-call]
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if with_gaussian or type(bits) is not np.random.MT19937:
         return _comparable_numpy(np.random.get_state(legacy=False))
     return ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
