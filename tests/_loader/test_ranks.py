@@ -151,6 +151,64 @@ def test_a_fixed_number_of_identity_batches_holds_across_world_sizes(before, aft
     assert 4 * before + len(list(second)) * after == 24
 
 
+class Buckets:
+    """Seven batches of 1 to 7 samples, in an order from the global generator."""
+
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+    def __len__(self):
+        return 7
+
+    def __iter__(self):
+        return (part.tolist() for part in torch.randperm(28).split(list(range(1, 8))))
+
+
+def whole_batches(steps):
+    return [info.indices.tolist() for step in steps for _, info in step if info.mask.all()]
+
+
+def bucket_ranks(world_size, **options):
+    return ranks(world_size, numbers(28), 1, shuffle=None, batch_sampler=Buckets(), **options)
+
+
+@pytest.mark.parametrize(("world_size", "length"), [(2, 4), (3, 3), (7, 1), (9, 1)])
+def test_a_batch_samplers_batches_are_shared_out_whole(world_size, length):
+    alone, loaders = bucket_ranks(1), bucket_ranks(world_size)
+    assert {len(loader) for loader in loaders} == {length}
+    epochs = [list(steps(loaders)) for _ in range(2)]
+    assert whole_batches(epochs[0]) != whole_batches(epochs[1])
+    for epoch in epochs:
+        assert len(epoch) == length
+        assert whole_batches(epoch) == whole_batches(steps(alone))
+        fillers = [info for _, info in epoch[-1] if not info.mask.any()]
+        assert len(fillers) == length * world_size - 7
+        assert all(info.indices.tolist() in whole_batches(epoch[-1:]) for info in fillers)
+
+
+@pytest.mark.parametrize(("before", "after", "length"), [(2, 3, 3), (3, 1, 5), (1, 4, 3)])
+def test_a_batch_sampler_resumes_on_another_world_size(before, after, length):
+    running = steps(first := bucket_ranks(before))
+    next(running)
+    resumed = bucket_ranks(after)
+    for loader in resumed:
+        loader.load_state_dict(through_a_file(first[-1].state_dict()))
+    assert {len(loader) for loader in resumed} == {length}
+    rest = list(steps(resumed))
+    assert whole_batches(rest) == whole_batches(running) and 1 + len(rest) == length
+
+
+def test_no_rank_gets_an_empty_batch():
+    groups = [[0, 1], [], [2], [3, 4], [5], [6]]
+    loaders = ranks(2, numbers(7), 1, shuffle=None, batch_sampler=groups, seed=None)
+    for loader in loaders:
+        loader.exclude([2, 3])
+    assert [[info.indices.tolist() for _, info in step] for step in steps(loaders)] == [
+        [[0, 1], [4]],
+        [[5], [6]],
+    ]
+
+
 def test_a_pair_refuses_a_state_with_no_seed():
     (loader,) = ranks(1, numbers(9), 2)
     with pytest.raises(ValueError, match="saved without seed="):
@@ -193,7 +251,9 @@ def test_a_distributed_sampler_of_ones_own_is_as_in_torch():
     [
         ({"shuffle": True}, "same seed="),
         ({"on_error": "skip"}, "substitute"),
-        ({"batch_sampler": [[0]]}, "batches of a list"),
+        ({"batch_sampler": Buckets()}, "same seed="),
+        ({"batch_sampler": Buckets(world_size=2), "seed": 0}, "Buckets takes a rank's share"),
+        ({"batch_sampler": Buckets(sampler=DistributedSampler([0], 2, 0)), "seed": 0}, "twice"),
         ({"dataset": Stream(3)}, "iterable"),
         ({"distributed": (2, 2)}, "below the world size"),
         ({"distributed": "dp"}, "a ProcessGroup, a DeviceMesh.*'dp'"),
@@ -289,7 +349,17 @@ def test_two_processes_over_gloo(tmp_path):
         def shuffled():
             yield from torch.randperm(11, generator=torch.Generator().manual_seed(rank)).tolist()
 
+        class Triples:
+            def __iter__(self):
+                return (part.tolist() for part in torch.randperm(11).split(3))
+
+        loader_of_triples = make(1, batch_sampler=Triples())
+        assert sorted(everyones(loader_of_triples)) == [[n, 0] for n in range(11)]
+        assert len(everyones(make(1, batch_sampler=[[0, 1], [], [2], [3]]))) == 4
+
         for options, fact in (
+            ({"size": 1, "batch_sampler": [[0, rank + 1]]}, "order"),
+            ({"size": 1, "batch_sampler": [[0, 1, 2][: rank + 1], [1, 2][rank:]]}, "batches end"),
             ({"size": 2 + rank}, "batch_size"),
             ({"seed": rank}, "seed"),
             ({"dataset": TensorDataset(torch.arange(9 + rank))}, "length"),

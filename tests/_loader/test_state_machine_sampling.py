@@ -225,6 +225,11 @@ class SamplerMachine(TwinMachine):
     def step_size(self):
         return self.size * (self.world or 1)
 
+    @property
+    def are_batches_whole(self):
+        """Whether each rank gets one of the twin's batches, and not a share of one."""
+        return self.order in ("groups", "identities")
+
     def clear_epoch(self):
         super().clear_epoch()
         self.clear_pass()
@@ -251,7 +256,13 @@ class SamplerMachine(TwinMachine):
         return [row for row, is_real in zip(rows, info.mask.tolist(), strict=True) if is_real]
 
     def twin_rows(self):
-        """The twin's next step, past those that `skip` leaves out whole."""
+        batches = [
+            self.twin_batch() for _ in range(len(self.ranks) if self.are_batches_whole else 1)
+        ]
+        return [row for rows in batches for row in rows or ()] or None
+
+    def twin_batch(self):
+        """The twin's next batch, past those that `skip` leaves out whole."""
         while (item := next(self.twin_iterator, None)) is not None:
             rows = self.rows_of(item)
             if self.on_error != "skip" or any(row.index not in self.bad for row in rows):
@@ -270,8 +281,8 @@ class SamplerMachine(TwinMachine):
             self.optional |= set(range(self.count))
             return
         rows = [row for item in items for row in self.rows_of(item)]
-        (size,) = {len(item[0][1]) for item in items}
         if self.order != "groups":
+            (size,) = {len(item[0][1]) for item in items}
             assert size == self.size if self.ends and self.on_error != "skip" else size <= self.size
         for row in rows:
             assert row.index not in self.excluded | self.bad
@@ -362,10 +373,11 @@ class SamplerMachine(TwinMachine):
         self.clear_pass()
 
     def vary(self, data):
-        if self.order == "groups" or not data.draw(st.booleans()):
+        if not data.draw(st.booleans()):
             return False
         self.world = self.world and data.draw(st.integers(1, 3))
-        self.set_size(data.draw(sizes))
+        if self.order != "groups":
+            self.set_size(data.draw(sizes))
         return True
 
     @rule(picked=picks)
@@ -452,10 +464,6 @@ class IdentityMachine(SamplerMachine):
 
     def twin_info(self):
         return self.twin_infos[0]
-
-    def twin_rows(self):
-        batches = [SamplerMachine.twin_rows(self) for _ in self.ranks]
-        return [row for rows in batches for row in rows or ()] or None
 
     def rows_of(self, item):
         groups = {}

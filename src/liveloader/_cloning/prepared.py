@@ -155,7 +155,9 @@ def _take_over_sharding(wrapper: Any, arguments: dict[str, Any]) -> tuple[int, i
     groups, rank = shard.batch_sampler, (shard.process_index, shard.num_processes)
     is_the_group = dist.is_initialized() and rank == (dist.get_rank(), dist.get_world_size())
     can_shard = type(groups) is BatchSampler and arguments.get("on_error") != "skip"
-    if arguments.get("distributed") or (can_shard and is_the_group and shard.even_batches):
+    if arguments.get("distributed") and type(groups) is not BatchSampler:
+        arguments["batch_sampler"] = groups
+    elif arguments.get("distributed") or (can_shard and is_the_group and shard.even_batches):
         size = groups.batch_size // (shard.num_processes if shard.split_batches else 1)
         _unwrap(arguments, groups, size)
         arguments["distributed"] = arguments.get("distributed") or True

@@ -51,6 +51,11 @@ class LoaderConfig(NamedTuple):
         return self.index_sampler if is_plain else None
 
     @property
+    def has_own_batches(self) -> bool:
+        """Whether a batch sampler of the user's forms the batches."""
+        return self.is_batched and self.plain_batch_sampler is None
+
+    @property
     def key_sampler(self) -> Any:
         """The sampler of single keys, or else the user's batch sampler."""
         plain = self.plain_batch_sampler

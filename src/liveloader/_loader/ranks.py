@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sized
 from typing import Any
 
 import torch.distributed as dist
-from torch.utils.data import BatchSampler, IterableDataset
+from torch.utils.data import IterableDataset
 
 from .._edits.editor import Editor, EditScope, detached
 from .._edits.weights import is_weighted
@@ -29,6 +29,7 @@ from .process_groups import Group, all_gather, seed_across_groups, whole_world
 
 _COMPARED_FILES = 256
 _COMPARED_KEYS = 64
+_SHARD_COUNTS = "num_replicas", "num_processes", "world_size", "_world_size"
 
 
 def rank_in(config: LoaderConfig) -> Rank:
@@ -75,10 +76,6 @@ def _group_of(config: LoaderConfig) -> Group:
     return given if isinstance(given, Group) else whole_world()
 
 
-def _sampler(config: LoaderConfig) -> Any:
-    return getattr(config.batch_sampler, "sampler", config.sampler)
-
-
 def warn_if_uneven(config: LoaderConfig) -> None:
     """Warn of exclusions under a sampler that shards, such as torch's `DistributedSampler`."""
     if not (config.options.edits.excludes_any() and dist.is_available() and dist.is_initialized()):
@@ -96,12 +93,12 @@ def warn_if_uneven(config: LoaderConfig) -> None:
 def lacks_common_order(config: LoaderConfig) -> bool:
     """Say whether the order is random and the ranks have no way to learn rank 0's seed."""
     is_pair = isinstance(config.options.distributed, tuple)
-    return is_pair and type(_sampler(config)) not in NOT_RANDOM
+    return is_pair and type(config.key_sampler) not in NOT_RANDOM
 
 
 def check_shardable(config: LoaderConfig, shared_seed: int | None = None) -> None:
     """Raise unless the loader's epochs can be sharded over ranks in equal steps."""
-    options, groups = config.options, config.batch_sampler
+    options = config.options
     if not options.distributed:
         return
     if isinstance(config.dataset, IterableDataset):
@@ -114,13 +111,9 @@ def check_shardable(config: LoaderConfig, shared_seed: int | None = None) -> Non
             'on_error="skip" would give the ranks unequal batches. With distributed=, pass '
             'on_error="substitute".'
         )
-    if groups is not None and type(groups) is not BatchSampler:
-        raise ValueError(
-            f"distributed= cannot shard the batches of a {type(groups).__name__}. Pass sampler= "
-            "and batch_size=, or leave distributed= out and have it take its rank's share."
-        )
-    for inner in nested_samplers(_sampler(config)):
-        if getattr(inner, "num_replicas", 1) != 1:
+    names = _SHARD_COUNTS if config.has_own_batches else _SHARD_COUNTS[:1]
+    for inner in nested_samplers(config.key_sampler):
+        if any(getattr(inner, name, None) not in (None, 1) for name in names):
             raise ValueError(
                 f"The {type(inner).__name__} takes a rank's share already, so distributed= would "
                 "shard twice. Leave one of them out. If Lightning added it, pass "
@@ -137,7 +130,7 @@ def _facts_of(config: LoaderConfig, epoch: int) -> dict[str, Any]:
     """Return the values that must be equal on all ranks, by their names in an error."""
     dataset: Any = config.dataset
     length = len(dataset) if hasattr(dataset, "__len__") else 0
-    groups, sampler = config.batch_sampler, _sampler(config)
+    groups, sampler = config.batch_sampler, config.key_sampler
     weights = numbers_of(sampler.weights).tobytes() if is_weighted(sampler) else b""
     paths = (file_of(dataset, index) for index in range(0, length, length // _COMPARED_FILES + 1))
     names = repr([path and os.path.basename(path) for path in paths])

@@ -249,8 +249,7 @@ class Session:
         if not config.is_iterable:
             own_seed = order_seed(shared_seed if seed is None else seed, epoch, passes.positions)
             spec = self._epoch_spec(config, own_seed, length, rank_in(config))
-            gives_batches = config.is_batched and config.plain_batch_sampler is None
-            plan = Plan(batcher_for(config.key_sampler, spec, gives_batches=gives_batches))
+            plan = Plan(batcher_for(config.key_sampler, spec, gives_batches=config.has_own_batches))
         numbers = epoch_numbers(self.settings, config.dataset)
         rest = config.num_workers, numbers, shared_seed, config.key_sampler, passes
         return Progress(epoch, seed, self.settings, plan, *rest)

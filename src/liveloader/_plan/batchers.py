@@ -285,29 +285,53 @@ class RandomAccessBatcher(FixedSizeBatcher):
 
 
 class BatchSamplerBatcher(Batcher):
-    """A batcher that takes the groups of a user's batch sampler, less the excluded keys."""
+    """A batcher that gives each rank a group of a user's batch sampler, less the excluded keys."""
 
     order: BatchSamplerOrder
+    _carried = 0
+    """The correction to the count of groups, for steps taken on another world size."""
 
     def cut(self, start: int, cursor: Cursor, pads: bool) -> Cut | None:
+        number, world_size = self.rank.number, self.rank.world_size
+        step: list[Span] = []
+        while len(step) < world_size:
+            positions, keys, start = self._next_group(start, cursor)
+            if positions is None:
+                break
+            if len(keys) or world_size == 1:  # a rank with no rows would miss the others' step
+                step.append((positions, keys, start))
+        if not step:
+            return None
+        step_size = sum(len(span[1]) for span in step) if world_size > 1 else 0
+        return (*step[number % len(step)][:2], start), 0, number >= len(step), step_size
+
+    def _next_group(self, start: int, cursor: Cursor) -> tuple[range | Integers | None, Keys, int]:
+        """Return the span of the next group that is due, whose positions are None at the end."""
         first, delivered = start, dict(cursor.ahead)
         while True:
             first = delivered.get(first, first)
             stop = self.order.group_stop(first)
             if stop == first:
-                return None
+                return None, [], stop
             keys = self.order.keys(first, stop)
             if keys[0] is EMPTY_GROUP:
-                return (range(0), [], stop), 0, False, 0
+                return range(0), [], stop
             if not self.settings.edits.excludes_any():
-                return (range(first, stop), keys, stop), 0, False, 0
+                return range(first, stop), keys, stop
             if len(places := np.flatnonzero(self.are_included(keys))):
-                return (places + first, picked(keys, places), stop), 0, False, 0
+                return places + first, picked(keys, places), stop
             first = stop
             self._check_holes(stop - start)
 
     def count(self, cursor: Cursor, seed: int | None) -> int:
-        return self.order.length()
+        left = self.order.length() - self.save(cursor)
+        return cursor.batches - (-left // self.rank.world_size)
+
+    def save(self, cursor: Cursor) -> int:
+        return cursor.batches * self.rank.world_size + self._carried
+
+    def restore(self, cursor: Cursor, all_batches: int) -> None:
+        self._carried += all_batches - self.save(cursor)
 
 
 def picked(keys: Keys, places: Integers) -> Keys:

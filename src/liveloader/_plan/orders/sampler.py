@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import enum
 import inspect
 import itertools
 import threading
@@ -316,7 +317,11 @@ def _plain(key: Any) -> Any:
     return key if isinstance(key, int | float | str | bytes | slice | range) else None
 
 
-EMPTY_GROUP: Any = object()
+class _Placeholder(enum.Enum):
+    EMPTY_GROUP = enum.auto()  # unlike a bare object, it prints alike on every rank
+
+
+EMPTY_GROUP: Any = _Placeholder.EMPTY_GROUP
 """The placeholder for the one position that a group without keys takes up."""
 
 
@@ -347,6 +352,11 @@ class BatchSamplerOrder(SamplerOrder):
         self._stops[start] = start + len(keys)
         self._drawn[len(self._drawn) :], self._arrived = keys, []
         return True
+
+    def facts(self) -> dict[str, Any]:
+        return {
+            "where the batch sampler's batches end": list(self._stops.values())[-_CHECKED_KEYS:]
+        }
 
     def spares(self, count: int) -> Keys:
         return [key for key in super().spares(count) if key is not EMPTY_GROUP]
