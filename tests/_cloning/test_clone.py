@@ -140,7 +140,8 @@ class Grouping(data.Sampler):
 
 
 class OwnBatchSampler(data.BatchSampler):
-    pass
+    def __init__(self):
+        super().__init__(range(4), 2, False)
 
 
 @pytest.mark.parametrize(
@@ -161,7 +162,7 @@ class OwnBatchSampler(data.BatchSampler):
         (TorchLoader(numbers(4), sampler=[1]), {"dataset": numbers(1)}, "new sampler"),
         (TorchLoader(numbers(4)), {"dataset": Stream(4)}, "iterable"),
         (
-            TorchLoader(numbers(4), batch_sampler=OwnBatchSampler(range(4), 2, False)),
+            TorchLoader(numbers(4), batch_sampler=OwnBatchSampler()),
             {"batch_size": 4},
             "OwnBatchSampler.*new batch_sampler",
         ),

@@ -152,7 +152,8 @@ class Wrapper(Sampler):
 
 
 class OwnBatchSampler(BatchSampler):
-    pass
+    def __init__(self):
+        super().__init__(range(8), 4, False)
 
 
 @pytest.mark.parametrize(
@@ -160,7 +161,7 @@ class OwnBatchSampler(BatchSampler):
     [
         ({"batch_size": None}, "batch_size=None"),
         ({"batch_sampler": [[0, 1], [2]]}, "new batch_sampler"),
-        ({"batch_sampler": OwnBatchSampler(range(8), 4, False)}, "OwnBatchSampler"),
+        ({"batch_sampler": OwnBatchSampler()}, "OwnBatchSampler.*set_sampler"),
         ({"batch_size": 4, "sampler": Groups()}, "Groups.*new sampler"),
         ({"batch_size": 4, "sampler": Wrapper(Wrapper(Groups()))}, "Groups.*new sampler"),
     ],

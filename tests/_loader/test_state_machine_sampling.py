@@ -31,7 +31,7 @@ picks = st.lists(st.integers(0, 39), min_size=1, max_size=8)
 CLASSES, INSTANCES = 5, 2
 KEPT = 5
 """The first samples, one of each class, are never bad, edited or weightless."""
-USERS = ("groups", "lazy", "stateful")
+USERS = ("groups", "lazy", "stateful", "runs")
 WORKERS = {
     "fused": {},
     "threads": {"num_workers": 2},
@@ -100,6 +100,16 @@ class Lazy:
             yield left.pop(random.randrange(len(left)))
 
 
+class Runs(Lazy):
+    """A sampler that must be rebuilt for a batch size: it shuffles runs of twice that length."""
+
+    def __init__(self, count, batch_size):
+        self.count, self.runs = count, torch.arange(count).split(2 * batch_size)
+
+    def __iter__(self):
+        return iter(torch.cat(random.sample(self.runs, len(self.runs))).tolist())
+
+
 class Countdown:
     def __init__(self, left):
         self.left = left
@@ -166,7 +176,7 @@ class SamplerMachine(TwinMachine):
             self.exclude(data.draw(picks))
 
     def can_shard(self, order):
-        return order not in ("sharded", "groups")
+        return order not in ("sharded", "runs")
 
     def is_repeatable(self, order):
         return self.seed is not None or order in ("sequential", "sharded")
@@ -180,6 +190,8 @@ class SamplerMachine(TwinMachine):
             return {"batch_sampler": Groups(count)}
         if self.order in ("shuffle", "sequential"):
             return {"shuffle": self.order == "shuffle"}
+        if self.order == "runs":
+            return {"sampler": Runs(count, self.size)}
         if self.order in USERS:
             return {"sampler": Lazy(count) if self.order == "lazy" else Stateful(count)}
         if self.order == "subset":
@@ -254,6 +266,15 @@ class SamplerMachine(TwinMachine):
         assert [row.index for row in rows] == info.indices.tolist()
         assert info.epoch == self.epoch
         return [row for row, is_real in zip(rows, info.mask.tolist(), strict=True) if is_real]
+
+    def twin_info(self):
+        return self.twin_infos[0] if self.are_batches_whole and self.world else super().twin_info()
+
+    def accept(self, items):
+        super().accept(items)
+        is_shared = self.order == "groups" and self.world and items[0] is not None
+        if is_shared and not items[-1][-1].mask.any():
+            self.step()  # the twin has met its end in this step, and can follow no more changes
 
     def twin_rows(self):
         batches = [
@@ -349,7 +370,11 @@ class SamplerMachine(TwinMachine):
     @precondition(lambda self: self.order != "groups")
     @rule(size=sizes)
     def resize(self, size):
-        self.set_size(size)
+        if self.order != "runs" or self.iterators is None:
+            self.set_size(size)
+        elif size != self.size and self.steps == 0:
+            with pytest.raises(ValueError, match=r"middle of an epoch.*set_sampler"):
+                self.ranks[0].batch_size = size
 
     @rule(data=st.data(), size=sizes)
     def set_sampler(self, data, size):
@@ -376,7 +401,7 @@ class SamplerMachine(TwinMachine):
         if not data.draw(st.booleans()):
             return False
         self.world = self.world and data.draw(st.integers(1, 3))
-        if self.order != "groups":
+        if self.order not in ("groups", "runs"):
             self.set_size(data.draw(sizes))
         return True
 
@@ -461,9 +486,6 @@ class IdentityMachine(SamplerMachine):
     def step_size(self):
         """Of the twin, which takes one batch for each rank."""
         return self.size
-
-    def twin_info(self):
-        return self.twin_infos[0]
 
     def rows_of(self, item):
         groups = {}

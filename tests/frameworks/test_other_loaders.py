@@ -97,14 +97,47 @@ def test_loaders_that_keep_their_size_elsewhere_are_refused():
 
 
 @pytest.mark.parametrize("kind", [TorchLoader, DataLoader])
-def test_a_sampler_with_its_own_batch_size(kind):
-    labels = torch.arange(16) % 4
-    loader = kind(numbers(16), 4, sampler=MPerClassSampler(labels, 2, 4, 16))
-    with pytest.raises(CannotClone, match="MPerClassSampler"):
-        clone(loader, batch_size=8)
-    with pytest.raises(ValueError, match="batch_size"):
-        loader.batch_size = 8
-    assert sizes(clone(loader, batch_size=8, sampler=MPerClassSampler(labels, 2, 8, 16))) == [8, 8]
+@pytest.mark.parametrize("length", [{}, {"length_before_new_iter": 50}])
+def test_m_per_class_is_rebuilt(kind, length):
+    labels = torch.arange(48) % 6
+    loader = kind(numbers(48), 8, sampler=MPerClassSampler(labels, 2, 8, **length))
+    if length:
+        list(loader)  # which shuffles its list of labels
+    twin = clone(loader, batch_size=12)
+    assert len(twin.sampler) == len(MPerClassSampler(labels, 2, 12, **length))
+    if length:
+        for (batch,) in twin:
+            assert labels[batch].unique(return_counts=True)[1].tolist() == [2] * 6
+    with pytest.raises(CannotClone, match="multiple of 2"):
+        clone(loader, batch_size=9)
+    with pytest.raises(CannotClone, match="number of unique labels"):
+        clone(loader, batch_size=14)
+
+
+def test_m_per_class_without_a_size_needs_no_rebuilding():
+    sampler = MPerClassSampler(torch.arange(48) % 6, 2, length_before_new_iter=48)
+    next(iterator := iter(loader := DataLoader(numbers(48), 4, sampler=sampler)))
+    loader.batch_size = 12
+    assert sizes(iterator) == [12, 12, 12, 8] and loader.sampler is sampler
+    with pytest.warns(UserWarning, match="m_per_class=2"):
+        loader.exclude([0])
+
+
+@pytest.mark.parametrize("accumulated", [1, 2])
+def test_length_grouping_is_rebuilt(accumulated):
+    from transformers.trainer_pt_utils import LengthGroupedSampler
+
+    texts = [{"input_ids": [i] * (1 + i * 7 % 23)} for i in range(900)]
+
+    def make(kind, size):
+        generator = torch.Generator().manual_seed(3)
+        sampler = LengthGroupedSampler(size * accumulated, dataset=texts, generator=generator)
+        return kind(texts, size, sampler=sampler, collate_fn=list)
+
+    loader, wanted = make(DataLoader, 2), list(make(TorchLoader, 3))
+    assert list(clone(loader, batch_size=3)) == wanted
+    loader.batch_size = 3
+    assert list(loader) == wanted
 
 
 @pytest.mark.filterwarnings("ignore:.set_vital")

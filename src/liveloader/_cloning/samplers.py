@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -13,8 +14,14 @@ from torch.utils.data import BatchSampler, Dataset
 from .._compat.accelerate import BATCH_SHARD
 from .._compat.loaders import REPEAT_SAMPLER
 from .._compat.torch_data import given_length, is_stream_sampler
-from .._plan.sampler_state import NOT_RANDOM, nested_samplers
-from .._plan.samplers import as_planned, resize_obstacle
+from .._plan.rebuilding.resizing import (
+    UNBATCHED,
+    CannotResize,
+    resized_batch_sampler,
+    resized_sampler,
+)
+from .._plan.sampler_state import DATASET_NAMES, NOT_RANDOM, nested_samplers
+from .._plan.samplers import as_planned
 from .errors import CannotClone, full_name
 
 _PLAIN_BATCH_SAMPLERS = (
@@ -29,6 +36,7 @@ class Copier:
     """A deep copier of generators and samplers that preserves sharing and skips the dataset."""
 
     def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
         self._memo: dict[int, Any] = {id(each): each for each in (dataset, torch.default_generator)}
 
     def generator(self, generator: torch.Generator | None) -> torch.Generator | None:
@@ -44,7 +52,7 @@ class Copier:
             return sampler
         for inner in nested_samplers(sampler):
             for name, value in getattr(inner, "__dict__", {}).items():
-                if isinstance(value, Dataset) or name in ("data_source", "dataset"):
+                if isinstance(value, Dataset) or name in DATASET_NAMES:
                     self._memo[id(value)] = value
         try:
             return copy.deepcopy(sampler, self._memo)
@@ -78,7 +86,7 @@ def new_sampling(
 
     if loader.batch_sampler is None:
         if changes.get("batch_size") is not None or changes.get("drop_last"):
-            raise CannotClone(f"This loader cannot be given a batch size: {resize_obstacle(None)}")
+            raise CannotClone(f"This loader cannot be given a batch size: {UNBATCHED}")
         return Sampling(_sampler(loader.sampler, changes, generator, copier), None, None, False)
 
     groups = loader.batch_sampler
@@ -108,25 +116,38 @@ def _batch_sampler(
         shard = groups.num_processes, groups.process_index
         return type(groups)(inner, *shard, groups.split_batches, groups.even_batches), core
     if name not in _PLAIN_BATCH_SAMPLERS:
-        if wanted := [change for change in _CHANGES if change in changes]:
+        if wanted := [change for change in _CHANGES[1:] if change in changes]:
             raise CannotClone(
                 f"{wanted[0]} cannot be changed: the batches are formed by a "
                 f"{type(groups).__name__}, which we cannot rebuild. Pass a new batch_sampler."
             )
-        return copier.sampler(groups), None
+        groups = copier.sampler(groups)
+        if "batch_size" in changes:
+            size = BatchSampler([], changes["batch_size"], False).batch_size  # torch checks it
+            with _refusing(size, "batch_sampler"):
+                groups = resized_batch_sampler(groups, copier.dataset, size)
+        return groups, None
 
     sampler = _sampler(groups.sampler, changes, generator, copier)
     size = changes.get("batch_size", groups.batch_size)
     plain = BatchSampler(sampler, size, changes.get("drop_last", groups.drop_last))
     if size != groups.batch_size and "sampler" not in changes:
         if (planned := as_planned(sampler)) is not None:
-            plain.sampler = sampler = planned._resized(size)
-        if why := resize_obstacle(plain):
-            raise CannotClone(
-                f"batch_size cannot be {size}: {why}".replace("Make a loader with", "Pass")
-            )
+            sampler = planned._resized(size)
+        else:
+            with _refusing(size, "sampler"):
+                sampler = resized_sampler(sampler, copier.dataset, groups.batch_size, size)
     core = type(groups)(sampler, size, plain.drop_last)
     return core, core
+
+
+@contextlib.contextmanager
+def _refusing(size: int, argument: str) -> Iterator[None]:
+    try:
+        yield
+    except CannotResize as error:
+        remedy = error.remedy or f"Pass a new {argument}."
+        raise CannotClone(f"batch_size cannot be {size}: {error}. {remedy}") from error.__cause__
 
 
 def _sampler(sampler: Any, changes: Mapping[str, Any], generator: Any, copier: Copier) -> Any:

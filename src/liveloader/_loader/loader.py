@@ -206,8 +206,12 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if plain is None or not size == plain.batch_size == self.batch_size:
             new = self._session.resized(size)
             with self._session.lock:
-                vars(self).update(batch_size=size, batch_sampler=new)
-                vars(self).update(sampler=new.sampler, drop_last=new.drop_last)
+                # As in torch, batch_size stays None beside a batch sampler of the user's.
+                if plain is not None or self.batch_size is not None:
+                    vars(self).update(batch_size=size)
+                if plain is not None:
+                    vars(self).update(sampler=new.sampler, drop_last=new.drop_last)
+                vars(self).update(batch_sampler=new)
                 self._current()
 
     def _assign_option(self, name: str, value: Any) -> None:

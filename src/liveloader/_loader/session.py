@@ -9,6 +9,7 @@ import os
 import threading
 import time
 import weakref
+from typing import Any
 
 from torch.utils.data import BatchSampler
 
@@ -23,8 +24,9 @@ from .._fetch.stream import StreamFetcher
 from .._negatives.live_pool import LivePool
 from .._plan.batchers import EpochSpec, Rank
 from .._plan.plan import Plan
+from .._plan.rebuilding.resizing import UNBATCHED
 from .._plan.sampler_state import nested_samplers
-from .._plan.samplers import as_planned, batcher_for, check_fit, resize_obstacle
+from .._plan.samplers import as_planned, batcher_for, check_fit
 from .._plan.settings import LiveSettings, TaskOptions
 from .._tree.search import propagate_set_epoch
 from .._util.rng import preserve_rng
@@ -35,6 +37,7 @@ from .config import WORKER_OPTIONS, LoaderConfig
 from .epoch_counter import EpochCounter, epoch_numbers
 from .iterator import Epoch, LoaderIterator
 from .observations import Observations
+from .own_samplers import OwnSamplers
 from .ranks import RankSync, check_shardable, communicates, rank_in, warn_if_uneven
 from .report import Report, Statistics
 from .sampler_description import SamplerDescriptions
@@ -58,7 +61,7 @@ class Session:
         self.workers = WorkerManager(self.settings, self.stats)
         self.editor, self.rank_sync, self.xla = Editor(), RankSync(), XlaReader()
         self.weights = weights or Weights()
-        self._made_at = users_line()
+        self.own_samplers, self._made_at = OwnSamplers(), users_line()
         self.epochs = EpochCounter(next_epoch)
         self.descriptions = SamplerDescriptions()
         self.is_superseded = False
@@ -122,14 +125,18 @@ class Session:
             check_shardable(config, self.rank_sync.seed)
             self._task_options(config)
 
-    def resized(self, size: int) -> BatchSampler:
+    def resized(self, size: int) -> Any:
         """Return a new batch sampler, since wrappers and other loaders may share the old one."""
         config = self.config
-        if obstacle := resize_obstacle(config.index_sampler if config.is_batched else None):
-            raise ValueError(f"batch_size cannot be set to {size}: {obstacle}")
-        sampler = config.key_sampler
-        if (planned := as_planned(sampler)) is not None:
+        if not config.is_batched:
+            raise ValueError(f"batch_size cannot be set to {size}: {UNBATCHED}")
+        if (planned := as_planned(config.key_sampler)) is not None:
             sampler = planned._resized(size, self._epoch_spec(config, None, None, Rank()))
+        else:
+            running = [each.epoch.progress for each in self.running()]
+            sampler = self.own_samplers.resized(config, size, running, self.epochs)
+        if config.has_own_batches:
+            return sampler
         return BatchSampler(sampler, size, config.index_sampler.drop_last)
 
     def set_epoch(self, epoch: int) -> None:
@@ -221,6 +228,7 @@ class Session:
             getattr(self.editor, method)(self.edit_scope, *arguments)()
         if method == "exclude":
             warn_if_uneven(self.config)
+        self.own_samplers.warn_of_edit(self.config, method, *arguments)
 
     def sync(self) -> None:
         if communicates(self.config):
@@ -274,6 +282,7 @@ class Session:
         self.is_superseded, started = False, time.perf_counter()
         with self.lock:
             config, revision, epochs = self.config, self.settings.revision, copy.copy(self.epochs)
+        self.own_samplers.follow_epochs(config)
         self.xla.begin_epoch(config.persistent_workers)
         self.check(config)
         warn_if_uneven(config)

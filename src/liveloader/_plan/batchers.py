@@ -149,6 +149,11 @@ class FixedSizeBatcher(Batcher):
     _upcoming: tuple[object, int, Integers] | None = None
     """The order's basis, a position, and the indices that were to come from that position on."""
 
+    def __init__(self, order: Order, spec: EpochSpec, run_length: int = 1) -> None:
+        """`run_length` keys in a row stay on one rank, wherever a step consists of such runs."""
+        super().__init__(order, spec)
+        self._run_length = run_length
+
     def _batch_size(self) -> int:
         return self.settings.batch_size
 
@@ -178,7 +183,8 @@ class FixedSizeBatcher(Batcher):
         """Return this rank's shard of a step of all ranks."""
         if (step := self._step(start, size * self.rank.world_size, cursor)) is None:
             return None
-        shard = self.rank.shard(len(step[1]), size if self.group_size else 1, pad_to)
+        samples, unit = len(step[1]), size if self.group_size else self._run_length
+        shard = self.rank.shard(samples, 1 if samples % unit or size % unit else unit, pad_to)
         own = slice(shard.rows.start, shard.rows.stop)
         return (step[0][own], step[1][own], step[2]), *shard[1:]
 

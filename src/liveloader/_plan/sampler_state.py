@@ -17,32 +17,43 @@ from .._util.rng import GENERATORS, set_state, state_of
 from .._util.values import walk
 
 SIZE_NAME = re.compile(r"batch_?size|^_?bs$|_per_gpu$", re.IGNORECASE)
+DATASET_NAMES = "data_source", "dataset"
 RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 NOT_RANDOM = (list, tuple, range, np.ndarray, torch.Tensor, data.SequentialSampler)
 
 
 def nested_samplers(*samplers: Any) -> Iterator[Any]:
     """Yield these samplers and those that they wrap, at any depth, each once."""
-    return walk(samplers, _wrapped)
+    return walk(samplers, wrapped_samplers)
 
 
-def _wrapped(sampler: Any) -> Iterator[Any]:
-    for name, value in _attributes(sampler).items():
+def wrapped_samplers(sampler: Any) -> Iterator[Any]:
+    """Yield the samplers that this one holds itself."""
+    for name, value in attributes_of(sampler).items():
         by_name = "sampler" in name.lower()
         many = isinstance(value, list | tuple) and value and _is_sampler(value[0], by_name)
         for inner in value if many else [value]:
             if _is_sampler(inner, by_name):
                 yield inner
             elif isinstance(inner, Dataset):  # Lightning and Catalyst wrap a sampler in one
-                yield from (v for v in _attributes(inner).values() if isinstance(v, Sampler))
+                yield from (v for v in attributes_of(inner).values() if isinstance(v, Sampler))
 
 
 def _is_sampler(value: Any, by_name: bool) -> bool:
     return isinstance(value, Sampler) or (by_name and hasattr(value, "__iter__"))
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def attributes_of(value: Any) -> dict[str, Any]:
     return getattr(value, "__dict__", {})
+
+
+def whole_numbers_of(sampler: Any, names: re.Pattern[str]) -> dict[str, int]:
+    """Return a sampler's attributes that are integers, and whose names match."""
+    return {
+        name: int(value)
+        for name, value in attributes_of(sampler).items()
+        if (type(value) is int or isinstance(value, np.integer)) and names.search(name)
+    }
 
 
 def uses_globals(sampler: Any) -> bool:
@@ -62,7 +73,7 @@ def shards_of(sampler: Any) -> int:
     """Return the number of ranks over which a user's sampler shards, as far as that shows."""
     for inner in nested_samplers(sampler):
         for name in ("num_replicas", "num_processes", "world_size"):
-            if type(count := _attributes(inner).get(name)) is int:
+            if type(count := attributes_of(inner).get(name)) is int:
                 return count
     return 1
 
@@ -71,7 +82,7 @@ def rank_of(sampler: Any) -> int:
     """Return the rank whose shard a user's sampler takes, if the sampler shards."""
     for inner in nested_samplers(sampler):
         for name in ("rank", "process_index"):
-            if isinstance(rank := _attributes(inner).get(name), int):
+            if isinstance(rank := attributes_of(inner).get(name), int):
                 return rank
     is_builtin = type(sampler) in (data.SequentialSampler, data.RandomSampler)
     return (
@@ -82,7 +93,7 @@ def rank_of(sampler: Any) -> int:
 def _state_attributes(sampler: Any, with_unset: bool = False) -> Iterator[tuple[Any, str]]:
     """Yield the attributes that decide a sampler's next epoch: its generators and its epoch."""
     for inner in nested_samplers(sampler):
-        for name, value in sorted(_attributes(inner).items()):
+        for name, value in sorted(attributes_of(inner).items()):
             unsaved = value is torch.default_generator or isinstance(value, random.SystemRandom)
             own_generator = isinstance(value, GENERATORS) and not unsaved
             own_generator |= with_unset and name == "generator" and value is None

@@ -7,15 +7,16 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, RandomSampler, Sampler, SequentialSampler
+from torch.utils.data import RandomSampler, Sampler, SequentialSampler
 
 from .._compat.torch_data import given_length
 from .._edits.weights import is_weighted
 from .batchers import Batcher, BatchSamplerBatcher, EpochSpec, FixedSizeBatcher, RandomAccessBatcher
+from .groups import grouping_of
 from .orders.permutations import SeededShuffleOrder, SequentialOrder, TorchShuffleOrder
 from .orders.sampler import BatchSamplerOrder, SamplerOrder
 from .orders.weighted import WeightedOrder
-from .sampler_state import RANDOM_SAMPLERS, SIZE_NAME, nested_samplers
+from .sampler_state import RANDOM_SAMPLERS, nested_samplers
 
 
 class PlannedSampler(Sampler[int], ABC):
@@ -78,29 +79,5 @@ def batcher_for(sampler: Any, spec: EpochSpec, *, gives_batches: bool) -> Batche
     order = SamplerOrder(source, seed, forgets=not is_weighted(sampler))
     if is_weighted(sampler):
         return FixedSizeBatcher(WeightedOrder(order, sampler, seed, spec.weights), spec)
-    return FixedSizeBatcher(order, spec)
-
-
-def resize_obstacle(batch_sampler: Any) -> str | None:
-    """Say why a batch sampler cannot be rebuilt with another size, and the remedy; or None."""
-    if batch_sampler is None:
-        return (
-            "with batch_size=None the dataset or the sampler forms the batches. "
-            "Change the size there."
-        )
-    if type(batch_sampler) is not BatchSampler:
-        return (
-            f"the batches are formed by a {type(batch_sampler).__name__}, given as batch_sampler. "
-            "Make a loader with a new batch_sampler, or use sampler= and batch_size=."
-        )
-    if as_planned(batch_sampler.sampler) is not None:
-        return None
-    for inner in nested_samplers(batch_sampler.sampler):
-        for name, value in getattr(inner, "__dict__", {}).items():
-            if SIZE_NAME.search(name) and isinstance(value, int):
-                return (
-                    f"the sampler {type(inner).__name__} arranges its indices for its own "
-                    f"{name}={value}, and its groups would no longer match the batches. Make a "
-                    "loader with a new sampler."
-                )
-    return None
+    grouping = grouping_of(sampler, spec.dataset) if spec.rank.world_size > 1 else None
+    return FixedSizeBatcher(order, spec, grouping.size if grouping else 1)

@@ -23,6 +23,7 @@ from ..._util.rng import (
     set_global_states,
     states_unlike,
 )
+from ..groups import sizes_grouped_for
 from ..sampler_state import (
     fits_sampler,
     is_plain_sampler,
@@ -181,11 +182,12 @@ class SamplerOrder(Order):
             if self._start_state is None:
                 return None
             saved = self._record(position)
-            if "states" not in saved or self._is_drawing:  # as when a signal handler saves
-                return saved
-            # A sampler that has given its last key may take its own state for a new beginning.
-            self.keys(self._end, self._end + 1)
-            return self._record(position) if self._ended else saved
+            if "states" in saved and not self._is_drawing:  # it is, when a signal handler saves
+                # A sampler that has given its last key may take its own state for a new beginning.
+                self.keys(self._end, self._end + 1)
+                saved = self._record(position) if self._ended else saved
+            sizes = sizes_grouped_for(self._sampler)
+            return {**saved, "batch_sizes": sizes} if sizes else saved
 
     def _record(self, position: int) -> dict[str, Any]:
         """Return the sampler's state and the undelivered keys, or else what a replay needs."""
@@ -232,6 +234,13 @@ class SamplerOrder(Order):
                 f"{saved['shards']} ranks, and this one's has {shards}. Resume on as many, or use "
                 "distributed=True, whose states fit any world size"
             )
+        sizes = sizes_grouped_for(self._sampler)
+        if position and sizes and (saved_sizes := saved.get("batch_sizes", sizes)) != sizes:
+            raise ValueError(
+                f"it was saved in the middle of an epoch that its sampler arranged for a batch "
+                f"size of {saved_sizes[0]}, and this one's has {sizes[0]}. Before loading it, give "
+                "loader.batch_size the size that it had then"
+            )
         self._resume = saved, position
 
     def _resume_from(self, saved: dict[str, Any], position: int) -> None:
@@ -246,6 +255,7 @@ class SamplerOrder(Order):
                 f"The sampler {type(self._sampler).__name__} did not repeat the order that was "
                 "saved, so this epoch would repeat some samples and miss others. Give it "
                 f"state_dict and load_state_dict{', or pass seed=' if self._seed is None else ''}. "
+                "If it holds a batch size, that must be the one with which the state was saved. "
                 "To go on with the next epoch, call set_epoch(); to go on with this one all the "
                 "same, call next() again."
             )
