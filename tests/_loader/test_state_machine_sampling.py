@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from deferring import ImageFiles
+from hypothesis import assume
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, precondition, rule
 from machines import FAILED, Row, TwinMachine, as_test, seeds, sizes
@@ -255,6 +256,9 @@ class SamplerMachine(TwinMachine):
             return FAILED
         if self.on_error == "raise" and self.fatal and "exited unexpectedly" in str(error):
             return None
+        if self.order == "sharded":  # whose share may hold no good sample to substitute
+            share = self.ranks[0].sampler
+            assume(not (self.bad | self.excluded).issuperset(share))
         assert self.on_error in (None, "raise"), error
         return super().handle(error)
 
