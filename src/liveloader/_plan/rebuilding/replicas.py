@@ -78,10 +78,12 @@ class Replicator:
             return
         other, fresh = self._make({}, {}, _OTHER_SEED), attributes_of(self._replica)
         self._random = _differences(self._replica, other)
-        # Before any pass, which might never end if the sampler was given a wrong number.
+        # Before any pass, which takes long, and may never end if a wrong number was guessed.
         kind = type(self._original)
         for name in sorted(unlike - self._random - assigned_in(kind, lambda m: m != "__init__")):
-            if isinstance(fresh.get(name), SCALARS):
+            own = fresh.get(name)
+            is_filled_later = is_blank(own) and not isinstance(own, SCALARS)
+            if not (is_filled_later or are_reordered(own, _held(self._original, name))):
                 raise Mismatch(name)
         self._used = self._make_used({}, {})
         self._running = _differences(self._replica, self._used)
