@@ -97,6 +97,20 @@ def test_an_embedding_of_omniglot(command):
     assert learnt > pixels + 10
 
 
+def test_pseudo_labels_of_made_up_characters(command):
+    output = command("pseudo_labels", "--epochs", 2, "--workers", 1)
+    untrained, _, learnt = percentages(output)
+    assert learnt > untrained
+    assert re.findall(r"batches of (\d+)", output) == ["64", "128"]
+
+
+def test_pseudo_labels_of_omniglot(command):
+    folder = realdata().omniglot()
+    output = command("pseudo_labels", "--omniglot", folder, "--epochs", 1, "--workers", 0)
+    untrained, learnt = percentages(output)
+    assert learnt > untrained + 3
+
+
 def test_a_recommender_of_made_up_items(command, tmp_path):
     users, items = recommender.made_up_ratings(500, 500, 40)
     rows = enumerate(zip(users.tolist(), items.tolist(), strict=True))
