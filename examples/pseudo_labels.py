@@ -123,9 +123,11 @@ def run(paths: list[Path], epochs: int, workers: int) -> None:
 
 
 def write_scribbles(folder: Path) -> None:
+    """Made-up characters, each drawn at other slants and sizes."""
+    torch.manual_seed(0)
     for number, (image, character) in enumerate(zip(*scribbles(60), strict=True)):
         (own := folder / "made-up" / str(int(character))).mkdir(parents=True, exist_ok=True)
-        ImageOps.invert(Image.fromarray(image[0].numpy())).save(own / f"{number}.png")
+        DISTORT(ImageOps.invert(Image.fromarray(image[0].numpy()))).save(own / f"{number}.png")
 
 
 def main() -> None:
