@@ -276,7 +276,7 @@ class SamplerMachine(TwinMachine):
 
     def accept(self, items):
         super().accept(items)
-        is_shared = self.order == "groups" and self.world and items[0] is not None
+        is_shared = self.are_batches_whole and self.world and items[0] is not None
         if is_shared and not items[-1][-1].mask.any():
             self.step()  # the twin has met its end in this step, and can follow no more changes
 
