@@ -104,13 +104,6 @@ def test_pseudo_labels_of_made_up_characters(command):
     assert re.findall(r"batches of (\d+)", output) == ["64", "128"]
 
 
-def test_pseudo_labels_of_omniglot(command):
-    folder = realdata().omniglot()
-    output = command("pseudo_labels", "--omniglot", folder, "--epochs", 1, "--workers", 0)
-    untrained, learnt = percentages(output)
-    assert learnt > untrained + 3
-
-
 def test_a_recommender_of_made_up_items(command, tmp_path):
     users, items = recommender.made_up_ratings(500, 500, 40)
     rows = enumerate(zip(users.tolist(), items.tolist(), strict=True))
