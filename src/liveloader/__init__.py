@@ -23,6 +23,7 @@ _LAZY = {
     "FileDataset": "._files.dataset",
     "MixtureSampler": "._samplers.mixture",
     "Negatives": "._negatives.options",
+    "PackedDataset": "._datasets.packed",
     "RandomIdentitySampler": "._samplers.identity",
     "TransformersMixin": "._integrations.transformers",
     "contact_sheet": "._diagnostics.sheet",
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from ._cloning.copying import clone, register_loader
     from ._cloning.errors import CannotClone
     from ._cloning.upgrading import upgrade
+    from ._datasets.packed import PackedDataset
     from ._diagnostics.diagnosing import diagnose
     from ._diagnostics.results import Diagnosis, Finding
     from ._diagnostics.sheet import contact_sheet
@@ -70,6 +72,7 @@ __all__ = [
     "Finding",
     "MixtureSampler",
     "Negatives",
+    "PackedDataset",
     "RandomIdentitySampler",
     "TransformedDataset",
     "TransformersMixin",

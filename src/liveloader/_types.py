@@ -97,6 +97,8 @@ class Task(NamedTuple):
     """The rows that are known to kill a worker, each with how the worker died."""
     source_ends: tuple[int, ...] = ()
     """The index at which each source of a mixture ends, for a substitute of the same source."""
+    dataset_epochs: Mapping[int, int] | None = None
+    """The epoch of each dataset whose samples change with it, by the dataset's key."""
 
     @property
     def batch_number(self) -> int:

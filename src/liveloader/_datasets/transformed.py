@@ -10,6 +10,14 @@ from torch.utils.data import Dataset, IterableDataset
 from .._util.fields import INPUT, TARGET, map_field, map_jointly
 
 
+def check_indexed(dataset: Any, wrapper: str, remedy: str) -> None:
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
+        raise TypeError(
+            f"{wrapper} needs a dataset that can be indexed, but got a {type(dataset).__name__}. "
+            f"{remedy}"
+        )
+
+
 class TransformedDataset(Dataset[Any]):
     """A map-style dataset with transforms applied afresh each time a sample is read.
 
@@ -37,11 +45,8 @@ class TransformedDataset(Dataset[Any]):
         joint: Callable[..., Any] | None = None,
         deterministic: bool = False,
     ) -> None:
-        if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
-            raise TypeError(
-                f"TransformedDataset needs a dataset that can be indexed, but got a "
-                f"{type(dataset).__name__}. Transform an iterable dataset in its own __iter__."
-            )
+        remedy = "Transform an iterable dataset in its own __iter__."
+        check_indexed(dataset, "TransformedDataset", remedy)
         functions = {"transform": transform, "target_transform": target_transform, "joint": joint}
         for name, function in functions.items():
             if function is not None and not callable(function):

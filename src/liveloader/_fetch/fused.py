@@ -43,7 +43,7 @@ def _fill(
         spec = source.specs[number]
         outs[number] = buffers.empty((max(count, size), *spec.shape), spec.array_type)
     real = [None if out is None else out[:count] for out in outs] if size else outs
-    draws = Draws(task.seed, positions, {})
+    draws = Draws(task.seed, positions, {}, None, task.dataset_epochs)
     try:
         source.fill(rows, None, real, draws)
     except IndexError:

@@ -18,6 +18,7 @@ from .._edits.applying import (
     read_samples,
 )
 from .._negatives.fetcher import NegativeSpec
+from .._tree.epochs import in_epochs_of
 from .._tree.parts import file_of, reads_in_batches
 from .._types import (
     FIRST_NEGATIVE,
@@ -106,6 +107,9 @@ class SampleFetcher:
         }
 
     def __call__(self, task: Task) -> FetchResult:
+        return in_epochs_of(task, self._seeded) if task.dataset_epochs else self._seeded(task)
+
+    def _seeded(self, task: Task) -> FetchResult:
         if not task.seeded:
             return self._fetch(task)
         return self._seeding.fetch(functools.partial(self._fetch, task))

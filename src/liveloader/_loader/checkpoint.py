@@ -15,6 +15,7 @@ from .._edits.store import Edits
 from .._engine.base import EarlierPasses, Progress
 from .._plan.orders.base import draw_seed
 from .._plan.sampler_state import restore_sampler, save_sampler
+from .._tree.epochs import give_epoch
 from .._tree.search import with_set_epoch
 from .._tree.streams import resumes_by_state, shard_of
 from .._types import Cursor, ReplayRecord, WorkerStreamState, is_stateful
@@ -299,7 +300,7 @@ def _restore_dataset_epochs(
     if epochs is not None and len(epochs) == len(datasets):
         for dataset, epoch, current in zip(datasets, epochs, now, strict=True):
             if type(epoch) is int and current not in (None, epoch):
-                dataset.set_epoch(epoch)
+                give_epoch(dataset, epoch)
     if progress is not None:
         progress.numbers = epoch_numbers(session.settings, root)
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
 from .._engine.base import EpochNumbers, Progress
 from .._plan.settings import LiveSettings
+from .._tree.epochs import EpochDataset
 from .._tree.search import with_set_epoch
 from .._types import Cursor
 from .stated_length import LengthForecast
@@ -17,6 +19,19 @@ def epoch_numbers(settings: LiveSettings, dataset: Any) -> EpochNumbers:
     found = (getattr(each, "epoch", None) for each in with_set_epoch([dataset]))
     count, latest = settings.epoch_stamp
     return EpochNumbers(latest if count else None, [n if type(n) is int else None for n in found])
+
+
+def fix_dataset_epochs(progress: Progress, dataset: Any, *, is_restored: bool) -> None:
+    """Bring each `EpochDataset` to an epoch that begins, and have all its tasks name that."""
+    if progress.plan is None or not progress.numbers.of_datasets:
+        return
+    numbers, by_key = list(progress.numbers.of_datasets), dict[int, int]()
+    for place, each in enumerate(itertools.islice(with_set_epoch([dataset]), len(numbers))):
+        if isinstance(each, EpochDataset):
+            saved = numbers[place] if is_restored else None
+            numbers[place] = each._begin_epoch(progress.epoch, saved, by_key)
+    progress.numbers = progress.numbers._replace(of_datasets=numbers)
+    progress.plan.dataset_epochs = by_key or None
 
 
 @dataclass

@@ -13,6 +13,7 @@ from .._compat import xla
 from .._compat.torch_data import is_frozen, reported_length, sampling_of
 from .._edits.mixing import as_weights
 from .._types import OnError
+from .._util.messages import epoch_number
 from . import frameworks
 from .config import TORCH_ATTRIBUTES, LoaderConfig
 from .options import Options, checked
@@ -403,9 +404,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def set_epoch(self, epoch: int) -> None:
         """Number the next epoch, and tell the samplers and datasets that have a `set_epoch`."""
-        if isinstance(epoch, bool) or not hasattr(epoch, "__index__") or epoch < 0:
-            raise ValueError(f"epoch should be an integer of 0 or more, but got {epoch!r}")
-        self._current().set_epoch(operator.index(epoch))
+        self._current().set_epoch(epoch_number(epoch))
 
     def state_dict(self, after: BatchInfo | None = None, edits: bool = True) -> dict[str, Any]:
         """Return the loader's place, weights and edits, as tensors and plain containers.

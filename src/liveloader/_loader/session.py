@@ -34,7 +34,7 @@ from .._workers.processes import ProcessPool
 from . import datapipes
 from .advice import advice
 from .config import WORKER_OPTIONS, LoaderConfig
-from .epoch_counter import EpochCounter, epoch_numbers
+from .epoch_counter import EpochCounter, epoch_numbers, fix_dataset_epochs
 from .iterator import Epoch, LoaderIterator
 from .observations import Observations
 from .own_samplers import OwnSamplers
@@ -327,6 +327,7 @@ class Session:
             raise ValueError(
                 f"The loaded state needs num_workers={progress.num_workers}, as when it was saved."
             )
+        fix_dataset_epochs(progress, config.dataset, is_restored=is_restored)
         if plan is not None:
             plan.options = options
             if is_restored:

@@ -137,6 +137,8 @@ def _next_pass(session: Session, progress: Progress) -> Progress:
     )
     successor.cursor = Cursor(errors=cursor.errors, left_out=cursor.left_out)
     successor.numbers, successor.pipe_seed = progress.numbers, progress.pipe_seed
+    if successor.plan is not None and progress.plan is not None:
+        successor.plan.dataset_epochs = progress.plan.dataset_epochs
     successor.base_seed = pass_seed(progress.base_seed or 0, cursor.delivered)
     seed_epoch(session.config, successor, None)
     return successor

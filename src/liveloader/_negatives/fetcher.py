@@ -108,6 +108,7 @@ class NegativesFetcher:
         patches = [patch.picked(chosen) for patch in task.negatives.patches]
         flat = Task(task.start, task.stop, streams, indices, mix(task.seed, _READING), task.seeded)
         flat = flat._replace(rank=task.rank, is_isolated=task.is_isolated, fatal=task.fatal)
+        flat = flat._replace(dataset_epochs=task.dataset_epochs)
         try:
             return self._negatives(flat._replace(patches=[p for p in patches if len(p.rows)]))
         except Exception as error:

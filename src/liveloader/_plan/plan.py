@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from .._negatives.pool import NegativePool
@@ -23,6 +25,7 @@ class Plan:
         self.seed, self.seeded, self.options = 0, False, TaskOptions()
         self.pool: NegativePool | None = None
         """The rows that negatives are drawn from, as of the last `follow`."""
+        self.dataset_epochs: Mapping[int, int] | None = None
 
     def basis(self) -> object:
         """Return a value that changes whenever every task cut so far may be out of date."""
@@ -59,6 +62,7 @@ class Plan:
             rank=self.rank.number,
             is_filler=is_filler,
             step_size=step_size,
+            dataset_epochs=self.dataset_epochs,
         )
         return task if self.pool is None and edits.is_empty() else self._completed(task)
 

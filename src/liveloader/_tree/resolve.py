@@ -17,6 +17,7 @@ from .nodes import Concat, Map, Node, Rule, Select, Zip
 TENSORS = "torch.utils.data.dataset.TensorDataset"
 FOLDER = "torchvision.datasets.folder.DatasetFolder"
 FILES = "liveloader._files.dataset.FileDataset"
+PACKED = "liveloader._datasets.packed.PackedDataset"
 _TRANSFORMS: dict[int | None, str] = {INPUT: "transform", TARGET: "target_transform"}
 _PLAIN, _VISION = Rule(Node), Rule(Node, transforms=_TRANSFORMS)
 

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from torch.utils.data import Dataset
 
 from .._util.values import walk
+from .epochs import give_epoch
 from .nodes import Concat, Zip
 from .resolve import WRAPPERS
 
@@ -82,7 +83,7 @@ def propagate_set_epoch(datasets: Iterable[Any], epoch: int) -> bool:
     """Call `set_epoch` on these datasets and those inside, and return whether any has it."""
     found = False
     for dataset in with_set_epoch(datasets):
-        dataset.set_epoch(epoch)
+        give_epoch(dataset, epoch)
         found = True
     return found
 

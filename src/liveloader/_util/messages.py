@@ -5,6 +5,7 @@ from __future__ import annotations
 import html
 import inspect
 import numbers
+import operator
 import reprlib
 import sys
 from collections.abc import Iterable, Sequence
@@ -51,6 +52,12 @@ def whole_number(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
         raise ValueError(f"{name} should be a positive integer, but got {name}={value!r}")
     return int(value)
+
+
+def epoch_number(epoch: Any) -> int:
+    if isinstance(epoch, bool) or not hasattr(epoch, "__index__") or epoch < 0:
+        raise ValueError(f"epoch should be an integer of 0 or more, but got {epoch!r}")
+    return operator.index(epoch)
 
 
 def add_note(error: BaseException, note: str) -> None:

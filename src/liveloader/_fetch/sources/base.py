@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import bisect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,6 +42,7 @@ class Draws(NamedTuple):
     """The error of each slot whose image cannot be read, as `fill` records it."""
     inputs: Input | None = None
     """Replacement inputs. With them, only their field is written."""
+    dataset_epochs: Mapping[int, int] | None = None
 
 
 class SourceColumn(NamedTuple):
@@ -96,7 +97,7 @@ class ColumnSource(Source):
         self.specs = [column.spec for column in columns]
 
     def fill(self, rows: Integers, slots: Integers | None, outs: Outs, draws: Draws) -> None:
-        seed, positions, failures, inputs = draws
+        seed, positions, failures, inputs, _ = draws
         for field, (stored, _, program, _) in enumerate(self._columns):
             if (out := outs[field]) is not None and (inputs is None or inputs.field == field):
                 if inputs is not None:

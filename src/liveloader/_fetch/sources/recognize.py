@@ -16,7 +16,8 @@ from ..._transforms.pipeline import Pipeline
 from ..._transforms.table import why_no_kernel
 from ..._tree.identify import Note, Unrecognised, attribute, origin
 from ..._tree.nodes import Concat, Map, Node, Select, Zip
-from ..._tree.resolve import FILES, TENSORS, resolve
+from ..._tree.resolve import FILES, PACKED, TENSORS, resolve
+from ..._tree.slices import load_kernels
 from ..._types import CacheProvider
 from ..._util.fields import on_field
 from ..._util.messages import name_callable
@@ -34,6 +35,7 @@ from .base import (
 from .columns import ARRAYS, columns_of, stored_indices
 from .files import FileSource, file_columns, file_table
 from .fusing import DECLARED, Fuser, Pending
+from .packs import PackSource
 from .unlike import AsWrittenSource, BoxedSource
 
 
@@ -143,7 +145,9 @@ class _Translator:
         if dataset is not node.given:
             self.notes.append(Note(type(node.given).__name__, "registered as what follows"))
         self.current = type(dataset).__name__
-        is_known = rule.transforms or node.owner in (TENSORS, FILES) or type(dataset) in ARRAYS
+        is_known = (
+            rule.transforms or node.owner in (TENSORS, FILES, PACKED) or type(dataset) in ARRAYS
+        )
         if not (rule.inner or is_known):
             raise Unrecognised("its __getitem__ is not a stock one that we know")
         batched = getattr(dataset, "__getitems__", None)
@@ -155,6 +159,10 @@ class _Translator:
 
     def _leaf(self, node: Node, pending: list[Pending]) -> Source:
         dataset = node.dataset
+        if node.owner == PACKED:
+            source, self.reads_files = PackSource(dataset), True
+            self.optional_kernels.append(load_kernels)
+            return self._finish(source, pending)
         if node.owner == FILES:
             table, self.reads_files = file_table(dataset), True
             self.optional_kernels.append(table.load_kernel)
