@@ -21,13 +21,17 @@ class SamplerDescriptions:
     def __init__(self) -> None:
         self.is_sampler_set = False
         """Whether the sampler may be another than the one that the program begins with."""
-        self._latest: tuple[Any, object, dict[str, Any]] | None = None
+        self._described: tuple[Any, object, dict[str, Any]] | None = None
 
     def of(self, sampler: Any, version: object) -> dict[str, Any]:
         """Return a description, cached for each `version` since Accelerate saves at each batch."""
-        if self._latest is None or self._latest[0] is not sampler or self._latest[1] != version:
-            self._latest = sampler, version, _describe(sampler)
-        return self._latest[2]
+        if (
+            self._described is None
+            or self._described[0] is not sampler
+            or self._described[1] != version
+        ):
+            self._described = sampler, version, _describe(sampler)
+        return self._described[2]
 
     def difference(self, saved: dict[str, Any] | None, sampler: Any) -> str | None:
         """Name the sampler that was saved, if it is known to be another than this one."""
