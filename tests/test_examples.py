@@ -246,3 +246,17 @@ def test_a_bad_path_is_named_without_a_traceback(command, tmp_path, name, option
     (tmp_path / "words.csv").write_text("query,document\nthis,that\nhere,there\n")
     with pytest.raises(SystemExit, match=re.escape(str(tmp_path / path))):
         command(name, option, tmp_path / path)
+
+
+def test_a_killed_language_model_resumes_on_another_world_size(command, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    output = command("language_model", "--before", 2, "--after", 3, "--kill-at", 34)
+    assert "Killed after 34 steps, and resumed from step 30" in output
+    assert "64 of 64 global batches are those of the undisturbed run" in output
+    lines = re.findall(r"^ *(\d+) +(\d+) +(\[.*\]) +(\w+) (\S+) +(\w+) (\S+) ", output, re.M)
+    steps, epochs, mixtures, batches, losses, other_batches, other_losses = zip(*lines, strict=True)
+    assert batches == other_batches and len(set(batches)) == len(set(steps)) == 12
+    losses, other_losses = np.float64(losses), np.float64(other_losses)
+    assert other_losses == pytest.approx(losses, abs=0.01) and losses[-1] < losses[0] - 2
+    stages = "[4, 1, 1]", "[8, 2, 2]", "[4, 4, 4]", "[8, 8, 8]", "[0, 16, 8]"
+    assert tuple(dict.fromkeys(mixtures)) == stages and set(epochs) == {"0", "1", "2"}
