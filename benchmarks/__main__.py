@@ -19,7 +19,7 @@ from . import (
 )
 from .data import cifar10, recipe
 from .harness import Options, hardware
-from .sequences import mixture, packs
+from .sequences import mixture, packs, padding
 from .wild import runner
 
 USUAL = [
@@ -45,6 +45,8 @@ USUAL = [
     mixture.mixture,
     files.files,
     files.opening,
+    padding.padding,
+    padding.tokens,
     ranks.ranks,
     footprint.startup,
     footprint.memory,

@@ -5,6 +5,8 @@ from torch.utils.data import default_collate
 
 
 class ReferenceLoader:
+    collate = staticmethod(default_collate)
+
     def __init__(self, read, transform, batch_size, *, drop_last=False, pad_last=False):
         self.read, self.transform, self.batch_size = read, transform, batch_size
         self.drop_last, self.pad_last = drop_last, pad_last
@@ -65,5 +67,13 @@ class ReferenceEpoch:
         indices = [self.order[position] for position in cut]
         padding = self.loader.batch_size - len(cut) if self.loader.pad_last else 0
         indices += indices[-1:] * padding
-        batch = default_collate([self.loader.sample(index) for index in indices])
+        batch = self.loader.collate([self.loader.sample(index) for index in indices])
         return batch, indices, [True] * len(cut) + [False] * padding
+
+
+def padded_by_hand(rows, value=0, multiple_of=1, left=False, least=0):
+    """Tensors as one, padded with torch's own functions."""
+    width = -(-max(least, *map(len, rows)) // multiple_of) * multiple_of
+    fills = [row.new_full((width - len(row), *row.shape[1:]), value) for row in rows]
+    pairs = zip(fills, rows, strict=True) if left else zip(rows, fills, strict=True)
+    return torch.stack([torch.cat(pair) for pair in pairs])

@@ -24,6 +24,7 @@ _LAZY = {
     "MixtureSampler": "._samplers.mixture",
     "Negatives": "._negatives.options",
     "PackedDataset": "._datasets.packed",
+    "PadCollate": "._collation.padding",
     "RandomIdentitySampler": "._samplers.identity",
     "TransformersMixin": "._integrations.transformers",
     "contact_sheet": "._diagnostics.sheet",
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from ._cloning.copying import clone, register_loader
     from ._cloning.errors import CannotClone
     from ._cloning.upgrading import upgrade
+    from ._collation.padding import PadCollate
     from ._datasets.packed import PackedDataset
     from ._diagnostics.diagnosing import diagnose
     from ._diagnostics.results import Diagnosis, Finding
@@ -73,6 +75,7 @@ __all__ = [
     "MixtureSampler",
     "Negatives",
     "PackedDataset",
+    "PadCollate",
     "RandomIdentitySampler",
     "TransformedDataset",
     "TransformersMixin",

@@ -99,6 +99,8 @@ class Task(NamedTuple):
     """The index at which each source of a mixture ends, for a substitute of the same source."""
     dataset_epochs: Mapping[int, int] | None = None
     """The epoch of each dataset whose samples change with it, by the dataset's key."""
+    pad_lengths: Mapping[Any, int] | None = None
+    """The length to pad each field to, under `num_shapes`. None keys a sample without fields."""
 
     @property
     def batch_number(self) -> int:

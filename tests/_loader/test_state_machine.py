@@ -1,11 +1,14 @@
 """Any sequence of operations gives what the reference loader gives."""
 
 import copy
+import functools
 import inspect
 import re
 import tempfile
 import types
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from deferring import ImageFiles, counts
@@ -15,12 +18,12 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from machines import as_test
 from PIL import Image
-from reference import ReferenceLoader
-from torch.utils.data import TensorDataset
+from reference import ReferenceLoader, padded_by_hand
+from torch.utils.data import StackDataset, Subset, TensorDataset
 from torchvision import transforms
 from vision import scene
 
-from liveloader import DataLoader, TransformedDataset, install, uninstall
+from liveloader import DataLoader, FileDataset, PadCollate, TransformedDataset, install, uninstall
 
 sizes = st.integers(1, 9)
 picks = st.lists(st.integers(0, 39), max_size=6)
@@ -40,6 +43,7 @@ TIERS = {
     "fused": {},
     "as written": {"fuse": False},
     "partly fused": {"collate_fn": collate},
+    "padded": {"collate_fn": PadCollate(-1, multiple_of=2)},
     "deferred": {},
     "cached": {"cache": "20MB"},
 }
@@ -348,6 +352,54 @@ class OpenedFilesProcessMachine(OpenedFilesMachine):
     kinds = (("cached", 2), ("deferred", 1))
 
 
+@functools.cache
+def sequence_files():
+    folder = tempfile.TemporaryDirectory()
+    for part in range(2):
+        rows = [PaddedMachine.input(20 * part + row)["tokens"].tolist() for row in range(20)]
+        pq.write_table(pa.table({"tokens": rows}), f"{folder.name}/{part}.parquet")
+    return folder, FileDataset(f"{folder.name}/*.parquet", cache_dir=f"{folder.name}/cache")
+
+
+class PaddedMachine(LoaderMachine):
+    """Sequences in files are gathered and padded at once, until a transform is assigned."""
+
+    kinds = (("padded", 0), ("padded", 1), ("padded", 2))
+
+    def flip(self, odds):
+        return None if odds else lambda value: {"tokens": value["tokens"].flip(0)}
+
+    @staticmethod
+    def input(number):
+        return {"tokens": torch.arange(number, number + 1 + (number + 3) % 7)}
+
+    output = input
+
+    def make_dataset(self):
+        self.count = max(self.count, 2)  # or all would have one length, which edits must keep
+        rows = Subset(sequence_files()[1], range(self.count))
+        dataset = TransformedDataset(StackDataset(rows, torch.arange(self.count)))
+        return (
+            dataset,
+            lambda i: (self.input(i), torch.tensor(i)),
+            lambda x: (dataset.transform or dict)(x),
+        )
+
+    def check_tier(self):
+        assert self.loader.report().path == "fused"
+        self.reference.collate = lambda samples: [
+            {"tokens": padded_by_hand([value["tokens"] for value, _ in samples], -1, 2)},
+            torch.stack([label for _, label in samples]),
+        ]
+
+    @rule(odds=st.sampled_from([0, 1]))
+    def refresh(self, odds):
+        """With workers there is no transform, which would start processes."""
+        self.dataset.transform = self.flip(odds or self.loader.num_workers)
+        self.loader.refresh()
+
+
+TestPadded = as_test(PaddedMachine, 0.4)
 TestInlineAndThreads = LoaderMachine.TestCase
 TestProcesses = ProcessMachine.TestCase
 TestProcesses.settings = settings(max_examples=settings.default.max_examples // 8)

@@ -1,4 +1,4 @@
-"""The lengths and slices of a column of sequences are those of the samples."""
+"""Columns of sequences in Hugging Face datasets and in files: lengths, slices and padding."""
 
 import pickle
 
@@ -7,9 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
+from helpers import TorchLoader, assert_same
 from torch.utils.data import ConcatDataset, Subset
 
-from liveloader import FileDataset, TransformedDataset
+from benchmarks.sequences.padding import transformers_collator
+from liveloader import DataLoader, FileDataset, PadCollate, TransformedDataset
 from liveloader._tree import slices
 from liveloader._tree.identify import Unrecognised
 from liveloader._tree.sequences import lengths_of, sequence_column
@@ -87,3 +90,58 @@ def test_a_column_that_holds_no_sequences_is_refused(parts):
         lengths_of([[1]])
     with pytest.raises(Unrecognised, match="missing values"):
         sequence_column(datasets.Dataset.from_dict({"x": [[1], None]}))
+
+
+@pytest.fixture(scope="module")
+def tokenised():
+    table = table_of(40, pa.list_(pa.int32()))
+    ids = table["input_ids"].to_pylist()
+    for name, column in {
+        "attention_mask": pa.array([[1] * len(row) for row in ids], pa.list_(pa.int8())),
+        "audio": pa.array([[n / 3 for n in row] for row in ids], pa.large_list(pa.float64())),
+        "score": pa.array(np.linspace(0, 1, 40), pa.float32()),
+        "text": pa.array(list(map(str, ids))),
+        "is_long": pa.array([len(row) > 4 for row in ids]),
+    }.items():
+        table = table.append_column(name, column)
+    return datasets.Dataset(pa.concat_tables([table[3:11], table[14:]]))
+
+
+@pytest.mark.usefixtures("either_copy")
+@pytest.mark.parametrize("form", [None, "torch", "numpy"])
+def test_fused_padding_gives_what_torchs_loader_does(tokenised, form):
+    columns = ["label", "audio", "input_ids", "score"] if form == "numpy" else None
+    plain = tokenised.with_format(form, columns)
+    collate = PadCollate(7, multiple_of=4, side="left", mask="attention_mask")
+    for dataset in (plain, plain.shuffle(0), ConcatDataset([plain.select(range(5, 9)), plain])):
+        loaders = [DataLoader(dataset, 5, num_workers=2, collate_fn=collate)]
+        assert_same(list(loaders[0]), list(TorchLoader(dataset, 5, collate_fn=collate)))
+        assert loaders[0].report().path == "fused"
+    loaders.append(DataLoader(dataset, 5, collate_fn=collate, fuse=False))
+    for loader in loaders:
+        loader.replace([1, 7], [list(range(30)), [4]], field="input_ids", before_transform=False)
+        loader.replace([12], [[0.5]], field="audio", before_transform=False)
+        loader.relabel([2], [99])
+    assert_same(*map(list, loaders))
+
+
+def test_what_cannot_be_fused_says_why(tokenised):
+    for dataset, reason in [
+        (tokenised.with_transform(dict), "it has a transform"),
+        (tokenised.with_format("torch", ["audio"], dtype=torch.float64), "with options"),
+        (tokenised.add_column("words", [["a"]] * len(tokenised)), "'words' holds list"),
+    ]:
+        loader = DataLoader(dataset, 5, collate_fn=PadCollate())
+        assert_same(list(loader), list(TorchLoader(dataset, 5, collate_fn=PadCollate())))
+        assert reason in " ".join(loader.report().split())
+    with pytest.raises(RuntimeError, match=r"'input_ids' differ.*PadCollate"):
+        list(DataLoader(tokenised, 8))
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_batches_equal_those_of_the_transformers_collator(tokenised, side):
+    dataset = tokenised.select_columns(["input_ids"])
+    theirs = transformers_collator(5, padding_side=side, pad_to_multiple_of=8)
+    ours = PadCollate(5, multiple_of=8, side=side, mask="attention_mask")
+    wanted = [dict(batch) for batch in TorchLoader(dataset, 6, collate_fn=theirs)]
+    assert_same(list(DataLoader(dataset, 6, collate_fn=ours)), wanted)

@@ -6,9 +6,12 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
+from .._tree.identify import Unrecognised
 from .._tree.search import random_step_in
+from .._tree.sequences import sequence_column
 from .._tree.stored_fields import label_key
 from .._types import Array, Integers
 from .._util.messages import add_note
@@ -102,10 +105,21 @@ class SampleProbe:
         if (before, field, leaf) not in self._ragged:
             wanted = self._templates[before, field].shapes[leaf : leaf + 1]
             samples = self._read(before, [index, *self._spread()])
-            if all(Template.of(s, field).shapes[leaf : leaf + 1] == wanted for _, s in samples):
+            shapes = (Template.of(sample, field).shapes[leaf : leaf + 1] for _, sample in samples)
+            if all(shape == wanted for shape in shapes) and not self._is_stored_ragged(
+                before, field, leaf
+            ):
                 return False
             self._ragged.add((before, field, leaf))
         return True
+
+    def _is_stored_ragged(self, before: bool, field: Any, leaf: int) -> bool:
+        """Return whether a column's lengths differ, though most rows may be cut off at one."""
+        names = self.field_names(before) if field is None else [field]
+        with contextlib.suppress(Unrecognised, ValueError):
+            if len(names) == len(self._templates[before, field].shapes):
+                return bool(np.ptp(sequence_column(self.dataset, names[leaf]).lengths()))
+        return False
 
     def opens_image(self) -> bool:
         """Return whether the transform's input has to be an image that the dataset's code opens."""

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,7 +43,7 @@ def _fill(
         spec = source.specs[number]
         outs[number] = buffers.empty((max(count, size), *spec.shape), spec.array_type)
     real = [None if out is None else out[:count] for out in outs] if size else outs
-    draws = Draws(task.seed, positions, {}, None, task.dataset_epochs)
+    draws = Draws(task.seed, positions, {}, None, task.dataset_epochs, [])
     try:
         source.fill(rows, None, real, draws)
     except IndexError:
@@ -87,7 +87,7 @@ class FusedFetcher:
         rows, draws, outs = filled
         try:
             for patch in task.patches:
-                _apply(self._source, self._leaves, patch, filled)
+                _apply(self._source, self._leaves, patch, filled, self._replace)
         except (Unrecognised, IndexError):
             return self._fall_back(task)
         if draws.failures:
@@ -95,7 +95,7 @@ class FusedFetcher:
         if task.pad_to > len(rows):
             for number in self._wanted:
                 outs[number][len(rows) :] = outs[number][len(rows) - 1]
-        return self._result(outs, slice(None), len(rows))
+        return self._result(outs, slice(None), task)
 
     def together(self, tasks: Sequence[Task]) -> list[FetchResult] | None:
         """Fetch the tasks as one and split the result: a sample depends only on its position."""
@@ -108,22 +108,36 @@ class FusedFetcher:
         if filled is None or filled[1].failures:
             return None
         ends = itertools.accumulate((len(task.keys) for task in tasks), initial=0)
-        return [self._result(filled[2], slice(a, b), b - a) for a, b in itertools.pairwise(ends)]
+        shares = zip(itertools.starmap(slice, itertools.pairwise(ends)), tasks, strict=True)
+        return [self._result(filled[2], rows, task) for rows, task in shares]
 
     def bytes_of(self, task: Task) -> int:
         return self._row_bytes * len(task.keys)
 
-    def _result(self, outs: list[Any], rows: slice, size: int) -> FetchResult:
+    def _replace(
+        self, number: int, values: Array, slots: Integers, out: Array, rows: Integers, draws: Draws
+    ) -> None:
+        """Write `values[slots]` to the `rows` of the array for the leaf `number`."""
+        _copy_rows(values, slots, out, rows)
+
+    def _result(self, outs: list[Any], rows: slice, task: Task) -> FetchResult:
         specs = self._source.specs
         values = [specs[number].batch(outs[number][rows]) for number in self._wanted]
-        return FetchResult(values if self._flat else _collated(self._layout, iter(values)), size)
+        batch = values if self._flat else collated(self._layout, iter(values))
+        return FetchResult(batch, len(task.keys))
 
     def _fall_back(self, task: Task) -> FetchResult:
         """Fetch sample by sample, for bad samples and for keys that only the dataset can answer."""
         return self._by_sample(task._replace(seeded=task.seeded and on_main_thread()))
 
 
-def _apply(source: Source, leaves: dict[Any, range], patch: Patch, filled: _Filled) -> None:
+def _apply(
+    source: Source,
+    leaves: dict[Any, range],
+    patch: Patch,
+    filled: _Filled,
+    replace: Callable[[int, Array, Integers, Array, Integers, Draws], None] | None = None,
+) -> None:
     """Write a patch into the arrays of a batch. Raises `Unrecognised` if it does not fit them."""
     (rows, draws, outs), edited, slots = filled, patch.rows, patch.slots
     if edited[-1] >= len(rows):  # spares
@@ -140,9 +154,8 @@ def _apply(source: Source, leaves: dict[Any, range], patch: Patch, filled: _Fill
             inputs = Input(field, values, chosen)
             source.fill(rows[edited], edited, outs, draws._replace(inputs=inputs))
         elif not patch.before_transform:
-            if (values.shape[1:], values.dtype) != (out.shape[1:], out.dtype):
-                raise Unrecognised("a replacement has another shape or type than the batch")
-            _copy_rows(values, slots, out, edited)
+            assert replace is not None
+            replace(field, values, slots, out, edited, draws)
 
 
 def _joined(parts: Iterable[Any]) -> Integers:
@@ -152,6 +165,8 @@ def _joined(parts: Iterable[Any]) -> Integers:
 
 
 def _copy_rows(values: Array, slots: Integers, out: Array, rows: Integers) -> None:
+    if (values.shape[1:], values.dtype) != (out.shape[1:], out.dtype):
+        raise Unrecognised("a replacement has another shape or type than the batch")
     if out.nbytes < _LARGE_ROW * len(out):
         out[rows] = values[slots]
     else:  # which would copy twice
@@ -170,12 +185,12 @@ def _leaves_by_field(layout: Any) -> dict[Any, range]:
     return {**places, None: range(start)}
 
 
-def _collated(layout: Any, values: Iterator[Any]) -> Any:
+def collated(layout: Any, values: Iterator[Any]) -> Any:
     if layout is None:
         return next(values)
     if isinstance(layout, dict):
-        return {name: _collated(part, values) for name, part in layout.items()}
-    batches = [_collated(part, values) for part in layout]
+        return {name: collated(part, values) for name, part in layout.items()}
+    batches = [collated(part, values) for part in layout]
     # torch zips tuples, and leaves strings in whatever it finds them in.
     return [
         tuple(b) if part is None and type(b) is list else b

@@ -9,6 +9,10 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from torch.utils.data import default_collate
+
+from .._collation.padding import SamplesToPad
+from .._collation.sequences import explain_unequal_lengths
 from .._edits.applying import (
     RowEdits,
     edited_sample,
@@ -37,6 +41,7 @@ from .._util.fields import only_fields, unshared
 from .._util.messages import add_note, name_key, name_keys
 from .._util.rng import mix, mix_each
 from .._util.stopwatch import call_step
+from .deferral import collate_in_slots
 from .seeding import BATCH, SAMPLE, Seed, SparingSeeding
 
 _REMEDY = 'To go on without such samples, pass on_error="skip" or "substitute".'
@@ -91,6 +96,15 @@ def padded(samples: list[Any], size: int) -> list[Any]:
     return [*samples, *(unshared(samples[-1]) for _ in range(size - len(samples)))]
 
 
+def collate(options: FetchOptions, samples: Any) -> Any:
+    try:
+        return call_step(options.collate_fn, samples if options.batched else samples[0])
+    except RuntimeError as error:
+        if options.collate_fn is default_collate or options.collate_fn is collate_in_slots:
+            explain_unequal_lengths(error, samples)
+        raise
+
+
 class SampleFetcher:
     """A fetcher that reads a task's samples, handles the bad ones and collates the rest."""
 
@@ -124,10 +138,10 @@ class SampleFetcher:
             seed(mix(task.seed, BATCH, task.batch_number))
         if (fields := self.options.fields) is not None:
             samples = [only_fields(sample, fields) for sample in samples]
+        if task.pad_lengths and type(samples) is list:
+            samples = SamplesToPad(samples, task.pad_lengths)
         try:
-            batch = call_step(
-                self.options.collate_fn, samples if self.options.batched else samples[0]
-            )
+            batch = collate(self.options, samples)
         except Exception as error:
             add_note(error, f"Raised while collating the samples {name_keys(keys or task.keys)}.")
             if task.patches:

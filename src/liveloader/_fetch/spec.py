@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from torch.utils.data import IterableDataset, default_collate
 
+from .._collation.padding import PadCollate
 from .._compat.torch_data import collate_functions, is_builtin_collation
 from .._deferred.image_cache import ImageCache
 from .._deferred.scope import Scope
@@ -17,9 +18,10 @@ from .._deferred.slots import BatchSlots
 from .._negatives.fetcher import NegativesFetcher
 from .._negatives.fold import Folding
 from .._transforms.per_sample.notes import COMPILED, step_notes
-from .._tree.identify import Note
+from .._tree.identify import Note, Unrecognised
 from .._tree.resolve import resolve
 from .._tree.search import propagate_set_epoch
+from .._tree.slices import load_kernels
 from .._types import (
     BatchMemory,
     Fetcher,
@@ -36,9 +38,10 @@ from .cache_prefix import CachedReader
 from .deferral import Deferral, collate_in_slots, why_not_deferred
 from .fused import FusedFetcher, FusedReader
 from .generator_reports import GeneratorReporter
+from .padding import PaddingFetcher
 from .per_sample import FetchOptions, Reader, SampleFetcher, plain_reader
 from .sources.encoded_images import decoding_settings
-from .sources.recognize import Recognition, recognise
+from .sources.recognize import Recognition, recognise, recognise_sequences
 from .stream import StreamFetcher
 from .timing import TimedFetcher
 
@@ -128,13 +131,16 @@ class FetchSpec(FetchOptions):
     def _prepare(
         self, buffers: BufferPool, monitor: RowMonitor, memory: BatchMemory
     ) -> CompiledFetcher:
+        padding = self._padding(buffers, monitor)
+        if isinstance(padding, CompiledFetcher):
+            return padding
         recognition = self._recognise()
         source, notes = recognition.source, list(recognition.notes)
         if source is None:
-            return self._unfused(monitor, memory, notes)
+            return self._unfused(monitor, memory, [padding] if padding else notes)
         loads = [program.prepare for program in recognition.programs], recognition.optional_kernels
 
-        obstacle = self._collate_obstacle()
+        obstacle = padding.how.partition(": ")[2] if padding else self._collate_obstacle()
         if not (recognition.runs_user_code or obstacle):
             reader = FusedReader(source, buffers, self.dataset, fuses_inputs=True)
             fallback, has_steps = SampleFetcher(self, reader, monitor), bool(recognition.programs)
@@ -148,6 +154,26 @@ class FetchSpec(FetchOptions):
         reader = FusedReader(source, buffers, self.dataset, fuses_inputs=False)
         deferral = self._deferring(reader, monitor, memory, caches=recognition.runs_user_code)
         return CompiledFetcher(deferral, execution, *loads, [deferral])
+
+    def _padding(self, buffers: BufferPool, monitor: RowMonitor) -> CompiledFetcher | Note | None:
+        """Return the fetcher that stands in for a `PadCollate`, or else why there is none."""
+        is_indexed = self.batched and not isinstance(self.dataset, IterableDataset)
+        if not (type(self.collate_fn) is PadCollate and self.fuse and is_indexed):
+            return None
+        recognition = recognise_sequences(self.dataset)
+        if recognition.source is None:
+            return recognition.notes[0]
+        try:
+            if obstacle := "it has a transform" * recognition.runs_user_code or _custom_collation():
+                raise Unrecognised(obstacle)
+            fallback = SampleFetcher(self, None, monitor)
+            fetcher = PaddingFetcher(
+                recognition.source, self.fields, buffers, fallback, self.collate_fn
+            )
+        except Unrecognised as reason:
+            return Note(type(self.dataset).__name__, f"as written: {reason}")
+        execution = ExecutionPath("fused", [*recognition.notes, Note("PadCollate", "fused")])
+        return CompiledFetcher(fetcher, execution, [load_kernels], recognition.optional_kernels)
 
     def _unfused(
         self, monitor: RowMonitor, memory: BatchMemory, notes: list[Note]
@@ -214,14 +240,17 @@ class FetchSpec(FetchOptions):
         return Recognition(None, (), True, [note])
 
     def _collate_obstacle(self) -> str | None:
-        if self.collate_fn is not default_collate:
-            return "your own code"
-        if (functions := collate_functions()) is None:
-            return "this version of torch does not show how it collates"
-        for kinds, function in functions.items():
-            if not is_builtin_collation(function) and _may_be_fused(kinds):
-                return f"{name_callable(function)} was registered in default_collate_fn_map"
-        return None
+        return _custom_collation() if self.collate_fn is default_collate else "your own code"
+
+
+def _custom_collation() -> str | None:
+    """Return why `default_collate` may not do what torch's own does, or None."""
+    if (functions := collate_functions()) is None:
+        return "this version of torch does not show how it collates"
+    for kinds, function in functions.items():
+        if not is_builtin_collation(function) and _may_be_fused(kinds):
+            return f"{name_callable(function)} was registered in default_collate_fn_map"
+    return None
 
 
 def _may_be_fused(kinds: type | tuple[type, ...]) -> bool:

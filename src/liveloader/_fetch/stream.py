@@ -33,8 +33,7 @@ from .._util.rng import (
     set_global_states,
     states_unlike,
 )
-from .._util.stopwatch import call_step
-from .per_sample import FetchOptions, padded
+from .per_sample import FetchOptions, collate, padded
 from .replay import ReplayCheck, checks_any, checksums, is_checked
 from .rewinding import iterate_anew, iterate_from
 from .seeding import BATCH, SAMPLE, STREAM, Seeding
@@ -153,8 +152,7 @@ class StreamFetcher:
         consumed = self._read - sum(type(sample) is not _Raised for sample in self._put_back)
         replay = self._replay if checks_any(consumed - size, consumed) else None
         self._reseed(BATCH, consumed - self._read)
-        given = padded(samples, task.pad_to) if self.options.batched else samples[0]
-        batch = call_step(self.options.collate_fn, given)
+        batch = collate(self.options, padded(samples, task.pad_to))
         return FetchResult(batch, size, consumed=consumed, snapshot=snapshot, replay=replay)
 
     def _snapshot(self) -> tuple[int, Any] | None:

@@ -25,6 +25,7 @@ from .index_store import IndexStore, default_folder
 from .sequence_columns import sequence_columns
 from .sequences import Sequences
 from .table import Table
+from .windows import FLAT_FORMATS, TokenWindows, check_flat_files, token_type
 
 Path: TypeAlias = "str | os.PathLike[str]"
 _FORMATS = ", ".join(dict.fromkeys(KNOWN.values()))
@@ -33,8 +34,8 @@ _FORMATS = ", ".join(dict.fromkeys(KNOWN.values()))
 class FileDataset(Dataset[Any]):
     """The rows of many files as one map-style dataset, without holding them in memory.
 
-    It reads .npy, .npz, .pt, HDF5, Parquet, Arrow, CSV, TSV, JSON Lines, .txt and WebDataset's
-    .tar. Data that cannot be memory-mapped in place is decoded once, into a cache.
+    It reads .npy, .npz, .pt, HDF5, Parquet, Arrow, CSV, TSV, JSON Lines, .txt, WebDataset's .tar
+    and flat .bin files of tokens. What cannot be memory-mapped is decoded once, into a cache.
 
     Args:
         paths_or_glob: A path, folder, glob or fsspec URL, or a list of them. All their files are
@@ -44,6 +45,10 @@ class FileDataset(Dataset[Any]):
         images: Columns of encoded images, to be decoded to RGB PIL images.
         max_open: How many of `reader`'s sequences each process keeps open.
         format: The format of all files, whatever their extensions.
+        dtype: The type that the tokens of .bin files were written in, such as "uint16".
+        window: Cuts flat .bin or .npy files into rows of this many tokens, as int64. A row never
+            spans files, and a file's last tokens are left out if they do not fill one.
+        stride: The number of tokens from one row's start to the next. By default `window`.
         text_columns: Columns that stay text, even if they look like numbers.
         encoding: The encoding of text files that are not UTF-8 and have no byte-order mark.
         delimiter: The cell separator. By default it is detected from the first lines.
@@ -70,6 +75,9 @@ class FileDataset(Dataset[Any]):
         images: Iterable[str] = (),
         max_open: int = 64,
         format: str | None = None,
+        dtype: Any = None,
+        window: int | None = None,
+        stride: int | None = None,
         text_columns: Iterable[str] = (),
         encoding: str | None = None,
         delimiter: str | None = None,
@@ -98,27 +106,35 @@ class FileDataset(Dataset[Any]):
             names=_as_strings("names", names),
             missing=_as_strings("missing", missing) or (),
             keep_blank_lines=bool(keep_blank_lines),
+            dtype=token_type(dtype),
         )
         _check_parsing(parsing)
+        windows = TokenWindows.of(window, stride, parsing.dtype)
         format, max_open = _known_format(format), whole_number("max_open", max_open)
         if reader is not None and not callable(reader):
             raise TypeError(f"reader should be a function of a path, but got {reader!r}")
-        if reader is not None and (format or images or parsing != Parsing()):
+        if reader is not None and (format or images or windows or parsing != Parsing()):
             raise ValueError(
-                "A reader decides what the samples are, so columns=, images=, format= and the "
-                "options for text cannot be used with it"
+                "A reader decides what the samples are, so columns=, images=, format=, window= "
+                "and the options for text cannot be used with it"
             )
         if max_decoded_bytes is not None:
             max_decoded_bytes = whole_number("max_decoded_bytes", max_decoded_bytes)
 
         by_extension, storage = reader is None and format is None, dict(storage_options or {})
-        files = find_files(paths_or_glob, lambda n: not by_extension or bool(format_of(n)), storage)
+        # In a folder of other data, a .bin file is more likely a model than tokens.
+        taken = FLAT_FORMATS if windows else set(KNOWN.values()) - {"bin"}
+        files = find_files(
+            paths_or_glob, lambda n: not by_extension or format_of(n) in taken, storage
+        )
         if by_extension:
             _check_extensions(files)
+        if reader is None:
+            check_flat_files(files, format, parsing.dtype, windows is not None)
         folder = default_folder() if cache_dir is None else os.fspath(cache_dir)
         cache = IndexStore(folder, parsing, format, max_decoded_bytes, storage)
         self._rows = (
-            Table(files, cache, parsing)
+            Table(files, cache, parsing, windows)
             if reader is None
             else Sequences(files, cache, reader, max_open)
         )
@@ -150,8 +166,11 @@ class FileDataset(Dataset[Any]):
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> Any:
-        sample = self._stored_sample(index)
-        return sample if self._images is None else self._decoded(index, sample)
+        if type(index) is not int or not 0 <= index < self._starts[-1]:
+            index = self._row(index)
+        if self._images is None:
+            return self._rows.sample(index)
+        return self._decoded(index, self._rows.sample(index))
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         rows = np.array([self._row(index) for index in indices], np.int64)
@@ -159,7 +178,7 @@ class FileDataset(Dataset[Any]):
         return samples if self._images is None else list(map(self._decoded, indices, samples))
 
     def _stored_sample(self, index: int) -> Any:
-        return self._rows.samples(np.array([self._row(index)]))[0]
+        return self._rows.sample(self._row(index))
 
     def _decoded(self, index: int, sample: Any) -> Any:
         assert self._images is not None

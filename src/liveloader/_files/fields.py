@@ -43,6 +43,12 @@ class Field(NamedTuple):
         dtype = dtype if holder == "tensor" else None
         return cls(name, stored, holder, stored.shape, stored.array_type(), dtype, False)
 
+    def widened(self) -> Field:
+        """Return the field with its integers delivered as int64, as an embedding needs them."""
+        if "int" not in self.stored.dtype:
+            return self
+        return self._replace(array_type=np.dtype(np.int64), dtype=torch.int64)
+
     def is_sequence(self) -> bool:
         """Return whether each value is a list or an array of numbers."""
         return self.stored.kind == "number" and bool(self.stored.shape) and all(self.stored.shape)
@@ -51,7 +57,7 @@ class Field(NamedTuple):
         """Return the stored bytes per row. A variable-size value is stored as a start and stop."""
         if self.stored.is_ragged():
             return 16
-        return self.array_type.itemsize * int(np.prod(self.shape))
+        return self.stored.array_type().itemsize * int(np.prod(self.shape))
 
     def decoder(self) -> Callable[[memoryview], Any]:
         """Return the function that decodes a variable-size value from its bytes."""
@@ -62,6 +68,8 @@ class Field(NamedTuple):
         if self.dtype is None:
             return bytes
         array_type, shape, dtype = self.stored.array_type(), self.stored.shape, self.dtype
+        if len(shape) == 1:
+            return lambda data: as_tensor(np.frombuffer(data, array_type).copy(), dtype)
         return lambda data: as_tensor(np.frombuffer(data, array_type).reshape(shape).copy(), dtype)
 
     def values(self, batch: Array) -> Sequence[Any]:
@@ -88,6 +96,15 @@ class Layout:
             if sample[name] is None:
                 del sample[name]
         return sample
+
+    def reader(self, reads: Sequence[Callable[[int], Any]]) -> Callable[[int], Any]:
+        """Return the function from a row to its sample, given one for each field."""
+        if self.tree is None:
+            return reads[0]
+        if self._optional or not self._is_flat:
+            return lambda row: self.sample(read(row) for read in reads)
+        named = list(zip(self.tree, reads, strict=True))
+        return lambda row: {name: read(row) for name, read in named}
 
 
 def _tree(names: Sequence[Name]) -> Any:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Callable, Sequence
+from time import perf_counter
 from typing import NamedTuple
 
 from .._types import Integers
@@ -18,6 +18,8 @@ _QUICK_CHECK, _JITTER, _THREAD_JITTER = 5e-3, 1e-4, 2e-3
 
 Worker threads take turns at the GIL, so their reads come far less evenly.
 """
+_ROW_GAP, _LEAST_SHARED, _MOST_SHARED = 25e-6, 0.01, 1.0
+"""Seconds. Single rows less than the gap apart share one check of a file, for about this long."""
 
 
 class File(NamedTuple):
@@ -66,12 +68,14 @@ class FileChangeCheck:
     def __init__(self, files: Sequence[File]) -> None:
         self._files = files
         self._due = self._cost = self._last = self._usual = 0.0
+        self._checked: set[int] = set()
+        self._row_began = self._shared_since = self._shared_until = 0.0
 
     def __reduce__(self) -> tuple[type[FileChangeCheck], tuple[Sequence[File]]]:
         return FileChangeCheck, (self._files,)  # another machine has another clock
 
     def check(self, rows: Integers, files_of: Callable[[Integers], Integers]) -> None:
-        few, now = min(len(rows), len(self._files)) <= _ALWAYS_CHECKED, time.perf_counter()
+        few, now = min(len(rows), len(self._files)) <= _ALWAYS_CHECKED, perf_counter()
         interval, self._last = now - self._last, now
         jitter = _JITTER if on_main_thread() else _THREAD_JITTER
         is_late = interval > self._usual + jitter and self._cost < _QUICK_CHECK
@@ -80,9 +84,23 @@ class FileChangeCheck:
             for number in set(files_of(rows).tolist()):
                 self._files[number].check()
             if not few:
-                self._last = time.perf_counter()
+                self._last = perf_counter()
                 self._cost = min(self._last - now, 2 * self._cost + _QUICK_CHECK / 2)
                 self._due = now + _PAUSE * self._cost
+
+    def check_file(self, number: int) -> None:
+        """Check the file of a single row, which takes less time to read than a check does."""
+        now = perf_counter()
+        if now - self._row_began > _ROW_GAP or now > self._shared_until:
+            self._checked, self._shared_since = set(), now
+            self._shared_until = now + _LEAST_SHARED
+        if number not in self._checked:
+            self._files[number].check()
+            self._checked.add(number)
+            began, now = now, perf_counter()
+            longer = self._shared_until + _PAUSE * (now - began)
+            self._shared_until = min(longer, self._shared_since + _MOST_SHARED)
+        self._row_began = now
 
     def forget(self) -> None:
         self._due = 0.0

@@ -65,7 +65,7 @@ def _files_at(
     if exists:
         raise FileNotFoundError(
             f"{place} holds no file of a format that FileDataset reads. For other extensions, "
-            "pass format= or reader=."
+            "pass format= or reader=, and for .bin files of tokens dtype= and window=."
         )
     is_relative = "://" not in place and not os.path.isabs(os.path.expanduser(place))
     raise FileNotFoundError(f"No file matches {place!r}" + f" in {os.getcwd()}" * is_relative)

@@ -48,7 +48,10 @@ class IndexStore:
         self.folder = os.path.join(os.path.abspath(os.path.expanduser(folder)), f"files-v{VERSION}")
         self._parsing, self._format, self._max_bytes = parsing, format_name, max_bytes
         self._storage_options = storage_options
-        self._options = json.dumps([format_name, dataclasses.asdict(parsing)])
+        options = dataclasses.asdict(parsing)
+        if parsing.dtype is None:  # so that entries made before this option keep their names
+            del options["dtype"]
+        self._options = json.dumps([format_name, options])
 
     def _path(self, *key: Any) -> str:
         return os.path.join(self.folder, hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32])

@@ -27,7 +27,7 @@ def is_wanted(path: str, pattern: str) -> bool:
     """Return whether to keep a glob's match: a hidden one only if the pattern spells that out."""
     *folders, name = parts = path.replace(os.sep, "/").split("/")
     spelled = pattern.replace(os.sep, "/").split("/")
-    if name.startswith("_") and format_of(name):
+    if name.startswith("_") and format_of(name) not in (None, "bin"):
         parts = folders
     return not any(
         is_hidden(part) and not any(is_hidden(own) and own[0] == part[0] for own in spelled)

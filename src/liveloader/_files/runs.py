@@ -62,8 +62,16 @@ class Runs:
 
     def locate(self, number: int, rows: Integers, pieces: Integers) -> tuple[Mapped, Integers]:
         """Return a field's address in each row, after the object that keeps them mapped."""
-        places, at = next((p, at) for p, fields in self._runs for n, at, _ in fields if n == number)
-        return self._addresses(places, at, rows, pieces)
+        return self._addresses(*self._run_of(number), rows, pieces)
+
+    def place_of(self, number: int, piece: int, row: int) -> tuple[int, int, int]:
+        """Return the slot that holds a field of a piece, its offset at `row`, and its stride."""
+        places, at = self._run_of(number)
+        slot, origin, stride = places[:, piece].tolist()
+        return slot, origin + row * stride + at, stride
+
+    def _run_of(self, number: int) -> tuple[Array, int]:
+        return next((p, at) for p, fields in self._runs for n, at, _ in fields if n == number)
 
     def _addresses(
         self, places: Array, at: int, rows: Integers, pieces: Integers

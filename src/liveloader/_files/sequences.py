@@ -82,13 +82,20 @@ class Sequences:
         for number in sorted(wanted, key=lambda number: number not in self._opened):
             sequence = self._open(number)
             for place in wanted[number]:
-                try:
-                    samples[place] = sequence[within[place]]
-                except Exception as error:
-                    path = self._files[number].path
-                    add_note(error, f"Raised for row {within[place]} of {path}.")
-                    raise
+                samples[place] = self._item(sequence, number, within[place])
         return samples
+
+    def sample(self, row: int) -> Any:
+        number = int(self._starts.searchsorted(row, "right")) - 1
+        self.watch.check_file(number)
+        return self._item(self._open(number), number, row - self._starts.item(number))
+
+    def _item(self, sequence: Any, number: int, row: int) -> Any:
+        try:
+            return sequence[row]
+        except Exception as error:
+            add_note(error, f"Raised for row {row} of {self._files[number].path}.")
+            raise
 
     def stored_values(self, name: Any, find: Callable[[Any], Array | None]) -> Array | None:
         """Return one field of all samples, which are read once, or None if they lack the field."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -22,6 +23,8 @@ from .index_store import IndexStore
 from .indexing import entries_of
 from .maps import Mapped, Maps
 from .runs import Runs, load_kernel
+from .single_rows import RowReader
+from .windows import TokenWindows
 
 _SCANNED_ROWS = 8192
 _BLOCK_BYTES = 32 << 20
@@ -29,9 +32,23 @@ _OUTSIDE = "An entry of the cache points outside its file. Delete the cache."
 
 
 class Table:
-    def __init__(self, files: Sequence[File], cache: IndexStore, parsing: Parsing) -> None:
+    _widens = False
+    """Whether its one field is delivered in a wider type than it is stored in."""
+
+    def __init__(
+        self,
+        files: Sequence[File],
+        cache: IndexStore,
+        parsing: Parsing,
+        windows: TokenWindows | None,
+    ) -> None:
         schema, entries, targets = _index(files, cache, parsing)
+        if windows is not None:
+            schema, entries = windows.cut(files, schema, entries)
         self.fields = [Field.of(name, kind) for name, kind in schema.types.items()]
+        if windows is not None:
+            self.fields = [field := self.fields[0].widened()]
+            self._widens = field.array_type != field.stored.array_type()
         self.layout = Layout(self.fields)
         self.watch, self._maps = FileChangeCheck(files), Maps(files, entries, targets, cache)
         self.lengths = [0] * len(files)
@@ -63,7 +80,16 @@ class Table:
     def __len__(self) -> int:
         return self._length
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "sample"}
+
     load_kernel = staticmethod(load_kernel)
+
+    @functools.cached_property
+    def sample(self) -> Callable[[int], Any]:
+        """The function that reads one row, which must be in range."""
+        parts = self._runs, self._maps, self._heaps, self._files
+        return RowReader(self.fields, self.layout, *parts, self.watch).read
 
     def gather(
         self, rows: Integers, outs: Sequence[Array | None], located: Collection[int] = ()
@@ -76,6 +102,12 @@ class Table:
         self.watch.check(rows, lambda rows: self._files[self._runs.pieces_of(rows)])
         ragged = {number: out for number in self._heaps if (out := outs[number]) is not None}
         spans = {number: np.empty((len(rows), 2), np.int64) for number in ragged}
+        if self._widens and not located and (wide := outs[0]) is not None:
+            self._runs.copy(
+                rows, [stored := np.empty(wide.shape, self.fields[0].stored.array_type())]
+            )
+            wide[...] = stored
+            return []
         if not (spans or located):
             self._runs.copy(rows, outs)
             return []

@@ -86,6 +86,10 @@ def _cells(name: Name, values: Array, dtype_name: str | None) -> Iterator[tuple[
 def read_npy(source: SourceFile) -> Iterator[Chunk]:
     with open(source.path, "rb") as file:
         rows = _npy_rows(file, source.memory, source)
+    if (given := source.parsing.dtype) and np.dtype(given).name != rows.dtype.name:
+        raise Malformed(
+            f"it holds {rows.dtype.name}, not {np.dtype(given).name}. A .npy file needs no dtype=."
+        )
     if rows.dtype.names:
         whole = rows.read(0, rows.shape[0]) if rows.shape else np.zeros((), rows.dtype)
         fields = source.select(rows.dtype.names)

@@ -12,6 +12,7 @@ _READERS = {
     # format: its module here, the function in it, and the library that it needs
     "npy": ("numpy_files", "read_npy", "numpy"),
     "npz": ("numpy_files", "read_npz", "numpy"),
+    "bin": ("tokens", "read_bin", "numpy"),
     "pt": ("torch_files", "read_pt", "torch"),
     "hdf5": ("hdf5", "read_hdf5", "h5py"),
     "parquet": ("arrow", "read_parquet", "pyarrow"),

@@ -44,6 +44,7 @@ class Parsing:
     names: tuple[str, ...] | None = None
     missing: tuple[str, ...] = ()
     keep_blank_lines: bool = False
+    dtype: str | None = None
 
 
 class SourceFile(NamedTuple):

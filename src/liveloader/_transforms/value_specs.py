@@ -28,6 +28,8 @@ class ValueKind(enum.Enum):
     """A Python number, or any object if the array's dtype is `object`."""
     STRINGS = enum.auto()
     """Text or bytes, which collate to a list."""
+    SLICES = enum.auto()
+    """A sequence that is not read yet, as a row of the table in `_tree/slices.py`."""
 
 
 def image_kind(value: Any) -> ValueKind | None:
@@ -64,6 +66,8 @@ class ValueSpec(NamedTuple):
     array_type: np.dtype[Any]
     dtype: torch.dtype | None = None
     """The dtype of an image or tensor, and None for other values."""
+    item_shape: tuple[int, ...] = ()
+    """For `SLICES`, the shape of one item of a sequence."""
 
     @classmethod
     def of_image(cls, image: Any) -> ValueSpec:

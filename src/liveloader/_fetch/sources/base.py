@@ -43,6 +43,8 @@ class Draws(NamedTuple):
     inputs: Input | None = None
     """Replacement inputs. With them, only their field is written."""
     dataset_epochs: Mapping[int, int] | None = None
+    held: list[Any] | None = None
+    """The owners of the memory that tables of slices point to, as `fill` records them."""
 
 
 class SourceColumn(NamedTuple):
@@ -97,7 +99,7 @@ class ColumnSource(Source):
         self.specs = [column.spec for column in columns]
 
     def fill(self, rows: Integers, slots: Integers | None, outs: Outs, draws: Draws) -> None:
-        seed, positions, failures, inputs, _ = draws
+        seed, positions, failures, inputs = draws[:4]
         for field, (stored, _, program, _) in enumerate(self._columns):
             if (out := outs[field]) is not None and (inputs is None or inputs.field == field):
                 if inputs is not None:

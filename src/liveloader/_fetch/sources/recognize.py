@@ -14,6 +14,7 @@ from ..._transforms.identify import flatten
 from ..._transforms.per_sample.notes import step_notes
 from ..._transforms.pipeline import Pipeline
 from ..._transforms.table import why_no_kernel
+from ..._tree.arrow_columns import HUGGING_FACE
 from ..._tree.identify import Note, Unrecognised, attribute, origin
 from ..._tree.nodes import Concat, Map, Node, Select, Zip
 from ..._tree.resolve import FILES, PACKED, TENSORS, resolve
@@ -35,6 +36,7 @@ from .base import (
 from .columns import ARRAYS, columns_of, stored_indices
 from .files import FileSource, file_columns, file_table
 from .fusing import DECLARED, Fuser, Pending
+from .located import LocatedArrow, LocatedFiles
 from .packs import PackSource
 from .unlike import AsWrittenSource, BoxedSource
 
@@ -56,7 +58,15 @@ def recognise(
 
     With `unlike_parts`, each part of a concatenation is fused if it can be, whatever the others.
     """
-    translator = _Translator(cache, unlike_parts)
+    return _recognition(dataset, _Translator(cache, unlike_parts))
+
+
+def recognise_sequences(dataset: Any) -> Recognition:
+    """Return a source that gives where the stored sequences lie, in place of their values."""
+    return _recognition(dataset, _LocatingTranslator(None, unlike_parts=False))
+
+
+def _recognition(dataset: Any, translator: _Translator) -> Recognition:
     try:
         source = translator.translate(resolve(dataset), [])
     except Unrecognised as reason:
@@ -73,6 +83,8 @@ def recognise(
 
 
 class _Translator:
+    _leaves: tuple[str, ...] = (TENSORS, FILES, PACKED)
+
     def __init__(self, cache: CacheProvider | None, unlike_parts: bool) -> None:
         self._fuser, self._takes_unlike_parts = Fuser(cache), unlike_parts
         self._cached = CachedReader(cache) if cache and unlike_parts else None
@@ -145,9 +157,7 @@ class _Translator:
         if dataset is not node.given:
             self.notes.append(Note(type(node.given).__name__, "registered as what follows"))
         self.current = type(dataset).__name__
-        is_known = (
-            rule.transforms or node.owner in (TENSORS, FILES, PACKED) or type(dataset) in ARRAYS
-        )
+        is_known = rule.transforms or node.owner in self._leaves or type(dataset) in ARRAYS
         if not (rule.inner or is_known):
             raise Unrecognised("its __getitem__ is not a stock one that we know")
         batched = getattr(dataset, "__getitems__", None)
@@ -190,6 +200,21 @@ class _Translator:
                 obstacle = None
             self.runs_user_code = True
         return MappedSource(source, functions) if functions else source
+
+
+class _LocatingTranslator(_Translator):
+    _leaves = (*_Translator._leaves, HUGGING_FACE)
+
+    def _leaf(self, node: Node, pending: list[Pending]) -> Source:
+        if pending:
+            raise Unrecognised("it has a transform")
+        if node.owner == HUGGING_FACE:
+            return LocatedArrow(node.dataset)
+        if node.owner != FILES:
+            return super()._leaf(node, pending)
+        source = LocatedFiles(node.dataset)
+        self.optional_kernels.append(file_table(node.dataset).load_kernel)
+        return source
 
 
 def _transforms_of(node: Node) -> list[Pending]:

@@ -1,0 +1,1 @@
+"""Collate functions for samples that differ in length."""
