@@ -80,13 +80,18 @@ def test_split_packs_are_the_documents_joined_and_cut(sizes, length, eos, epoch)
 
 
 @settings(max_examples=60)
-@given(lengths, st.integers(21, 50), ends, st.integers(0, 3))
-def test_whole_documents_take_as_many_packs_as_best_fit(sizes, length, eos, epoch):
+@given(
+    lengths | st.lists(st.integers(6, 14), min_size=30),
+    st.integers(21, 50),
+    ends,
+    st.integers(0, 3),
+)
+def test_whole_documents_take_no_more_packs_than_best_fit(sizes, length, eos, epoch):
     rows = documents(sizes)
     ended = [row + [EOS] * bool(eos) for row in rows if row]
     packs = packs_of(at_epoch(epoch, rows, length, eos=eos, split=False))
     assert sorted(piece for pack in packs for piece in pieces_of(pack)) == ended
-    assert len(packs) == plain_best_fit(map(len, ended), length)
+    assert len(packs) <= plain_best_fit(map(len, ended), length)
 
 
 @pytest.mark.parametrize(
@@ -94,6 +99,8 @@ def test_whole_documents_take_as_many_packs_as_best_fit(sizes, length, eos, epoc
     [
         (np.random.default_rng(0).lognormal(3, 1, 3000).clip(1, 256).astype(int), 256),
         (range(1, 400), 999),  # no two documents can change places
+        (range(100, 333), 1000),  # nor here, where best fit would fill 97%
+        (np.random.default_rng(0).integers(25, 85, 1500), 256),
     ],
 )
 @both_ways
@@ -101,7 +108,8 @@ def test_packs_are_full_and_differ_between_epochs_and_seeds(sizes, length, split
     rows, groups = [np.full(size, i + 1) for i, size in enumerate(sizes)], []
     for epoch, seed in [(0, 0), (1, 0), (0, 1), (0, 0)]:
         packs = packs_of(at_epoch(epoch, rows, length, split=split, seed=seed))
-        assert sum(sizes) / (len(packs) * length) >= (0.99 if len(rows) > 1000 else 0.98)
+        assert (len(packs) - 1) * length < sum(sizes) or sum(sizes) >= 0.99 * len(packs) * length
+        assert np.bincount(np.ravel([tokens for tokens, _ in packs]))[1:].tolist() == list(sizes)
         groups.append([frozenset(tokens) for tokens, _ in packs])
     assert groups[0] == groups[3] and len(set(map(len, groups))) == 1
     assert all(len({*groups[0]} & {*other}) < len(other) / 4 for other in groups[1:3])
@@ -111,8 +119,9 @@ def test_the_packs_of_a_seed_never_change():
     """Saved states rely on them."""
     many = documents([i * i % 7 for i in range(200)])
     rows = documents([i * i % 16 for i in range(20)] + list(range(16)))
-    packs = [packs_of(at_epoch(3, r, split=s, seed=5)) for r in (many, rows) for s in (True, False)]
-    assert hashlib.sha256(repr(packs).encode()).hexdigest()[:16] == "c92362fab5ac28f4"
+    cases = (many, 16), (rows, 16), (documents(range(100, 333)), 1000)
+    packs = [packs_of(at_epoch(3, *c, split=s, seed=5)) for c in cases for s in (True, False)]
+    assert hashlib.sha256(repr(packs).encode()).hexdigest()[:16] == "1555db11da7476e2"
 
 
 @pytest.mark.parametrize(

@@ -6,16 +6,18 @@ NumPy never changes, and no sort depends on how it breaks ties.
 
 from __future__ import annotations
 
-import bisect
+import functools
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._types import Array, Integers
+from .fitting import Fit, best_fit, exact_fit
 
 _NOISE = (0.4, 0.1, 0.02)
-"""The shares by which sizes are blurred to reorder them, tried until one needs no more packs."""
+"""The amounts of noise in an epoch's fit, tried until one gives the same number of packs."""
+_FULL_ENOUGH = 0.995
 _PLENTY = 16
 """The documents per distinct size from which exchanging equal ones alone gives new packs."""
 _CHUNK = 1 << 18
@@ -97,26 +99,27 @@ class JoinAndCut(Packing):
 
 
 class BestFit(Packing):
-    """Whole documents, longest first, each in the fullest pack that has room for it.
+    """Whole documents, by best fit, or by exact fit if that saves packs where much room is left.
 
     That fixes the number of packs, and gives each document a slot. An epoch deals the slots of
-    each size anew. Where few documents share a size, it first fits them in a blurred order.
+    each size anew. Where few documents share a size, it first fits them again with noise.
     """
 
     def __init__(self, sizes: Array, length: int) -> None:
         super().__init__(sizes, length)
         distinct, counts = np.unique(sizes, return_counts=True)
-        self._distinct, self._counts = distinct[distinct > 0], counts[distinct > 0]
-        self._fit = self._fitted(np.arange(len(self._distinct))[::-1])
+        self._problem = distinct[distinct > 0], counts[distinct > 0], length
+        self._method, self._fit = best_fit, best_fit(*self._problem, np.zeros)
+        packs, needed = self._fit.packs, -(-int(sizes.sum(dtype=np.int64)) // length)
+        other = exact_fit(*self._problem, np.zeros) if needed < packs * _FULL_ENOUGH else self._fit
+        if other.packs < packs:
+            self._method, self._fit = exact_fit, other
         self.count = self._fit.packs
 
-    def _fitted(self, turns: Integers) -> Fit:
-        return best_fit(self._distinct[turns].tolist(), self._counts[turns].tolist(), self.length)
-
     def _varied(self, random: np.random.RandomState) -> Fit:
-        for noise in _NOISE if self._counts.sum() < _PLENTY * len(self._counts) else ():
-            blurred = self._distinct * (1 + noise * random.random_sample(len(self._distinct)))
-            fit = self._fitted(np.argsort(-blurred, kind="stable"))
+        counts = self._problem[1]
+        for share in _NOISE if counts.sum() < _PLENTY * len(counts) else ():
+            fit = self._method(*self._problem, functools.partial(_noise, random, share))
             if fit.packs == self.count:
                 return fit
         return self._fit
@@ -136,61 +139,12 @@ class BestFit(Packing):
         return packs.bounds[numbers], packs.bounds[numbers + 1], 0
 
 
-class Fit(NamedTuple):
-    """Where documents of each size go."""
-
-    packs: int
-    steps: Integers
-    """Rows of a size, a first pack, a number of packs, and the documents that each takes."""
-
-    def slots_by_size(self, numbers: Array) -> Array:
-        """Return the pack of each document, shortest first, with packs renumbered by `numbers`."""
-        _, firsts, runs, each = self.steps[self.steps[:, 0].argsort(kind="stable")].T
-        places = (firsts - (runs.cumsum() - runs)).repeat(runs)
-        places += np.arange(len(places))
-        packs: Array = numbers[places]
-        del places
-        return packs.repeat(each.repeat(runs))
-
-
-def best_fit(sizes: list[int], counts: list[int], length: int) -> Fit:
-    """Fit `counts[i]` documents of `sizes[i]`, in this order, each where it leaves least room.
-
-    Packs with the same contents are handled as one run, so the work grows with the number of
-    distinct sizes and not with that of documents.
-    """
-    rooms: list[int] = []
-    runs_with: dict[int, list[tuple[int, int]]] = {}
-    steps, opened = [], 0
-
-    def keep(room: int, first: int, run: int) -> None:
-        if room and run:
-            if room not in runs_with:
-                bisect.insort(rooms, room)
-            runs_with.setdefault(room, []).append((first, run))
-
-    for size, left in zip(sizes, counts, strict=True):
-        while left:
-            place = bisect.bisect_left(rooms, size)
-            room = rooms[place] if place < len(rooms) else length
-            each = min(room // size, left)
-            if room == length:
-                first, run = opened, left // each
-                opened += run
-            else:
-                first, run = runs_with[room].pop()
-                if not runs_with[room]:
-                    del runs_with[room], rooms[place]
-            used = min(run, left // each)
-            steps.append((size, first, used, each))
-            left -= used * each
-            keep(room - each * size, first, used)
-            keep(room, first + used, run - used)
-    return Fit(opened, np.array(steps, np.int64).reshape(-1, 4))
-
-
 def index_type(largest: int) -> type[np.signedinteger[Any]]:
     return np.int32 if largest < 2**31 else np.int64
+
+
+def _noise(random: np.random.RandomState, share: float, count: int) -> Array:
+    return random.uniform(0, share, count)
 
 
 def _generator(seed: int) -> np.random.RandomState:
