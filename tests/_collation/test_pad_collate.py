@@ -166,15 +166,25 @@ def test_edits_pad_last_and_bad_samples(files, monkeypatch):
         list(DataLoader(files, 3, **options))
 
 
-@pytest.mark.parametrize("fuse", [True, False])
-def test_a_task_may_ask_for_a_length(files, fuse):
-    spec = FetchSpec(files, PadCollate(mask="m"), True, False, fuse, "raise", (0, 0))
+@pytest.mark.parametrize("is_wrapped", [True, False])
+def test_a_task_may_ask_for_a_length(files, is_wrapped):
+    collate = PadCollate(mask="m")
+    wrapper = (lambda samples: collate(list(map(dict, samples)))) if is_wrapped else collate
+    spec = FetchSpec(files, wrapper, True, False, True, "raise", (0, 0))
     task = Task(0, 2, range(2), [0, 1], 0, pad_lengths={"input_ids": 30})
     batch = spec.prepare(BufferPool()).fetcher(task).batch
     assert_same(
         batch["input_ids"], padded_by_hand([files[n]["input_ids"] for n in (0, 1)], least=30)
     )
     assert (batch["m"].shape, batch["fixed"].shape) == ((2, 30), (2, 3))
+    assert collate([files[0]])["m"].shape[1] < 30
+
+
+def test_worker_processes_pad_too(files):
+    options = {"batch_size": 30, "collate_fn": PadCollate(multiple_of=512, mask="m")}
+    loader = DataLoader(files, num_workers=1, worker_init_fn=abs, **options)
+    assert_same(list(loader), list(TorchLoader(files, **options)))
+    assert loader.report().path == "fused"
 
 
 def test_what_is_not_fused_is_padded_all_the_same(files):

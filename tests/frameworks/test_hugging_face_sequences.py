@@ -8,11 +8,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+import transformers
 from helpers import TorchLoader, assert_same
 from torch.utils.data import ConcatDataset, Subset
 
 from benchmarks.sequences.padding import transformers_collator
-from liveloader import DataLoader, FileDataset, PadCollate, TransformedDataset
+from liveloader import DataLoader, FileDataset, PadCollate, TransformedDataset, TransformersMixin
 from liveloader._tree import slices
 from liveloader._tree.identify import Unrecognised
 from liveloader._tree.sequences import lengths_of, sequence_column
@@ -145,3 +146,33 @@ def test_batches_equal_those_of_the_transformers_collator(tokenised, side):
     ours = PadCollate(5, multiple_of=8, side=side, mask="attention_mask")
     wanted = [dict(batch) for batch in TorchLoader(dataset, 6, collate_fn=theirs)]
     assert_same(list(DataLoader(dataset, 6, collate_fn=ours)), wanted)
+
+
+@pytest.mark.parametrize("in_files", [False, True])
+def test_the_transformers_trainer_gets_fused_batches(tokenised, tmp_path, in_files):
+    seen = []
+
+    class Model(torch.nn.Linear):
+        def forward(self, input_ids, attention_mask, label=None):
+            seen.extend(r[m == 1].tolist() for r, m in zip(input_ids, attention_mask, strict=True))
+            return {"loss": self.weight.sum() * attention_mask.sum()}
+
+    class Trainer(TransformersMixin, transformers.Trainer):
+        pass
+
+    dataset, rows = tokenised, list(tokenised["input_ids"])
+    if in_files:
+        pq.write_table(pa.table({"input_ids": rows}), tmp_path / "a.parquet")
+        dataset = FileDataset(tmp_path / "a.parquet")
+    arguments = transformers.TrainingArguments(
+        tmp_path,
+        num_train_epochs=1,
+        use_cpu=True,
+        save_strategy="no",
+        disable_tqdm=True,
+        remove_unused_columns=not in_files,
+    )
+    trainer = Trainer(Model(1, 1), arguments, PadCollate(7, mask="attention_mask"), dataset)
+    trainer.train()
+    assert sorted(seen) == sorted(rows)
+    assert trainer.train_loader.report().path == "fused"

@@ -7,6 +7,7 @@ import functools
 import math
 import numbers
 from collections.abc import Mapping, MutableMapping, Sequence
+from contextvars import ContextVar
 from typing import Any, Literal
 
 import torch
@@ -17,14 +18,8 @@ from .._util.messages import add_note, name_key, whole_number
 from .sequences import FieldPath, SequenceBatch, has_fields, is_sequence, name_field
 
 _USUAL_MASK = "attention_mask"
-
-
-class SamplesToPad(list[Any]):
-    """A batch's samples, with the least lengths of their fields, which any wrapper passes on."""
-
-    def __init__(self, samples: Sequence[Any], lengths: Mapping[Any, int]) -> None:
-        super().__init__(samples)
-        self.lengths = lengths
+least_lengths = ContextVar[Mapping[Any, int] | None]("least_lengths", default=None)
+"""The lengths that the loader wants of the batch being collated, whatever wraps `PadCollate`."""
 
 
 class PadCollate:
@@ -75,7 +70,7 @@ class PadCollate:
                 "the loader a batch_size or a batch_sampler."
             )
         padded: dict[FieldPath, tuple[SequenceBatch, int]] = {}
-        batch = self._collate(samples, (), getattr(samples, "lengths", None), padded)
+        batch = self._collate(samples, (), least_lengths.get(), padded)
         if (masked := self._masked_field(batch, list(padded))) is not None:
             sequences, width = padded[masked]
             batch[self.mask] = sequences.mask(width, self.side == "left")

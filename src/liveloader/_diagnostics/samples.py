@@ -24,7 +24,7 @@ _MAX_SAMPLES, _MAX_BATCH = 1_000_000, 1024
 _MAX_ERRORS, _TIMEOUT = 100, 20
 _IMAGES_MEASURED = 256
 _BYTE = 1 / 255
-UNEQUAL_SHAPES = "Bring the samples to one shape and type, or pass a collate_fn."
+UNEQUAL_SHAPES = "Bring the samples to one shape and type, or pass a collate_fn such as PadCollate."
 
 
 def scan(target: Target) -> Iterator[Finding | Scanned]:

@@ -6,12 +6,12 @@ import bisect
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from torch.utils.data import default_collate
 
-from .._collation.padding import SamplesToPad
+from .._collation.padding import least_lengths
 from .._collation.sequences import explain_unequal_lengths
 from .._edits.applying import (
     RowEdits,
@@ -96,13 +96,16 @@ def padded(samples: list[Any], size: int) -> list[Any]:
     return [*samples, *(unshared(samples[-1]) for _ in range(size - len(samples)))]
 
 
-def collate(options: FetchOptions, samples: Any) -> Any:
+def collate(options: FetchOptions, samples: Any, lengths: Mapping[Any, int] | None = None) -> Any:
+    earlier = least_lengths.set(lengths)
     try:
         return call_step(options.collate_fn, samples if options.batched else samples[0])
     except RuntimeError as error:
         if options.collate_fn is default_collate or options.collate_fn is collate_in_slots:
             explain_unequal_lengths(error, samples)
         raise
+    finally:
+        least_lengths.reset(earlier)
 
 
 class SampleFetcher:
@@ -138,10 +141,8 @@ class SampleFetcher:
             seed(mix(task.seed, BATCH, task.batch_number))
         if (fields := self.options.fields) is not None:
             samples = [only_fields(sample, fields) for sample in samples]
-        if task.pad_lengths and type(samples) is list:
-            samples = SamplesToPad(samples, task.pad_lengths)
         try:
-            batch = collate(self.options, samples)
+            batch = collate(self.options, samples, task.pad_lengths)
         except Exception as error:
             add_note(error, f"Raised while collating the samples {name_keys(keys or task.keys)}.")
             if task.patches:

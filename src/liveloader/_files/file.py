@@ -68,6 +68,8 @@ class FileChangeCheck:
     def __init__(self, files: Sequence[File]) -> None:
         self._files = files
         self._due = self._cost = self._last = self._usual = 0.0
+        # Any interrupt makes a short gap, after which many files would all be checked again.
+        self._row_gap = _ROW_GAP if len(files) <= _ALWAYS_CHECKED else _JITTER
         self._checked: set[int] = set()
         self._row_began = self._shared_since = self._shared_until = 0.0
 
@@ -91,7 +93,7 @@ class FileChangeCheck:
     def check_file(self, number: int) -> None:
         """Check the file of a single row, which takes less time to read than a check does."""
         now = perf_counter()
-        if now - self._row_began > _ROW_GAP or now > self._shared_until:
+        if now - self._row_began > self._row_gap or now > self._shared_until:
             self._checked, self._shared_since = set(), now
             self._shared_until = now + _LEAST_SHARED
         if number not in self._checked:
