@@ -361,6 +361,24 @@ def test_a_state_holds_a_few_numbers_for_each_source():
     assert len(pickle.dumps(state(10**10))) < len(pickle.dumps(state(1000))) + 100 < 1000
 
 
+def test_the_stream_and_the_place_that_saved_states_rely_on():
+    loader = mixed(concat(5000, 7, 30), [5, 3.3, 2], 5, 20)
+    assert items(loader) == [
+        [733, 5000, 1376, 5027, 4090],
+        [5006, 2025, 5001, 1336, 5007],
+        [1840, 5005, 1909, 5004, 5021],
+        [14, 5003, 3555, 5020, 2542],
+    ]
+    assert loader.state_dict()["weights"] == {
+        "source_weights": [5, 3.3, 2],
+        "source_sizes": [5000, 7, 30],
+        "seed": 1279368494785126216,
+        "loader_seed": 0,
+        "places": [10, 6, 4],
+        "credit": [-2099184480, 2938858260, -839673780],
+    }
+
+
 def test_a_state_of_other_sources_is_refused():
     loader = mixed(concat(6, 4), [1, 1], 5)
     flat(loader)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -47,8 +48,9 @@ def check_sources(weights: SourceWeights, ends: Sequence[int]) -> None:
             f"got {len(weights)} weights for a ConcatDataset of {len(ends)} parts. Give one "
             "weight for each part."
         )
-    for source, size in enumerate(sizes_of(ends)):
-        if weights[source] and not size:
+    is_empty = map(operator.eq, ends, (0, *ends))  # with no Python for each of many sources
+    for source in itertools.compress(itertools.count(), is_empty):
+        if weights[source]:
             raise ValueError(
                 f"source {source} has no samples, but the weight {weights[source]}. Give it 0."
             )
