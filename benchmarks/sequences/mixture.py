@@ -73,7 +73,7 @@ def _corpora(options: Options) -> None:
             "liveloader, shuffle=True (no mixture)": DataLoader(files, _BATCH, True, seed=0),
         }
         runs = {name: epoch_of(loader) for name, loader in loaders.items()}
-        for warm_up in runs.values():
+        for warm_up in [*runs.values()] * 2:  # a second epoch loads the optional kernels
             warm_up()
         title = f"Three corpora, in batches of {_BATCH} × {_WINDOW} tokens"
         show(title, race(runs, options.rounds), next(iter(runs)), len(files))

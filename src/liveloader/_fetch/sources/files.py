@@ -56,6 +56,13 @@ class FileSource(ColumnSource):
         if slots is None and self._is_plain:
             self._table.gather(rows, outs)
             return None
+        if self._is_plain:  # one part of a concatenation, so this may run many times a batch
+            own = [None if out is None else np.empty_like(out[: len(rows)]) for out in outs]
+            self._table.gather(rows, own)
+            for out, values in zip(outs, own, strict=True):
+                if out is not None:
+                    out[slots] = values
+            return None
         # The rows become a table of their own, which then goes through the transforms.
         arrays: list[Array | None] = [None] * len(outs)
         columns = list(self._columns)
