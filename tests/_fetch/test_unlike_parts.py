@@ -1,6 +1,8 @@
 """Under a `MixtureSampler`, each part of a `ConcatDataset` keeps its own fast path."""
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from helpers import TorchLoader, assert_same
@@ -9,7 +11,15 @@ from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-from liveloader import DataLoader, FileDataset, MixtureSampler, Negatives, TransformedDataset
+from liveloader import (
+    DataLoader,
+    FileDataset,
+    MixtureSampler,
+    Negatives,
+    PackedDataset,
+    PadCollate,
+    TransformedDataset,
+)
 
 PIXELS = torch.arange(12 * 3 * 4 * 4).remainder(251).byte().view(12, 3, 4, 4)
 
@@ -75,6 +85,16 @@ def test_like_parts_are_fused_whole_and_unknown_ones_not_at_all():
     assert loader_of(ConcatDataset([ByHand(), ByHand()]), [1, 1]).report().path == "as written"
 
 
+def test_like_files_are_gathered_into_one_batch(tmp_path):
+    for name, first in (("a", 0), ("b", 50)):
+        columns = {"n": range(first, first + 8), "text": [f"{name}{n}" for n in range(8)]}
+        pq.write_table(pa.table(columns), tmp_path / f"{name}.parquet")
+    dataset = ConcatDataset([FileDataset(tmp_path / f"{name}.parquet") for name in "ab"])
+    loader = loader_of(dataset, [2, 1])
+    assert_same(list(loader), list(loader_of(dataset, [2, 1], TorchLoader)))
+    assert loader.report().path == "fused"
+
+
 def test_edits_bad_images_and_negatives(tmp_path):
     (tmp_path / "a").mkdir()
     for index in range(4):
@@ -103,3 +123,26 @@ def test_a_part_that_is_declared_deterministic_is_still_cached():
     assert sorted(by_hand.reads) == list(range(9))
     theirs = loader_of(dataset, [1, 2], TorchLoader)
     assert_same(ours, [list(theirs), list(theirs)])
+
+
+@pytest.mark.parametrize("packs", [False, True])
+def test_text_from_files_and_from_a_list(tmp_path, packs):
+    documents = [list(range(n, n + 1 + n % 7)) for n in range(40)]
+    pq.write_table(pa.table({"ids": documents}), tmp_path / "text.parquet")
+
+    def epochs(kind):
+        files = FileDataset(tmp_path / "text.parquet")
+        parts = [files, [{"ids": files[index]["ids"] + 100} for index in range(20)]]
+        if packs:
+            parts = [PackedDataset(part, 8, field="ids") for part in parts]
+        options = {} if packs else {"collate_fn": PadCollate()}
+        loader, batches = loader_of(ConcatDataset(parts), [2, 1], kind, **options), []
+        for epoch in range(2):
+            for part in parts if packs else ():
+                part.set_epoch(epoch)
+            batches += loader
+        return batches, loader
+
+    ours, loader = epochs(DataLoader)
+    assert_same(ours, epochs(TorchLoader)[0])
+    assert loader.report().path == "partly fused"
