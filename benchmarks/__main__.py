@@ -19,7 +19,7 @@ from . import (
 )
 from .data import cifar10, recipe
 from .harness import Options, hardware
-from .sequences import mixture, packs, padding
+from .sequences import budgets, mixture, packs, padding
 from .wild import runner
 
 USUAL = [
@@ -41,6 +41,7 @@ USUAL = [
     sampling.identities,
     sampling.reweight,
     sampling.negatives,
+    budgets.budgets,
     packs.packing,
     mixture.mixture,
     files.files,

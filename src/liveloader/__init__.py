@@ -18,6 +18,7 @@ _install_as_launched()
 
 _LAZY = {
     "BlockShuffleSampler": "._samplers.blocks",
+    "BudgetSampler": "._samplers.budget.sampler",
     "Cache": "._cache.options",
     "CannotClone": "._cloning.errors",
     "FileDataset": "._files.dataset",
@@ -50,6 +51,7 @@ if TYPE_CHECKING:
     from ._integrations.transformers import TransformersMixin
     from ._negatives.options import Negatives
     from ._samplers.blocks import BlockShuffleSampler
+    from ._samplers.budget.sampler import BudgetSampler
     from ._samplers.identity import RandomIdentitySampler
     from ._samplers.mixture import MixtureSampler
     from ._transforms.registry import register_transform
@@ -66,6 +68,7 @@ else:
 __all__ = [
     "BatchInfo",
     "BlockShuffleSampler",
+    "BudgetSampler",
     "Cache",
     "CannotClone",
     "DataLoader",

@@ -21,7 +21,7 @@ from .._loader.loader import DataLoader
 from .._plan.sampler_state import SIZE_NAME
 from .._tree.resolve import class_names
 from .errors import CannotClone, full_name, overriders
-from .samplers import Copier, new_sampling
+from .samplers import Copier, new_sampling, set_budget
 
 Loader = TypeVar("Loader")
 TorchLoader = torch.utils.data.DataLoader
@@ -64,8 +64,9 @@ def register_loader(cls: type[Loader], fn: Callable[..., Loader]) -> None:
 def clone(loader: Loader, **changes: Any) -> Loader:
     """Return a copy of a loader, of the same class, with `changes`. The original is untouched.
 
-    `changes` are arguments of torch's `DataLoader`, or also of liveloader's for a live loader. The
-    clone begins a new epoch, and has its own copies of the sampler, the generators and the edits.
+    `changes` are arguments of torch's `DataLoader`, or also of liveloader's for a live loader, or
+    a `BudgetSampler`'s `budget`. The clone begins a new epoch, and has its own copies of the
+    sampler, the generators and the edits.
 
     Raises:
         CannotClone: If the result could not be right. The message gives the remedy.
@@ -125,7 +126,7 @@ class _LazyIterator:
 def _patched_copy(loader: Any, changes: dict[str, Any], copier: Copier) -> Any:
     is_live = isinstance(loader, DataLoader)
     allowed = (*TORCH_OPTIONS, *LIVE_OPTIONS) if is_live else TORCH_OPTIONS
-    if unknown := [name for name in changes if name not in allowed]:
+    if unknown := [name for name in changes if name not in (*allowed, "budget")]:
         hint = " Call upgrade() first." if unknown[0] in LIVE_OPTIONS else ""
         raise TypeError(f"clone() of a {type(loader).__name__} cannot change {unknown[0]}.{hint}")
     _check_own_batching(loader, changes)
@@ -164,6 +165,8 @@ def _patched_copy(loader: Any, changes: dict[str, Any], copier: Copier) -> Any:
     vars(twin).update({name: _rebound(v, loader, twin) for name, v in attributes.items()})
     if is_live:
         _start_live_copy(twin, loader, changes)
+    if "budget" in changes:
+        set_budget(twin, changes)
     _check_own_length(loader, twin)
     return twin
 

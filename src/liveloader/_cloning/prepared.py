@@ -15,6 +15,7 @@ from .._compat.torch_data import given_length
 from .._loader.control import LoaderControl, TrainerLoader
 from .._loader.frameworks import TracedTimeout
 from .._loader.loader import DataLoader
+from .._plan.samplers import plans_batches
 from .copying import LIVE_OPTIONS, clone, torch_arguments
 from .errors import CannotClone, full_name
 
@@ -44,6 +45,8 @@ class PreparedLoader(TrainerLoader[Any]):
 
     def _remainder(self, step_size: int) -> int:
         """Return the real rows of all processes in a padded last step, 0 if unpadded, or -1."""
+        if not hasattr(self._groups, "batch_size") and (self.distributed or self._is_alone):
+            return step_size if self._is_alone and self.pad_last else 0  # ranks have unequal rows
         if self.distributed or self._is_alone:
             may_pad = not self._is_alone or self.pad_last
             return step_size % self.total_batch_size if may_pad else 0
@@ -154,13 +157,13 @@ def _take_over_sharding(wrapper: Any, arguments: dict[str, Any]) -> tuple[int, i
 
     groups, rank = shard.batch_sampler, (shard.process_index, shard.num_processes)
     is_the_group = dist.is_initialized() and rank == (dist.get_rank(), dist.get_world_size())
-    can_shard = type(groups) is BatchSampler and arguments.get("on_error") != "skip"
-    if arguments.get("distributed") and type(groups) is not BatchSampler:
-        arguments["batch_sampler"] = groups
-    elif arguments.get("distributed") or (can_shard and is_the_group and shard.even_batches):
-        size = groups.batch_size // (shard.num_processes if shard.split_batches else 1)
-        _unwrap(arguments, groups, size)
-        arguments["distributed"] = arguments.get("distributed") or True
+    is_plain = type(groups) is BatchSampler
+    can_shard = (is_plain or plans_batches(groups)) and arguments.get("on_error") != "skip"
+    if arguments.get("distributed") or (can_shard and is_the_group and shard.even_batches):
+        arguments.update(batch_sampler=groups, distributed=arguments.get("distributed") or True)
+        if is_plain:
+            size = groups.batch_size // (shard.num_processes if shard.split_batches else 1)
+            _unwrap(arguments, groups, size)
     return rank
 
 

@@ -14,6 +14,7 @@ from torch.utils.data import BatchSampler, Dataset
 from .._compat.accelerate import BATCH_SHARD
 from .._compat.loaders import REPEAT_SAMPLER
 from .._compat.torch_data import given_length, is_stream_sampler
+from .._loader.loader import DataLoader
 from .._plan.rebuilding.resizing import (
     UNBATCHED,
     CannotResize,
@@ -21,7 +22,7 @@ from .._plan.rebuilding.resizing import (
     resized_sampler,
 )
 from .._plan.sampler_state import DATASET_NAMES, NOT_RANDOM, nested_samplers
-from .._plan.samplers import as_planned
+from .._plan.samplers import as_planned, plans_batches
 from .errors import CannotClone, full_name
 
 _PLAIN_BATCH_SAMPLERS = (
@@ -82,6 +83,11 @@ def new_sampling(
         groups = model.batch_sampler
         if full_name(type(loader.batch_sampler)) == REPEAT_SAMPLER:
             groups = type(loader.batch_sampler)(groups)
+        elif full_name(type(shard := loader.batch_sampler)) == BATCH_SHARD and plans_batches(
+            groups
+        ):
+            rank = shard.num_processes, shard.process_index
+            groups = type(shard)(groups, *rank, False, shard.even_batches)
         return Sampling(model.sampler, groups, None, False)
 
     if loader.batch_sampler is None:
@@ -115,6 +121,8 @@ def _batch_sampler(
         inner, core = _batch_sampler(groups.batch_sampler, changes, generator, copier)
         shard = groups.num_processes, groups.process_index
         return type(groups)(inner, *shard, groups.split_batches, groups.even_batches), core
+    if plans_batches(groups):
+        return _budget_sampler(copier.sampler(groups), changes), None
     if name not in _PLAIN_BATCH_SAMPLERS:
         if wanted := [change for change in _CHANGES[1:] if change in changes]:
             raise CannotClone(
@@ -148,6 +156,26 @@ def _refusing(size: int, argument: str) -> Iterator[None]:
     except CannotResize as error:
         remedy = error.remedy or f"Pass a new {argument}."
         raise CannotClone(f"batch_size cannot be {size}: {error}. {remedy}") from error.__cause__
+
+
+def _budget_sampler(copied: Any, changes: Mapping[str, Any]) -> Any:
+    if wanted := [c for c in ("batch_size", "drop_last", "sampler", "dataset") if c in changes]:
+        raise CannotClone(
+            f"{wanted[0]} cannot be changed: the batches are formed by a {type(copied).__name__}. "
+            "Pass budget=, shuffle= or a new batch_sampler."
+        )
+    copied.shuffle = bool(changes.get("shuffle", copied.shuffle))
+    return copied
+
+
+def set_budget(twin: Any, changes: Mapping[str, Any]) -> None:
+    """Give a clone, whose samplers are its own copies, the budget in `changes`."""
+    samplers = [each for each in nested_samplers(twin.batch_sampler) if plans_batches(each)]
+    if not samplers or "batch_sampler" in changes:
+        raise CannotClone("budget can be changed only for the BudgetSampler that a loader has.")
+    # A live loader lets its excluded samples be over the budget.
+    is_live = isinstance(twin, DataLoader) and samplers[0] is twin.batch_sampler
+    (twin if is_live else samplers[0]).budget = changes["budget"]
 
 
 def _sampler(sampler: Any, changes: Mapping[str, Any], generator: Any, copier: Copier) -> Any:

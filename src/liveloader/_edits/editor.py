@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset
 from .._compat.frames import warn_caller
 from .._compat.torch_tensors import converted
 from .._tree.parts import part_finder
-from .._types import Array, Integers
+from .._types import Array, Integers, Patch
 from .._util.arrays import check_weights, numbers_of
 from .._util.fields import TARGET, with_field
 from .._util.keys import as_indices
@@ -53,6 +53,8 @@ class EditScope(NamedTuple):
     seed: int | None
     sampler: Any
     weights: Weights
+    budget: Any = None
+    """The `LiveBudget`, which refuses edits that make a sample too long for any batch."""
 
 
 class EditTarget(NamedTuple):
@@ -180,6 +182,11 @@ class Editor:
                     raise
                 writes += _one_by_one(dataset, request, its_indices, its_values)
 
+        for target, its_indices, arrays in writes if scope.budget is not None else ():
+            rows, place = np.arange(len(its_indices)), target.place
+            patch = Patch(place.layer == "before", place.field, target.schema, rows, rows, arrays)
+            scope.budget.check_replacement(its_indices, patch)
+
         def commit() -> None:
             with scope.edits.lock:
                 for target, its_indices, arrays in writes:
@@ -219,6 +226,8 @@ class Editor:
         if what not in _LAYERS:
             raise ValueError(f"what should be one of {list(_LAYERS)}, but got {what!r}")
         indices = _checked(scope, given, "revert", or_below=scope.edits.length)[0]
+        if scope.budget is not None:
+            scope.budget.check_revert(scope.edits, indices, _LAYERS[what])
         return functools.partial(scope.edits.revert, indices, _LAYERS[what])
 
     def reweight(self, scope: EditScope, given: Any, weights: Any) -> Commit:

@@ -100,9 +100,9 @@ class TransformersMixin(Trainer):  # type: ignore[misc]
         if planned is not None and now is not None and now > planned:
             raise RuntimeError(
                 f"The loader now has {now} batches, but the Trainer stops each epoch at the "
-                f"{planned} that it began with, so samples would be lost. Keep the batch size at "
-                "least as it was, put no batch back, set no longer sampler, and revert no "
-                "exclusion that was made before train()."
+                f"{planned} that it began with, so samples would be lost. Keep the batch size or "
+                "the budget at least as it was, put no batch back, set no longer sampler, and "
+                "revert no exclusion that was made before train()."
             )
         if planned != now:
             warnings.warn(

@@ -103,7 +103,7 @@ def _carried_over(place: tuple[Progress, Cursor] | None) -> Any:
 
 def _save_progress(config: LoaderConfig, progress: Progress, cursor: Cursor) -> dict[str, Any]:
     order = None if progress.plan is None else progress.plan.order
-    saved = None if order is None else order.save(cursor.position)
+    saved = None if order is None else order.save_at(cursor)
     # What differs from rank to rank is left out, so that any rank's state serves all.
     is_sharded = progress.plan is not None and progress.plan.rank.world_size > 1
     if is_sharded and isinstance(saved, dict) and "rank" in saved:

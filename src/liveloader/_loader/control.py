@@ -111,7 +111,7 @@ class LoaderControl:
         if options.edits.excludes_any() or options.on_error == "skip":
             return object()  # such a length may fall at any step
         revisions = options.edits.revision, session.weights.revision
-        return session.epochs.latest, self._loader.batch_size, revisions
+        return session.epochs.latest, self._loader.batch_size, self._loader.budget, revisions
 
     def load_kernels(self) -> bool:
         """Load the kernels that would otherwise wait until a run proves long.

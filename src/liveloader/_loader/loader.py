@@ -215,6 +215,30 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
                 vars(self).update(batch_sampler=new)
                 self._current()
 
+    @property
+    def budget(self) -> Any:
+        """The most that a batch of a `BudgetSampler` may cost, or None without one.
+
+        It may be assigned at any moment, and shows in the very next batch. Under `distributed=`
+        it is per rank, and every rank must assign it at the same step.
+        """
+        live = self._session.settings.budget if "_session" in vars(self) else None
+        return vars(self).get("budget") if live is None else live.sampler.budget
+
+    @budget.setter
+    def budget(self, budget: Any) -> None:
+        from .budgets import with_budget
+
+        session = self._current() if "_session" in vars(self) else None
+        is_ours = session and (session.settings.budget or vars(type(self)).get("_owns_options"))
+        if session is None or not is_ours:  # a subclass may use the name for its own ends
+            vars(self)["budget"] = budget
+            return
+        frameworks.warn_if_superseded(self, "budget")
+        with session.lock:
+            vars(self)["batch_sampler"] = with_budget(session.config, session.settings, budget)
+            self._current()
+
     def _assign_option(self, name: str, value: Any) -> None:
         if value != getattr(self._options, name):
             options = self._options._replace(**{name: value})

@@ -52,10 +52,11 @@ def checked(loader: Any, name: str, value: Any) -> Any:
         value = int(value)
     if name in ("fuse", "with_info", "pad_last") and not isinstance(value, bool):
         raise ValueError(f"{name} should be True or False, but got {name}={value!r}")
-    if name == "pad_last" and value and type(loader.batch_sampler) is not BatchSampler:
+    if name == "pad_last" and value and not _has_fixed_sizes(loader.batch_sampler):
         raise ValueError(
             "pad_last=True needs a batch size to pad to, which a batch_sampler of your own or "
-            "batch_size=None does not give. Pass batch_size=, or pad in your collate_fn."
+            "batch_size=None does not give. Pass batch_size=, or num_shapes= to a BudgetSampler, "
+            "or pad in your collate_fn."
         )
     if name == "on_error" and value not in get_args(OnError):
         raise ValueError(f"on_error should be one of {get_args(OnError)}, but got {value!r}")
@@ -73,6 +74,14 @@ def checked(loader: Any, name: str, value: Any) -> Any:
     ):
         raise ValueError(f"label_field should be a position or a key, but got {value!r}")
     return value
+
+
+def _has_fixed_sizes(batch_sampler: Any) -> bool:
+    if type(batch_sampler) is BatchSampler:
+        return True
+    from .._plan.samplers import plans_batches
+
+    return plans_batches(batch_sampler) and batch_sampler.num_shapes is not None
 
 
 def _rank(given: Any) -> tuple[int, int]:

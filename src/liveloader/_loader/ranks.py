@@ -19,6 +19,7 @@ from .._engine.base import Progress
 from .._plan.batchers import Rank
 from .._plan.orders.base import draw_seed
 from .._plan.sampler_state import NOT_RANDOM, nested_samplers
+from .._plan.samplers import as_planned, plans_batches
 from .._tree.parts import file_of
 from .._types import listed
 from .._util.arrays import numbers_of
@@ -93,6 +94,8 @@ def warn_if_uneven(config: LoaderConfig) -> None:
 def lacks_common_order(config: LoaderConfig) -> bool:
     """Say whether the order is random and the ranks have no way to learn rank 0's seed."""
     is_pair = isinstance(config.options.distributed, tuple)
+    if (planned := as_planned(config.key_sampler)) is not None:
+        return is_pair and planned._is_random
     return is_pair and type(config.key_sampler) not in NOT_RANDOM
 
 
@@ -139,6 +142,7 @@ def _facts_of(config: LoaderConfig, epoch: int) -> dict[str, Any]:
         "the dataset's files (a checksum)": zlib.crc32(names.encode()),
         "the sampler's weights (a checksum)": zlib.crc32(weights),
         "batch_size": getattr(groups, "batch_size", None),
+        "budget": groups.budget if plans_batches(groups) else None,
         "drop_last": getattr(groups, "drop_last", None),
         "seed": config.options.seed,
         "the epoch": epoch,
@@ -180,6 +184,8 @@ class RankSync:
         if not communicates(config):
             return False
         generator, had_seed = getattr(config.sampler, "generator", None), self.seed is not None
+        if plans_batches(config.batch_sampler):
+            generator = config.batch_sampler.generator
         needs_seed = not had_seed and config.options.seed is None
         own = draw_seed(generator or config.generator) if needs_seed else self.seed
         seed, is_new = _exchange(config, _facts_of(config, epoch), (own, needs_seed))[0]

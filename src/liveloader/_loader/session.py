@@ -33,6 +33,7 @@ from .._util.rng import preserve_rng
 from .._workers.processes import ProcessPool
 from . import datapipes
 from .advice import advice
+from .budgets import live_budget
 from .config import WORKER_OPTIONS, LoaderConfig
 from .epoch_counter import EpochCounter, epoch_numbers, fix_dataset_epochs
 from .iterator import Epoch, LoaderIterator
@@ -100,8 +101,9 @@ class Session:
             self.settings.batch_sampler = BatchSampler([], config.batch_size, config.drop_last)
         options, sampling = config.options, (config.key_sampler, self.weights)
         self.settings.edits = edits = options.edits
+        self.settings.budget = budget = live_budget(config, self.settings.budget)
         self.edit_scope = EditScope(
-            config.dataset, edits, options.label_field, options.seed, *sampling
+            config.dataset, edits, options.label_field, options.seed, *sampling, budget
         )
         self.workers.follow_cache(config)
         self.settings.revision += 1
@@ -167,6 +169,8 @@ class Session:
                     "refresh() cannot reach an iterable dataset in mid-epoch, because its samples "
                     "cannot be read again. Call it between epochs, or after close()."
                 )
+            if self.settings.budget is not None:
+                self.settings.budget.source.refresh()
             self.editor.forget()
             if self.workers.cache is not None:
                 self.workers.cache.renew()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -115,6 +116,14 @@ class Batcher(ABC):
 
     def restore(self, cursor: Cursor, all_batches: int) -> None:  # noqa: B027
         """Take back the number that `save` gave, perhaps on another world size."""
+
+    def spares(self, start: int, count: int) -> Keys:
+        """Return about `count` keys that may replace bad samples of the batch at `start`."""
+        return self.order.spares(count)
+
+    def pad_lengths(self, start: int) -> Mapping[Any, int] | None:
+        """Return the length that each field of the batch at `start` must be padded to, if any."""
+        return None
 
     def indices(self, keys: Keys) -> Integers:
         """Return keys as non-negative indices, or raise `TypeError` if they are not integers."""

@@ -41,7 +41,7 @@ class Plan:
     def cut(self, start: int, cursor: Cursor) -> Task | None:
         """Return the task that begins at `start` and repeats nothing, or None at the end."""
         options, edits = self.options, self.settings.edits
-        spares = self.order.spares(SPARES) if options.on_error == "substitute" else ()
+        spares = self.batcher.spares(start, SPARES) if options.on_error == "substitute" else ()
         if (cut := self.batcher.cut(start, cursor, options.pad_last)) is None:
             return None
         (positions, keys, stop), pad_to, is_filler, step_size = cut
@@ -63,6 +63,7 @@ class Plan:
             is_filler=is_filler,
             step_size=step_size,
             dataset_epochs=self.dataset_epochs,
+            pad_lengths=self.batcher.pad_lengths(start),
         )
         return task if self.pool is None and edits.is_empty() else self._completed(task)
 
@@ -83,17 +84,18 @@ class Plan:
         """Return `task` with four times the spare samples, or else the spare negatives."""
         task = task._replace(widened=(task.widened[0] + samples, task.widened[1] + (not samples)))
         if samples:
-            task = task._replace(spares=self._included_spares(SPARES * 4 ** task.widened[0]))
+            count = SPARES * 4 ** task.widened[0]
+            task = task._replace(spares=self._included_spares(task.start, count))
         return self._completed(task)
 
-    def _included_spares(self, count: int) -> Keys:
+    def _included_spares(self, start: int, count: int) -> Keys:
         """Return about `count` keys that are not excluded, or all that there are."""
-        asked, spares = count, self.order.spares(count)
+        asked, spares = count, self.batcher.spares(start, count)
         while self.settings.edits.excludes_any():
             places = np.flatnonzero(self.batcher.are_included(spares))
             if len(places) >= count or len(spares) < asked or asked > MAX_HOLES:
                 return picked(spares, places[:: max(1, len(places) // count)])
-            spares = self.order.spares(asked := asked * 4)
+            spares = self.batcher.spares(start, asked := asked * 4)
         return spares
 
     def patched(self, task: Task) -> Task:

@@ -22,6 +22,10 @@ from .sampler_state import RANDOM_SAMPLERS, nested_samplers
 class PlannedSampler(Sampler[int], ABC):
     """A sampler that supplies its own order, which the loader then reads in place of `__iter__`."""
 
+    _gives_batches = False
+    """Whether it yields lists of indices, and so is passed as `batch_sampler=`."""
+    _is_random = True
+
     @abstractmethod
     def _batcher(self, spec: EpochSpec) -> Batcher | None:
         """Return the next epoch's batcher, having drawn nothing; or None to be iterated instead."""
@@ -45,9 +49,18 @@ def as_planned(sampler: Any) -> PlannedSampler | None:
     return sampler if type(sampler).__iter__ is supplier.__iter__ else None  # type: ignore[attr-defined]
 
 
+def plans_batches(batch_sampler: Any) -> bool:
+    """Return whether a batch sampler supplies its order, with a batch for each rank in a step."""
+    planned = as_planned(batch_sampler)
+    return planned is not None and planned._gives_batches
+
+
 def check_fit(dataset: Any, sampler: Any, batch_sampler: Any) -> None:
     """Raise `ValueError` unless every sampler that supplies its order fits the loader."""
-    if as_planned(batch_sampler) is not None:
+    if (planned := as_planned(batch_sampler)) is not None and plans_batches(planned):
+        planned._check_fit(dataset, batch_sampler, None)
+        return
+    if planned is not None:
         raise ValueError(
             f"A {type(batch_sampler).__name__} gives indices, not lists of them. Pass it as "
             f"sampler=, with batch_size={getattr(batch_sampler, 'batch_size', '')}."
@@ -55,16 +68,22 @@ def check_fit(dataset: Any, sampler: Any, batch_sampler: Any) -> None:
     outermost = sampler if batch_sampler is None else getattr(batch_sampler, "sampler", None)
     for inner in nested_samplers(outermost):
         if (planned := as_planned(inner)) is not None:
+            if planned._gives_batches and inner is outermost and batch_sampler is not None:
+                raise ValueError(
+                    f"A {type(inner).__name__} gives whole batches. Pass it as batch_sampler=, "
+                    "without batch_size=."
+                )
             planned._check_fit(dataset, outermost, getattr(batch_sampler, "batch_size", None))
 
 
 def batcher_for(sampler: Any, spec: EpochSpec, *, gives_batches: bool) -> Batcher:
     """Return the batcher of a sampler's next epoch, or of a batch sampler's. Nothing is drawn."""
-    seed = spec.seed
+    seed, planned = spec.seed, as_planned(sampler)
+    is_planned = planned is not None and planned._gives_batches == gives_batches
+    if planned is not None and is_planned and (batcher := planned._batcher(spec)):
+        return batcher
     if gives_batches:
         return BatchSamplerBatcher(BatchSamplerOrder(sampler, seed), spec)
-    if (planned := as_planned(sampler)) is not None and (batcher := planned._batcher(spec)):
-        return batcher
     if type(sampler) is SequentialSampler:
         return RandomAccessBatcher(SequentialOrder(spec.length or len(sampler)), spec)
     if type(sampler) is RandomSampler and not sampler.replacement and not given_length(sampler):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch.utils.data import BatchSampler
 
@@ -32,6 +32,8 @@ class LiveSettings:
     epoch_stamp: EpochStamp = (0, 0)
     revision: int = 0
     """A count of the changes to the loader, which an iterator compares at each `next()`."""
+    budget: Any = None
+    """The `LiveBudget`, if a `BudgetSampler` forms the batches."""
 
     @property
     def batch_size(self) -> int:

@@ -6,13 +6,13 @@ A `field` is a column's name. None means "input_ids", or else the only column of
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from .._types import Integers
+from .._types import Array, Integers
 from .._util.keys import as_indices
 from .._util.messages import name_key
 from .arrow_columns import HUGGING_FACE, ArrowSequences, list_columns, list_lengths
@@ -32,26 +32,33 @@ def lengths_of(dataset: Any, field: Any = None) -> Integers:
         Unrecognised: Only reading the samples could tell.
         ValueError: The dataset has no such column of sequences.
     """
-    return _lengths(resolve_by_class(dataset), field)
+    return by_sample(dataset, lambda leaf: _stored_lengths(leaf, field))
 
 
-def _lengths(node: Node, field: Any) -> Integers:
+def by_sample(dataset: Any, read: Callable[[Any], Array]) -> Array:
+    """Return a value for each sample, given those of each dataset inside the wrappers."""
+    return _by_sample(resolve_by_class(dataset), read)
+
+
+def _by_sample(node: Node, read: Callable[[Any], Array]) -> Array:
     if isinstance(node, Map):
-        return _lengths(node.child(), field)
+        return _by_sample(node.child(), read)
     if isinstance(node, Select):
-        return _lengths(node.child(), field)[_indices(node)]
+        return _by_sample(node.child(), read)[_indices(node)]
     if isinstance(node, Concat):
-        return np.concatenate([_lengths(child, field) for child in node.children()])
-    dataset, kinds = node.dataset, class_names(node.dataset)
+        return np.concatenate([_by_sample(child, read) for child in node.children()])
+    if len(values := read(node.dataset)) != len(node.dataset):
+        raise Unrecognised(f"{type(node.dataset).__name__} has a length of its own")
+    return values
+
+
+def _stored_lengths(dataset: Any, field: Any) -> Integers:
+    kinds = class_names(dataset)
     if FILES in kinds:
-        lengths = _file_column(dataset, field).lengths()
-    elif HUGGING_FACE in kinds:
-        lengths = list_lengths(dataset, _chosen(list_columns(dataset), field, dataset))
-    else:
-        raise _unknown(dataset)
-    if len(lengths) != len(dataset):
-        raise Unrecognised(f"{type(dataset).__name__} has a length of its own")
-    return lengths
+        return _file_column(dataset, field).lengths()
+    if HUGGING_FACE in kinds:
+        return list_lengths(dataset, _chosen(list_columns(dataset), field, dataset))
+    raise _unknown(dataset)
 
 
 def sequence_column(dataset: Any, field: Any = None) -> SequenceColumn:

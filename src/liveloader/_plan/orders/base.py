@@ -98,6 +98,10 @@ class Order(ABC):
         """Return what another order of this kind needs in order to go on from `position`."""
         return None
 
+    def save_at(self, cursor: Cursor) -> Any:
+        """Return the same, for an order that must also know what was delivered out of turn."""
+        return self.save(cursor.position)
+
     def restore(self, saved: Any, position: int) -> None:  # noqa: B027
         """Check and keep what `save` gave, touching no object of the user's until a key is read."""
 

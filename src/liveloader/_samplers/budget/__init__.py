@@ -1,0 +1,1 @@
+"""`BudgetSampler`: batches that each cost at most a budget of tokens or seconds."""
