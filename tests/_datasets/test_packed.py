@@ -1,5 +1,6 @@
 """`PackedDataset`, by itself and in both loaders."""
 
+import collections
 import copy
 import hashlib
 import itertools
@@ -7,6 +8,7 @@ import pickle
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from helpers import Stream, TorchLoader, assert_same, printed, through_a_file
@@ -115,13 +117,32 @@ def test_packs_are_full_and_differ_between_epochs_and_seeds(sizes, length, split
     assert all(len({*groups[0]} & {*other}) < len(other) / 4 for other in groups[1:3])
 
 
+@both_ways
+def test_every_order_of_documents_is_as_likely(split):
+    packed, orders = PackedDataset([[2], [3], [4], [5]], 2, split=split), collections.Counter()
+    for epoch in range(960):
+        packed.set_epoch(epoch)
+        orders[tuple(token for tokens, _ in packs_of(packed) for token in tokens)] += 1
+    assert len(orders) == 24 and sum((n - 40) ** 2 / 40 for n in orders.values()) < 50  # p = 0.001
+
+
+@both_ways
+def test_more_documents_than_are_planned_at_a_time(tmp_path, split):
+    ends = np.random.default_rng(0).integers(0, 4, 140_000).cumsum()
+    column = pa.ListArray.from_arrays(np.append(0, ends).astype("i4"), np.arange(ends[-1]) + 1)
+    pq.write_table(pa.table({"ids": column}), tmp_path / "rows.parquet")
+    packed = PackedDataset(FileDataset(tmp_path / "rows.parquet"), 64, split=split)
+    (batch,) = DataLoader(packed, len(packed))
+    assert batch["ids"].flatten().bincount()[1:].tolist() == [1] * ends[-1]
+
+
 def test_the_packs_of_a_seed_never_change():
     """Saved states rely on them."""
     many = documents([i * i % 7 for i in range(200)])
     rows = documents([i * i % 16 for i in range(20)] + list(range(16)))
     cases = (many, 16), (rows, 16), (documents(range(100, 333)), 1000)
     packs = [packs_of(at_epoch(3, *c, split=s, seed=5)) for c in cases for s in (True, False)]
-    assert hashlib.sha256(repr(packs).encode()).hexdigest()[:16] == "1555db11da7476e2"
+    assert hashlib.sha256(repr(packs).encode()).hexdigest()[:16] == "4163b35989b6824f"
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from .._types import Array, Integers
 from .._util.messages import whole_number
 from .._util.rng import mix
 from .documents import documents_of
-from .packing import BestFit, JoinAndCut, Packs, index_type
+from .packing import BestFit, JoinAndCut, Packs
 from .transformed import check_indexed
 
 POSITIONS = "position_ids"
@@ -78,6 +78,11 @@ class PackedDataset(EpochDataset):
     def _sizes(self, length: int, split: bool) -> Array:
         """Return the tokens that each document takes up in packs."""
         lengths, extra = self._documents.lengths(), self._eos is not None
+        if len(lengths) > 2**32:
+            raise ValueError(
+                f"A PackedDataset takes at most 2**32 documents, but got {len(lengths):,}. Pack "
+                "them in parts, and put those into a ConcatDataset."
+            )
         longest = int(lengths.max(initial=0))
         if not split and longest and longest + extra > length:
             too_long = np.flatnonzero(lengths > length - extra)
@@ -88,7 +93,7 @@ class PackedDataset(EpochDataset):
                 f"so exceeds length={length}{others}. Pass split=True or a length of at least "
                 f"{longest + extra}, or shorten or drop such documents."
             )
-        sizes = lengths.astype(index_type(longest + extra))
+        sizes: Array = lengths.astype(np.int32 if longest + extra < 2**31 else np.int64)
         if extra:
             sizes += sizes > 0
         return sizes

@@ -1,26 +1,27 @@
 """Arranging documents in packs, from their sizes alone.
 
-Saved states rely on the exact packs that a seed gives. So the draws are `RandomState`'s, which
-NumPy never changes, and no sort depends on how it breaks ties.
+Saved states rely on the exact packs that a seed gives. So the draws are our own or
+`RandomState`'s, which NumPy never changes, and no sort depends on how it breaks ties.
 """
 
 from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from .._types import Array, Integers
+from .._util.rng import mix
 from .fitting import Fit, best_fit, exact_fit
+from .sorting import HALF, LOW_HALF, ReversibleHash, chunks, sorted_keys
 
 _NOISE = (0.4, 0.1, 0.02)
 """The amounts of noise in an epoch's fit, tried until one gives the same number of packs."""
 _FULL_ENOUGH = 0.995
 _PLENTY = 16
 """The documents per distinct size from which exchanging equal ones alone gives new packs."""
-_CHUNK = 1 << 18
 
 
 class PackContents(NamedTuple):
@@ -73,11 +74,6 @@ class Packing(ABC):
         counts = np.minimum(counts, self.length - columns)
         return PackContents(documents, starts, counts, rows, columns)
 
-    def _shuffled(self, random: np.random.RandomState) -> Array:
-        documents = np.flatnonzero(self.sizes)
-        random.shuffle(documents)
-        return documents.astype(index_type(len(self.sizes)))
-
 
 class JoinAndCut(Packing):
     """Shuffled documents end to end, cut every `length` tokens. Only the last pack has room."""
@@ -87,15 +83,20 @@ class JoinAndCut(Packing):
         self.count = -(-int(sizes.sum(dtype=np.int64)) // length)
 
     def arrange(self, seed: int) -> Packs:
-        order = self._shuffled(_generator(seed))
-        offsets = np.zeros(len(order) + 1, np.int64)
-        offsets[1:] = self.sizes[order]
-        return Packs(order, offsets.cumsum(out=offsets))
+        hashed = ReversibleHash(seed)
+        keys = sorted_keys(self.sizes, hashed, by_size=False)
+        order, are_sizes_whole = np.empty(len(keys), np.uint32), self.sizes.itemsize <= 4
+        for part in chunks(len(keys)):
+            order[part] = hashed.undo(keys[part] >> HALF)
+            keys[part] = keys[part] & LOW_HALF if are_sizes_whole else self.sizes[order[part]]
+        ends = keys.view(np.int64)
+        return Packs(order, ends.cumsum(out=ends))
 
     def _spans(self, packs: Packs, numbers: Integers) -> tuple[Integers, Integers, Integers]:
-        offsets, starts = packs.bounds[:-1], numbers * self.length
-        firsts = offsets.searchsorted(starts, "right") - 1
-        return firsts, offsets.searchsorted(starts + self.length), starts - offsets[firsts]
+        ends, starts = packs.bounds, numbers * self.length
+        firsts = ends.searchsorted(starts, "right")
+        stops = ends[:-1].searchsorted(starts + self.length) + 1
+        return firsts, stops, starts - ends[firsts] + self.sizes[packs.order[firsts]]
 
 
 class BestFit(Packing):
@@ -125,38 +126,21 @@ class BestFit(Packing):
         return self._fit
 
     def arrange(self, seed: int) -> Packs:
-        random = _generator(seed)
-        fit, order = self._varied(random), self._shuffled(random)
-        numbers = np.arange(self.count, dtype=order.dtype)
-        random.shuffle(numbers)
-        pack_of = np.empty_like(order)
-        pack_of[_stable_argsort(self.sizes[order])] = fit.slots_by_size(numbers)
-        bounds = np.zeros(self.count + 1, np.int64)
-        np.bincount(pack_of, minlength=self.count).cumsum(out=bounds[1:])
-        return Packs(order[_stable_argsort(pack_of)], bounds)
+        by_size, by_pack, of_packs = (ReversibleHash(mix(seed, use)) for use in range(3))
+        fit = self._varied(np.random.RandomState([seed & 0xFFFFFFFF, seed >> 32]))
+        numbers = of_packs.undo(np.sort(of_packs(np.arange(self.count))))
+        slots, keys = fit.slots_by_size(numbers), sorted_keys(self.sizes, by_size, by_size=True)
+        for part in chunks(len(keys)):
+            keys[part] = slots[part].astype(np.uint64) << HALF | by_pack(by_size.undo(keys[part]))
+        keys.sort()
+        order = slots  # whose memory is free now
+        for part in chunks(len(keys)):
+            order[part] = by_pack.undo(keys[part])
+        return Packs(order, keys.searchsorted(np.arange(self.count + 1, dtype=np.uint64) << HALF))
 
     def _spans(self, packs: Packs, numbers: Integers) -> tuple[Integers, Integers, int]:
         return packs.bounds[numbers], packs.bounds[numbers + 1], 0
 
 
-def index_type(largest: int) -> type[np.signedinteger[Any]]:
-    return np.int32 if largest < 2**31 else np.int64
-
-
 def _noise(random: np.random.RandomState, share: float, count: int) -> Array:
     return random.uniform(0, share, count)
-
-
-def _generator(seed: int) -> np.random.RandomState:
-    return np.random.RandomState([seed & 0xFFFFFFFF, seed >> 32])
-
-
-def _stable_argsort(values: Array) -> Integers:
-    """Sort numbers below 2**31 with their places appended, which is several times as fast."""
-    keys = values.astype(np.int64)
-    keys <<= 32
-    for start in range(0, len(keys), _CHUNK):
-        keys[start : start + _CHUNK] |= np.arange(start, min(start + _CHUNK, len(keys)))
-    keys.sort()
-    keys &= 0xFFFFFFFF
-    return keys
