@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from collections import UserDict
 
 import pytest
 import torch
@@ -55,12 +56,21 @@ def test_a_streams_latest_batch(workers):
     assert sorted(flat(halving(loader))) == list(range(24))
 
 
-def test_a_stream_keeps_its_samples_from_the_collate_function():
+@pytest.mark.parametrize(
+    ("sample", "take"),
+    [
+        (lambda n: {"n": n}, lambda each: each.pop("n")),
+        (lambda n: {"ids": [n]}, lambda each: each.pop("ids").pop()),
+        (lambda n: UserDict(ids=[n]), lambda each: each.pop("ids").pop()),
+        (lambda n: (0, {"n": n}), lambda each: each[1].pop("n")),
+    ],
+)
+def test_a_stream_keeps_its_samples_from_the_collate_function(sample, take):
     class Records(IterableDataset):
         def __iter__(self):
-            return ({"n": number} for number in range(8))
+            return map(sample, range(8))
 
-    loader = DataLoader(Records(), 8, collate_fn=lambda all: [[each.pop("n") for each in all]])
+    loader = DataLoader(Records(), 8, collate_fn=lambda all: [list(map(take, all))])
     assert halving(loader) == [[[0, 1, 2, 3]], [[4, 5, 6, 7]]]
 
 

@@ -79,15 +79,22 @@ class StreamedEngine(Engine):
         if (job := self._head()) is None:
             return None
         cursor, result, size = self.progress.cursor, job.outcome, 0
-        stream = next(each for each in self._streams if each.worker == job.worker)
-        self._fill(stream, self.workers.prefetch_factor + 1)
+        streams = cursor.streams or ()
+        place = (
+            0 if streams[0].worker == job.worker else [s.worker for s in streams].index(job.worker)
+        )
+        stream = streams[place]
+        if self.workers.prefetch_factor:
+            self._fill(stream, self.workers.prefetch_factor + 1)
         if isinstance(result, FetchResult):
             size, snapshot = result.size, result.snapshot or stream.snapshot
             replay = result.replay or stream.replay
             stream = WorkerStreamState(
-                job.worker, result.consumed, snapshot, replay, stream.batches
+                job.worker, result.consumed, snapshot, replay, stream.batches + 1
             )
-        streams = (*self._others(job.worker), stream._replace(batches=stream.batches + 1))
+        else:
+            stream = stream._replace(batches=stream.batches + 1)
+        streams = (*streams[:place], *streams[place + 1 :], stream)
         after = Cursor(cursor.position + size, cursor.batches + 1, (), streams)
         numbers = np.arange(cursor.position, after.position, dtype=np.int64)
         return job, after, numbers, job.task.pad_to, False, 0
@@ -100,10 +107,9 @@ class StreamedEngine(Engine):
             self._shape = shape
             self.prefetch()
         while streams := self._streams:
-            awaited = [
-                self._fill(stream, 1)
-                for stream in (streams[:1] if self.options.in_order else streams)
-            ]
+            awaited = [self._fill(streams[0], 1)]
+            if not self.options.in_order:
+                awaited += [self._fill(stream, 1) for stream in streams[1:]]
             try:
                 job = self.workers.wait(awaited)
             except WorkerLost as lost:

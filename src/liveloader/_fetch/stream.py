@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.data import default_collate
 from torch.utils.data.graph_settings import apply_random_seed
 
 from .._tree.streams import resumes_by_state
@@ -24,7 +25,7 @@ from .._types import (
     WorkerStreamState,
     unmonitored,
 )
-from .._util.fields import unshared
+from .._util.fields import all_unshared
 from .._util.messages import add_note
 from .._util.rng import (
     call_preserving_rng,
@@ -148,8 +149,12 @@ class StreamFetcher:
         elif self._stateful and task.resume and not task.resume.snapshot:
             snapshot = (0, None) if task.number == task.resume.batches else None
         # This batch may have to be made again, from samples that `collate_fn` has not touched.
-        samples[:], samples = map(unshared, samples), samples.copy()
-        consumed = self._read - sum(type(sample) is not _Raised for sample in self._put_back)
+        kept, samples = samples, samples.copy()
+        if self.options.collate_fn is not default_collate:
+            kept[:] = all_unshared(samples)
+        consumed = self._read
+        if self._put_back:
+            consumed -= sum(type(sample) is not _Raised for sample in self._put_back)
         replay = self._replay if checks_any(consumed - size, consumed) else None
         self._reseed(BATCH, consumed - self._read)
         batch = collate(self.options, padded(samples, task.pad_to))
@@ -201,6 +206,9 @@ class StreamFetcher:
                 return
         has_checksums = checks_any(self._read, self._read + size)
         try:
+            if self._seed is None and not has_checksums:
+                self._read_many(size - len(samples), samples)
+                return
             for _ in self._monitor(itertools.repeat(None, size - len(samples))):
                 if not self._read_into(samples):
                     return
@@ -227,6 +235,16 @@ class StreamFetcher:
             return False
         self._read += 1
         return True
+
+    def _read_many(self, count: int, samples: list[Any]) -> None:
+        before = len(samples)
+        try:
+            # Not `islice`, whose call of `iter` makes some iterators start over.
+            samples.extend(map(next, self._monitor(itertools.repeat(self._iterator, count))))
+        finally:
+            self._read += len(samples) - before
+        if len(samples) < before + count:
+            self._iterator = _ENDED
 
     def _reseed(self, purpose: int, offset: int = 0) -> None:
         if self._seed is not None:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections import UserDict
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 INPUT, TARGET = 0, 1
+_CONTAINERS = frozenset((dict, list))
 
 
 def map_field(sample: Any, field: int, function: Callable[[Any], Any]) -> Any:
@@ -59,5 +61,30 @@ def only_fields(sample: Any, fields: Sequence[Any]) -> Any:
 
 
 def unshared(sample: Any) -> Any:
-    """Return a copy of a sample that a `collate_fn` may take apart without harm."""
-    return copy.copy(sample) if isinstance(sample, dict | list) else sample
+    """Return a copy of a sample that a `collate_fn` may take apart or extend without harm.
+
+    The plain dicts and lists among the fields of a dict or a tuple are copied too.
+    """
+    if type(sample) is tuple:
+        for value in sample:
+            if type(value) in _CONTAINERS:
+                return tuple([v.copy() if type(v) in _CONTAINERS else v for v in sample])
+        return sample
+    copied: Any
+    if type(sample) is dict:
+        copied = fields = sample.copy()
+    elif isinstance(sample, UserDict):  # such as what a tokenizer returns
+        fields = (copied := copy.copy(sample)).data
+    else:
+        return copy.copy(sample) if isinstance(sample, dict | list) else sample
+    for name, value in fields.items():
+        if type(value) in _CONTAINERS:
+            fields[name] = value.copy()
+    return copied
+
+
+def all_unshared(samples: list[Any]) -> Iterable[Any]:
+    """Return `unshared` of each sample. Dicts are taken to be flat if the first is, for speed."""
+    if set(map(type, samples)) == {dict} and _CONTAINERS.isdisjoint(map(type, samples[0].values())):
+        return map(dict.copy, samples)
+    return map(unshared, samples)
