@@ -221,7 +221,7 @@ def identities(size):
         ({"sampler": [0], "batch_size": 0}, {}, "positive integer"),
         ({"batch_sampler": [[0]], "batch_size": 1}, {}, "leave batch_size=1 out"),
         ({"batch_sampler": [[0]]}, {"pad_last": True}, "pad_last"),
-        ({"sampler": Pairs(6)}, {}, "batch_size=6, and the loader has batch_size=4"),
+        ({"sampler": Pairs(6)}, {}, "use batch_size=4: the Pairs .* for batch_size=6"),
         ({"sampler": identities(6), "batch_size": 2}, {}, "arranges batches of 6"),
         ({"batch_sampler": identities(4)}, {}, "Pass it as sampler="),
         ({"sampler": identities(6), "batch_size": 6}, {}, "only 2"),

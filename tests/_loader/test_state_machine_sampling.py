@@ -374,11 +374,8 @@ class SamplerMachine(TwinMachine):
     @precondition(lambda self: self.order != "groups")
     @rule(size=sizes)
     def resize(self, size):
-        if self.order != "runs" or self.iterators is None:
+        if self.order != "runs" or self.iterators is None or not (self.steps or self.bad):
             self.set_size(size)
-        elif size != self.size and self.steps == 0:
-            with pytest.raises(ValueError, match=r"middle of an epoch.*set_sampler"):
-                self.ranks[0].batch_size = size
 
     @rule(data=st.data(), size=sizes)
     def set_sampler(self, data, size):

@@ -275,6 +275,41 @@ def test_in_mid_epoch_the_remedy_is_set_sampler(name):
     assert items([first, *iterator]) == wanted
 
 
+@pytest.mark.parametrize("name", ["torchreid", "recounting", "numbered", "wrapped", "batches"])
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"distributed": (1, 2)}])
+def test_an_epochs_first_batch_can_be_put_back_and_halved(name, options):
+    loader, wanted = make(name, 32, seed=0, **options), epoch(make(name, 8, seed=0, **options))
+    kept = []
+    for batch in loader:
+        if len(batch[0]) > 8:
+            loader.put_back()
+            loader.batch_size = len(batch[0]) // 2
+        elif kept.append(batch) or len(kept) == 1:
+            state = through_a_file(loader.state_dict())
+    assert items(kept) == wanted
+    (resumed := make(name, 8, seed=0, **options)).load_state_dict(state)
+    assert items(resumed) == wanted[1:]
+
+
+def test_a_last_batch_cannot_be_put_back_once_its_sampler_is_rebuilt():
+    loader, count = make("recounting", 16, seed=0), len(epoch(make("recounting", 16, seed=0)))
+    iterator = iter(loader)
+    for _ in range(count):
+        next(iterator)
+    loader.batch_size = 8
+    with pytest.raises(ValueError, match=r"arranged for the old batch size.*set_sampler"):
+        loader.put_back()
+    assert not list(iterator) and set(map(len, epoch(loader))) == {8}
+
+
+def test_set_sampler_does_not_split_groups():
+    loader = DataLoader(numbers(COUNT), 6)
+    for size, arguments in ((6, {}), (10, {"batch_size": 10})):
+        with pytest.raises(ValueError, match=rf"batch_size={size}.*groups.*multiple of 4"):
+            loader.set_sampler(Reid(RECORDS, size, K), **arguments)
+    assert epoch(loader)[0] == list(range(6))
+
+
 def test_a_sampler_that_has_the_new_size_is_kept():
     sampler = Reid(RECORDS, 24, K)
     loader = DataLoader(numbers(COUNT), 8, sampler=sampler)

@@ -62,6 +62,8 @@ class Progress:
     """The cursors before the last batch, and before the one before it, as far as there are any."""
     successor: tuple[Progress, Cursor] | None = None
     """The progress that has taken this one's place, and what stays delivered of this one."""
+    is_sampler_rebuilt: bool = False
+    """Whether the loader has made its sampler anew, for another size, since the last batch."""
 
     @property
     def batches(self) -> int:

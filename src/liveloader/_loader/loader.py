@@ -205,15 +205,31 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         BatchSampler([], size, False)  # rejects what torch rejects, in torch's words
         plain = self._current().config.plain_batch_sampler
         if plain is None or not size == plain.batch_size == self.batch_size:
-            new = self._session.resized(size)
+            groups, begins_anew = self._session.resized(size)
+            new = {"batch_sampler": groups}
+            # As in torch, batch_size stays None beside a batch sampler of the user's.
+            if plain is not None or self.batch_size is not None:
+                new.update(batch_size=size)
+            if plain is not None:
+                new.update(sampler=groups.sampler, drop_last=groups.drop_last)
             with self._session.lock:
-                # As in torch, batch_size stays None beside a batch sampler of the user's.
-                if plain is not None or self.batch_size is not None:
-                    vars(self).update(batch_size=size)
-                if plain is not None:
-                    vars(self).update(sampler=new.sampler, drop_last=new.drop_last)
-                vars(self).update(batch_sampler=new)
-                self._current()
+                if begins_anew:
+                    self._begin_pass(new)
+                else:
+                    vars(self).update(new)
+                    self._current()
+
+    def _begin_pass(self, attributes: dict[str, Any]) -> None:
+        """Have running epochs go on with the sampler among these attributes, or change nothing."""
+        from .set_sampler import switch
+
+        old = {name: vars(self)[name] for name in attributes if name in vars(self)}
+        try:
+            vars(self).update(attributes)
+            switch(self._session, self._config(), attributes)
+        except BaseException:
+            vars(self).update(old)
+            raise
 
     @property
     def budget(self) -> Any:
@@ -341,7 +357,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             batch_sampler: A sampler of whole batches, in place of the other two arguments.
             batch_size: The batch size to use with `sampler`. By default it stays as it is.
         """
-        from .set_sampler import attributes_for, switch
+        from .set_sampler import attributes_for
 
         frameworks.warn_if_superseded(self, "set_sampler")
         session = self._current()
@@ -349,14 +365,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             if (plain := session.config.plain_batch_sampler) is not None:
                 vars(self)["_drops_last"] = plain.drop_last
             given = sampler, batch_sampler, batch_size
-            new = attributes_for(session.config, *given, drop_last=self._drops_last)
-            old = {name: vars(self)[name] for name in new if name in vars(self)}
-            try:
-                vars(self).update(new)
-                switch(session, self._config(), new)
-            except BaseException:
-                vars(self).update(old)
-                raise
+            self._begin_pass(attributes_for(session.config, *given, drop_last=self._drops_last))
+            session.descriptions.is_sampler_set = True
 
     def replace(
         self, indices: Any, values: Any, field: Any = None, *, before_transform: bool | None = None

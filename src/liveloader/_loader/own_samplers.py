@@ -37,12 +37,17 @@ class OwnSamplers:
 
     def resized(
         self, config: LoaderConfig, size: int, running: list[Progress], epochs: EpochCounter
-    ) -> Any:
-        """Return what takes the place of `config.key_sampler`, or raise `ValueError`."""
+    ) -> tuple[Any, bool]:
+        """Return what takes the place of `config.key_sampler`, or raise `ValueError`.
+
+        Also says whether the running epochs, which have then delivered nothing, begin anew with it.
+        """
         sampler, dataset, is_whole = config.key_sampler, config.dataset, config.has_own_batches
         begun = running if epochs.restored is None else [*running, epochs.restored]
         is_sized = is_whole or needs_rebuilding(sampler, size)
-        in_mid_epoch = is_sized and not all(each.is_over(each.cursor) for each in begun)
+        is_running = is_sized and not all(each.is_over(each.cursor) for each in begun)
+        has_delivered = epochs.restored is not None or any(p.cursor.delivered for p in running)
+        in_mid_epoch = is_running and has_delivered
         try:
             if is_whole and config.index_sampler is not config.batch_sampler:
                 raise CannotResize(f"the batches are formed by a {type(sampler).__name__}")
@@ -62,11 +67,15 @@ class OwnSamplers:
                 f"{type(sampler).__name__} has arranged for the old size. "
                 f"{_remedy(is_whole, size)} Or assign the size between epochs, or after close()."
             )
-        if made is not sampler:
-            self._remember(sampler, made)
-            if epochs.latest is not None and not epochs.latest.is_over(epochs.latest.cursor):
-                epochs.latest = None  # the new sampler could not resume an epoch that was left
-        return made
+        if made is sampler:
+            return made, False
+        self._remember(sampler, made)
+        latest = epochs.latest
+        if latest is not None and latest not in running and not latest.is_over(latest.cursor):
+            epochs.latest = None  # the new sampler could not resume an epoch that was left
+        for progress in running:
+            progress.is_sampler_rebuilt = not is_running
+        return made, is_running
 
     def _remember(self, old: Any, new: Any) -> None:
         kept = set(map(id, nested_samplers(new)))

@@ -17,6 +17,12 @@ def put_back(session: Session, info: BatchInfo | None) -> None:
         epochs = [each.epoch for each in session.running() if not each.epoch.engine.workers.closed]
         epoch, cursor = _latest(epochs) if info is None else _named(info, session, epochs)
         progress = epoch.progress
+        if progress.is_sampler_rebuilt:
+            raise ValueError(
+                f"put_back cannot deliver a batch that the {type(progress.sampler).__name__} had "
+                "arranged for the old batch size. Go on with the next epoch, or begin another "
+                "pass with set_sampler."
+            )
         if progress.plan is not None and not progress.plan.order.retains(cursor.position):
             raise ValueError(
                 f"put_back cannot go back {progress.cursor.position - cursor.position:,} samples, "

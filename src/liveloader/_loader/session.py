@@ -127,19 +127,22 @@ class Session:
             check_shardable(config, self.rank_sync.seed)
             self._task_options(config)
 
-    def resized(self, size: int) -> Any:
-        """Return a new batch sampler, since wrappers and other loaders may share the old one."""
-        config = self.config
+    def resized(self, size: int) -> tuple[Any, bool]:
+        """Return a batch sampler of this size, and whether running epochs begin anew with it.
+
+        It is a new one, since wrappers and other loaders may share the old one.
+        """
+        config, begins_anew = self.config, False
         if not config.is_batched:
             raise ValueError(f"batch_size cannot be set to {size}: {UNBATCHED}")
         if (planned := as_planned(config.key_sampler)) is not None:
             sampler = planned._resized(size, self._epoch_spec(config, None, None, Rank()))
         else:
             running = [each.epoch.progress for each in self.running()]
-            sampler = self.own_samplers.resized(config, size, running, self.epochs)
+            sampler, begins_anew = self.own_samplers.resized(config, size, running, self.epochs)
         if config.has_own_batches:
-            return sampler
-        return BatchSampler(sampler, size, config.index_sampler.drop_last)
+            return sampler, begins_anew
+        return BatchSampler(sampler, size, config.index_sampler.drop_last), begins_anew
 
     def set_epoch(self, epoch: int) -> None:
         with self.lock:

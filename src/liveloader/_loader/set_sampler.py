@@ -11,7 +11,9 @@ from torch.utils.data import BatchSampler, SequentialSampler
 from .._compat.frames import warn_caller
 from .._edits.weights import Weights
 from .._engine.base import EarlierPasses, Progress
-from .._plan.sampler_state import SIZE_NAME, nested_samplers, shards_of
+from .._plan.rebuilding.resizing import CannotResize, check_groups, check_shown_size
+from .._plan.sampler_state import shards_of
+from .._plan.samplers import as_planned
 from .._types import Cursor
 from .config import LoaderConfig
 from .options import checked
@@ -49,27 +51,30 @@ def attributes_for(
             )
         sampler, drop_last = SequentialSampler(config.dataset), False
     else:
-        size = _kept_size(config, sampler) if size is None else size
+        size = _size_for(config, sampler, size)
         batch_sampler = BatchSampler(sampler, size, drop_last)
     sizes = {"batch_size": size, "drop_last": drop_last}
     return {"sampler": sampler, "batch_sampler": batch_sampler, **sizes}
 
 
-def _kept_size(config: LoaderConfig, sampler: Any) -> int:
-    """Return the loader's batch size, unless it has none or the sampler is made for another."""
-    if (plain := config.plain_batch_sampler) is None:
-        raise ValueError(
-            f"The loader's batches have come from a {type(config.index_sampler).__name__}, so it "
-            "has no batch size to keep. Pass batch_size= with the sampler."
-        )
-    for inner in nested_samplers(sampler):
-        for name, value in getattr(inner, "__dict__", {}).items():
-            if SIZE_NAME.search(name) and isinstance(value, int) and value != plain.batch_size:
+def _size_for(config: LoaderConfig, sampler: Any, size: Any) -> Any:
+    """Return the given batch size, or else the loader's, unless the sampler cannot serve it."""
+    plain = config.plain_batch_sampler
+    try:
+        if size is None:
+            if plain is None:
                 raise ValueError(
-                    f"The {type(inner).__name__} arranges its indices for {name}={value}, and the "
-                    f"loader has batch_size={plain.batch_size}. Pass batch_size= with the sampler."
+                    f"The loader's batches have come from a {type(config.index_sampler).__name__}, "
+                    "so it has no batch size to keep. Pass batch_size= with the sampler."
                 )
-    return plain.batch_size
+            check_shown_size(sampler, size := plain.batch_size)
+        BatchSampler([], size, False)  # rejects what torch rejects, in torch's words
+        if as_planned(sampler) is None:
+            check_groups(sampler, config.dataset, size)
+    except CannotResize as error:
+        remedy = error.remedy or "Pass batch_size= with the sampler."
+        raise ValueError(f"set_sampler cannot use batch_size={size}: {error}. {remedy}") from None
+    return size
 
 
 def switch(session: Session, config: LoaderConfig, attributes: Mapping[str, Any]) -> None:
@@ -106,7 +111,6 @@ def switch(session: Session, config: LoaderConfig, attributes: Mapping[str, Any]
             edit for edit in waiting if pickle.loads(edit)[0] not in ("reweight", "remix")
         ]
     epochs.forecast = epochs.restored_sampler = session.stated = None
-    session.descriptions.is_sampler_set = True
 
 
 def _check(session: Session, config: LoaderConfig, attributes: Mapping[str, Any]) -> None:

@@ -37,6 +37,19 @@ def needs_rebuilding(sampler: Any, size: int) -> bool:
     return any(_has_other_size(inner, size) for inner in nested_samplers(sampler))
 
 
+def check_shown_size(sampler: Any, size: int) -> None:
+    """Raise `CannotResize` if a sampler, or one that it wraps, shows another batch size."""
+    for inner in nested_samplers(sampler):
+        if whole_numbers_of(inner, SIZE_NAME) and _has_other_size(inner, size):
+            raise CannotResize(_arranges(inner))
+
+
+def _arranges(sampler: Any) -> str:
+    shown = whole_numbers_of(sampler, SIZE_NAME)
+    held = ", ".join(f"{key}={value}" for key, value in shown.items()) or "a batch size"
+    return f"the {type(sampler).__name__} arranges its indices for {held}"
+
+
 def _has_other_size(sampler: Any, size: int) -> bool:
     if sizes := whole_numbers_of(sampler, SIZE_NAME):
         return set(sizes.values()) != {size}
@@ -111,8 +124,7 @@ def _rebuilt(sampler: Any, dataset: Any, old: int, new: int) -> Any:
     if (planned := as_planned(sampler)) is not None:
         return planned._resized(new)
     name, shown = type(sampler).__name__, whole_numbers_of(sampler, SIZE_NAME)
-    held = ", ".join(f"{key}={value}" for key, value in shown.items()) or "a batch size"
-    subject = f"the {name} arranges its indices for {held}, and"
+    subject = f"{_arranges(sampler)}, and"
     inner = {
         id(each): _rebuilt(each, dataset, old, new)
         for each in wrapped_samplers(sampler)
