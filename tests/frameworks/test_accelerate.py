@@ -198,6 +198,13 @@ def test_two_processes(tmp_path):
         assert items(upgrade(loader)) == items(loader)
         _, loader = make(TorchLoader(labelled(13), 2), even_batches=False)
         assert items(upgrade(loader)) == items(loader)
+        groups = [[0, 1, 2], [3], [4, 5], [6], [7, 8], [9, 10, 11], [12]]
+        own = TorchLoader(labelled(13), batch_sampler=groups)
+        _, loader = make(own, even_batches=False)
+        loader, seen = upgrade(loader, distributed=True, with_info=True), []
+        for (x, _), info in loader:
+            seen.append(x[info.mask].tolist())
+        assert seen == [*groups, [], []][rank::3] and loader.batch_sampler is groups
         _, loader = make(TorchLoader(Stream(13), 2), dispatch_batches=False)
         assert items(ours := upgrade(loader)) == items(loader)
         with pytest.raises(ValueError, match="before prepare"):
@@ -243,6 +250,12 @@ def test_the_trainer_follows_shorter_epochs_and_refuses_longer_ones(tmp_path):
     assert whole.steps()[1] == 5 and resumed.batches == whole.batches[8:]
     with pytest.raises(RuntimeError, match="samples would be lost"):
         train(tmp_path, {1: lambda loader: setattr(loader, "batch_size", 2)})
+
+
+@pytest.mark.parametrize("step", [1, 4])
+def test_the_trainer_refuses_a_batch_that_is_put_back(tmp_path, step):
+    with pytest.raises(RuntimeError, match=r"now has 5 batches.* the 4 .*put no batch back"):
+        train(tmp_path, {step: lambda loader: loader.put_back()}, count=16)
 
 
 def test_the_trainer_resumes_a_checkpoint_from_before_the_switch(tmp_path):

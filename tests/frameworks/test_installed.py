@@ -75,6 +75,18 @@ def test_accelerates_loader_keeps_edits_and_can_be_pickled_cloned_and_upgraded()
     assert items(clone(prepared, batch_size=8)) == [[2, 3, 4, 5, 6, 7]]
 
 
+def test_accelerates_loader_puts_a_batch_back_only_once_upgraded():
+    install()
+    prepared = Accelerator(cpu=True).prepare(TorchLoader(numbers(4), 2))
+    next(iterator := iter(prepared))
+    with pytest.raises(ValueError, match=r"one batch ahead.*upgrade"):
+        prepared.put_back()
+    assert items(iterator) == [[2, 3]]
+    next(iterator := iter(loader := upgrade(prepared)))
+    loader.put_back()
+    assert items(iterator) == [[0, 1], [2, 3]]
+
+
 def test_the_transformers_mixin_still_resumes(tmp_path):
     install(seed=0)
     whole = train(tmp_path, count=16)
@@ -100,6 +112,25 @@ def test_lightning_resumes_and_predicts_though_the_program_holds_a_peek(tmp_path
         return model.rows()
 
     assert fit()[4:] == fit(tmp_path / "step=2.ckpt")
+    assert fit()[12:] == fit(tmp_path / "step=6.ckpt")
+
+
+@pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended")
+@pytest.mark.parametrize("step", [2, 6])
+@pytest.mark.parametrize("is_saved_live", [True, False])
+def test_lightnings_checkpoints_serve_with_and_without_it(tmp_path, step, is_saved_live):
+    def fit(is_live, checkpoint=None):
+        install() if is_live else uninstall()
+        saver = lightning.pytorch.callbacks.ModelCheckpoint(
+            tmp_path, f"{is_live}-{{step}}", every_n_train_steps=2, save_top_k=-1
+        )
+        trainer = lightning.Trainer(max_epochs=2, callbacks=[saver], **QUIET)
+        path = None if checkpoint is None else tmp_path / f"{checkpoint}-step={step}.ckpt"
+        trainer.fit(model := Model(), TorchLoader(labelled(12), 2), ckpt_path=path)
+        return model.batches
+
+    assert fit(True) == fit(False)
+    assert fit(not is_saved_live, is_saved_live) == fit(False, False) != []
 
 
 def test_install_inside_a_lightning_hook_outlasts_lightnings_patch():

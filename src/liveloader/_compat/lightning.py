@@ -138,9 +138,23 @@ def stateful_loaders(loop: Any) -> list[Any]:
     return [each for each in loaders_of(loop) if all(hasattr(each, name) for name in methods)]
 
 
+def _loop_state(checkpoint: dict[str, Any]) -> Any:
+    return checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
+
+
 def states_in(checkpoint: dict[str, Any]) -> Any:
-    fit_loop = checkpoint.get("loops", {}).get("fit_loop", {})
-    return fit_loop.get("state_dict", {}).get("combined_loader")
+    return _loop_state(checkpoint).get("combined_loader")
+
+
+def hide_states(checkpoint: dict[str, Any], places: list[int]) -> None:
+    """Take some loaders' states out of the list that Lightning reads, and keep all beside it."""
+    saved = _loop_state(checkpoint)
+    saved["liveloader"] = states = saved["combined_loader"]
+    saved["combined_loader"] = [each for place, each in enumerate(states) if place not in places]
+
+
+def states_with_hidden(checkpoint: dict[str, Any]) -> Any:
+    return _loop_state(checkpoint).get("liveloader")
 
 
 def set_training_limits(loop: Any, limits: list[float]) -> int | None:

@@ -16,6 +16,7 @@ from torch.utils.data import BatchSampler
 
 from .._compat.cpython import pass_to_children
 from .._compat.torch_data import constructor_hooks
+from .._loader import frameworks
 from .._loader.options import Options, checked
 from .._util.patching import Patches
 
@@ -103,6 +104,8 @@ def _activate(options: dict[str, Any]) -> _Installation:
             _hooks = Patches(constructor_hooks(_after_constructor))
             _hooks.apply(install)
         _installation = _Installation(options)
+        # A Trainer must read its checkpoint for a loader that its own hook is yet to make.
+        frameworks.has_seen_loader = True
         pass_to_children(VARIABLE, _installation)
         return _installation
 

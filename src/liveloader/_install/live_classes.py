@@ -109,6 +109,12 @@ class AccelerateBaseLoader(TorchsLoader):
     _written_as = data.DataLoader
     state_dict = load_state_dict = property(_absent)
 
+    def put_back(self, info: BatchInfo | None = None) -> NoReturn:
+        raise ValueError(
+            "Accelerate's loader reads one batch ahead, so put_back would lose your batch and "
+            "repeat the next. Iterate over liveloader.upgrade(loader), and call it on that."
+        )
+
     @property
     def __setstate__(self) -> Any:
         return _absent(self) if "dataset" in vars(self) else super().__setstate__

@@ -72,6 +72,8 @@ class _TrainerHooks:
     _has_given_up = False
     _is_intercepting = False
     _states: list[Any] | None = None
+    _all_states: list[Any] | None = None
+    """A checkpoint's states with those that were hidden from Lightning, for live loaders."""
     _counted_for: list[object] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -103,6 +105,9 @@ class _TrainerHooks:
         if not isinstance(loader, DataLoader):
             return prepare()
         self.activate(trainer)
+        if self._all_states and trainer.training:
+            self._states, self._all_states = self._all_states, None
+            loops.states_to_load(trainer)[:] = self._states
         follow_mesh(loader, trainer.strategy)
         options = LoaderControl(loader).options
         if options.distributed:
@@ -121,7 +126,7 @@ class _TrainerHooks:
         return rebuilt
 
     def teardown(self, trainer: Any, module: Any, stage: str) -> None:
-        self._states = self._counted_for = None
+        self._states = self._all_states = self._counted_for = None
         if self._is_intercepting:
             loops.stop_intercepting(trainer)
             self._is_intercepting = False
@@ -136,11 +141,15 @@ class _TrainerHooks:
 
     @_if_active
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        if (unused := loops.unused_batches(trainer.fit_loop)) and (
-            states := loops.states_in(checkpoint)
-        ):
-            for loader, place in _numbered_live_loaders(trainer.fit_loop):
+        if not (states := loops.states_in(checkpoint)):
+            return
+        live = _numbered_live_loaders(trainer.fit_loop)
+        if unused := loops.unused_batches(trainer.fit_loop):
+            for loader, place in live:
                 states[place] = LoaderControl(loader).state_before(unused) or states[place]
+        # Without install() these loaders are torch's, and Lightning refuses a state too many.
+        if installed := [place for loader, place in live if isinstance(loader, InstalledLoader)]:
+            loops.hide_states(checkpoint, installed)
 
     @_if_active
     def on_train_end(self, trainer: Any, module: Any) -> None:
@@ -151,6 +160,7 @@ class _TrainerHooks:
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         self._states = loops.states_in(checkpoint)
+        self._all_states = loops.states_with_hidden(checkpoint)
 
     @_if_active
     def on_train_start(self, trainer: Any, module: Any) -> None:

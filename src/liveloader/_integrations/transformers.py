@@ -67,6 +67,7 @@ class TransformersMixin(Trainer):  # type: ignore[misc]
         self.loader_options = dict(loader_options or {})
         self.train_loader: DataLoader[Any] | None = None
         self._loader_source: Any = None
+        self._live_epoch: Any = None
         super().__init__(*args, **kwargs)
 
     @_if_live
@@ -98,19 +99,16 @@ class TransformersMixin(Trainer):  # type: ignore[misc]
         if now is not None and (epoch := LoaderControl(self._running_loader).running):
             now += epoch.put_back  # the Trainer has counted those as steps
         if planned is not None and now is not None and now > planned:
-            raise RuntimeError(
-                f"The loader now has {now} batches, but the Trainer stops each epoch at the "
-                f"{planned} that it began with, so samples would be lost. Keep the batch size or "
-                "the budget at least as it was, put no batch back, set no longer sampler, and "
-                "revert no exclusion that was made before train()."
-            )
+            raise _too_long(now, planned)
         if planned != now:
             warnings.warn(
                 f"The loader now has fewer batches than the {planned} that the Trainer began with. "
                 "Epochs end sooner, so the learning rate will not reach the end of its schedule.",
                 stacklevel=1,
             )
-        return super().get_batch_samples(*args, **kwargs)
+        batches = super().get_batch_samples(*args, **kwargs)
+        self._live_epoch = LoaderControl(self._running_loader).running
+        return batches
 
     @_if_live
     def _save_rng_state(self, output_dir: str) -> None:
@@ -149,6 +147,21 @@ class TransformersMixin(Trainer):  # type: ignore[misc]
 
     @_if_live
     def _run_epoch(self, *args: Any, **kwargs: Any) -> Any:
+        """Run an epoch, and check its last step, which no `get_batch_samples` follows."""
+        self._live_epoch = None
+        try:
+            result = self._run_resumable_epoch(*args, **kwargs)
+            epoch, planned = self._live_epoch, self._planned_batches
+        finally:
+            self._live_epoch = None  # it holds the epoch's workers
+        is_stopped = self.control.should_training_stop or self.control.should_epoch_stop
+        if planned and epoch and epoch.put_back and not (epoch.finished or is_stopped):
+            progress = epoch.progress
+            if progress.plan is not None and (left := progress.length() - progress.batches):
+                raise _too_long(planned + left, planned)
+        return result
+
+    def _run_resumable_epoch(self, *args: Any, **kwargs: Any) -> Any:
         """Route resuming through `get_resumed_dataloader`, which Trainers before 5.25 lack."""
         if hasattr(super(), "get_resumed_dataloader"):
             return super()._run_epoch(*args, **kwargs)
@@ -178,6 +191,15 @@ class TransformersMixin(Trainer):  # type: ignore[misc]
 
         resume = getattr(super(), "get_resumed_dataloader", skip_first_batches)
         return resume(super().get_train_dataloader(), num_batches)
+
+
+def _too_long(now: int, planned: int) -> RuntimeError:
+    return RuntimeError(
+        f"The loader now has {now} batches, but the Trainer stops each epoch at the "
+        f"{planned} that it began with, so samples would be lost. Keep the batch size or "
+        "the budget at least as it was, put no batch back, set no longer sampler, and "
+        "revert no exclusion that was made before train()."
+    )
 
 
 def _is_stream(loader: Any) -> bool:
