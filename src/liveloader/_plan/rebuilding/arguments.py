@@ -9,6 +9,7 @@ import inspect
 import itertools
 import re
 import textwrap
+import tokenize
 from collections.abc import Callable, Iterator, Mapping
 from inspect import Parameter
 from typing import Any, NamedTuple
@@ -56,7 +57,7 @@ def _assignments(function: Callable[..., Any]) -> list[tuple[str, ast.expr]]:
     """Return the attributes that a function assigns, each with its value, if it has a source."""
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
-    except (OSError, SyntaxError):
+    except (OSError, SyntaxError, tokenize.TokenError):  # the file may have changed since
         return []
     found: list[tuple[str, ast.expr]] = []
     for node in ast.walk(tree):
