@@ -124,7 +124,7 @@ class Deferral:
             self._scope.images.clear()
 
     def load_kernels(self, calls: Mapping[str, int]) -> None:
-        """Load the families that earlier workers have called, so that the next inherit them."""
+        """Load the patches, and the families that earlier workers called, for the next to inherit."""
 
         def load(scope: Scope) -> None:
             from .._deferred.kernels import load_family
@@ -133,8 +133,7 @@ class Deferral:
                 is_wanted = scope.cache is not None or calls[family] >= WORTH_COMPILING
                 load_family(family, calls[family], may_compile=is_wanted)
 
-        if calls:
-            self.run(load, self._scope)
+        self.run(load, self._scope)
 
 
 def collate_in_slots(samples: Any) -> Any:
