@@ -1,5 +1,6 @@
 """`cache=`."""
 
+import gc
 import importlib.util
 import os
 import random
@@ -93,6 +94,16 @@ def test_cached_runs_are_the_uncached_ones(dataset, cache, workers, opened):
         assert decoded == counts(loader)["decoded"] and counts(alone)["cached"] == COUNT
     else:
         assert not opened and kept(loader) == COUNT and "kept in the cache" in loader.report()
+
+
+def test_the_memory_is_still_shared_once_its_first_loader_is_gone(root, opened):
+    dataset = ImageFolder(root, v1.Compose(PIPELINES["fused"]))
+    first, second, third = (DataLoader(dataset, 5, cache="9MB") for _ in range(3))
+    list(first), list(second)
+    del first
+    gc.collect()
+    opened.clear()
+    assert len(list(third)) == 3 and not opened
 
 
 def test_spawned_workers_share_the_memory(root):

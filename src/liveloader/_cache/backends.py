@@ -13,6 +13,8 @@ from .._util.libc import has_memory_files, memory_file
 from .arena import VERSION, Arena, new_header
 
 _SUFFIX = ".samples"
+_in_memory: weakref.WeakValueDictionary[str, Arena] = weakref.WeakValueDictionary()
+"""This process's arenas. Its loaders share each, so that a link lasts as long as any of them."""
 
 
 class DiskBackend:
@@ -94,7 +96,7 @@ class MemfdBackend(DiskBackend):
     def open(self, name: str, held: Arena | None) -> Arena:
         title = f"liveloader-{name}-{self.budget}-"
         link = os.path.join(self.path, title)
-        published = None
+        held, published = _in_memory.get(link, held), None
         with contextlib.suppress(OSError):
             if os.readlink(os.readlink(link)).startswith(f"/memfd:{title}"):
                 published = os.stat(link)
@@ -109,6 +111,7 @@ class MemfdBackend(DiskBackend):
                 os.unlink(link)
             os.symlink(target, link)
             weakref.finalize(held, _unlink_own, link, target, os.getpid())
+        _in_memory[link] = held
         return held
 
     def make_room(self, arena: Arena, end: int, size: int) -> bool:
