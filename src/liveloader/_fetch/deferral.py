@@ -124,7 +124,7 @@ class Deferral:
             self._scope.images.clear()
 
     def load_kernels(self, calls: Mapping[str, int]) -> None:
-        """Load the patches, and the families that earlier workers called, for the next to inherit."""
+        """Load the patches, and the families that earlier workers called, for new workers."""
 
         def load(scope: Scope) -> None:
             from .._deferred.kernels import load_family
