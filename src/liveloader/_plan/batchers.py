@@ -12,7 +12,7 @@ import numpy as np
 
 from .._edits.weights import Weights
 from .._tree.parts import source_ends
-from .._types import Array, Cursor, Integers, Keys
+from .._types import NO_INDICES, Array, Cursor, Integers, Keys
 from .._util.keys import as_indices
 from .._util.messages import name_keys
 from .orders.base import MAX_COUNTED, Order, RandomAccessOrder
@@ -100,6 +100,13 @@ class Batcher(ABC):
     @abstractmethod
     def cut(self, start: int, cursor: Cursor, pads: bool) -> Cut | None:
         """Return the batch that begins at `start` and repeats nothing, or None at the end."""
+
+    def peek(self, start: int, cursor: Cursor) -> Keys | None:
+        """Return this rank's keys of a step that would begin at about `start`, changing nothing.
+
+        There are none past the end. None says that the order cannot be looked ahead, or not yet.
+        """
+        return None
 
     @abstractmethod
     def count(self, cursor: Cursor, seed: int | None) -> int:
@@ -271,9 +278,19 @@ class RandomAccessBatcher(FixedSizeBatcher):
     _holes: Holes | None = None
 
     def _sharded(self, start: int, size: int, pad_to: int, cursor: Cursor) -> Cut | None:
-        if cursor.ahead or (whole := size * self.rank.world_size) < _LOOKED_UP:
+        if cursor.ahead or size * self.rank.world_size < _LOOKED_UP:
             return super()._sharded(start, size, pad_to, cursor)
-        holes = self._current_holes()
+        return self._looked_up(start, size, pad_to)
+
+    def peek(self, start: int, cursor: Cursor) -> Keys | None:
+        if not self.order.is_drawn:
+            return None
+        cut = self._looked_up(start, self._batch_size(), 0)
+        return NO_INDICES if cut is None else cut[0][1]
+
+    def _looked_up(self, start: int, size: int, pad_to: int) -> Cut | None:
+        """Return this rank's shard of a step, without computing the other ranks' keys."""
+        holes, whole = self._current_holes(), size * self.rank.world_size
         first = holes.filled_before(start)
         count = min(whole, holes.filled_before(self.order.length()) - first)
         if count < (whole if self.settings.drop_last else 1):

@@ -169,6 +169,10 @@ class BlockShuffleOrder(ComputedOrder):
         self._windows: _Windows | None = None
         self._ranks: Integers | None = None
 
+    @property
+    def is_drawn(self) -> bool:
+        return self._windows is not None or (self._seed is not None and self._generator is None)
+
     def _arranged(self) -> _Windows:
         if self._windows is None:
             is_own = self._generator not in (None, torch.default_generator)

@@ -114,6 +114,11 @@ class RandomAccessOrder(Order):
     def __init__(self, length: int) -> None:
         self._length = self.stored_length = length
 
+    @property
+    def is_drawn(self) -> bool:
+        """Whether looking up an index draws from no generator of the user's."""
+        return True
+
     @abstractmethod
     def at(self, positions: Integers) -> Integers:
         """Return the indices at these positions."""

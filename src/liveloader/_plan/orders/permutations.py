@@ -40,6 +40,10 @@ class TorchShuffleOrder(RandomAccessOrder):
         self._owes_draw = generator is not None
         self.is_pure = not self._owes_draw
 
+    @property
+    def is_drawn(self) -> bool:
+        return self._keys is not None
+
     def keys(self, start: int, stop: int) -> Integers:
         keys = self._all()
         if stop > self._length and self._owes_draw:
