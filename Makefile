@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-frameworks test-oldest test-xla test-numpy1 lint bench bench-peers
+.PHONY: demo test test-slow test-frameworks test-oldest test-xla test-numpy1 lint bench bench-peers
 
 demo: $(READY)
 	$(BIN)/python -m examples.demo $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
+
+test-slow: $(READY)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m slow $(ARGS)
 
 test-frameworks: $(VENV)/.frameworks
 	$(BIN)/python -m pytest tests/frameworks $(ARGS)

@@ -10,7 +10,7 @@ import torch
 from helpers import TorchLoader, assert_same
 
 from liveloader import DataLoader, FileDataset, PadCollate
-from liveloader._files import file, maps
+from liveloader._files import change_check, file, maps
 from liveloader._files.index_store import IndexStore
 from liveloader._formats.source import Parsing
 
@@ -118,7 +118,7 @@ def test_a_folder_of_other_data_may_hold_a_bin_file(tmp_path):
 def test_single_rows_notice_a_change(tmp_path, monkeypatch, reader, gap, most_reads):
     """At once after a pause, and soon without one. The clock moves only between reads."""
     now = [0.0]
-    monkeypatch.setattr(file, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(change_check, "perf_counter", lambda: now[0])
     np.save(tmp_path / "a.npy", np.zeros((4, 2)))
     dataset = FileDataset(tmp_path, reader=reader)
     dataset[0]

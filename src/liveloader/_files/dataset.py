@@ -60,6 +60,7 @@ class FileDataset(Dataset[Any]):
         names: The column names of files that have no header.
         missing: Further spellings of a missing number.
         keep_blank_lines: Whether the blank lines of a .txt file are samples too.
+        partitioning: "hive" makes columns of folder names such as `year=2024`.
         max_decoded_bytes: The most that one file may expand to. By default 200 times its size, and
             at least 1 GiB.
         cache_dir: The cache folder. By default $LIVELOADER_CACHE, or ~/.cache/liveloader.
@@ -89,6 +90,7 @@ class FileDataset(Dataset[Any]):
         names: Iterable[str] | None = None,
         missing: Iterable[str] = (),
         keep_blank_lines: bool = False,
+        partitioning: str | None = None,
         max_decoded_bytes: int | None = None,
         cache_dir: Path | None = None,
         storage_options: Mapping[str, Any] | None = None,
@@ -113,10 +115,12 @@ class FileDataset(Dataset[Any]):
         format, max_open = _known_format(format), whole_number("max_open", max_open)
         if reader is not None and not callable(reader):
             raise TypeError(f"reader should be a function of a path, but got {reader!r}")
-        if reader is not None and (format or images or windows or parsing != Parsing()):
+        if reader is not None and (
+            format or images or windows or partitioning or parsing != Parsing()
+        ):
             raise ValueError(
-                "A reader decides what the samples are, so columns=, images=, format=, window= "
-                "and the options for text cannot be used with it"
+                "A reader decides what the samples are, so columns=, images=, format=, window=, "
+                "partitioning= and the options for text cannot be used with it"
             )
         if max_decoded_bytes is not None:
             max_decoded_bytes = whole_number("max_decoded_bytes", max_decoded_bytes)
@@ -125,7 +129,10 @@ class FileDataset(Dataset[Any]):
         # In a folder of other data, a .bin file is more likely a model than tokens.
         taken = FLAT_FORMATS if windows else set(KNOWN.values()) - {"bin"}
         files = find_files(
-            paths_or_glob, lambda n: not by_extension or format_of(n) in taken, storage
+            paths_or_glob,
+            lambda n: not by_extension or format_of(n) in taken,
+            storage,
+            partitioning,
         )
         if by_extension:
             _check_extensions(files)
@@ -251,7 +258,7 @@ def _check_parsing(parsing: Parsing) -> None:
 def _known_format(given: Any) -> str | None:
     if given is None:
         return None
-    if (name := {**KNOWN, "json": "jsonl"}.get(str(given).lower().lstrip("."))) is None:
+    if (name := KNOWN.get(str(given).lower().lstrip("."))) is None:
         raise ValueError(f"format should be one of {_FORMATS}, but got {given!r}")
     return name
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import IO, TypeAlias
 
-from .._formats.cells import Cells, Chunk, Name, no_cells
+from .._formats.cells import Cells, Chunk, Name, Packed, no_cells, plain_cells
 from .._formats.column_types import Type, joined
-from .._formats.readers import read_chunks
-from .._formats.source import Malformed, SourceFile, folded
+from .._formats.readers import REVISIONS, read_chunks
+from .._formats.source import Malformed, Parsing, SourceFile, folded
 from .entries import Writer
 from .file import File
 
@@ -34,30 +37,76 @@ def decode(
     advance: Callable[[int], None],
 ) -> None:
     """Write a file's cache entry. Without `targets`, infer the types, rereading if they widen."""
-    as_text, is_guess = set(map(folded, source.parsing.text_columns)), targets is None
+    is_guess = targets is None
     while True:
         stream.seek(0)
         stream.truncate()
         writer = Writer(stream, source.memory if source.path == file.path else None)
         seen: Types = {}
         is_written = True
-        for raw in filter(None, read_chunks(format_name, source) if len(source.memory) else ()):
-            rows = next(iter(raw.values())).rows
-            chunk = {tuple(map(str.strip, name)): _typed(name, raw[name], as_text) for name in raw}
-            if source.parsing.columns and () in chunk:
-                raise Malformed("its rows have no columns to choose from. Leave columns= out.")
-            chunk = {name: no_cells(rows) for name in seen if name not in chunk} | chunk
-            seen = _widened(seen, chunk)
+        for rows, chunk in typed_chunks(file, source, partial(read_chunks, format_name)):
+            seen = widened(seen, chunk)
             targets = resolved(seen) if targets is None else targets
             is_written = is_written and not (is_guess and resolved(seen) != targets)
             if is_written:
-                cells = {name: chunk.get(name) or no_cells(rows) for name in targets}
-                writer.add(rows, {name: cells[name].packed(targets[name]) for name in targets})
+                writer.add(rows, packed(rows, chunk, targets))
                 source.check_size(stream.tell())
             advance(rows)
         if is_written:
-            return writer.finish(file, seen)
+            types = {**seen, **{name: Type("empty") for name in targets or () if name not in seen}}
+            return writer.finish(file, types, REVISIONS.get(format_name, 0), source.warnings)
         targets, is_guess = resolved(seen), False
+
+
+def warn_of_files(files: Sequence[File], doubts: Mapping[int, Sequence[str]]) -> None:
+    """Give the readers' warnings, with one for all files whose messages begin alike."""
+    kinds: dict[str, list[str]] = {}
+    for number, messages in doubts.items():
+        for message in messages:
+            kind = re.split(r"[\d'\"]", message, maxsplit=1)[0]
+            kinds.setdefault(kind, []).append(f"{files[number].path}: {message}")
+    for first, *others in kinds.values():
+        warnings.warn(first + f" {len(others):,} more are like it." * bool(others), stacklevel=5)
+
+
+def typed_chunks(
+    file: File, source: SourceFile, read: Callable[[SourceFile], Iterable[Chunk]]
+) -> Iterator[tuple[int, Chunk]]:
+    """Yield each chunk after its row count, with its partition and all columns seen so far."""
+    as_text, names = set(map(folded, source.parsing.text_columns)), dict[Name, None]()
+    for raw in filter(None, read(source._replace(parsing=without_partition(file, source.parsing)))):
+        rows = next(iter(raw.values())).rows
+        if () in raw and (source.parsing.columns or file.partition):
+            option = "columns" if source.parsing.columns else "partitioning"
+            raise Malformed(f"its rows have no columns. Leave {option}= out.")
+        raw = with_partition(file, source.parsing, raw, rows)
+        chunk = {tuple(map(str.strip, name)): _typed(name, raw[name], as_text) for name in raw}
+        yield rows, {name: no_cells(rows) for name in names if name not in chunk} | chunk
+        names |= dict.fromkeys(chunk)
+
+
+def without_partition(file: File, parsing: Parsing) -> Parsing:
+    """Return the options for a file's reader, which is not asked for its folders' columns."""
+    if not (file.partition and parsing.columns):
+        return parsing
+    keys = {folded(key) for key, _ in file.partition}
+    own = tuple(name for name in parsing.columns if folded(name) not in keys)
+    return dataclasses.replace(parsing, columns=own or None)  # some column must count the rows
+
+
+def with_partition(file: File, parsing: Parsing, chunk: Chunk, rows: int) -> Chunk:
+    """Add the columns that a file's folders name. They replace its own of the same name."""
+    if not file.partition:
+        return chunk
+    wanted = parsing.columns and set(map(folded, parsing.columns))
+    keys = {folded(key) for key, _ in file.partition}
+    chunk = {name: cells for name, cells in chunk.items() if folded(name[0]) not in keys}
+    chunk |= {(key,): plain_cells([value] * rows) for key, value in file.partition}
+    return {name: chunk[name] for name in chunk if not wanted or folded(name[0]) in wanted}
+
+
+def packed(rows: int, chunk: Chunk, targets: Types) -> dict[Name, Packed]:
+    return {name: (chunk.get(name) or no_cells(rows)).packed(targets[name]) for name in targets}
 
 
 def _typed(name: Name, cells: Cells, as_text: set[str]) -> Cells:
@@ -66,7 +115,7 @@ def _typed(name: Name, cells: Cells, as_text: set[str]) -> Cells:
     return dataclasses.replace(cells, type=_TEXT) if is_asked else cells
 
 
-def _widened(seen: Types, chunk: Chunk) -> Types:
+def widened(seen: Types, chunk: Chunk) -> Types:
     types = dict(seen)
     for name, cells in chunk.items():
         before = seen.get(name, Type("empty"))

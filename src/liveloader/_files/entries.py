@@ -11,7 +11,7 @@ import json
 import os
 import struct
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -49,6 +49,7 @@ class Entry(NamedTuple):
     types: dict[Name, Type]
     places: Array
     """The `ColumnLocation`s as an array of shape [columns, pieces, 4]."""
+    warnings: Sequence[str] = ()
 
 
 def checksum_of(memory: Array) -> int | None:
@@ -57,7 +58,7 @@ def checksum_of(memory: Array) -> int | None:
     return _TRAILER.unpack(trailer)[2] if len(trailer) == _TRAILER.size else None
 
 
-def load_entry(path: str, file: File) -> Entry | None:
+def load_entry(path: str, file: File, revision: int) -> Entry | None:
     """Read an entry's index, or return None if the entry is missing, damaged or stale."""
     try:
         with open(path, "rb") as stream:
@@ -72,13 +73,16 @@ def load_entry(path: str, file: File) -> Entry | None:
     index = json.loads(text) if zlib.crc32(text) == checksum else {}
     if (index.get("source"), index.get("data")) != ([file.size, file.version], end - length):
         return None
+    if index.get("revision", 0) != revision:
+        return None
     types = {
         tuple(name): Type(kind, dtype, tuple(shape), *facts)
         for name, kind, dtype, shape, *facts in index["columns"]
     }
     shape = len(types), len(index["pieces"]), len(ColumnLocation._fields)
     places = np.array(index["places"], np.int64).reshape(shape)
-    return Entry(path, end + _TRAILER.size, checksum, index["pieces"], types, places)
+    size, warnings = end + _TRAILER.size, index.get("warnings", ())
+    return Entry(path, size, checksum, index["pieces"], types, places, warnings)
 
 
 class Writer:
@@ -146,7 +150,9 @@ class Writer:
         self._stream.write(np.ascontiguousarray(data).reshape(-1).view(np.uint8).data)
         return offset
 
-    def finish(self, file: File, types: Mapping[Name, Type]) -> None:
+    def finish(
+        self, file: File, types: Mapping[Name, Type], revision: int, warnings: Sequence[str]
+    ) -> None:
         size = self._stream.tell()
         index = {
             "source": [file.size, file.version],
@@ -154,6 +160,9 @@ class Writer:
             "pieces": self._pieces,
             "columns": [[name, *kind] for name, kind in types.items()],
             "places": [n for name in types for piece in self._places for n in piece[name]],
+            # Left out if empty, so that an entry made again matches a pickled dataset's checksum.
+            **({"revision": revision} if revision else {}),
+            **({"warnings": warnings} if warnings else {}),
         }
         text = json.dumps(index, separators=(",", ":")).encode()
         if size:  # after a power cut, a whole index must not point at values that were lost

@@ -1,25 +1,11 @@
-"""A source file's size and version when it was found, and checks that it has not changed."""
+"""A source file's size and version when it was found."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
-from time import perf_counter
 from typing import NamedTuple
 
-from .._types import Integers
-from .._util.rng import on_main_thread
-
-_ALWAYS_CHECKED = 8
-_PAUSE = 30
-"""The ratio of the time between checks of many files to the time that one check takes."""
-_QUICK_CHECK, _JITTER, _THREAD_JITTER = 5e-3, 1e-4, 2e-3
-"""Thresholds in seconds. A read that is late by the jitter left time to rewrite a file.
-
-Worker threads take turns at the GIL, so their reads come far less evenly.
-"""
-_ROW_GAP, _LEAST_SHARED, _MOST_SHARED = 25e-6, 0.01, 1.0
-"""Seconds. Single rows less than the gap apart share one check of a file, for about this long."""
+from .._util.renamed import moved_to
 
 
 class File(NamedTuple):
@@ -31,6 +17,8 @@ class File(NamedTuple):
     ctime: int = 0
     """The ctime, which also reveals a change whose modification time was set back."""
     is_remote: bool = False
+    partition: tuple[tuple[str, int | str | None], ...] = ()
+    """The columns that its folders name, as in `year=2024/`, with their values."""
 
     @classmethod
     def local(cls, path: str) -> File:
@@ -62,50 +50,6 @@ class File(NamedTuple):
         )
 
 
-class FileChangeCheck:
-    """A rate-limited check that the files about to be read have not changed."""
-
-    def __init__(self, files: Sequence[File]) -> None:
-        self._files = files
-        self._due = self._cost = self._last = self._usual = 0.0
-        # Any interrupt makes a short gap, after which many files would all be checked again.
-        self._row_gap = _ROW_GAP if len(files) <= _ALWAYS_CHECKED else _JITTER
-        self._checked: set[int] = set()
-        self._row_began = self._shared_since = self._shared_until = 0.0
-
-    def __reduce__(self) -> tuple[type[FileChangeCheck], tuple[Sequence[File]]]:
-        return FileChangeCheck, (self._files,)  # another machine has another clock
-
-    def check(self, rows: Integers, files_of: Callable[[Integers], Integers]) -> None:
-        few, now = min(len(rows), len(self._files)) <= _ALWAYS_CHECKED, perf_counter()
-        interval, self._last = now - self._last, now
-        jitter = _JITTER if on_main_thread() else _THREAD_JITTER
-        is_late = interval > self._usual + jitter and self._cost < _QUICK_CHECK
-        self._usual = min(interval, 1.05 * self._usual + 1e-6)
-        if few or is_late or now >= self._due:
-            for number in set(files_of(rows).tolist()):
-                self._files[number].check()
-            if not few:
-                self._last = perf_counter()
-                self._cost = min(self._last - now, 2 * self._cost + _QUICK_CHECK / 2)
-                self._due = now + _PAUSE * self._cost
-
-    def check_file(self, number: int) -> None:
-        """Check the file of a single row, which takes less time to read than a check does."""
-        now = perf_counter()
-        if now - self._row_began > self._row_gap or now > self._shared_until:
-            self._checked, self._shared_since = set(), now
-            self._shared_until = now + _LEAST_SHARED
-        if number not in self._checked:
-            self._files[number].check()
-            self._checked.add(number)
-            began, now = now, perf_counter()
-            longer = self._shared_until + _PAUSE * (now - began)
-            self._shared_until = min(longer, self._shared_since + _MOST_SHARED)
-        self._row_began = now
-
-    def forget(self) -> None:
-        self._due = 0.0
-
-
-Watch = FileChangeCheck  # the name in earlier pickles of a FileDataset
+globals()["__getattr__"] = moved_to(
+    "_files.change_check", Watch="FileChangeCheck", FileChangeCheck=""
+)

@@ -15,7 +15,10 @@ from .names import ignoring_case, is_hidden, is_wanted, looks_like_data, natural
 
 
 def find_files(
-    given: Any, is_readable: Callable[[str], bool], storage_options: Mapping[str, Any]
+    given: Any,
+    is_readable: Callable[[str], bool],
+    storage_options: Mapping[str, Any],
+    partitioning: str | None = None,
 ) -> list[File]:
     """List the files that `given` names. `is_readable` filters only the contents of folders."""
     is_many = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)

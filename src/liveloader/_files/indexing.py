@@ -14,7 +14,8 @@ from .addresses import trim_heap
 from .decoding import Types
 from .entries import Entry
 from .file import File
-from .index_store import Busy, IndexStore
+from .index_store import IndexStore
+from .staging import Busy
 
 _MAX_THREADS, _CORES = 8, os.cpu_count() or 1
 _QUIET_SECONDS = 2.0

@@ -6,9 +6,9 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from typing import Any
+from typing import IO, Any
 
 from .._formats.source import optional_import
 from .._types import T
@@ -73,6 +73,23 @@ def _named(system: Any, path: str) -> dict[str, Any]:
         if error.__cause__ is not None and getattr(error.__cause__, "status", 404) >= 429:
             raise error.__cause__ from None
         return {}
+
+
+def read(file: File, start: int, stop: int, options: Mapping[str, Any]) -> bytes:
+    """Return a small range of a file's bytes."""
+    system, path = _open(file.path, options)
+    return _with_retries(lambda: system.cat_file(path, start, stop), f"reading {file.path}")
+
+
+def fetch(
+    file: File,
+    ranges: Sequence[tuple[int, int]] | None,
+    stream: IO[bytes],
+    options: Mapping[str, Any],
+) -> None:
+    """Write ranges of a file's bytes back to back, or all of it. Raise if it has changed."""
+    for start, stop in ranges or [(0, file.size)]:
+        stream.write(read(file, start, stop, options))
 
 
 def download(file: File, destination: str, options: Mapping[str, Any]) -> None:

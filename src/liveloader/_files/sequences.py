@@ -11,7 +11,8 @@ import numpy as np
 from .._tree.field_values import joined
 from .._types import Array, Integers
 from .._util.messages import add_note, name_callable
-from .file import File, FileChangeCheck
+from .change_check import FileChangeCheck
+from .file import File
 from .index_store import IndexStore
 from .indexing import IndexingProgress, in_threads
 

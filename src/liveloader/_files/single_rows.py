@@ -11,8 +11,8 @@ import numpy as np
 from torch import from_numpy
 
 from .._types import Array, Integers
+from .change_check import FileChangeCheck
 from .fields import Field, Layout
-from .file import FileChangeCheck
 from .maps import Maps
 from .runs import Runs
 

@@ -14,11 +14,12 @@ from .._tree.field_values import as_values, joined
 from .._tree.slices import ADDRESS, CODE, LENGTH, code_of
 from .._tree.stored_fields import key_of
 from .._types import Array, Integers
+from .change_check import FileChangeCheck
 from .common_schema import Schema, unify
-from .decoding import Types
+from .decoding import Types, resolved, warn_of_files
 from .entries import Entry
 from .fields import Field, Layout
-from .file import File, FileChangeCheck
+from .file import File
 from .index_store import IndexStore
 from .indexing import entries_of
 from .maps import Mapped, Maps
@@ -171,13 +172,14 @@ def _index(
 ) -> tuple[Schema, dict[int, Entry], Mapping[int, Types]]:
     """Index the files. Return the schema, the non-empty entries, and converted files' types."""
     found = entries_of(files, dict.fromkeys(range(len(files))), cache)
+    warn_of_files(files, {number: entry.warnings for number, entry in found.items()})
     entries = {number: entry for number, entry in found.items() if entry.pieces}
     schema = unify(files, {number: entry.types for number, entry in entries.items()}, parsing)
     common = [kind.resolved() for kind in schema.types.values()]
     targets = {
         number: dict(zip(names, common, strict=True))
         for number, names in schema.spellings.items()
-        if [entries[number].types[name].resolved() for name in names] != common
+        if [*map(resolved(entries[number].types).get, names)] != common
     }
     return schema, entries | entries_of(files, targets, cache), targets
 

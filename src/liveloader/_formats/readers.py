@@ -6,6 +6,7 @@ import importlib
 from collections.abc import Iterator
 
 from .cells import Chunk
+from .compression import compression_of
 from .source import SourceFile, optional_import
 
 _READERS = {
@@ -14,17 +15,21 @@ _READERS = {
     "npz": ("numpy_files", "read_npz", "numpy"),
     "bin": ("tokens", "read_bin", "numpy"),
     "pt": ("torch_files", "read_pt", "torch"),
+    "safetensors": ("safetensors_files", "read_safetensors", "safetensors"),
     "hdf5": ("hdf5", "read_hdf5", "h5py"),
     "parquet": ("arrow", "read_parquet", "pyarrow"),
     "arrow": ("arrow", "read_arrow", "pyarrow"),
     "csv": ("delimited", "read_csv", "pyarrow"),
     "tsv": ("delimited", "read_tsv", "pyarrow"),
     "jsonl": ("text", "read_jsonl", "json"),
+    "json": ("json_files", "read_json", "json"),
     "txt": ("text", "read_txt", "io"),
     "tar": ("shards", "read_tar", "tarfile"),
 }
-TEXT_FORMATS = ("csv", "tsv", "jsonl", "txt")
+TEXT_FORMATS = ("csv", "tsv", "jsonl", "json", "txt")
 """The formats in which a file of zero bytes is valid."""
+REVISIONS = {"csv": 1, "tsv": 1, "jsonl": 1, "txt": 1, "tar": 1}
+"""A number to raise when a format's rows or warnings change, so that its entries are remade."""
 KNOWN = {
     **{name: name for name in _READERS},
     "pth": "pt",
@@ -35,14 +40,9 @@ KNOWN = {
     "arrows": "arrow",
     "ndjson": "jsonl",
     "tgz": "tar",
+    "tzst": "tar",
 }
 """The format that each file extension stands for."""
-_COMPRESSIONS = {"gz": "gzip", "tgz": "gzip", "bz2": "bz2", "xz": "lzma"}
-
-
-def compression_of(name: str) -> str | None:
-    """Return the name of the standard module that decompresses this file, or None."""
-    return _COMPRESSIONS.get(name.rpartition(".")[2].lower())
 
 
 def format_of(name: str) -> str | None:
@@ -53,6 +53,8 @@ def format_of(name: str) -> str | None:
 
 
 def read_chunks(format_name: str, source: SourceFile) -> Iterator[Chunk]:
+    if not len(source.memory):
+        return
     module, function, library = _READERS[format_name]
     optional_import(library, f"Reading {format_name} files")
     yield from getattr(importlib.import_module(f"{__package__}.{module}"), function)(source)

@@ -13,6 +13,7 @@ from .._util.messages import name_key
 CHUNK_BYTES = 8 << 20
 """The approximate number of bytes that a reader decodes at a time."""
 MAX_NESTING = 64
+MAX_COLUMNS = 1 << 16
 _SHOWN_NAMES = 20
 
 
@@ -55,6 +56,12 @@ class SourceFile(NamedTuple):
     """The whole file, memory-mapped. Values that are views of it are not copied into the cache."""
     parsing: Parsing
     max_bytes: int
+    warnings: list[str]
+
+    def warn(self, message: str) -> None:
+        """Note something doubtful about the file. The message leaves out its path."""
+        if message not in self.warnings:
+            self.warnings.append(message)
 
     def select(self, names: Iterable[str]) -> list[str]:
         """Return the file's column names that `columns=` asks for. Raise if one is missing."""

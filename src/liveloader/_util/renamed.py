@@ -25,6 +25,11 @@ def _find(module: str, classes: dict[str, str], name: str) -> Any:
     return getattr(importlib.import_module(f"liveloader.{module}"), classes[name] or name)
 
 
+def moved_to(module: str, **classes: str) -> Any:
+    """Return the `__getattr__` for a module that still exists, but has lost these classes."""
+    return functools.partial(_find, module, classes)
+
+
 def keep_earlier_names() -> None:
     """Let pickle find each class under its earlier name, importing nothing until it does."""
     for earlier, today in _MOVED.items():
