@@ -30,6 +30,12 @@ class Outline(NamedTuple):
     """The types of the columns that `columns=` asks for, by their trimmed names."""
     blocks: list[Block]
     """All rows in order. No block is empty."""
+    guessed: tuple[Name, ...] = ()
+    """The columns whose values may need a wider type, so that each block read must be checked.
+
+    A Parquet footer counts lists of 1 and 3 items as it does lists of 2 and 2, and an empty list
+    as it does a missing item. Joining the types of one block that was read corrects most guesses.
+    """
 
 
 def outline_of(
