@@ -1,4 +1,4 @@
-"""The command line: `python -m liveloader diagnose file.py:name` and `run train.py`."""
+"""The command line: `python -m liveloader diagnose file.py:name`, `run train.py` and `index`."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m liveloader")
     commands = parser.add_subparsers(required=True, dest="command")
     run = _add_run(commands)
+    _add_index(commands)
     command = commands.add_parser(
         "diagnose",
         help="find what is slow or wrong in a loader",
@@ -38,7 +39,47 @@ def main() -> int:
     command.add_argument("--sheet", type=Path, metavar="FILE.png", help="save a contact sheet")
     if sys.argv[1:2] == ["run"]:
         _run(run, sys.argv[2:])
-    return _diagnose(parser.parse_args(), command)
+    arguments = parser.parse_args()
+    return _index(arguments) if arguments.command == "index" else _diagnose(arguments, command)
+
+
+def _add_index(commands: Any) -> None:
+    index: argparse.ArgumentParser = commands.add_parser(
+        "index",
+        help="write the row counts and types of files, for FileDataset(index=...)",
+        argument_default=argparse.SUPPRESS,
+    )
+    index.add_argument("paths", nargs="+", metavar="PATH", help="a file, folder, glob or URL")
+    index.add_argument("-o", "--output", required=True, metavar="FILE", help="a path or a URL")
+    add = index.add_argument_group(
+        "FileDataset's options, which the dataset must repeat"
+    ).add_argument
+    for name in ("format", "dtype", "encoding", "delimiter", "decimal", "thousands", "escape"):
+        add(f"--{name}", metavar="TEXT")
+    for name in ("columns", "text-columns", "names", "missing"):
+        add(f"--{name}", nargs="+", metavar="NAME")
+    add("--skip-lines", type=int, metavar="N")
+    add("--no-quoted", dest="quoted", action="store_false")
+    add("--keep-blank-lines", action="store_true")
+    add = index.add_argument_group("FileDataset's options for this run").add_argument
+    add("--partitioning", choices=["hive"])
+    add("--window", type=int, metavar="N")
+    add("--max-decoded-bytes", type=int, metavar="N")
+    add("--cache-dir", metavar="FOLDER")
+    add("--cache-size", metavar="SIZE", default="1TB", help="the most disk space to use meanwhile")
+    add("--storage-options", type=json.loads, metavar="JSON")
+
+
+def _index(arguments: argparse.Namespace) -> int:
+    from ._files.index_command import write_index
+
+    options = {name: value for name, value in vars(arguments).items() if name != "command"}
+    try:
+        print(write_index(**options))
+    except (OSError, ValueError, ImportError) as error:
+        print(error, *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        return _FAILED
+    return 0
 
 
 def _add_run(commands: Any) -> argparse.ArgumentParser:

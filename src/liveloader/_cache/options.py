@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import numbers
 import os
-import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([kmgt]?)(i?)b?\s*", re.IGNORECASE)
+from .._util.sizes import parse_size
+
 _LIMIT_FILES = {"cgroup2": ("memory.max", "memory.high"), "cgroup": ("memory.limit_in_bytes",)}
 
 
@@ -50,15 +49,12 @@ def as_cache(given: Any) -> Cache | None:
 
 
 def _bytes(size: Any) -> int:
-    if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
-        power = " kmgt".index(match[2].lower() or " ")
-        size = float(match[1]) * (1024 if match[3] else 1000) ** power
-    if isinstance(size, bool) or not isinstance(size, numbers.Real) or not 1 <= float(size) < 2**62:
+    if (parsed := parse_size(size)) is None:
         raise ValueError(
             f'The size of a cache should be bytes or a text such as "8GB", but got {size!r}. '
             'For a folder, pass Cache("8GB", dir=...).'
         )
-    return int(float(size))
+    return parsed
 
 
 def memory_limit(process: Path = Path("/proc/self")) -> int:

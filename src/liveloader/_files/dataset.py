@@ -15,6 +15,7 @@ from torch.utils.data import Dataset
 
 from .._formats.readers import KNOWN, format_of
 from .._formats.source import Parsing
+from .._tree.block_stores import BlockStore
 from .._tree.slices import SequenceColumn
 from .._types import Array, Integers
 from .._util.messages import add_note, name_key, whole_number
@@ -22,6 +23,7 @@ from .file import File
 from .finding import find_files
 from .images import DecodeImages
 from .index_store import IndexStore, default_folder
+from .on_demand.opening import fetch_settings, open_table
 from .sequence_columns import sequence_columns
 from .sequences import Sequences
 from .table import Table
@@ -65,6 +67,10 @@ class FileDataset(Dataset[Any]):
             at least 1 GiB.
         cache_dir: The cache folder. By default $LIVELOADER_CACHE, or ~/.cache/liveloader.
         storage_options: Options for fsspec, such as credentials.
+        cache_size: A limit on the cache, such as "20GB". Blocks of the files are then fetched when
+            they are needed, and evicted afterwards. Shuffle with `BlockShuffleSampler`.
+        index: The file that `python -m liveloader index` wrote. With it, files that have no footer
+            need not be read to count their rows. Blocks are then fetched when they are needed.
     """
 
     def __init__(
@@ -94,6 +100,8 @@ class FileDataset(Dataset[Any]):
         max_decoded_bytes: int | None = None,
         cache_dir: Path | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        cache_size: int | str | None = None,
+        index: Path | None = None,
     ) -> None:
         parsing = Parsing(
             columns=_as_strings("columns", columns),
@@ -122,6 +130,11 @@ class FileDataset(Dataset[Any]):
                 "A reader decides what the samples are, so columns=, images=, format=, window=, "
                 "partitioning= and the options for text cannot be used with it"
             )
+        if reader is not None and (cache_size is not None or index is not None):
+            raise ValueError(
+                "A reader must open every file to count its rows, so cache_size= and index= cannot "
+                "be used with it"
+            )
         if max_decoded_bytes is not None:
             max_decoded_bytes = whole_number("max_decoded_bytes", max_decoded_bytes)
 
@@ -140,11 +153,16 @@ class FileDataset(Dataset[Any]):
             check_flat_files(files, format, parsing.dtype, windows is not None)
         folder = default_folder() if cache_dir is None else os.fspath(cache_dir)
         cache = IndexStore(folder, parsing, format, max_decoded_bytes, storage)
-        self._rows = (
-            Table(files, cache, parsing, windows)
-            if reader is None
-            else Sequences(files, cache, reader, max_open)
-        )
+        self._rows: Table | Sequences
+        if reader is not None:
+            self._rows = Sequences(files, cache, reader, max_open)
+        elif cache_size is None and index is None:
+            self._rows = Table(files, cache, parsing, windows)
+        else:
+            settings = fetch_settings(
+                cache_size, folder, parsing, format, max_decoded_bytes, storage
+            )
+            self._rows = open_table(files, settings, index, windows)
         wanted = _as_strings("images", images)
         fields = self._rows.fields if isinstance(self._rows, Table) else ()
         self._images = DecodeImages.of(wanted, fields) if wanted and fields else None
@@ -213,8 +231,14 @@ class FileDataset(Dataset[Any]):
     def _sequence_columns(self) -> dict[Any, SequenceColumn] | None:
         return sequence_columns(self._rows) if isinstance(self._rows, Table) else None
 
+    @property
+    def _on_demand(self) -> BlockStore | None:
+        return self._rows if isinstance(self._rows, BlockStore) else None
+
     def _block_sizes(self) -> Integers:
         """Return the size of each shuffle block: a file, or an equal part of a large file."""
+        if self._on_demand is not None:
+            return self._on_demand.block_sizes
         sizes = []
         for rows, most in zip(self._rows.lengths, self._rows.block_rows, strict=True):
             count = -(-rows // most)

@@ -7,12 +7,13 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import IO, TypeAlias
+from typing import IO, Any, TypeAlias
 
 from .._formats.cells import Cells, Chunk, Name, Packed, no_cells, plain_cells
 from .._formats.column_types import Type, joined
 from .._formats.readers import REVISIONS, read_chunks
 from .._formats.source import Malformed, Parsing, SourceFile, folded
+from .._types import T
 from .entries import Writer
 from .file import File
 
@@ -73,14 +74,16 @@ def typed_chunks(
     file: File, source: SourceFile, read: Callable[[SourceFile], Iterable[Chunk]]
 ) -> Iterator[tuple[int, Chunk]]:
     """Yield each chunk after its row count, with its partition and all columns seen so far."""
-    as_text, names = set(map(folded, source.parsing.text_columns)), dict[Name, None]()
+    names: dict[Name, None] = {}
     for raw in filter(None, read(source._replace(parsing=without_partition(file, source.parsing)))):
         rows = next(iter(raw.values())).rows
         if () in raw and (source.parsing.columns or file.partition):
             option = "columns" if source.parsing.columns else "partitioning"
             raise Malformed(f"its rows have no columns. Leave {option}= out.")
-        raw = with_partition(file, source.parsing, raw, rows)
-        chunk = {tuple(map(str.strip, name)): _typed(name, raw[name], as_text) for name in raw}
+        raw = with_partition(file, source.parsing, raw, partial(_repeated, rows))
+        chunk = {
+            tuple(map(str.strip, name)): _typed(name, raw[name], source.parsing) for name in raw
+        }
         yield rows, {name: no_cells(rows) for name in names if name not in chunk} | chunk
         names |= dict.fromkeys(chunk)
 
@@ -94,25 +97,37 @@ def without_partition(file: File, parsing: Parsing) -> Parsing:
     return dataclasses.replace(parsing, columns=own or None)  # some column must count the rows
 
 
-def with_partition(file: File, parsing: Parsing, chunk: Chunk, rows: int) -> Chunk:
+def with_partition(
+    file: File, parsing: Parsing, columns: dict[Name, T], constant: Callable[[Any], T]
+) -> dict[Name, T]:
     """Add the columns that a file's folders name. They replace its own of the same name."""
     if not file.partition:
-        return chunk
+        return columns
     wanted = parsing.columns and set(map(folded, parsing.columns))
     keys = {folded(key) for key, _ in file.partition}
-    chunk = {name: cells for name, cells in chunk.items() if folded(name[0]) not in keys}
-    chunk |= {(key,): plain_cells([value] * rows) for key, value in file.partition}
-    return {name: chunk[name] for name in chunk if not wanted or folded(name[0]) in wanted}
+    columns = {name: own for name, own in columns.items() if folded(name[0]) not in keys}
+    columns |= {(key,): constant(value) for key, value in file.partition}
+    return {name: columns[name] for name in columns if not wanted or folded(name[0]) in wanted}
 
 
 def packed(rows: int, chunk: Chunk, targets: Types) -> dict[Name, Packed]:
     return {name: (chunk.get(name) or no_cells(rows)).packed(targets[name]) for name in targets}
 
 
-def _typed(name: Name, cells: Cells, as_text: set[str]) -> Cells:
-    is_flat = cells.type.kind in ("empty", "number", "text") and not cells.type.shape
-    is_asked = is_flat and name and folded(name[0]) in as_text
-    return dataclasses.replace(cells, type=_TEXT) if is_asked else cells
+def _repeated(rows: int, value: Any) -> Cells:
+    return plain_cells([value] * rows)
+
+
+def as_asked(name: Name, kind: Type, parsing: Parsing) -> Type:
+    """Return a column's type under `text_columns=`."""
+    is_flat = kind.kind in ("empty", "number", "text") and not kind.shape
+    is_asked = is_flat and name and folded(name[0]) in map(folded, parsing.text_columns)
+    return _TEXT if is_asked else kind
+
+
+def _typed(name: Name, cells: Cells, parsing: Parsing) -> Cells:
+    kind = as_asked(name, cells.type, parsing)
+    return cells if kind is cells.type else dataclasses.replace(cells, type=kind)
 
 
 def widened(seen: Types, chunk: Chunk) -> Types:

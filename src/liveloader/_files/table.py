@@ -44,6 +44,16 @@ class Table:
         windows: TokenWindows | None,
     ) -> None:
         schema, entries, targets = _index(files, cache, parsing)
+        self.watch, self._maps = FileChangeCheck(files), Maps(files, entries, targets, cache)
+        self._lay_out(files, schema, entries, windows)
+
+    def _lay_out(
+        self,
+        files: Sequence[File],
+        schema: Schema,
+        entries: Mapping[int, Entry],
+        windows: TokenWindows | None,
+    ) -> None:
         if windows is not None:
             schema, entries = windows.cut(files, schema, entries)
         self.fields = [Field.of(name, kind) for name, kind in schema.types.items()]
@@ -51,7 +61,6 @@ class Table:
             self.fields = [field := self.fields[0].widened()]
             self._widens = field.array_type != field.stored.array_type()
         self.layout = Layout(self.fields)
-        self.watch, self._maps = FileChangeCheck(files), Maps(files, entries, targets, cache)
         self.lengths = [0] * len(files)
         self.block_rows = [1] * len(files)
         for number, entry in entries.items():
@@ -89,6 +98,9 @@ class Table:
     @functools.cached_property
     def sample(self) -> Callable[[int], Any]:
         """The function that reads one row, which must be in range."""
+        return self._row_reader()
+
+    def _row_reader(self) -> Callable[[int], Any]:
         parts = self._runs, self._maps, self._heaps, self._files
         return RowReader(self.fields, self.layout, *parts, self.watch).read
 

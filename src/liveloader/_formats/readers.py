@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from .cells import Chunk
 from .compression import compression_of
@@ -52,9 +52,12 @@ def format_of(name: str) -> str | None:
     return KNOWN.get(extensions[-1]) if extensions else None
 
 
-def read_chunks(format_name: str, source: SourceFile) -> Iterator[Chunk]:
-    if not len(source.memory):
-        return
+def load_reader(format_name: str) -> Callable[[SourceFile], Iterator[Chunk]]:
     module, function, library = _READERS[format_name]
     optional_import(library, f"Reading {format_name} files")
-    yield from getattr(importlib.import_module(f"{__package__}.{module}"), function)(source)
+    return getattr(importlib.import_module(f"{__package__}.{module}"), function)  # type: ignore[no-any-return]
+
+
+def read_chunks(format_name: str, source: SourceFile) -> Iterator[Chunk]:
+    if len(source.memory):
+        yield from load_reader(format_name)(source)

@@ -92,6 +92,11 @@ class Batcher(ABC):
         self.order, self.settings, self.rank = order, spec.settings, spec.rank
         self._dataset = spec.dataset
 
+    @property
+    def dataset(self) -> Any:
+        """The dataset whose storage the order follows."""
+        return self._dataset
+
     @functools.cached_property
     def source_ends(self) -> tuple[int, ...] | None:
         """The index at which each part of the dataset ends, if it is a concatenation."""

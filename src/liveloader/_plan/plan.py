@@ -7,10 +7,12 @@ from collections.abc import Mapping
 import numpy as np
 
 from .._negatives.pool import NegativePool
+from .._tree.block_stores import stores_in
 from .._types import Cursor, Integers, Keys, NegativeCandidates, Task
 from .._util.keys import as_indices
 from .batchers import MAX_HOLES, Batcher, picked
 from .orders.base import SPARES
+from .read_ahead import ReadAhead
 from .settings import TaskOptions
 
 _SPARE_NEGATIVES = 8
@@ -26,6 +28,8 @@ class Plan:
         self.pool: NegativePool | None = None
         """The rows that negatives are drawn from, as of the last `follow`."""
         self.dataset_epochs: Mapping[int, int] | None = None
+        stores = stores_in(batcher.dataset)
+        self._read_ahead = ReadAhead(batcher, stores) if stores else None
 
     def basis(self) -> object:
         """Return a value that changes whenever every task cut so far may be out of date."""
@@ -42,7 +46,10 @@ class Plan:
         """Return the task that begins at `start` and repeats nothing, or None at the end."""
         options, edits = self.options, self.settings.edits
         spares = self.batcher.spares(start, SPARES) if options.on_error == "substitute" else ()
-        if (cut := self.batcher.cut(start, cursor, options.pad_last)) is None:
+        cut = self.batcher.cut(start, cursor, options.pad_last)
+        if self._read_ahead is not None:
+            self._read_ahead.follow(start, None if cut is None else cut[0][1], cursor)
+        if cut is None:
             return None
         (positions, keys, stop), pad_to, is_filler, step_size = cut
         if len(spares) and edits.excludes_any():

@@ -38,6 +38,8 @@ class Order(ABC):
     """Whether reading keys ahead of time has no effect that the user could see."""
     is_predictable = True
     """Whether the order runs no code of the user's, and so gives as many keys as it says."""
+    is_local = False
+    """Whether keys that are close in the epoch lie in a few blocks of the dataset."""
     is_live = False
     """Whether a change of labels or weights plans the undelivered keys again."""
     stored_length: int | None = None

@@ -15,6 +15,7 @@ from .base import RandomAccessOrder, draw_seed
 
 class SequentialOrder(RandomAccessOrder):
     kind = "sequential"
+    is_local = True
 
     def keys(self, start: int, stop: int) -> Integers:
         return np.arange(start, min(stop, self._length), dtype=np.int64)

@@ -1,0 +1,1 @@
+"""`FileDataset(cache_size=)`: fetching blocks of files when needed, into a bounded cache."""

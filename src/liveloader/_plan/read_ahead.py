@@ -1,0 +1,146 @@
+"""Telling the datasets that fetch on demand which blocks an epoch will read next."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from .._tree.block_stores import BlockStore, StoreInTree, ranks_on_machine
+from .._types import Cursor, Integers, Keys
+from .._util.keys import as_indices
+from .._util.sizes import spell_size
+from .batchers import Batcher
+
+_SAMPLED_KEYS = 64
+"""The keys that are looked up at each place, which are enough to meet the blocks open there."""
+_MAX_PLACES = 128
+_LEAST_AHEAD = 16
+"""The blocks to fetch beyond the open ones, which keeps the connections busy."""
+_JUDGED_KEYS = 32
+_READER = "plan"
+"""The same for all epochs, so that each forecast replaces that of an epoch that was left early."""
+
+
+class ReadAhead:
+    """A forecast of one epoch's blocks. It is a guess, and a wrong one costs only time.
+
+    An order that can be looked ahead is sampled at evenly spaced places. Of any other, only the
+    tasks that have been cut are known.
+    """
+
+    def __init__(self, batcher: Batcher, stores: Sequence[StoreInTree]) -> None:
+        self._batcher, self._stores = batcher, stores
+        sizes = np.concatenate([each.store.block_sizes for each in stores])
+        small = int(np.percentile(sizes, 25)) if len(sizes) else 0
+        self._spacing = max(1, small // 2) * batcher.rank.world_size
+        self._sampled: dict[int, list[list[int]]] = {}
+        """Each store's blocks, by the place at which they are read."""
+        self._told: tuple[int, bool] | None = None
+        self._first_position: int | None = None
+        self._first_keys: list[Integers] | None = None if batcher.order.is_local else []
+
+    def follow(self, start: int, keys: Keys | None, cursor: Cursor) -> None:
+        """Take note of the task that was cut at `start`, whose `keys` are None at the end."""
+        if keys is None:  # the tasks in flight hold what they still need
+            for each in self._stores:
+                each.store.expect(_READER, ())
+            self._told = None
+            return
+        if self._first_position is None:
+            self._first_position = cursor.position
+        if self._first_keys is not None:
+            self._judge_locality(keys)
+        # Nothing is fetched that would compete with the blocks of the first batch.
+        place, looks_ahead = (
+            cursor.position // self._spacing,
+            cursor.position != self._first_position,
+        )
+        if self._told == (place, looks_ahead):
+            return
+        if self._batcher.peek(cursor.position, cursor) is None:
+            self._sampled = {
+                at: own for at, own in self._sampled.items() if cursor.position <= at < start
+            }
+            self._sampled[start] = self._blocks_of(keys)
+            self._tell(iter(self._sampled.values()), looks_ahead=True)
+        else:
+            self._told = place, looks_ahead
+            self._sampled = {at: own for at, own in self._sampled.items() if at > place}
+            self._tell(self._places_from(place, cursor), looks_ahead=looks_ahead)
+
+    def _places_from(self, first: int, cursor: Cursor) -> Iterator[list[list[int]]]:
+        for place in range(first, first + _MAX_PLACES):
+            if place not in self._sampled:
+                if not len(
+                    keys := self._keys_at(max(place * self._spacing, cursor.position), cursor)
+                ):
+                    return
+                self._sampled[place] = self._blocks_of(keys)
+            yield self._sampled[place]
+
+    def _keys_at(self, position: int, cursor: Cursor) -> Integers:
+        parts, world_size = [np.empty(0, np.int64)], self._batcher.rank.world_size
+        wanted = min(_SAMPLED_KEYS, self._spacing // world_size)
+        while sum(map(len, parts)) < wanted:
+            if (keys := self._batcher.peek(position, cursor)) is None or not len(keys):
+                break
+            parts.append(np.asarray(keys))
+            position += len(keys) * world_size
+        return np.concatenate(parts)
+
+    def _blocks_of(self, keys: Keys) -> list[list[int]]:
+        """Return each store's blocks for these keys, in the order of their first use."""
+        if (indices := as_indices(keys)) is None:
+            return [[] for _ in self._stores]
+        return [
+            list(dict.fromkeys(store.blocks_of(rows_of(indices)).tolist()))
+            for store, rows_of in self._stores
+        ]
+
+    def _tell(self, places: Iterator[list[list[int]]], *, looks_ahead: bool) -> None:
+        """Have the stores expect the blocks of as many places as fit this rank's share."""
+        stores = [each.store for each in self._stores]
+        expected: dict[BlockStore, dict[int, None]] = {store: {} for store in stores}
+        limit, sharers = min(store.limit for store in stores), ranks_on_machine()
+        size = count = most = 0
+        for place in places:
+            for store, blocks in zip(stores, place, strict=True):
+                for block in blocks:
+                    if block not in expected[store]:
+                        size, count = size + store.block_bytes[block], count + 1
+                        if size <= (limit // sharers if most else limit):
+                            expected[store][block] = None
+            most = most or count + max(count, _LEAST_AHEAD)
+            if not looks_ahead or count >= most or size > limit // sharers:
+                break
+        for store, own in expected.items():
+            store.expect(_READER, list(own))
+
+    def _judge_locality(self, keys: Keys) -> None:
+        """Warn if the first keys are spread over blocks that the cache cannot hold together."""
+        assert self._first_keys is not None
+        indices = as_indices(keys)
+        self._first_keys.append(np.empty(0, np.int64) if indices is None else indices)
+        if (
+            len(indices := np.concatenate(self._first_keys)) < _JUDGED_KEYS
+            and len(self._first_keys) < _JUDGED_KEYS
+        ):
+            return
+        self._first_keys = None
+        for store, rows_of in self._stores:
+            blocks, total = store.blocks_of(rows_of(indices)), int(store.block_bytes.sum())
+            shares = store.block_sizes / max(1, store.block_sizes.sum())
+            if_shuffled = (1 - (1 - shares) ** len(blocks)).sum()
+            is_spread = (
+                len(set(blocks.tolist())) >= 0.7 * if_shuffled and (np.diff(blocks) < 0).any()
+            )
+            if is_spread and total > store.limit:
+                warnings.warn(
+                    f"This loader reads rows from all over {spell_size(total)} of files, and "
+                    f"cache_size holds {spell_size(store.limit)}, so it will fetch the same blocks "
+                    "again and again. Pass sampler=BlockShuffleSampler(dataset) in place of a full "
+                    "shuffle, or raise cache_size.",
+                    stacklevel=2,
+                )
