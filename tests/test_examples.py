@@ -18,6 +18,8 @@ from torch.utils.data import TensorDataset
 from examples import common, many_files, recommender, relabel_cifar, replace_samples, two_models
 from liveloader import CannotClone, DataLoader, TransformedDataset
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _one_thread():

@@ -106,6 +106,7 @@ def test_the_memory_is_still_shared_once_its_first_loader_is_gone(root, opened):
     assert len(list(third)) == 3 and not opened
 
 
+@pytest.mark.slow
 def test_spawned_workers_share_the_memory(root):
     loader = DataLoader(
         ImageFolder(root, np.array),
@@ -417,6 +418,7 @@ def test_a_full_disk(root, tmp_path):
     assert_same(found, wanted)
 
 
+@pytest.mark.slow
 def test_two_processes_fill_one_cache_and_one_is_killed_in_mid_write(root, cache, tmp_path):
     script = f"""
         import os, signal, sys

@@ -106,6 +106,7 @@ def test_xla_users_are_warned_if_a_thread_hides_its_target(monkeypatch):
         assert len(list(DataLoader(range(8), 4))) == 2
 
 
+@pytest.mark.slow
 def test_the_names_that_are_read_on_import_may_be_missing():
     script = """
 import multiprocessing.heap

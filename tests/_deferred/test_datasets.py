@@ -1,5 +1,6 @@
 """Hand-written datasets that open images give torch's batches, cached or not."""
 
+import collections
 import copy
 import os
 import pickle
@@ -97,6 +98,7 @@ def test_batches_are_torchs(paths, read, cache, tmp_path):
             assert seen["decoded"] <= 16 and seen["cached"] >= 32  # all but the WebP files
 
 
+@pytest.mark.slow
 def test_persistent_and_spawned_workers(paths):
     options = {"persistent_workers": True, "multiprocessing_context": "spawn"}
     assert assert_like_torch(Files(paths), cache="50MB", num_workers=1, **options)["cached"] == 32
@@ -337,6 +339,7 @@ class TestRowsOfTheBatch:
 
 def test_a_family_that_disagrees_with_pillow_is_not_used(paths, monkeypatch):
     monkeypatch.setattr(kernels, "_usable", {"layout": True})
+    monkeypatch.setattr(kernels, "_missed", collections.Counter())
     monkeypatch.setattr(
         "liveloader._deferred.resizing._MAY_GO_DOWN_FIRST", Image.__version__ < "13"
     )
@@ -369,6 +372,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 def test_kernels_are_compiled_once_it_pays_and_then_load_without_numba(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "kernels"))
     printed = [run_script(tmp_path, SCRIPT.format(count=count)) for count in (100, 4000, 1)]

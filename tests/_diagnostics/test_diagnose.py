@@ -32,6 +32,7 @@ from liveloader import (
 from liveloader._diagnostics import diagnosing, speed
 
 PLAIN = [transforms.ToTensor(), transforms.Normalize(MEAN, STD)]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)

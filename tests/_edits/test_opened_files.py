@@ -229,6 +229,7 @@ def test_a_fused_stack_of_datasets_takes_the_image_that_it_opens(paths, workers)
     assert loader.report().path == "fused"
 
 
+@pytest.mark.slow
 def test_a_spawned_worker_whose_dataset_imports_its_reader_late(paths, tmp_path):
     script = f"""
 import torch, liveloader

@@ -129,6 +129,7 @@ def test_restarting_has_an_end(options):
         list(loader)
 
 
+@pytest.mark.slow
 def test_a_spawned_worker_is_replaced():
     options = {"num_workers": 1, "multiprocessing_context": "spawn", "on_error": "skip"}
     iterator = iter(DataLoader(Numbers(20), 2, **options))

@@ -16,6 +16,7 @@ from torch.utils import data
 
 import liveloader
 from liveloader import DataLoader, Negatives, RandomIdentitySampler
+from liveloader._util.stopwatch import running
 
 SOURCE = os.path.dirname(liveloader.__file__)
 
@@ -77,6 +78,7 @@ LOADERS = {
     "stream": lambda: DataLoader(Stream(12, noisy=True), 4, seed=0),
     "stream in a process": lambda: DataLoader(Stream(16), 4, num_workers=1),
 }
+FORKING = ("processes", "shared memory", "stream in a process")
 
 
 class AtLine:
@@ -127,8 +129,11 @@ def rest_of(make, state):
 
 @pytest.mark.filterwarnings("ignore:.*(read again|ended after)")
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("make", LOADERS.values(), ids=LOADERS)
-def test_an_interrupt_at_each_line_in_turn_loses_no_sample(make):
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in FORKING)) for name in LOADERS]
+)
+def test_an_interrupt_at_each_line_in_turn_loses_no_sample(name):
+    make = LOADERS[name]
     wanted, lines = values(make()), AtLine()
     while True:
         seed_all()
@@ -145,7 +150,7 @@ def test_an_interrupt_at_each_line_in_turn_loses_no_sample(make):
             if batch is None:
                 break
             got.append(batch)
-        assert values(got) == wanted
+        assert values(got) == wanted and running.stopwatch is None
         assert torch.equal(torch.get_rng_state(), training_state) or loader.seed is None
         for state, done in states:
             assert rest_of(make, state) == wanted[done:]
@@ -242,6 +247,7 @@ def test_a_change_from_another_thread_during_iter(counting, change):
     assert next(iter(loader))[-1].epoch == (7 if change == "set_epoch" else 2)
 
 
+@pytest.mark.slow
 def test_refreshing_all_the_time_never_shortens_an_epoch(counting):
     loader, done = counting(20, 4), threading.Event()
 
@@ -259,6 +265,7 @@ def test_refreshing_all_the_time_never_shortens_an_epoch(counting):
     assert epochs == [list(range(20))] * 8
 
 
+@pytest.mark.slow
 def test_the_interpreter_exits_while_a_daemon_thread_begins_epochs(tmp_path):
     script = """
         import multiprocessing.util, os, signal, threading, time, warnings

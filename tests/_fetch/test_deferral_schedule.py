@@ -32,3 +32,7 @@ def test_trials_are_rare_where_it_is_quicker():
 
 def test_there_is_no_trial_while_files_are_read():
     assert plain_batches({"layout": 50, "files": 16}, slowdown=2) == []
+
+
+def test_there_is_no_trial_before_the_kernels_are_compiled():
+    assert plain_batches({"layout": 50, "not compiled: layout": 50}, slowdown=2) == []

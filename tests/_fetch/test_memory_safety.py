@@ -45,6 +45,7 @@ PRELUDE = """
 """
 
 
+@pytest.mark.slow
 def test_a_tensor_that_is_swapped_moved_or_freed_gives_old_or_new_values_or_an_error(tmp_path):
     script = """
         def other(x):
@@ -86,6 +87,7 @@ def test_a_tensor_that_is_swapped_moved_or_freed_gives_old_or_new_values_or_an_e
     assert run_script(tmp_path, PRELUDE + script, env=UNMAPPING) == "done\n"
 
 
+@pytest.mark.slow
 def test_changes_that_never_pause_while_threads_read(tmp_path):
     script = """
         for trial in range(12):
@@ -108,6 +110,7 @@ def test_changes_that_never_pause_while_threads_read(tmp_path):
     assert run_script(tmp_path, PRELUDE + script, env=UNMAPPING) == "done\n"
 
 
+@pytest.mark.slow
 def test_an_array_that_is_resized_closed_or_truncated_gives_old_values_or_an_error(tmp_path):
     script = """
         SHAPE, PATH = (6000, 32, 32, 3), sys.argv[0] + ".npy"
@@ -155,6 +158,7 @@ def test_an_array_that_is_resized_closed_or_truncated_gives_old_values_or_an_err
     assert run_script(tmp_path, PRELUDE + script, env=UNMAPPING) == "done\n"
 
 
+@pytest.mark.slow
 def test_a_tensor_that_was_freed_beforehand_is_refused_wherever_it_is_given(tmp_path):
     script = """
         from torch.utils.data import WeightedRandomSampler

@@ -366,6 +366,7 @@ class Inquiring(Numbers):
         return isinstance(loader, liveloader.DataLoader) and items(loader) == [[1]]
 
 
+@pytest.mark.slow
 def test_a_spawned_process_is_installed_too():
     install(on_error="skip", seed=0)
     loader = TorchLoader(Inquiring(1), num_workers=1, multiprocessing_context="spawn")

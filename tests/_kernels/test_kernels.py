@@ -132,6 +132,7 @@ def test_bounds_checks_cover_the_vector_instructions():
         write(too_wide, 1, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(BOUNDS_CHECKED, reason="this is that run")
 @pytest.mark.timeout(400)
 def test_this_file_with_bounds_checks(tmp_path):
@@ -141,6 +142,7 @@ def test_this_file_with_bounds_checks(tmp_path):
     assert result.returncode == 0, result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(BOUNDS_CHECKED, reason="once is enough")
 def test_an_install_with_nowhere_to_write_works(tmp_path):
     script = """

@@ -117,6 +117,7 @@ def test_epochs_left_early(steps, workers):
     assert_like_torch(Noisy, SAMPLING["generator"], workers, steps=steps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_start_methods_and_worker_init_fn(method):
     workers = {"num_workers": 2, "multiprocessing_context": method, "worker_init_fn": tag}

@@ -148,6 +148,7 @@ def test_transformed_dataset_in_torchs_loader():
         TransformedDataset(Stream(3))
 
 
+@pytest.mark.slow
 def test_tables_need_neither_numba_nor_torchvision(tmp_path):
     script = """
         import sys, torch, liveloader

@@ -265,6 +265,7 @@ def test_what_cannot_be_dealt_is_refused(options, message):
         list(DataLoader(**{"dataset": numbers(4), "distributed": (0, 2), **options}))
 
 
+@pytest.mark.slow
 def test_two_processes_over_gloo(tmp_path):
     script = """
         import os, warnings, pytest, torch
@@ -399,6 +400,7 @@ def test_two_processes_over_gloo(tmp_path):
     assert all(out.endswith("done\n") for out, _ in results), "\n".join(err for _, err in results)
 
 
+@pytest.mark.slow
 def test_groups_and_meshes(tmp_path):
     script = """
         import copy, os, pickle, warnings, pytest, torch

@@ -28,6 +28,7 @@ from vision import cifar, recipe
 from liveloader import DataLoader, RandomIdentitySampler
 
 
+@pytest.mark.slow
 def test_a_new_process_goes_on_bit_for_bit_from_every_batch(tmp_path):
     saved = {}
     for name, dataset in (("drawing", Drawing(18)), ("fused", cifar(recipe(), count=18))):
@@ -578,6 +579,7 @@ def test_a_loaded_state_holds_for_one_epoch(kind, workers):
     assert [len(flat(resumed)) for _ in range(3)] == [7, 11, 11]
 
 
+@pytest.mark.slow
 def test_a_streams_state_from_two_ranks_is_refused_on_another_number(tmp_path, monkeypatch):
     script = """
         import os, torch

@@ -220,6 +220,7 @@ def test_any_hashable_labels(name_of):
     check_epoch(cut(RandomIdentitySampler(labels, 8, 2, labels=labels), 8), labels, 8, 2)
 
 
+@pytest.mark.slow
 def test_the_order_does_not_depend_on_the_hash_seed(tmp_path):
     script = """
         import torch

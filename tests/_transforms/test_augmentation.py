@@ -56,6 +56,7 @@ PIPELINES = {
 
 @pytest.mark.parametrize("t", [v1, v2])
 @pytest.mark.parametrize("steps", PIPELINES.values(), ids=PIPELINES)
+@pytest.mark.slow
 def test_frequencies_match_torchvisions(steps, t):
     dataset = copies(t.Compose([*steps(t), t.PILToTensor()]), 2500, size=5)
     loader = DataLoader(dataset, 100)

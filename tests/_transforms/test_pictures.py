@@ -200,6 +200,7 @@ RANDOM = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RANDOM)
 @pytest.mark.parametrize(("t", "kind"), [INPUTS[0], INPUTS[3]], ids=["v1 pil", "v2"])
 def test_distributions(t, kind, name):

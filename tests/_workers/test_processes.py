@@ -110,6 +110,7 @@ def is_gone(pids, patience=5):
     return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
 def test_workers_go_with_a_killed_trainer(tmp_path, method):
     script = f"""
@@ -158,6 +159,7 @@ def signal_group(tmp_path, script, number):
     return out, err
 
 
+@pytest.mark.slow
 def test_ctrl_c_gives_one_traceback(tmp_path):
     script = """
         import signal
@@ -174,6 +176,7 @@ def test_ctrl_c_gives_one_traceback(tmp_path):
     assert err.rstrip().endswith("KeyboardInterrupt")
 
 
+@pytest.mark.slow
 def test_a_trainer_that_handles_sigterm_keeps_its_batches(tmp_path):
     script = """
         import signal, sys, time
@@ -194,6 +197,7 @@ def test_a_trainer_that_handles_sigterm_keeps_its_batches(tmp_path):
     assert signal_group(tmp_path, script, signal.SIGTERM) == ("98\n", "")
 
 
+@pytest.mark.slow
 def test_a_small_dev_shm_is_enough(tmp_path):
     mount = [
         "unshare",
@@ -217,6 +221,7 @@ def test_a_small_dev_shm_is_enough(tmp_path):
     assert run_script(tmp_path, script, prefix=mount) == "6\n6\n"
 
 
+@pytest.mark.slow
 def test_kept_batches_hold_no_files_open(tmp_path):
     script = """
         import resource, torch
@@ -236,6 +241,7 @@ def test_kept_batches_hold_no_files_open(tmp_path):
     assert run_script(tmp_path, script) == "5000\n"
 
 
+@pytest.mark.slow
 def test_a_thousand_broken_epochs_leave_nothing_behind(tmp_path):
     script = """
         import gc, psutil, torch
@@ -336,6 +342,7 @@ def test_an_iterator_inherited_over_a_fork_says_so(dataset):
     assert flat(iterator) == list(range(50))
 
 
+@pytest.mark.slow
 def test_a_fork_while_numba_compiles_and_threads_work(tmp_path):
     script = """
         import sys, threading, time, warnings
@@ -384,6 +391,7 @@ class Counts(Numbers):
         return super().__getitem__(index)
 
 
+@pytest.mark.slow
 def test_shared_values_reach_a_spawned_worker():
     dataset = Counts(6)
     dataset.reads = multiprocessing.get_context("spawn").Value("i")
@@ -391,6 +399,7 @@ def test_shared_values_reach_a_spawned_worker():
     assert dataset.reads.value == 6
 
 
+@pytest.mark.slow
 def test_a_missing_main_guard_is_an_error_even_with_a_large_dataset(tmp_path):
     script = """
         from liveloader import DataLoader

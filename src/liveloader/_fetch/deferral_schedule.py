@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from .._deferred.events import TENSORS
+from .._deferred.events import MISSED, TENSORS
 
 _QUICK_BATCH = 0.002
 _TRIAL_SAMPLES = 32
@@ -46,6 +46,8 @@ class DeferralSchedule:
             self._to_skip = _PAUSE * (seconds < _QUICK_BATCH)
         elif "files" in counts or "decoded" in counts or "cached" in counts:
             self._due = self._batches + _INTERVAL
+        elif any(event.startswith(MISSED) for event in counts):
+            pass  # without its kernels, deferring would lose a trial and never earn them
         elif self._due is None:  # the first batch, which also pays for imports
             is_doubtful = TENSORS not in counts or counts["layout"] > _MANY_CALLS * samples
             self._due = 0 if is_doubtful else _INTERVAL

@@ -35,8 +35,10 @@ class TimedFetcher:
         try:
             running.stopwatch = stopwatch
             result = stopwatch.run(READING, self._fetcher, task)
-        finally:
+            running.stopwatch = outer  # not in `finally`, where Ctrl-C would leave it running
+        except BaseException:
             running.stopwatch = outer
+            raise
         if not result.size:
             return result
         weight = _EARLY_WEIGHT

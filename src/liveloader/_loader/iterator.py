@@ -53,7 +53,7 @@ class Epoch:
     failed: tuple[Job[Any], Cursor] | None = None
     """The job whose error the latest `offer` raised, and the cursor after it."""
     _bad_negatives: set[int] = field(default_factory=set)
-    last_used: float = field(default_factory=time.perf_counter)
+    last_used: float = field(default_factory=lambda: time.perf_counter())
 
     def offer(self) -> tuple[Job[Any], Cursor, Any]:
         """Return the next batch's job, the cursor after it and the item to yield, uncounted."""
