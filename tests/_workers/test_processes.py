@@ -259,7 +259,7 @@ def test_a_thousand_broken_epochs_leave_nothing_behind(tmp_path):
             for loader in loaders:
                 for batch in loader:
                     break
-            if epoch in (50, 1000):
+            if epoch in (400, 1000):  # by then the heaps of the workers have settled
                 family = [me, *me.children()]
                 memory = sum(process.memory_info().rss for process in family) >> 20
                 print(len(family), me.num_threads(), sum(p.num_fds() for p in family), memory)
