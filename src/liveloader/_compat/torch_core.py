@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 from typing import Any
 
 import torch
@@ -33,7 +34,12 @@ def limit_intraop_threads() -> None:
     torch.get_num_threads()  # a thread's first call sets its count, which would undo this
     # The symbol is looked up in the libraries that torch links to, where the platform does that.
     with contextlib.suppress(AttributeError, OSError):
-        ctypes.PyDLL(torch._C.__file__).omp_set_num_threads(1)
+        _extension().omp_set_num_threads(1)
+
+
+@functools.cache
+def _extension() -> ctypes.PyDLL:
+    return ctypes.PyDLL(torch._C.__file__)
 
 
 def is_innermost(mode: torch.overrides.TorchFunctionMode) -> bool:
