@@ -11,9 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet
+import safetensors.torch
 import torch
 
-ARRAYS = ["npz", "compressed.npz", "h5", "chunked.h5", "pt"]
+ARRAYS = ["npz", "compressed.npz", "h5", "chunked.h5", "pt", "safetensors"]
 TABLES = ["parquet", "arrow", "feather", "arrows", "jsonl", "jsonl.gz", "csv", "csv.gz", "tsv"]
 
 
@@ -28,6 +29,8 @@ def write(path, columns):
             for key, values in columns.items():
                 packed = "chunked" in name and len(values)
                 file.create_dataset(key, data=values, compression="gzip" if packed else None)
+    elif name.endswith(".safetensors"):
+        safetensors.torch.save_file({k: torch.as_tensor(v) for k, v in columns.items()}, path)
     elif name.endswith(".pt"):
         torch.save({key: torch.as_tensor(values) for key, values in columns.items()}, path)
     elif name.endswith((".parquet", ".arrow", ".arrows", ".feather")):
@@ -68,8 +71,9 @@ def _write_text(path, columns):
 
 
 def write_tar(path, members):
+    """`members` are bytes by name, or pairs of a name and bytes."""
     with tarfile.open(path, "w:gz" if path.name.endswith("gz") else "w") as archive:
-        for name, data in members.items():
+        for name, data in members.items() if isinstance(members, dict) else members:
             info = tarfile.TarInfo(name)
             info.size = len(data)
             archive.addfile(info, io.BytesIO(data))

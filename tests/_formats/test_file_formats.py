@@ -26,8 +26,8 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    sizes = "numpy_files.CHUNK_BYTES", "arrow.CHUNK_BYTES", "arrow._SMALL_BATCH", "lines._BLOCK"
-    for name in sizes:
+    sizes = "arrays.CHUNK_BYTES", "arrow_cells.CHUNK_BYTES", "parquet.CHUNK_BYTES"
+    for name in (*sizes, "arrow._SMALL_BATCH", "lines._BLOCK"):
         monkeypatch.setattr(f"liveloader._formats.{name}", 100)
 
 
@@ -110,7 +110,7 @@ def test_tensors_of_any_layout(tmp_path, zipped):
     assert_same(FileDataset(tmp_path / "b.pt")[4], base[4])
 
 
-@pytest.mark.parametrize("extension", ["npy", "npz", "h5", "pt", "arrow", "tar"])
+@pytest.mark.parametrize("extension", ["npy", "npz", "h5", "pt", "safetensors", "arrow", "tar"])
 def test_what_can_be_mapped_is_not_copied(tmp_path, cache_folder, extension):
     if extension == "pt" and torch.__version__ < "2.14":
         pytest.skip("an older torch may not tell where a tensor lies")
@@ -214,20 +214,6 @@ def test_arrows_types(tmp_path, extension, either_way):
     loader = DataLoader(regular, 2)
     assert_same(list(loader), list(TorchLoader(regular, 2)))
     assert loader.report().path == "fused"
-
-
-def test_webdataset_shards(tmp_path):
-    members = {"./a/1.JPG": b"one", "./a/2.jpg": b"", "./a/1.seg.png": b"mask", "README": b"?"}
-    members |= {"./a/._1.jpg": b"macOS", "../../escape.jpg": b"stays inside"}
-    for name in ("a.tar", "b.tar.gz"):
-        dataset = FileDataset(write_tar(tmp_path / name, members))
-        assert list(dataset) == [
-            {"__key__": "./a/1", "jpg": b"one", "seg.png": b"mask"},
-            {"__key__": "./a/2", "jpg": b""},
-            {"__key__": "../../escape", "jpg": b"stays inside"},
-        ]
-        assert next(iter(DataLoader(dataset, 3, collate_fn=list))) == list(dataset)
-    assert not list(tmp_path.parent.parent.rglob("escape*"))
 
 
 @pytest.mark.parametrize("extension", ["parquet", "jsonl", "csv", "npz"])

@@ -1,4 +1,4 @@
-"""Column types, and the promotion of two types to one that holds both."""
+"""Column types, the promotion of two types to one that holds both, and the limit on columns."""
 
 from __future__ import annotations
 
@@ -7,8 +7,12 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from .source import MAX_COLUMNS, Malformed
+
 RAGGED = -1
 """The marker, as a shape's first dimension, of lists whose lengths differ."""
+SPAN_BYTES = 16
+"""What a row stores of a value that has no fixed size: its start and stop."""
 EXACT_AS_FLOAT = 2**53
 BFLOAT16 = "bfloat16"
 UNKNOWN = "unknown"
@@ -121,3 +125,11 @@ def _promoted(dtypes: set[str]) -> str:
     if len(dtypes) == 1:
         return dtypes.pop()
     return np.result_type(*(name.replace(BFLOAT16, "float32") for name in dtypes)).name
+
+
+def check_columns(count: int) -> None:
+    if count > MAX_COLUMNS:
+        raise Malformed(
+            f"it has more than {MAX_COLUMNS:,} columns, the limit. Choose some with columns=, or "
+            "save their values as one array."
+        )

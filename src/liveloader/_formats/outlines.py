@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import importlib
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from .cells import Chunk, Name
 from .column_types import Type
-from .source import Parsing, SourceFile
+from .source import Parsing, SourceFile, optional_import
 
 BLOCK_BYTES = 32 << 20
 """The size that a block should have, fetched or decoded, where the format leaves a choice."""
+_FORMATS = {
+    # format: its module here, its function that outlines, and the module with its `read_block`
+    "npy": ("numpy_files", "outline_npy", "stored_arrays"),
+    "bin": ("tokens", "outline_bin", "stored_arrays"),
+    "safetensors": ("safetensors_files", "outline_safetensors", "stored_arrays"),
+    "parquet": ("parquet", "outline_parquet", "parquet"),
+    "tar": ("shards", None, "shards"),
+}
+
+ReadRange: TypeAlias = Callable[[int, int], bytes]
 
 
 class Block(NamedTuple):
@@ -38,18 +52,53 @@ class Outline(NamedTuple):
     """
 
 
-def outline_of(
-    format_name: str, read: Callable[[int, int], bytes], size: int, parsing: Parsing
-) -> Outline | None:
+def outline_of(format_name: str, read: ReadRange, size: int, parsing: Parsing) -> Outline | None:
     """Outline an uncompressed file through `read(start, stop)`, or return None if it cannot be."""
-    return None
+    module, function, _ = _FORMATS.get(format_name, ("", None, ""))
+    if function is None or not size:
+        return None
+    unread = SourceFile("", np.empty(0, np.uint8), parsing, sys.maxsize, [])
+    outline: Outline | None = getattr(_module(module), function)(read, size, unread)
+    if outline is None:
+        return None
+    types = {_trimmed(name): kind for name, kind in outline.types.items()}
+    return Outline(types, outline.blocks, tuple(map(_trimmed, outline.guessed)))
+
+
+def _trimmed(name: Name) -> Name:
+    return tuple(map(str.strip, name))
 
 
 def rows_between(outline: Outline, start: int, stop: int) -> Block:
     """Return the block of these rows of a .npy or .bin file, which can be cut anywhere."""
-    raise NotImplementedError
+    rows, ((first, last),), heap_bytes, where = outline.blocks[0]
+    row_size = (last - first) // rows
+    span = first + start * row_size, first + stop * row_size
+    return Block(stop - start, (span,), heap_bytes // rows * (stop - start), where)
 
 
 def read_block(format_name: str, block: Block, source: SourceFile) -> Iterator[Chunk]:
-    """Yield a block's rows from a `source` that holds only its ranges, back to back."""
-    raise NotImplementedError
+    """Yield a block's rows from a `source` that holds only its ranges, back to back.
+
+    A tar's block is a range from `shards.cut_points`. It may lack extensions that others have.
+    """
+    yield from _module(_FORMATS[format_name][2]).read_block(block, source)
+
+
+def merged(ranges: Iterable[tuple[int, int]], slack: float = 0) -> tuple[tuple[int, int], ...]:
+    """Sort ranges, and join neighbours whose gap is at most `slack` times the longer of them."""
+    joined: list[tuple[int, int]] = []
+    last_size = 0
+    for start, stop in sorted(ranges):
+        if joined and start - joined[-1][1] <= slack * max(last_size, stop - start):
+            joined[-1] = joined[-1][0], max(stop, joined[-1][1])
+        elif stop > start:
+            joined.append((start, stop))
+        last_size = stop - start
+    return tuple(joined)
+
+
+def _module(name: str) -> Any:
+    if name == "parquet":
+        optional_import("pyarrow", "Reading parquet files")
+    return importlib.import_module(f"{__package__}.{name}")

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .._types import Array
 from .cells import Chunk
-from .numpy_files import Rows, chunks_of
+from .outlines import Outline, ReadRange
 from .source import Malformed, SourceFile
+from .stored_arrays import StoredArray, outline_arrays, stored_chunks
 
 _OTHER_FORMATS = {
     b"\x93NUMPY": 'a .npy file. Pass format="npy".',
@@ -23,28 +23,38 @@ _REMEDY = "Pass the dtype= that it was written with, or if it is truncated, writ
 
 
 def read_bin(source: SourceFile) -> Iterator[Chunk]:
-    dtype, start = np.dtype(source.parsing.dtype), source.memory[:8].tobytes()
+    tokens = _tokens(source.memory[: _HEADER.size].tobytes(), len(source.memory), source)
+    return stored_chunks({(): tokens}, source)
+
+
+def outline_bin(read: ReadRange, size: int, source: SourceFile) -> Outline | None:
+    tokens = _tokens(read(0, min(size, _HEADER.size)), size, source)
+    return outline_arrays({(): tokens}, size, source)
+
+
+def _tokens(head: bytes, size: int, source: SourceFile) -> StoredArray:
     for magic, what in _OTHER_FORMATS.items():
-        if start.startswith(magic):
+        if head.startswith(magic):
             raise Malformed(f"it holds no raw tokens, but is {what}")
-    data = _without_header(source.memory, dtype)
-    if len(data) % dtype.itemsize:
+    dtype = np.dtype(source.parsing.dtype)
+    start = _header_size(head, size, dtype)
+    if (size - start) % dtype.itemsize:
         raise Malformed(
-            f"its {len(data):,} bytes are not a whole number of {dtype.name} tokens, which take "
+            f"its {size - start:,} bytes are not a whole number of {dtype.name} tokens, which take "
             f"{dtype.itemsize} each. {_REMEDY}"
         )
-    return chunks_of({(): Rows.of(data.view(dtype))}, source)
+    return StoredArray(start, ((size - start) // dtype.itemsize,), dtype)
 
 
-def _without_header(memory: Array, dtype: np.dtype[np.generic]) -> Array:
-    if len(memory) < _HEADER_SIZE:
-        return memory
-    magic, _, count = _HEADER.unpack_from(memory.data)
+def _header_size(head: bytes, size: int, dtype: np.dtype[np.generic]) -> int:
+    if size < _HEADER_SIZE:
+        return 0
+    magic, _, count = _HEADER.unpack(head)
     if magic not in _MAGICS:
-        return memory
-    if (found := len(memory) - _HEADER_SIZE) != count * dtype.itemsize:
+        return 0
+    if (found := size - _HEADER_SIZE) != count * dtype.itemsize:
         raise Malformed(
             f"its header counts {count:,} tokens, but the {found:,} bytes after it hold "
             f"{found // dtype.itemsize:,} of {dtype.name}. {_REMEDY}"
         )
-    return memory[_HEADER_SIZE:]
+    return _HEADER_SIZE

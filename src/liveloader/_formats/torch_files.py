@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import re
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -15,12 +16,14 @@ from torch import Tensor
 from .._compat.torch_core import checkpoint_offset
 from .._types import Array
 from .._util.arrays import IN_NUMPY, as_array
+from .arrays import Rows, chunks_of
 from .cells import Chunk, Name
-from .column_types import BFLOAT16
-from .numpy_files import Rows, chunks_of
+from .column_types import BFLOAT16, check_columns
 from .source import MAX_NESTING, Malformed, SourceFile, too_deep
 
 _WITH_ROWS = (Tensor, list, tuple, Mapping)
+_PROTOCOLS = (b"\x80\x02", b"\x80\x03")
+"""The first bytes of the pickles that `weights_only` can load."""
 _SAFE_TORCH = "2.10"
 """The first torch whose `weights_only` is safe. `torch.__version__` compares as a version."""
 
@@ -47,7 +50,9 @@ def read_pt(source: SourceFile) -> Iterator[Chunk]:
     keys = {str(key): key for key, value in content.items() if isinstance(value, _WITH_ROWS)}
     arrays: dict[Name, Rows] = {}
     for name in source.select(keys):
-        arrays.update(_arrays_in((name,), content[keys[name]], placed[keys[name]], source))
+        for path, rows in _arrays_in((name,), content[keys[name]], placed[keys[name]], source):
+            arrays[path] = rows
+            check_columns(len(arrays))
     return chunks_of(arrays, source)
 
 
@@ -62,24 +67,43 @@ def _arrays_in(
     elif isinstance(value, Tensor):
         yield name, _tensor_rows(value, placed, source)
     elif isinstance(value, _WITH_ROWS):
-        yield name, _list_rows(list(value))
+        yield name, _list_rows(list(value), source)
 
 
 def _is_stored_zip(source: SourceFile) -> bool:
-    if source.memory[:2].tobytes() != b"PK":
+    """Check that `weights_only` can load a file. Return whether it is an uncompressed archive."""
+    if (head := source.memory[:2].tobytes()) != b"PK":
+        if head in (b"\x80\x04", b"\x80\x05"):
+            raise _other_protocol()
         return False
     with zipfile.ZipFile(source.path) as archive:
         source.check_size(sum(info.file_size for info in archive.infolist()))
+        members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+        if "constants.pkl" in members:
+            raise Malformed("it is a TorchScript model, and not data. Leave it out.")
+        if "data.pkl" in members:
+            with archive.open(members["data.pkl"]) as pickled:
+                if pickled.read(2) not in _PROTOCOLS:
+                    raise _other_protocol()
         return all(info.compress_type == zipfile.ZIP_STORED for info in archive.infolist())
+
+
+def _other_protocol() -> Malformed:
+    return Malformed(
+        "it was pickled with a protocol that torch's safe loader does not read. Save it with "
+        "torch.save and no pickle_protocol=; or if you trust it, load it yourself in reader=."
+    )
 
 
 def _load(source: SourceFile, device: str, *, mmap: bool) -> Any:
     try:
         return torch.load(source.path, map_location=device, weights_only=True, mmap=mmap)
     except pickle.UnpicklingError as error:
+        refused = re.search(r"GLOBAL ([\w.]+)", str(error))
+        found = f"holds {refused[1]}, one of the" if refused else "is damaged, or holds"
         raise Malformed(
-            "it is damaged, or holds other objects than tensors and plain values, and loading "
-            "those can run any code. Save tensors; or if you trust it, load it yourself in reader=."
+            f"it {found} objects that are no tensors or plain values, and loading those can run "
+            "any code. Save tensors; or if you trust it, load it yourself in reader=."
         ) from error
 
 
@@ -105,9 +129,10 @@ def _tensor_rows(tensor: Tensor, placed: Tensor, source: SourceFile) -> Rows:
     return Rows.of(array, dtype_name)
 
 
-def _list_rows(values: list[Any]) -> Rows:
+def _list_rows(values: list[Any], source: SourceFile) -> Rows:
     if not values or not all(isinstance(value, Tensor) for value in values):
         return Rows.of(np.fromiter(values, object, len(values)))
+    source.check_size(sum(value.numel() * value.element_size() for value in values))
     if len({value.shape for value in values}) == 1:
         return Rows.of(*_array(torch.stack(values)))
     if len({value.shape[1:] if value.ndim else None for value in values}) > 1:
