@@ -1,7 +1,10 @@
 """S3 as moto serves it on the loopback interface, and files that other libraries wrote."""
 
+import io
+import multiprocessing
 import threading
 import urllib.parse
+from concurrent.futures import ThreadPoolExecutor
 
 import datasets
 import numpy as np
@@ -15,6 +18,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from werkzeug.serving import make_server
 
 from liveloader import BlockShuffleSampler, DataLoader, FileDataset
+from liveloader._files import remote
+from liveloader._files.finding import find_files
 
 
 class Bucket:
@@ -22,10 +27,16 @@ class Bucket:
 
     def __init__(self, name):
         self.name, self.failures, self.pages, self.downloads = name, [], 0, 0
+        self.requests = self.listing_failures = 0
         self._moto = create_backend_app("s3")
 
     def __call__(self, environ, respond):
         query = urllib.parse.parse_qs(environ["QUERY_STRING"])
+        self.requests += 1
+        if "continuation-token" in query and self.listing_failures:
+            self.listing_failures -= 1
+            respond("502 Bad Gateway", [("Content-Type", "application/xml")])
+            return [b"<Error><Code>BadGateway</Code><Message>No</Message></Error>"]
         if "list-type" in query and "max-keys" not in query:
             environ["QUERY_STRING"] += "&max-keys=3"
             environ["RAW_URI"] += "&max-keys=3"
@@ -122,3 +133,75 @@ def test_block_shuffling_resumes_in_torchdata(tmp_path, workers):
     next(iterator := iter(first))
     second.load_state_dict(first.state_dict())
     assert [b["id"].tolist() for b in second] == [b["id"].tolist() for b in iterator]
+
+
+def test_ranges_of_an_object(bucket):
+    data, key = np.random.default_rng(0).bytes(3 << 20), f"{bucket.name}/part-large.bin"
+    bucket.system.pipe(key, data)
+    (file,) = find_files(f"s3://{key}", bool, bucket.options)
+    ranges = [(start, start + 1000) for start in range(0, len(data), 1 << 18)]
+
+    def check():
+        for wanted in (ranges, [(0, len(data))]):
+            remote.fetch(file, wanted, stream := io.BytesIO(), bucket.options)
+            assert stream.getvalue() == b"".join(data[start:stop] for start, stop in wanted)
+
+    requests = bucket.requests
+    assert remote.read(file, 5, 50, bucket.options) == data[5:50]
+    assert bucket.requests == requests + 1
+    bucket.failures = [("503 Slow Down", "SlowDown"), ("502 Bad Gateway", "BadGateway")]
+    with ThreadPoolExecutor() as pool:
+        beside = pool.submit(check)
+        (child := multiprocessing.Process(target=check, daemon=True)).start()
+        child.join(60)
+        assert (child.exitcode, beside.exception()) == (0, None)
+    for other in (bytes(len(data)), b"short"):
+        bucket.system.pipe(key, other)
+        with pytest.raises(RuntimeError, match=r"part-large\.bin has changed"):
+            remote.read(file, 1000, 2000, bucket.options)
+    bucket.system.rm_file(key)
+    with pytest.raises(RuntimeError, match=r"part-large\.bin was removed"):
+        check()
+
+
+def test_a_listing_that_fails_once(bucket):
+    for place in ("rows", "*/*.parquet", "rows/part-*", "rows/*.parquet"):
+        bucket.listing_failures = 1
+        assert len(bucket.open(place)) == 55 and not bucket.listing_failures
+
+
+def test_braces_and_folder_markers(bucket):
+    bucket.system.call_s3("put_object", Bucket=bucket.name, Key="rows/", Body=b"")
+    assert column(bucket.open("rows/part-{9..10}.parquet"), "id") == list(range(45, 55))
+    assert len(bucket.open("rows", format="parquet")) == len(bucket.open("rows/*")) == 55
+    with pytest.raises(FileNotFoundError, match=r"No file matches 's3://.*part-11\.parquet'"):
+        bucket.open("rows/part-{9..11}.parquet")
+
+
+def test_partitions_and_tables(bucket):
+    for year in (2023, 2024):
+        bucket.system.copy(
+            f"{bucket.name}/rows/part-0.parquet", f"{bucket.name}/t/y={year}/a.parquet"
+        )
+    assert column(bucket.open("t", partitioning="hive"), "y") == [2023] * 5 + [2024] * 5
+    bucket.system.pipe(f"{bucket.name}/t/_delta_log/0.json", b"{}")
+    for place in ("t", "", "t/y=2024", "t/y=*/*.parquet", "t/*/a.parquet"):
+        with pytest.raises(ValueError, match="a Delta table"):
+            bucket.open(place)
+
+
+def test_presigned_urls(bucket, cache_folder):
+    for seconds in (100, 200):
+        keys = [f"{bucket.name}/rows/part-{number}.parquet" for number in range(3)]
+        dataset = FileDataset([bucket.system.sign(key, seconds) for key in keys])
+        assert dataset.files == tuple(f"{bucket.options['endpoint_url']}/{key}" for key in keys)
+        assert column(dataset, "id") == list(range(15))
+    assert len(list(cache_folder.rglob("*.rows"))) == 3
+
+
+def test_several_splits_that_hugging_face_saves(tmp_path):
+    rows = datasets.Dataset.from_dict({"x": [1, 2]})
+    datasets.DatasetDict({"easy": rows, "hard": rows}).save_to_disk(tmp_path)
+    with pytest.warns(UserWarning, match="several splits, with easy/") as caught:
+        assert len(FileDataset(tmp_path)) == 4 and len(FileDataset(tmp_path / "easy")) == 2
+    assert len(caught) == 1

@@ -8,10 +8,15 @@ from typing import NamedTuple
 from .._util.renamed import moved_to
 
 
+class FileChanged(RuntimeError):
+    """A source file is no longer the version that was indexed."""
+
+
 class File(NamedTuple):
     path: str
-    """The absolute path or the URL."""
+    """The absolute path, or the URL without any password or signature."""
     size: int
+    """The number of bytes, or -1 if a server does not tell it."""
     version: str
     """The modification time, or a server's equivalent such as an ETag."""
     ctime: int = 0
@@ -19,6 +24,11 @@ class File(NamedTuple):
     is_remote: bool = False
     partition: tuple[tuple[str, int | str | None], ...] = ()
     """The columns that its folders name, as in `year=2024/`, with their values."""
+    secret_url: str = ""
+    """The URL to request, where that is not `path`. It belongs in no message, key or state."""
+
+    def __repr__(self) -> str:
+        return f"File({self.path!r}, {self.size}, {self.version!r})"
 
     @classmethod
     def local(cls, path: str) -> File:
@@ -43,8 +53,8 @@ class File(NamedTuple):
         if status.st_size != self.size or str(status.st_mtime_ns) != self.version:
             raise self.changed()
 
-    def changed(self, how: str = "has changed") -> RuntimeError:
-        return RuntimeError(
+    def changed(self, how: str = "has changed") -> FileChanged:
+        return FileChanged(
             f"{self.path} {how} since it was indexed, so its rows may no longer be where they "
             "were. Make a new FileDataset, which indexes only what has changed."
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from typing import Any
@@ -10,8 +11,27 @@ from .._formats.readers import format_of
 
 _EXTENSION = re.compile(r"(\.[A-Za-z0-9]+)+$")
 _HIDDEN = re.compile(r"[._]|~\$|cache-[0-9a-f]{16}.*\.arrow$")
-_OTHER_DATA = re.compile(r"\.(json|xlsx?|orc|avro|tfrecords?|zst|lz4|zip)$", re.IGNORECASE)
-_DESCRIPTION = re.compile(r"(info|state|dict|meta(data)?|config|index|schema)\.json$")
+_NUMBER = re.compile("([0-9]+)")
+_DOCUMENT = re.compile(
+    r"(readme|licen[cs]e|copying|notice|citation|change(log|s)|authors|(md5|sha\d*|check)sums?)"
+    r"([-_.][a-z][-\w.]*)?|makefile|thumbs\.db|desktop\.ini|.*\.(md|rst|html?|pdf|bib|cff|py|sh"
+    r"|ipynb|ya?ml|toml|log|lock|md5|sha\d*|crc|sig|asc|idx|index|dvc)",
+    re.IGNORECASE,
+)
+_DESCRIPTION = re.compile(
+    r"(dataset[-_](infos?|dict|metadata)|(.*[-_.])?config|(.*\.)?index|shardindex|croissant"
+    r"|datapackage|tokenizer|vocab|special_tokens_map|added_tokens|trainer_state)\.json",
+    re.IGNORECASE,
+)
+_LIKELY_DESCRIPTION = re.compile(
+    r"(.*[-_.])?(info|state|dict|meta(data)?|index|schema|manifest|stats|sizes)\.json",
+    re.IGNORECASE,
+)
+_WEIGHTS = re.compile(
+    r"((.*_)?model|consolidated|optimizer|weights|training_args)(\.\w+)?(-\d+-of-\d+)?(\.\w+)?"
+    r"\.(safetensors|bin)",
+    re.IGNORECASE,
+)
 
 
 def is_hidden(name: str) -> bool:
@@ -19,8 +39,18 @@ def is_hidden(name: str) -> bool:
     return bool(_HIDDEN.match(name))
 
 
-def looks_like_data(name: str) -> bool:
-    return bool(_OTHER_DATA.search(name)) and not _DESCRIPTION.search(name)
+def is_document(name: str) -> bool:
+    """Return whether a name is of a README, a licence, a checksum, a script or the like."""
+    return bool(_DOCUMENT.fullmatch(name)) and format_of(name) in (None, "txt")
+
+
+def is_description_or_model(name: str) -> bool:
+    return bool(_DESCRIPTION.fullmatch(name) or _WEIGHTS.fullmatch(name))
+
+
+def may_be_description(name: str) -> bool:
+    """Return whether a name is usual for a description, though `state.json` may also be data."""
+    return bool(_LIKELY_DESCRIPTION.fullmatch(name))
 
 
 def is_wanted(path: str, pattern: str) -> bool:
@@ -45,8 +75,16 @@ def ignoring_case(pattern: str) -> str:
 
 
 def natural_key(path: str) -> tuple[list[list[Any]], str]:
-    def pieces(part: str) -> list[Any]:
-        split = re.split("([0-9]+)", part.casefold())
-        return [int(piece) if place % 2 else piece for place, piece in enumerate(split)]
+    folder, _, name = path.replace(os.sep, "/").rpartition("/")
+    return [*_folder_key(folder), _pieces(name)], path
 
-    return [pieces(part) for part in path.replace(os.sep, "/").split("/")], path
+
+@functools.lru_cache(1024)
+def _folder_key(folder: str) -> list[list[Any]]:
+    return list(map(_pieces, folder.split("/")))
+
+
+def _pieces(part: str) -> list[Any]:
+    pieces: list[Any] = _NUMBER.split(part.casefold())
+    pieces[1::2] = map(int, pieces[1::2])
+    return pieces

@@ -1,137 +1,173 @@
-"""Listing and downloading remote files through fsspec."""
+"""Reading ranges of a source file's bytes, all of one version, and going on after failures."""
 
 from __future__ import annotations
 
-import os
-import re
-import time
-import uuid
+import contextlib
+import functools
+import io
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from datetime import datetime
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO, Any
 
-from .._formats.source import optional_import
-from .._types import T
-from .._util.messages import add_note
+from .._formats.source import Malformed
 from .file import File
-from .names import ignoring_case, is_wanted
+from .storage.base import HASHED, Chunks, Storage
+from .storage.file_systems import local_chunks
+from .storage.opening import storage_of
+from .storage.retries import is_absence, with_retries
 
-_RETRY_DELAYS = (0.2, 1.0, 4.0)
-"""The seconds to wait before each retry."""
-_NOT_RETRIED = (FileNotFoundError, PermissionError, ImportError, TypeError, ValueError)
-_VERSIONS = (
-    "ETag",
-    "etag",
-    "CRC",
-    "mtime",
-    "LastModified",
-    "last_modified",
-    "Last-Modified",
-    "created",
-)
-
-
-def files_at(
-    url: str, is_data: Callable[[str], bool], options: Mapping[str, Any]
-) -> tuple[list[File], bool]:
-    """Return the data files at a URL, and whether the URL matches anything at all."""
-    system, path = _open(url, options)
-    first, chained, rest = url.partition("::")
-    # What fsspec strips, such as a host, is part of a file's address.
-    own = first if not path.strip("/") else first.rstrip("/")
-    prefix = own.removesuffix(path.rstrip("/")) if own.endswith(path.rstrip("/")) else None
-    wildcards = "[*]" if first.startswith("http") else "[*?]"
-
-    def listing() -> tuple[dict[str, Any], bool]:
-        system.invalidate_cache()
-        matches = {} if re.search(wildcards, path) else _named(system, path)
-        if not matches and re.search(rf"{wildcards}|\[", path):
-            matches = system.glob(ignoring_case(path), detail=True)
-            matches = {name: matches[name] for name in matches if is_wanted(name, path)}
-        found = {}
-        for name, info in matches.items():
-            if info["type"] == "directory":
-                inside = system.find(name, detail=True)
-                found.update({n: inside[n] for n in inside if is_data(n[len(name) :].lstrip("/"))})
-            else:
-                found[name] = system.info(name) if info.get("size") is None else info
-        return found, bool(matches)
-
-    def address(name: str) -> str:
-        whole: str = system.unstrip_protocol(name) if prefix is None else prefix + name
-        return whole + chained + rest
-
-    found, exists = _with_retries(listing, f"listing {url}")
-    return [_file(address(name), info) for name, info in found.items()], exists
-
-
-def _named(system: Any, path: str) -> dict[str, Any]:
-    try:
-        return {path: system.info(path) if path.strip("/") else {"type": "directory"}}
-    except FileNotFoundError as error:
-        # Over HTTP, fsspec says this of any failure.
-        if error.__cause__ is not None and getattr(error.__cause__, "status", 404) >= 429:
-            raise error.__cause__ from None
-        return {}
+_Span = tuple[int, int]
+_END = sys.maxsize
+"""Stands for the end of a file whose size is not told."""
+_AHEAD = 8
+_HELD_BYTES = 4 << 20
+"""Requests up to this size are made ahead, and held in memory until their turn."""
+_FREE_GAP, _GAP_SHARE, _LARGEST_GAP = 512, 16, 1 << 18
+"""One request spans a gap that costs no more than headers do, or a small share of what follows."""
 
 
 def read(file: File, start: int, stop: int, options: Mapping[str, Any]) -> bytes:
-    """Return a small range of a file's bytes."""
-    system, path = _open(file.path, options)
-    return _with_retries(lambda: system.cat_file(path, start, stop), f"reading {file.path}")
-
-
-def fetch(
-    file: File,
-    ranges: Sequence[tuple[int, int]] | None,
-    stream: IO[bytes],
-    options: Mapping[str, Any],
-) -> None:
-    """Write ranges of a file's bytes back to back, or all of it. Raise if it has changed."""
-    for start, stop in ranges or [(0, file.size)]:
-        stream.write(read(file, start, stop, options))
+    """Return a small range of a file's bytes, or fewer where the file ends."""
+    stop, stream = stop if file.size < 0 else min(stop, file.size), io.BytesIO()
+    fetch(file, [(min(start, stop), stop)], stream, options)
+    return stream.getvalue()
 
 
 def download(file: File, destination: str, options: Mapping[str, Any]) -> None:
-    system, path = _open(file.path, options)
+    with open(destination, "wb") as stream:
+        fetch(file, None, stream, options)
 
-    def copy_if_unchanged() -> bool:
-        system.invalidate_cache(path)
-        system.get_file(path, destination)
-        now = _file(file.path, system.info(path))
-        # Versions of different kinds, such as an ETag and an mtime, cannot be compared.
-        is_comparable = now.version.partition("=")[0] == file.version.partition("=")[0]
-        if now.size != file.size or (is_comparable and now.version != file.version):
-            return False
-        if file.size >= 0 and (size := os.path.getsize(destination)) != file.size:
-            raise OSError(f"{size:,} of its {file.size:,} bytes arrived")
+
+def fetch(
+    file: File, ranges: Sequence[_Span] | None, stream: IO[bytes], options: Mapping[str, Any]
+) -> None:
+    """Write ranges of a file's bytes back to back, or with None all of it.
+
+    Raises `file.changed()` if the source has another version, perhaps only after the last write.
+    So after any error, what was written is to be thrown away.
+    """
+    whole = [(0, _END if file.size < 0 else file.size)]
+    if not (requests := _requests(file, whole if ranges is None else ranges)):
+        return
+    storage = None
+    if file.is_remote:
+        url = file.secret_url or file.path
+        storage = with_retries(lambda: storage_of(url, options), "read", url)
+
+    def held(spans: list[_Span]) -> io.BytesIO:
+        with contextlib.closing(_Reader(file, storage)) as own:
+            own.copy(spans, (buffer := io.BytesIO()).write)
+        return buffer
+
+    pool, submitted = None, 0
+    ahead: dict[int, Future[io.BytesIO]] = {}
+    try:
+        with contextlib.closing(_Reader(file, storage)) as reader:
+            for number, spans in enumerate(requests):
+                # A server is known to take ranges only after it has answered one.
+                if len(requests) > 1 and storage and storage.is_concurrent and file.size >= 0:
+                    pool = pool or ThreadPoolExecutor(_AHEAD, "liveloader-ranges")
+                    stop = min(number + 1 + _AHEAD, len(requests))
+                    for later in range(max(number + 1, submitted), submitted := stop):
+                        if requests[later][-1][1] - requests[later][0][0] <= _HELD_BYTES:
+                            ahead[later] = pool.submit(held, requests[later])
+                if future := ahead.pop(number, None):
+                    stream.write(future.result().getvalue())
+                else:
+                    reader.copy(spans, stream.write)
+            reader.check_version()
+    finally:
+        if pool:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _requests(file: File, ranges: Sequence[_Span]) -> list[list[_Span]]:
+    """Group ranges that follow each other closely, each group for one request."""
+    requests: list[list[_Span]] = []
+    for start, stop in ranges:
+        start, stop = int(start), int(stop)
+        if not 0 <= start <= stop <= (_END if file.size < 0 else file.size):
+            raise Malformed(
+                f"it refers to the bytes {start:,} to {stop:,}, which it does not have."
+            )
+        if start == stop:
+            continue
+        allowed = max(_FREE_GAP, min((stop - start) // _GAP_SHARE, _LARGEST_GAP))
+        if requests and 0 <= start - requests[-1][-1][1] <= allowed:
+            requests[-1].append((start, stop))
+        else:
+            requests.append([(start, stop)])
+    return requests
+
+
+class _Reader:
+    """One thread's place in a file. A reply serves for as long as it holds the next bytes.
+
+    So a server that ignores `Range` sends the file once for all ranges that are in order.
+    """
+
+    def __init__(self, file: File, storage: Storage | None) -> None:
+        self._file, self._storage, self._url = file, storage, file.secret_url or file.path
+        self._chunks: Chunks | None = None
+        self._offset, self._data, self._has_copied = 0, b"", False
+
+    def copy(self, spans: list[_Span], write: Callable[[Any], object]) -> None:
+        for position, stop in spans:
+            while position < stop:
+                # Each chunk has all attempts anew, so only failures in a row end a download.
+                attempt = functools.partial(self._advance_to, position, spans[-1][1])
+                if not with_retries(attempt, "read", self._url):
+                    return
+                part = memoryview(self._data)[position - self._offset : stop - self._offset]
+                write(self._data if len(part) == len(self._data) else part)
+                position, self._has_copied = position + len(part), True
+
+    def check_version(self) -> None:
+        with_retries(self._check_version, "read", self._url)
+
+    def close(self) -> None:
+        chunks, self._chunks, self._offset, self._data = self._chunks, None, 0, b""
+        if chunks:
+            chunks.close()
+
+    def _advance_to(self, position: int, stop: int) -> bool:
+        """Get the chunk that holds `position`. Return False if a file of unknown size ends."""
+        if position < self._offset:
+            self.close()
+        is_new = False
+        try:
+            while position >= self._offset + len(self._data):
+                if self._chunks is None:
+                    self._chunks, is_new = self._open(position, stop), True
+                if chunk := next(self._chunks, None):
+                    self._offset, self._data = chunk
+                elif self._file.size < 0:
+                    return False
+                elif is_new:
+                    raise ConnectionError(f"{position:,} of its {self._file.size:,} bytes arrived")
+                else:
+                    self.close()
+        except Exception as error:
+            self.close()
+            if is_absence(error):
+                raise self._file.changed("was removed") from None
+            self._check_version()
+            if self._has_copied and self._file.size < 0 and self._file.version.startswith(HASHED):
+                raise ValueError(
+                    f"its server tells no size or version to go on with, after {error!r}"
+                ) from None
+            raise
         return True
 
-    if not _with_retries(copy_if_unchanged, f"copying {file.path}"):
-        raise file.changed()
+    def _open(self, start: int, stop: int) -> Chunks:
+        chunks = self._storage.chunks if self._storage else local_chunks
+        return chunks(self._file, start, stop if self._file.size >= 0 else None)
 
-
-def _open(url: str, options: Mapping[str, Any]) -> Any:
-    return optional_import("fsspec", "Reading a URL").core.url_to_fs(url, **options)
-
-
-def _file(url: str, info: Mapping[str, Any]) -> File:
-    """Build a `File` from fsspec's info. Without a version it gets a random one, so never stale."""
-    version = uuid.uuid4().hex
-    if key := next(filter(info.get, _VERSIONS), None):
-        value = info[key].timestamp() if isinstance(info[key], datetime) else info[key]
-        version = f"{key}={round(value, 6) if isinstance(value, float) else value}"
-    size = info.get("size")
-    return File(url, -1 if size is None else size, version, is_remote=True)
-
-
-def _with_retries(action: Callable[[], T], doing: str) -> T:
-    waits = iter(_RETRY_DELAYS)
-    while True:
-        try:
-            return action()
-        except Exception as error:
-            if isinstance(error, _NOT_RETRIED) or (wait := next(waits, None)) is None:
-                add_note(error, f"Raised while {doing}.")
-                raise
-            time.sleep(wait)
+    def _check_version(self) -> None:
+        if self._storage is None:
+            self._file.check()
+        elif not self._storage.checks_replies:
+            if (status := self._storage.status(self._storage.path)) is None:
+                raise self._file.changed("was removed")
+            status.check(self._file)

@@ -1,0 +1,1 @@
+"""Talking to where files are kept: HTTP servers, and fsspec's file systems."""
