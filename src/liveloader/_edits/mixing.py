@@ -92,10 +92,38 @@ class MixturePlace(NamedTuple):
     """The loader's `seed=`, if `seed` came from that."""
     is_private: bool = False
     """Whether `seed` was drawn in this process, so that other ranks have another."""
+    sizes: tuple[int, ...] = ()
+    """The sizes of the sources that `places` counts in, once they are known."""
 
     @classmethod
     def first(cls, seed: int, sources: int) -> MixturePlace:
         return cls(seed, np.zeros(sources, np.int64), np.zeros(sources, np.int64))
+
+    def over(self, ends: Sequence[int]) -> MixturePlace:
+        """Return the place among sources that end at these indices."""
+        sizes = tuple(sizes_of(ends))
+        if sizes == self.sizes:
+            return self
+        places = _resized_places(self.places.tolist(), self.sizes or sizes, sizes)
+        return self._replace(places=np.array(places, np.int64), sizes=sizes)
+
+
+def _resized_places(places: Sequence[int], old: Sequence[int], new: Sequence[int]) -> list[int]:
+    """Return where the sources go on. One of another size begins its next shuffle."""
+    return [
+        place if before == now else -(-place // max(1, before)) * now
+        for place, before, now in zip(places, old, new, strict=True)
+    ]
+
+
+def resized_mixture(saved: Any, ends: Sequence[int]) -> Any:
+    """Return a saved mixture for as many sources of other sizes. Anything else stays as it is."""
+    if not isinstance(saved, Mapping) or len(saved.get("source_sizes", ())) != len(ends):
+        return saved
+    resized = {**saved, "source_sizes": sizes_of(ends)}
+    if "places" in saved:
+        resized["places"] = _resized_places(saved["places"], saved["source_sizes"], sizes_of(ends))
+    return resized
 
 
 class Mixing:
@@ -123,6 +151,7 @@ class Mixing:
         }
         if place is None:
             return saved
+        place = place.over(sampler.cumulative_sizes)
         seeds = {"seed": place.seed, "loader_seed": place.loader_seed}
         return {**saved, **seeds, "places": place.places.tolist(), "credit": place.credit.tolist()}
 
@@ -139,4 +168,5 @@ class Mixing:
         if "places" not in saved:
             return cls(weights)
         places, credit = np.array([saved["places"], saved["credit"]], np.int64)
-        return cls(weights, MixturePlace(saved["seed"], places, credit, saved["loader_seed"]))
+        place = MixturePlace(saved["seed"], places, credit, saved["loader_seed"])
+        return cls(weights, place.over(ends))

@@ -8,13 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._types import Array, Integers
 from .column import boxed
 from .leaves import KINDS, Leaf
 from .schema import CONTAINERS, Branch, Schema, leaves_of
-from .store import LAYERS, Edits, Place
-
-Contents = list[tuple[Place, Integers, list[Array]]]
+from .store import LAYERS, Contents, Edits, Place
 
 
 def save_edits(edits: Edits) -> list[dict[str, Any]]:

@@ -35,6 +35,8 @@ class Place(NamedTuple):
     schema: Schema | None = None
 
 
+Contents: TypeAlias = list[tuple[Place, Integers, list[Array]]]
+"""Each column of edits, with its indices and an array for each leaf of its values."""
 _EXCLUSION = Place("exclusion")
 
 
@@ -106,7 +108,7 @@ class Edits(ChangeLog[tuple[bool, list[int]]]):
             if removed:  # a hole that is filled again may lie in any task
                 self._changed(None if _EXCLUSION in removed else indices, excluded=False)
 
-    def reset(self, contents: Sequence[tuple[Place, Integers, list[Array]]], length: int) -> None:
+    def reset(self, contents: Contents, length: int) -> None:
         length = max([length, *(int(indices.max()) + 1 for _, indices, _ in contents)])
         columns = {place: EditColumn(length) for place, _, _ in contents}
         for place, indices, leaves in contents:
@@ -183,7 +185,7 @@ class Edits(ChangeLog[tuple[bool, list[int]]]):
                         patches.append(Patch(layer == "before", field, schema, *own))
         return patches
 
-    def contents(self) -> list[tuple[Place, Integers, list[Array]]]:
+    def contents(self) -> Contents:
         with _lock:
             every = [(place, *column.items()) for place, column in self._columns.items()]
         return [entry for entry in every if len(entry[1])]
@@ -194,6 +196,16 @@ class Edits(ChangeLog[tuple[bool, list[int]]]):
             if name not in self._derived:
                 self._derived[name] = compute()
             return self._derived[name]  # type: ignore[no-any-return]
+
+
+def renumbered(contents: Contents, new_indices: Callable[[Integers], Integers]) -> Contents:
+    """Return edits under other indices, without those that get a negative one."""
+    moved = []
+    for place, indices, leaves in contents:
+        new = new_indices(indices)
+        if len(kept := np.flatnonzero(new >= 0)):
+            moved.append((place, new[kept], [leaf[kept] for leaf in leaves]))
+    return moved
 
 
 def _precedence(entry: tuple[Place, EditColumn]) -> tuple[int, bool]:

@@ -135,6 +135,16 @@ class Weights(ChangeLog[Integers]):
         return apply
 
 
+def renumbered_weights(
+    saved: dict[str, Any] | None, new_indices: Callable[[Integers], Integers]
+) -> dict[str, Any] | None:
+    """Return saved weights under other indices, without those that get a negative one."""
+    if saved is None or "indices" not in saved:
+        return saved
+    kept = (indices := new_indices(saved["indices"])) >= 0
+    return {"indices": indices[kept], "weights": saved["weights"][kept]} if kept.any() else None
+
+
 class SumTree:
     """A tree whose sums are recomputed at each change, so that they depend on the weights alone."""
 

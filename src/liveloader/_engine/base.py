@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
+from .._files.numbering import Numbering
 from .._plan.plan import Plan
 from .._plan.settings import LiveSettings, TaskOptions
 from .._types import Cursor, Keys
@@ -64,6 +65,10 @@ class Progress:
     """The progress that has taken this one's place, and what stays delivered of this one."""
     is_sampler_rebuilt: bool = False
     """Whether the loader has made its sampler anew, for another size, since the last batch."""
+    files: Numbering | None = None
+    """The rows of files that the indices meant when the pass began."""
+    is_outdated: bool = False
+    """Whether those files have since changed in a way that the pass cannot go on with."""
 
     @property
     def batches(self) -> int:

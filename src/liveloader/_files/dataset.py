@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import bisect
 import codecs
+import functools
 import itertools
 import operator
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from torch.utils.data import Dataset
@@ -20,10 +21,13 @@ from .._tree.slices import SequenceColumn
 from .._types import Array, Integers
 from .._util.messages import add_note, name_key, whole_number
 from .file import File
+from .file_list import FileList
+from .file_sets import FileOpener, FileSet
 from .finding import find_files
 from .images import DecodeImages
 from .index_store import IndexStore, default_folder
 from .on_demand.opening import fetch_settings, open_table
+from .on_demand.settings import FetchSettings
 from .sequence_columns import sequence_columns
 from .sequences import Sequences
 from .table import Table
@@ -41,7 +45,7 @@ class FileDataset(Dataset[Any]):
 
     Args:
         paths_or_glob: A path, folder, glob or fsspec URL, or a list of them. All their files are
-            put in natural order.
+            put in natural order. A loader's `refresh()` lists them again, and appends new ones.
         columns: The columns to read, in this order.
         reader: For any other format: `reader(path)` returns a sequence of the file's samples.
         images: Columns of encoded images, to be decoded to RGB PIL images.
@@ -72,6 +76,14 @@ class FileDataset(Dataset[Any]):
         index: The file that `python -m liveloader index` wrote. With it, files that have no footer
             need not be read to count their rows. Blocks are then fetched when they are needed.
     """
+
+    _rows: Table | Sequences
+    _images: DecodeImages | None
+    _paths: tuple[str, ...]
+    _starts: list[int]
+    _opener: FileOpener | None = None  # which an older pickle lacks
+    _next_file_set: FileSet | None = None
+    """The files that take the place of `_file_set` when a loader's next epoch begins."""
 
     def __init__(
         self,
@@ -138,36 +150,22 @@ class FileDataset(Dataset[Any]):
         if max_decoded_bytes is not None:
             max_decoded_bytes = whole_number("max_decoded_bytes", max_decoded_bytes)
 
-        by_extension, storage = reader is None and format is None, dict(storage_options or {})
-        # In a folder of other data, a .bin file is more likely a model than tokens.
-        taken = FLAT_FORMATS if windows else set(KNOWN.values()) - {"bin"}
-        files = find_files(
-            paths_or_glob,
-            lambda n: not by_extension or format_of(n) in taken,
-            storage,
-            partitioning,
-        )
-        if by_extension:
-            _check_extensions(files)
-        if reader is None:
-            check_flat_files(files, format, parsing.dtype, windows is not None)
+        storage = dict(storage_options or {})
         folder = default_folder() if cache_dir is None else os.fspath(cache_dir)
         cache = IndexStore(folder, parsing, format, max_decoded_bytes, storage)
-        self._rows: Table | Sequences
-        if reader is not None:
-            self._rows = Sequences(files, cache, reader, max_open)
-        elif cache_size is None and index is None:
-            self._rows = Table(files, cache, parsing, windows)
-        else:
+        settings = None
+        if cache_size is not None or index is not None:
             settings = fetch_settings(
                 cache_size, folder, parsing, format, max_decoded_bytes, storage
             )
-            self._rows = open_table(files, settings, index, windows)
-        wanted = _as_strings("images", images)
-        fields = self._rows.fields if isinstance(self._rows, Table) else ()
-        self._images = DecodeImages.of(wanted, fields) if wanted and fields else None
-        self._paths = tuple(file.path for file in files)
-        self._starts = [0, *itertools.accumulate(self._rows.lengths)]
+        given = storage, partitioning, format, parsing, windows, reader, max_open
+        options = _FileOptions(*given, cache, settings, index)
+        self._opener = FileOpener(options.find, options.open_rows)
+        self._image_columns = _as_strings("images", images) or ()
+        is_many = isinstance(paths_or_glob, Iterable)
+        is_many &= not isinstance(paths_or_glob, str | bytes | Mapping)
+        places: Any = paths_or_glob if is_many else [paths_or_glob]
+        self._take_files(self._opener.first(list(places)), None)
 
     def __init_subclass__(cls, **options: Any) -> None:
         """Disable `__getitems__` in a subclass whose own `__getitem__` it would bypass."""
@@ -244,6 +242,87 @@ class FileDataset(Dataset[Any]):
             count = -(-rows // most)
             sizes += [(rows + part) // count for part in range(count)]
         return np.array(sizes, np.int64)
+
+    # What a loader needs in order to change the files
+
+    @functools.cached_property
+    def _file_set(self) -> FileSet:
+        """The present files. Only an older pickle comes here, since `_take_files` sets them."""
+        listed = FileList(self._paths, self._rows.lengths, len(self._paths))
+        return FileSet((), self._rows, listed)
+
+    def _take_files(self, now: FileSet, later: FileSet | None) -> None:
+        wanted, listed = self._image_columns, now.listed
+        vars(self).update(  # in one step, since other threads may be reading
+            _rows=now.rows,
+            _images=DecodeImages.of(wanted, now.fields) if wanted and now.fields else None,
+            _paths=listed.paths[: listed.shown],
+            _starts=[0, *itertools.accumulate(listed.rows[: listed.shown])],
+            _file_set=now,
+            _next_file_set=later,
+        )
+
+    def _can_change_files(self) -> bool:
+        """Say whether the files can be found again, and no attribute has a value for each row."""
+        tables = (v for name, v in vars(self).items() if name not in ("_paths", "_starts"))
+        sizes = (len(v) for v in tables if type(v) is list or getattr(v, "ndim", 0))
+        return self._opener is not None and not (len(self) and len(self) in sizes)
+
+    @property
+    def _known_sets(self) -> list[FileSet]:
+        return [self._file_set, *filter(None, [self._next_file_set])]
+
+    def _find_files(self) -> Sequence[File]:
+        """Return the files that there are now: the dataset's own in their order, then new ones."""
+        return () if self._opener is None else self._opener.find_again(self._known_sets)
+
+    def _open_files(self, files: Sequence[File], waiting: Mapping[str, int] = {}) -> FileSet:
+        assert self._opener is not None
+        return self._opener.open(files, self._known_sets, waiting)
+
+    def _arranged(self, paths: Sequence[str], waiting: Mapping[str, int] = {}) -> FileSet:
+        """Return some of the files that were last found, in this order."""
+        by_path = {file.path: file for file in self._known_sets[-1].files}
+        return self._open_files([by_path[path] for path in paths], waiting)
+
+
+class _FileOptions(NamedTuple):
+    """The arguments that decide which files a dataset takes, and how it opens them."""
+
+    storage: Mapping[str, Any]
+    partitioning: str | None
+    format: str | None
+    parsing: Parsing
+    windows: TokenWindows | None
+    reader: Callable[[str], Any] | None
+    max_open: int
+    cache: IndexStore
+    on_demand: FetchSettings | None
+    index_file: Any
+
+    @property
+    def by_extension(self) -> bool:
+        return self.reader is None and self.format is None
+
+    def find(self, places: Sequence[Any]) -> list[File]:
+        # In a folder of other data, a .bin file is more likely a model than tokens.
+        taken = FLAT_FORMATS if self.windows else set(KNOWN.values()) - {"bin"}
+        return find_files(
+            places,
+            lambda name: not self.by_extension or format_of(name) in taken,
+            self.storage,
+            self.partitioning,
+        )
+
+    def open_rows(self, files: Sequence[File], counted: Mapping[str, int]) -> Table | Sequences:
+        if self.reader is not None:
+            return Sequences(files, self.cache, self.reader, self.max_open, counted)
+        if self.by_extension:
+            _check_extensions(files)
+        check_flat_files(files, self.format, self.parsing.dtype, self.windows is not None)
+        if self.on_demand is None:
+            return Table(files, self.cache, self.parsing, self.windows)
+        return open_table(files, self.on_demand, self.index_file, self.windows)
 
 
 def _as_strings(name: str, given: Any) -> tuple[str, ...] | None:

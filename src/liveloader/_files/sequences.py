@@ -23,8 +23,14 @@ class Sequences:
     """The sequences that `reader=` returns, in an LRU cache per process, as forks cannot share."""
 
     def __init__(
-        self, files: Sequence[File], cache: IndexStore, reader: Callable[[str], Any], max_open: int
+        self,
+        files: Sequence[File],
+        cache: IndexStore,
+        reader: Callable[[str], Any],
+        max_open: int,
+        counted: Mapping[str, int],
     ) -> None:
+        """`counted` has the rows of the files that need not be opened to count them, by path."""
         self._files, self._cache, self._reader, self._max_open = files, cache, reader, max_open
         self._process, self._opened = 0, dict[int, Any]()
         self._columns: dict[Any, Array | None] = {}
@@ -34,7 +40,8 @@ class Sequences:
         self.lengths: list[int] = []
         with IndexingProgress(len(files)) as progress:
             for file in files:  # in turn, since the user's function need not be safe in threads
-                self.lengths.append(len(self._read(file)))
+                rows = counted.get(file.path)
+                self.lengths.append(len(self._read(file)) if rows is None else rows)
                 progress.done += 1
                 progress.advance(self.lengths[-1])
                 progress.tick()

@@ -69,8 +69,20 @@ class BatchInfo:
         """The dataset index of each row: int64, on the CPU. Padding repeats the last real one.
 
         Keys that are not integers come as a list. For an iterable dataset, the rows are numbered
-        in the order of their delivery.
+        in the order of their delivery. If a change of files has since moved the rows, these are
+        the indices that they have now, with -1 for those that are gone.
         """
+        return self._as_numbered_now(self._as_delivered)
+
+    def _as_numbered_now(self, indices: torch.Tensor) -> torch.Tensor:
+        place = getattr(self, "_place", None)
+        files = None if place is None else place[0].files
+        if files is None or files.successor is None or not isinstance(indices, torch.Tensor):
+            return indices
+        return torch.from_numpy(files.latest(indices.numpy()))
+
+    @property
+    def _as_delivered(self) -> torch.Tensor:
         if self._indices is None:
             padding = self._size - len(self._keys)
             rows = self._keys if isinstance(self._keys, np.ndarray) else as_indices(self._keys)
@@ -94,14 +106,19 @@ class BatchInfo:
 
         It is None for any other dataset.
         """
-        if not (ends := self._source_ends) or not isinstance(self.indices, torch.Tensor):
+        if not (ends := self._source_ends) or not isinstance(
+            rows := self._as_delivered, torch.Tensor
+        ):
             return None
-        return torch.bucketize(self.indices % ends[-1], self.indices.new_tensor(ends), right=True)
+        return torch.bucketize(rows % ends[-1], rows.new_tensor(ends), right=True)
 
     @property
     def negative_indices(self) -> torch.Tensor | None:
         """The negatives' rows in their source: int64, `[B, k]`, or `[k]` if they are shared."""
-        return self._negatives[0]
+        indices, place = self._negatives[0], getattr(self, "_place", None)
+        pool = place and place[0].plan and place[0].plan.pool
+        is_own = indices is not None and pool and pool.is_own
+        return self._as_numbered_now(indices) if indices is not None and is_own else indices
 
     @property
     def negative_log_q(self) -> torch.Tensor | None:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
+from .._edits.mixing import resized_mixture
 from .._edits.probe import SampleProbe
 from .._edits.saving import load_edits, save_edits
 from .._edits.schema import Schema
-from .._edits.store import Edits
+from .._edits.store import Edits, renumbered
+from .._edits.weights import renumbered_weights
 from .._engine.base import EarlierPasses, Progress
 from .._plan.orders.base import draw_seed
 from .._plan.sampler_state import restore_sampler, save_sampler
@@ -21,15 +25,16 @@ from .._tree.streams import resumes_by_state, shard_of
 from .._types import Cursor, ReplayRecord, WorkerStreamState, is_stateful
 from .config import LoaderConfig
 from .epoch_counter import EpochCounter, epoch_numbers
+from .file_states import FileFit, checksum_of_files, save_files
 from .options import indexed_length
 from .plain_values import checksum, from_plain, to_plain
 from .ranks import lacks_common_order
 from .session import Session
 
-FORMAT, VERSION = "liveloader.state", 2
+FORMAT, VERSION = "liveloader.state", 3
 _CHECKED = ("length", "seed", "epoch", "finished", "position", "progress", "generators")
-_ADDED = {1: (), 2: ("weights",)}
-"""The checksummed keys that each format version has beyond `_CHECKED`."""
+_ADDED = {1: (), 2: ("weights",), 3: ("weights",)}
+"""The checksummed keys that each format version has beyond `_CHECKED`, edits and files."""
 
 
 def save(
@@ -40,10 +45,16 @@ def save(
     epoch, seed, progress = session.epochs.next_epoch, config.options.seed, None
     shared_seed, finished = session.rank_sync.seed, session.epochs.restored_after is not None
     if place is not None:
-        finished = place[0].is_over(place[1])
+        begun, cursor = place
+        finished = cursor == begun.end if begun.is_outdated else begun.is_over(cursor)
         epoch = place[0].epoch + finished
     if place is None or finished:
         numbers = epoch_numbers(session.settings, config.dataset)
+    elif place[0].is_outdated:
+        raise ValueError(
+            f"after= names a batch of epoch {epoch}, and the dataset has other files now. Pass an "
+            "info of the running epoch."
+        )
     else:
         seed, shared_seed, numbers = place[0].seed, place[0].shared_seed, place[0].numbers
         progress = _save_progress(config, *place)
@@ -68,15 +79,19 @@ def save(
     }
     state = to_plain(state, "the state of the sampler or dataset")
     edits, edits_sum = _save_edits(config.options.edits) if with_edits else (None, checksum(None))
-    total = checksum([state[key] for key in (*_CHECKED, *_ADDED[VERSION])], edits_sum)
-    return {"format": FORMAT, "version": VERSION, **state, "edits": edits, "checksum": total}
+    files, files_sum = save_files(session, None if place is None or finished else place[0])
+    total = checksum([state[key] for key in (*_CHECKED, *_ADDED[VERSION])], edits_sum ^ files_sum)
+    if files is None:  # so that earlier releases can read it too
+        return {"format": FORMAT, "version": 2, **state, "edits": edits, "checksum": total}
+    rest = {"files": files, "edits": edits, "checksum": total}
+    return {"format": FORMAT, "version": VERSION, **state, **rest}
 
 
 def current_place(session: Session) -> tuple[Progress, Cursor] | None:
     """Return where a state saved now would stand, or None before an epoch has begun."""
     if session.epochs.latest is not None:
         session.xla.warn_if_ahead()
-    running = [iterator.epoch for iterator in session.running()]
+    running = [each.epoch for each in session.running() if not each.epoch.progress.is_outdated]
     if len(running) > 1 or session.epochs.latest is None:
         running = [each for each in running if not each.progress.is_over(each.progress.cursor)]
     if len(running) > 1:
@@ -159,16 +174,23 @@ def load(session: Session, state: Any) -> int | None:
     _check_format(state)
     keys = *_CHECKED, *_ADDED[state["version"]]
     try:
-        intact = checksum([state[key] for key in keys], checksum(state["edits"]))
+        files = state["files"] if state["version"] >= 3 else None
+        files_sum = 0 if files is None else checksum_of_files(files)
+        intact = checksum([state[key] for key in keys], checksum(state["edits"]) ^ files_sum)
         if intact != state["checksum"]:
             raise ValueError("its contents do not match their checksum")
     except (KeyError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"This state is damaged: {cause}. Load an earlier one.") from error
-    try:
-        apply = _prepare(session, from_plain({key: state[key] for key in (*keys, "edits")}))
-    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
-        raise ValueError(f"This state does not fit this loader: {error}.") from error
+    fit = FileFit(session)
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(fit.trial(from_plain(files), in_epoch=bool(state["progress"])))
+            plain = from_plain({key: state[key] for key in (*keys, "edits")})
+            apply = _prepare(session, plain, fit)
+        except (KeyError, TypeError, ValueError, AttributeError, RuntimeError, OSError) as error:
+            raise ValueError(f"This state does not fit this loader: {error}.") from error
+        fit.commit()
     apply()
     return state["seed"]  # type: ignore[no-any-return]
 
@@ -189,10 +211,12 @@ def _check_format(state: Any) -> None:
         raise ValueError(f"This state is damaged: there is no format version {version!r}.")
 
 
-def _prepare(session: Session, state: dict[str, Any]) -> Callable[[], None]:
+def _prepare(session: Session, state: dict[str, Any], fit: FileFit) -> Callable[[], None]:
     """Check a state against the loader, and return the function that applies it."""
     config, length = session.config, indexed_length(session.config.dataset)
-    if state["length"] != length:
+    if fit.differs:
+        _follow_files(session, state, fit)
+    elif state["length"] != length:
         raise ValueError(
             f"it was saved over a dataset of length {state['length']}, and this one has {length}. "
             "Load it into a loader over the same data"
@@ -214,11 +238,13 @@ def _prepare(session: Session, state: dict[str, Any]) -> Callable[[], None]:
     progress = None if state["progress"] is None else _load_progress(session, state, shared_seed)
 
     def dataset_schema(index: int, before: bool, field: Any) -> Schema:
+        index = max(0, int(fit.indices(np.array([index]))[0]))
         return SampleProbe(config.dataset, index).template(before, field).schema
 
     edits = None
     if state["edits"] is not None:
         edits = load_edits(state["edits"], dataset_schema)
+        edits = renumbered(edits, fit.indices) if fit.differs else edits
     generators, sampler = state["generators"], config.key_sampler
     load_weights = session.weights.prepare_load(state.get("weights"), sampler)
     if generators["loader"] is not None and config.generator is not None:
@@ -246,6 +272,18 @@ def _prepare(session: Session, state: dict[str, Any]) -> Callable[[], None]:
             session.rank_sync.waiting = []
 
     return apply
+
+
+def _follow_files(session: Session, state: dict[str, Any], fit: FileFit) -> None:
+    """Bring what a state holds of its sampler to the rows that the dataset has now."""
+    config, generators = session.config, state["generators"]
+    state["weights"] = renumbered_weights(state["weights"], fit.indices)
+    if config.mixes:
+        ends = config.key_sampler.cumulative_sizes
+        state["weights"] = resized_mixture(state["weights"], ends)
+        generators["sampler_state"] = resized_mixture(generators["sampler_state"], ends)
+    if (described := generators.get("set_sampler")) is not None and fit.is_sampler_following:
+        described["checksum"] = session.descriptions.of(config.key_sampler, object())["checksum"]
 
 
 def _load_progress(session: Session, state: dict[str, Any], shared_seed: int | None) -> Progress:

@@ -309,19 +309,23 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         return self._get_iterator()
 
     def _get_iterator(self, rewound: LoaderIterator | None = None) -> LoaderIterator:
+        from .file_refresh import before_epoch
+
         try:
             if self.num_workers and self._iterator is None:
                 self.check_worker_number_rationality()
-            return self._current().iterate(reported_length(self), rewound)
+            return self._current().iterate(reported_length(self), rewound, before_epoch)
         except Exception as error:
             xla.pass_on(error)
             raise
 
     def __len__(self) -> int:
         """Return the batches delivered this epoch and to come; between epochs, the next one's."""
+        from .file_refresh import next_files
         from .length import length
 
-        return length(self._current(), super().__len__)
+        with next_files(session := self._current()):
+            return length(session, super().__len__)
 
     def put_back(self, info: BatchInfo | None = None) -> None:
         """Have the latest batch's samples come again, in batches of the size that is then set.
@@ -433,8 +437,14 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         return session.editor.fetch(session.edit_scope, indices, before_transform, edited)
 
     def refresh(self) -> None:
-        """Have a change made directly to the dataset show in the next batch."""
-        self._current().refresh()
+        """Have a change made directly to the dataset show in the next batch.
+
+        It also lists the files of a `FileDataset` again. New ones join at the next epoch, and
+        removed ones leave. If a new file cannot be read, this raises and changes nothing.
+        """
+        from .file_refresh import refresh
+
+        refresh(self._current())
 
     def set_epoch(self, epoch: int) -> None:
         """Number the next epoch, and tell the samplers and datasets that have a `set_epoch`."""
@@ -460,8 +470,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next `iter()` go on where `state` was saved. Running epochs end.
 
-        Restores the epoch, position, seed, weights and edits, and never the batch size. If the
-        state does not fit, this raises `ValueError` and changes nothing.
+        Restores the epoch, position, seed, weights and edits, and never the batch size. Edits
+        follow the rows of a `FileDataset` whose files have changed. If the state does not fit,
+        this raises `ValueError` and changes nothing.
         """
         from .checkpoint import load
 

@@ -202,6 +202,12 @@ class RankSync:
         keys = repr(list(listed(order.keys(position, position + _COMPARED_KEYS))))
         _exchange(config, {**facts, **order.facts(), "the sampler's order": keys})
 
+    def gather(
+        self, config: LoaderConfig, facts: Mapping[str, Any], payload: Any = None
+    ) -> list[Any]:
+        """Check that all ranks have these facts, and return each one's payload."""
+        return _exchange(config, facts, payload)
+
     def defer(self, editor: Editor, scope: EditScope, method: str, given: Any, *rest: Any) -> None:
         """Check an edit now, and keep it for the next `sync`."""
         given = list(given) if isinstance(given, Iterable) and not hasattr(given, "ndim") else given

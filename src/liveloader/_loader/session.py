@@ -9,7 +9,8 @@ import os
 import threading
 import time
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 from torch.utils.data import BatchSampler
 
@@ -36,6 +37,7 @@ from .advice import advice
 from .budgets import live_budget
 from .config import WORKER_OPTIONS, LoaderConfig
 from .epoch_counter import EpochCounter, epoch_numbers, fix_dataset_epochs
+from .file_watch import FileWatch
 from .iterator import Epoch, LoaderIterator
 from .observations import Observations
 from .own_samplers import OwnSamplers
@@ -56,6 +58,8 @@ class Session:
 
     lock = threading.RLock()
     """The lock under which a config is published. Loaders share it, so that a fork can renew it."""
+    alive: ClassVar[weakref.WeakSet[Session]] = weakref.WeakSet()
+    """The sessions of this process, which all follow when a dataset's files change."""
 
     def __init__(self, config: LoaderConfig, next_epoch: int, weights: Weights | None) -> None:
         self.settings, self.stats = LiveSettings(None, config.options.edits), Statistics()
@@ -64,7 +68,7 @@ class Session:
         self.weights = weights or Weights()
         self.own_samplers, self._made_at = OwnSamplers(), users_line()
         self.epochs = EpochCounter(next_epoch)
-        self.descriptions = SamplerDescriptions()
+        self.descriptions, self.files = SamplerDescriptions(), FileWatch()
         self.is_superseded = False
         """Whether a trainer has made a copy to train on, and this loader has not run since."""
         self._negative_pool: tuple[int, LivePool] | None = None
@@ -75,6 +79,8 @@ class Session:
         """The number of calls of `iter()` that are under way."""
         self.check(config)
         self._publish(config)
+        with self.lock:
+            self.alive.add(self)
 
     def check(self, config: LoaderConfig) -> None:
         check_fit(config.dataset, config.sampler, config.batch_sampler)
@@ -163,8 +169,8 @@ class Session:
                 self.settings.epoch_stamp = count, epoch
                 self.settings.revision += 1
 
-    def refresh(self) -> None:
-        """Outdate all that was read from the dataset, the workers' copies included."""
+    def refresh(self, *, rereads: bool = True) -> None:
+        """Outdate all that was read from the dataset, and read what the samplers need again."""
         with self.lock:
             running = self.running()
             if (running or self._beginning) and self.config.is_iterable:
@@ -172,25 +178,34 @@ class Session:
                     "refresh() cannot reach an iterable dataset in mid-epoch, because its samples "
                     "cannot be read again. Call it between epochs, or after close()."
                 )
-            if self.settings.budget is not None:
+            if rereads and self.settings.budget is not None:
                 self.settings.budget.source.refresh()
-            self.editor.forget()
-            if self.workers.cache is not None:
-                self.workers.cache.renew()
-            for iterator in running:
-                if (plan := iterator.epoch.progress.plan) is not None:
-                    plan.order.refresh(self.config.options.label_field)
-            self.workers.refreshes += 1
-            self.settings.revision += 1
-            self.stats.seen = None
-            if not (self._beginning or self._user_of(self.workers.persistent, running)):
-                self.workers.stop_persistent()
+            for progress in (iterator.epoch.progress for iterator in running if rereads):
+                if progress.plan is not None and not progress.is_outdated:
+                    progress.plan.order.refresh(self.config.options.label_field)
+            self.outdate()
+
+    def outdate(self) -> None:
+        """Drop what was learnt from the dataset, and the workers' copies of it. Hold the lock."""
+        self.editor.forget()
+        if self.workers.cache is not None:
+            self.workers.cache.renew()
+        self.workers.refreshes += 1
+        self.settings.revision += 1
+        self.stats.seen = None
+        if not (self._beginning or self._user_of(self.workers.persistent, self.running())):
+            self.workers.stop_persistent()
 
     def _follow_changes(self, epoch: Epoch) -> None:
         """Bring a running epoch up to the latest config, with new workers if it takes them."""
         with self.lock:
             config, revision, old = self.config, self.settings.revision, epoch.setup
             progress, epoch.is_moving = epoch.progress, False
+        if progress.is_outdated:
+            raise RuntimeError(
+                f"This iterator cannot go on with epoch {progress.epoch}, since the dataset has "
+                "other files now. Finish an epoch before the next begins, or use the newer one."
+            )
         if progress is not epoch.engine.progress:
             if progress.plan is not epoch.engine.progress.plan and communicates(config):
                 self.rank_sync.compare_orders(config, progress)
@@ -267,15 +282,26 @@ class Session:
             plan = Plan(batcher_for(config.key_sampler, spec, gives_batches=config.has_own_batches))
         numbers = epoch_numbers(self.settings, config.dataset)
         rest = config.num_workers, numbers, shared_seed, config.key_sampler, passes
-        return Progress(epoch, seed, self.settings, plan, *rest)
+        files = self.files.look(config, again=False)
+        return Progress(epoch, seed, self.settings, plan, *rest, files=files)
 
-    def iterate(self, promised: int | None, rewound: LoaderIterator | None) -> LoaderIterator:
-        """Begin an epoch, with a new iterator unless one is to be `rewound`."""
+    def iterate(
+        self,
+        promised: int | None,
+        rewound: LoaderIterator | None,
+        before_epoch: Callable[[Session], None],
+    ) -> LoaderIterator:
+        """Begin an epoch, with a new iterator unless one is to be `rewound`.
+
+        `before_epoch` is called first, unless the epoch is a loaded one that goes on.
+        """
         with self.lock:
             self._beginning += 1
         try:
             # No local holds the iterator, since an error that a dataset keeps holds this frame.
-            return self._iterator_for(self._usable_workers(), self._begin(promised), rewound)
+            return self._iterator_for(
+                self._usable_workers(), self._begin(promised, before_epoch), rewound
+            )
         finally:
             with self.lock:
                 self._beginning -= 1
@@ -285,8 +311,10 @@ class Session:
             self.workers.stop_persistent()
         return self.workers.persistent
 
-    def _begin(self, promised: int | None) -> Epoch:
+    def _begin(self, promised: int | None, before_epoch: Callable[[Session], None]) -> Epoch:
         self.is_superseded, started = False, time.perf_counter()
+        if self.epochs.restored is None:
+            before_epoch(self)
         with self.lock:
             config, revision, epochs = self.config, self.settings.revision, copy.copy(self.epochs)
         self.own_samplers.follow_epochs(config)
@@ -314,7 +342,7 @@ class Session:
             if self.settings.epoch_stamp[0]:
                 self.set_epoch(self.epochs.next_epoch)
             self.stated = None
-            return self._begin(promised)
+            return self._begin(promised, before_epoch)
 
         self.stats.count_epoch(time.perf_counter() - started)
         at_end = functools.partial(self.rank_sync.warn_if_waiting, "by the end of the epoch")
@@ -395,6 +423,10 @@ class Session:
 
     def running(self) -> list[LoaderIterator]:
         return [iterator for iterator in self._live() if not iterator.epoch.finished]
+
+    def is_between_epochs(self) -> bool:
+        is_running = any(not iterator.epoch.overtaken for iterator in self.running())
+        return not (is_running or self._beginning or self.epochs.restored)
 
     def close(self) -> None:
         for iterator in self._live():

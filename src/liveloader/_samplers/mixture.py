@@ -34,6 +34,8 @@ class MixtureSampler(PlannedSampler):
         generator: Gives the seed of the shuffles, once, in place of torch's global generator.
     """
 
+    _has_own_length = True  # as far as an older pickle shows
+
     def __init__(
         self,
         concat_dataset: Any,
@@ -55,6 +57,7 @@ class MixtureSampler(PlannedSampler):
         self.num_samples = whole_number(
             "num_samples", ends[-1] if num_samples is None else num_samples
         )
+        self._has_own_length = num_samples is not None
         self._position = 0
         """The number of indices that the latest iteration has given, or 0 once it has given all."""
         self._is_loaded = False
@@ -105,6 +108,13 @@ class MixtureSampler(PlannedSampler):
             raise ValueError(f"This state does not fit this sampler: {error}.") from error
         self._mixing.take_from(loaded)
         self._position, self._is_loaded = state["position"], True
+
+    def _resize_sources(self, ends: tuple[int, ...]) -> None:
+        """Follow sources whose files have changed."""
+        check_sources(self.weights, ends)
+        if not self._has_own_length and self.num_samples == self.cumulative_sizes[-1]:
+            self.num_samples = ends[-1]
+        self.cumulative_sizes = ends
 
     def _batcher(self, spec: EpochSpec) -> MixtureBatcher:
         return MixtureBatcher(self, spec, self._mixing)

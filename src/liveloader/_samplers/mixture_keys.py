@@ -121,7 +121,7 @@ class MixedKeys:
         self, ends: Sequence[int], place: MixturePlace, position: int, terms: MixtureTerms
     ) -> None:
         self._shuffles = SourceShuffles(ends, place.seed)
-        self._chunks = [_Chunk(position, place)]
+        self._chunks = [_Chunk(position, place.over(ends))]
         self._terms, self._steps = terms, 1
 
     def replan(self, position: int, terms: MixtureTerms) -> None:

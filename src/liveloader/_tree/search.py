@@ -90,6 +90,11 @@ def propagate_set_epoch(datasets: Iterable[Any], epoch: int) -> bool:
 
 def with_set_epoch(datasets: Iterable[Any]) -> Iterator[Any]:
     """Yield each dataset with a `set_epoch` method, from these down. States rely on the order."""
+    return (d for d in nested_datasets(datasets) if callable(getattr(type(d), "set_epoch", None)))
+
+
+def nested_datasets(datasets: Iterable[Any]) -> Iterator[Any]:
+    """Yield these datasets and all that they hold, each once."""
     # Unknown wrappers are entered too: by the attributes that known ones use, and by type.
     plural = {rule.inner for rule in WRAPPERS.values() if issubclass(rule.kind, (Concat, Zip))}
     singular = {rule.inner for rule in WRAPPERS.values()} - plural
@@ -101,7 +106,7 @@ def with_set_epoch(datasets: Iterable[Any]) -> Iterator[Any]:
             elif name in singular or isinstance(value, Dataset):
                 yield value
 
-    return (d for d in walk(datasets, inner) if callable(getattr(type(d), "set_epoch", None)))
+    return walk(datasets, inner)
 
 
 def references(value: Any) -> list[Reference]:
