@@ -14,6 +14,7 @@ from . import (
     pictures,
     processes,
     ranks,
+    remote,
     sampling,
     trainers,
 )
@@ -46,6 +47,7 @@ USUAL = [
     mixture.mixture,
     files.files,
     files.opening,
+    remote.remote,
     padding.padding,
     padding.tokens,
     ranks.ranks,

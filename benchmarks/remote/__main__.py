@@ -1,0 +1,174 @@
+"""The workload's tables. `python -m benchmarks.remote --shards 32` makes a quick run."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import functools
+import gc
+import importlib
+import statistics
+from collections.abc import Callable
+
+from tests.servers import ServerProcess
+
+from .contenders import BATCH, CONTENDERS, Contender, Setting, go_offline
+from .corpus import KINDS, Corpus
+from .measure import Epoch, Failure, bandwidth, check_once, first_epoch, in_process
+
+_LATENCY = 0.02
+_LIMIT = 100e6
+_RANKS = 8
+_ROUNDS_SECONDS = 2.0
+"""No further round begins after so long, which keeps a run within five minutes."""
+
+
+def _checked(contender: Contender, setting: Setting, server: ServerProcess) -> Epoch:
+    check_once(setting.corpus, epoch := first_epoch(contender, setting, server))
+    return epoch
+
+
+def _trial(contender: Contender, setting: Setting, server: ServerProcess) -> tuple[int, Epoch]:
+    """The best number of workers and its epoch. Counts are tried upwards while they gain."""
+    tried: dict[int, Epoch] = {}
+    for count in contender.workers:
+        tried[count] = _checked(contender, dataclasses.replace(setting, workers=count), server)
+        if (best := min(tried, key=lambda count: tried[count].seconds)) != count:
+            break
+    return best, tried[best]
+
+
+def _median(run: Callable[[], Epoch], rounds: int, *done: Epoch) -> Epoch:
+    epochs = list(done) or [run()]
+    while len(epochs) < rounds and sum(epoch.seconds for epoch in epochs) < _ROUNDS_SECONDS:
+        epochs.append(run())
+    middle = statistics.median_high(epoch.seconds for epoch in epochs)
+    return next(epoch for epoch in epochs if epoch.seconds == middle)
+
+
+def _at_its_best(
+    contender: Contender, setting: Setting, server: ServerProcess, rounds: int
+) -> tuple[int, Epoch]:
+    workers, epoch = _trial(contender, setting, server)
+    best = dataclasses.replace(setting, workers=workers)
+    return workers, _median(functools.partial(_checked, contender, best, server), rounds, epoch)
+
+
+def _report(corpus: Corpus, contenders: list[Contender], rounds: int) -> None:
+    print(
+        f"\n{corpus.rows:,} rows of {corpus.kind} in {corpus.shards} shards, batch {BATCH}, "
+        f"a cache of {corpus.cache_size / 1e6:.0f} MB, {_LATENCY * 1e3:.0f} ms a request"
+    )
+    with (
+        ServerProcess(corpus.root, latency=_LATENCY) as unlimited,
+        ServerProcess(corpus.root, latency=_LATENCY, bandwidth=_LIMIT) as limited,
+    ):
+        print(
+            f"  {'A first epoch':<28}{'MB':>5}{'workers':>9}{'shards a batch':>16}{'server':>11}"
+            f"{'epoch':>10}{'rows/s':>9}{'first batch':>13}{'bytes by then':>15}{'in all':>8}"
+        )
+        servers, ours = {"unlimited": unlimited, f"{_LIMIT / 1e6:.0f} MB/s": limited}, {}
+        for contender in contenders:
+            try:
+                workers, seconds = _epochs(contender, corpus, servers, rounds)
+            except Failure as failure:
+                if contender.is_ours:
+                    raise
+                print(f"  {contender.name:<28}failed: {failure}")
+            else:
+                ours |= {contender: (workers, seconds)} if contender.is_ours else {}
+
+        rates = {name: bandwidth(each, corpus.files("parquet")) for name, each in servers.items()}
+        plain = ", ".join(f"{rate / 1e6:,.0f} MB/s ({name})" for name, rate in rates.items())
+        print(f"  A plain download: {plain}")
+        for contender, (workers, seconds) in ours.items():
+            _against_bounds(contender, corpus, seconds, rates, unlimited, rounds)
+            _ranks(contender, Setting(corpus, unlimited.url, workers), unlimited)
+
+
+def _epochs(
+    contender: Contender, corpus: Corpus, servers: dict[str, ServerProcess], rounds: int
+) -> tuple[int, dict[str, float]]:
+    """Print a line for each server. The first decides the number of workers."""
+    workers, seconds, size = None, {}, corpus.size(contender.format)
+    for name, server in servers.items():
+        if workers is None:
+            workers, epoch = _at_its_best(contender, Setting(corpus, server.url), server, rounds)
+            head = f"{contender.name:<28}{size / 1e6:5.0f}{workers:9}"
+            head += f"{epoch.mixed_shards(corpus):16.1f}"
+        else:
+            setting, head = Setting(corpus, server.url, workers), ""
+            epoch = _median(functools.partial(_checked, contender, setting, server), rounds)
+        seconds[name] = epoch.seconds
+        print(
+            f"  {head:<58}{name:>11}{epoch.seconds:8.2f} s{corpus.rows / epoch.seconds:9,.0f}"
+            f"{epoch.first_seconds:11.2f} s{epoch.first_bytes / size:15.1%}"
+            f"{epoch.bytes / size:8.0%}",
+            flush=True,
+        )
+    return workers, seconds
+
+
+def _against_bounds(
+    contender: Contender,
+    corpus: Corpus,
+    seconds: dict[str, float],
+    rates: dict[str, float],
+    server: ServerProcess,
+    rounds: int,
+) -> None:
+    """Print our rate as a share of the server's or our better local one, whichever is lower."""
+    size, local = corpus.size(contender.format), []
+    for is_bounded in (True, False):
+        setting = Setting(corpus, str(corpus.root), is_bounded=is_bounded)
+        local.append(size / _at_its_best(contender, setting, server, rounds)[1].seconds)
+    print(f"  {contender.name}")
+    print(
+        f"    from local files: {local[0] / 1e6:,.0f} MB/s with cache_size=, "
+        f"{local[1] / 1e6:,.0f} without"
+    )
+    for name, time_taken in seconds.items():
+        bounds = {"the server's": rates[name], "the local rate": max(local)}
+        lower, rate = min(bounds, key=bounds.__getitem__), size / time_taken
+        print(f"    {name}: {rate / 1e6:,.0f} MB/s, {rate / bounds[lower]:.0%} of {lower}")
+
+
+def _ranks(contender: Contender, setting: Setting, server: ServerProcess) -> None:
+    ranks = [dataclasses.replace(setting, rank=(rank, _RANKS)) for rank in range(_RANKS)]
+    epochs = [first_epoch(contender, each, server) for each in ranks]
+    check_once(setting.corpus, *epochs)
+    most = max(epoch.bytes for epoch in epochs) * _RANKS / setting.corpus.size(contender.format)
+    print(f"    each of {_RANKS} ranks fetches at most {most:.2f}× its share", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.remote")
+    libraries = list(dict.fromkeys(contender.library for contender in CONTENDERS))
+    parser.add_argument("--shards", type=int, default=200, help="(default: 200)")
+    parser.add_argument("--rounds", type=int, default=3, help="for quick epochs (default: 3)")
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
+    parser.add_argument("--libraries", nargs="+", choices=libraries, default=libraries)
+    arguments = parser.parse_args()
+
+    go_offline()
+    contenders = []
+    for contender in CONTENDERS:
+        if contender.library not in arguments.libraries:
+            continue
+        if contender.is_installed:
+            importlib.import_module(contender.library)  # which no epoch's time includes
+            contenders.append(contender)
+        else:
+            print(f"\n{contender.library} is not installed, so it is skipped")
+    gc.freeze()  # or each library would pay for collecting over the others' modules
+    for kind in arguments.kinds:
+        corpus = Corpus(kind, arguments.shards)
+        for format in sorted({"parquet", *(contender.format for contender in contenders)}):
+            in_process(corpus.store, format)
+        if any(contender.is_ours for contender in contenders):
+            corpus.write_index()
+        _report(corpus, contenders, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
