@@ -7,12 +7,13 @@ The rows are split into pieces, in each of which a column has one offset and str
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import struct
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -27,7 +28,9 @@ IN_CACHE, IN_SOURCE = 0, 1
 _MAGIC = b"liveloader rows%c" % VERSION
 _TRAILER = struct.Struct(f"<qQI{len(_MAGIC)}s")
 """The end of an entry: the source's ctime, the index's length and checksum, and the magic."""
-_ALIGNMENT = 64
+_REMARKS = ("revision", "warnings")
+ALIGNMENT = 64
+OUTSIDE = "An entry of the cache points outside its file. Delete the cache."
 
 
 class ColumnLocation(NamedTuple):
@@ -40,6 +43,28 @@ class ColumnLocation(NamedTuple):
     """The file with the bytes of variable-size values. Each row then holds a start and a stop."""
 
 
+Index: TypeAlias = dict[str, Any]
+"""An entry's JSON."""
+
+
+class StoredIndex(NamedTuple):
+    contents: Index
+    checksum: int
+    ctime: int
+    size: int
+    """The size of the whole entry."""
+
+
+class InGroup(NamedTuple):
+    """Where an entry lies in a group, which holds those of many files."""
+
+    group: str
+    """The path under which the group is found and locked."""
+    trailer: bytes
+    offsets: tuple[int, int]
+    """Those of its values and of its source's copy, by holder. Negative if there is no copy."""
+
+
 class Entry(NamedTuple):
     path: str
     size: int
@@ -50,39 +75,82 @@ class Entry(NamedTuple):
     places: Array
     """The `ColumnLocation`s as an array of shape [columns, pieces, 4]."""
     warnings: Sequence[str] = ()
+    in_group: InGroup | None = None
 
 
-def checksum_of(memory: Array) -> int | None:
-    """Return the checksum in a mapped entry's trailer, or None if the entry is too short."""
-    trailer = memory[-_TRAILER.size :].tobytes()
-    return _TRAILER.unpack(trailer)[2] if len(trailer) == _TRAILER.size else None
+def is_entry(memory: Array, size: int, checksum: int) -> bool:
+    """Return whether a mapped entry has the rows of the one with this size and checksum."""
+    if len(trailer := memory[-_TRAILER.size :].tobytes()) < _TRAILER.size:
+        return False
+    _, length, own, _ = _TRAILER.unpack(trailer)
+    if (len(memory), own) == (size, checksum):
+        return True
+    # A pickled dataset may be older than its format's revision, which need not move its rows.
+    text = memory[-_TRAILER.size - length : -_TRAILER.size].tobytes()
+    if zlib.crc32(text) != own:
+        return False
+    index = {key: value for key, value in json.loads(text).items() if key not in _REMARKS}
+    first = _as_text(index)
+    return (len(memory) - length + len(first), zlib.crc32(first)) == (size, checksum)
+
+
+def read_index(stream: IO[bytes]) -> StoredIndex | None:
+    """Read the index at the end of an entry, or return None if the entry is damaged."""
+    if (end := stream.seek(0, os.SEEK_END) - _TRAILER.size) < 0:
+        return None
+    stream.seek(end)
+    ctime, length, checksum, magic = _TRAILER.unpack(stream.read(_TRAILER.size))
+    if magic != _MAGIC or length > end:
+        return None
+    stream.seek(end - length)
+    index = json.loads(text) if zlib.crc32(text := stream.read(length)) == checksum else {}
+    if index.get("data") != end - length:
+        return None
+    return StoredIndex(index, checksum, ctime, end + _TRAILER.size)
+
+
+def is_current(index: Index, file: File, revision: int) -> bool:
+    return (index["source"], index.get("revision", 0)) == ([file.size, file.version], revision)
+
+
+def reads_source(index: Index) -> bool:
+    """Return whether any values are read from the source file itself."""
+    return IN_SOURCE in index["places"][::4] or IN_SOURCE in index["places"][3::4]
 
 
 def load_entry(path: str, file: File, revision: int) -> Entry | None:
     """Read an entry's index, or return None if the entry is missing, damaged or stale."""
     try:
         with open(path, "rb") as stream:
-            end = stream.seek(-_TRAILER.size, os.SEEK_END)
-            ctime, length, checksum, magic = _TRAILER.unpack(stream.read(_TRAILER.size))
-            if (magic, ctime) != (_MAGIC, file.ctime) or length > end:
-                return None
-            stream.seek(end - length)
-            text = stream.read(length)
+            index = read_index(stream)
     except OSError:
         return None
-    index = json.loads(text) if zlib.crc32(text) == checksum else {}
-    if (index.get("source"), index.get("data")) != ([file.size, file.version], end - length):
+    if not (index and index.ctime == file.ctime and is_current(index.contents, file, revision)):
         return None
-    if index.get("revision", 0) != revision:
-        return None
-    types = {
-        tuple(name): Type(kind, dtype, tuple(shape), *facts)
+    return entry_of(index.contents, path, index.size, index.checksum)
+
+
+def entry_of(
+    index: Index, path: str, size: int, checksum: int, in_group: InGroup | None = None
+) -> Entry:
+    types = dict(
+        _column(tuple(name), kind, dtype, tuple(shape), *facts)
         for name, kind, dtype, shape, *facts in index["columns"]
-    }
+    )
     shape = len(types), len(index["pieces"]), len(ColumnLocation._fields)
     places = np.array(index["places"], np.int64).reshape(shape)
-    size, warnings = end + _TRAILER.size, index.get("warnings", ())
-    return Entry(path, size, checksum, index["pieces"], types, places, warnings)
+    warnings = index.get("warnings", ())
+    return Entry(path, size, checksum, index["pieces"], types, places, warnings, in_group)
+
+
+@functools.lru_cache(maxsize=1024)
+def _column(name: Name, *facts: Any) -> tuple[Name, Type]:
+    """Return the same objects for all files that agree, which keeps many entries small."""
+    return name, Type(*facts)
+
+
+def _as_text(index: Index) -> bytes:
+    return json.dumps(index, separators=(",", ":")).encode()
 
 
 class Writer:
@@ -145,7 +213,7 @@ class Writer:
         return offset if is_usable and 0 <= offset < len(self._source) else None
 
     def _write(self, data: Array) -> int:
-        self._stream.write(bytes(-self._stream.tell() % _ALIGNMENT))
+        self._stream.write(bytes(-self._stream.tell() % ALIGNMENT))
         offset = self._stream.tell()
         self._stream.write(np.ascontiguousarray(data).reshape(-1).view(np.uint8).data)
         return offset
@@ -153,10 +221,9 @@ class Writer:
     def finish(
         self, file: File, types: Mapping[Name, Type], revision: int, warnings: Sequence[str]
     ) -> None:
-        size = self._stream.tell()
         index = {
             "source": [file.size, file.version],
-            "data": size,
+            "data": self._stream.tell(),
             "pieces": self._pieces,
             "columns": [[name, *kind] for name, kind in types.items()],
             "places": [n for name in types for piece in self._places for n in piece[name]],
@@ -164,8 +231,5 @@ class Writer:
             **({"revision": revision} if revision else {}),
             **({"warnings": warnings} if warnings else {}),
         }
-        text = json.dumps(index, separators=(",", ":")).encode()
-        if size:  # after a power cut, a whole index must not point at values that were lost
-            self._stream.flush()
-            os.fsync(self._stream.fileno())
+        text = _as_text(index)
         self._stream.write(text + _TRAILER.pack(file.ctime, len(text), zlib.crc32(text), _MAGIC))

@@ -10,7 +10,7 @@ import torch
 
 from .._formats.cells import Name, decode_nested
 from .._formats.column_types import Type
-from .._types import Array
+from .._types import Array, T
 from .._util.arrays import as_tensor
 
 Holder = Literal["tensor", "python", "numpy", "strings", "object"]
@@ -97,7 +97,7 @@ class Layout:
                 del sample[name]
         return sample
 
-    def reader(self, reads: Sequence[Callable[[int], Any]]) -> Callable[[int], Any]:
+    def reader(self, reads: Sequence[Callable[[T], Any]]) -> Callable[[T], Any]:
         """Return the function from a row to its sample, given one for each field."""
         if self.tree is None:
             return reads[0]

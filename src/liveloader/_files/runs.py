@@ -70,6 +70,15 @@ class Runs:
         slot, origin, stride = places[:, piece].tolist()
         return slot, origin + row * stride + at, stride
 
+    def by_piece(self) -> tuple[Array, dict[int, tuple[int, int]]]:
+        """Return a slot, origin and stride by piece and run, and each field's run and start."""
+        places = np.empty((len(self.ends), len(self._runs), 3), np.int64)
+        starts = {}
+        for number, run in enumerate(self._runs):
+            places[:, number] = run.places.T
+            starts |= {field: (number, at) for field, at, _ in run.fields}
+        return places, starts
+
     def _run_of(self, number: int) -> tuple[Array, int]:
         return next((p, at) for p, fields in self._runs for n, at, _ in fields if n == number)
 

@@ -13,12 +13,18 @@ from torch import from_numpy
 from .._types import Array, Integers
 from .change_check import FileChangeCheck
 from .fields import Field, Layout
+from .grouping import is_grouped
 from .maps import Maps
 from .runs import Runs
 
 _Read: TypeAlias = Callable[[int], Any]
 """A function from a row of one piece to its value."""
 _MAX_VIEWS = 1 << 16
+
+
+def has_room_for_views(files: int, pieces: int, fields: int) -> bool:
+    """Return whether a `RowReader` can be used. It needs each file in a mapping of its own."""
+    return not is_grouped(files) and pieces * fields <= _MAX_VIEWS
 
 
 class RowReader:
@@ -48,7 +54,7 @@ class RowReader:
     def _open(self, piece: int) -> _Read:
         reads = [self._field_reader(number, piece) for number in range(len(self._fields))]
         # A view keeps its file mapped, so the views go when the mappings do.
-        if self._mapped is not self._maps.mapped or len(self._readers) * len(reads) > _MAX_VIEWS:
+        if self._mapped is not self._maps.mapped:
             self._readers, self._mapped = {}, self._maps.mapped
         reader = self._readers[piece] = self._layout.reader(reads)
         return reader

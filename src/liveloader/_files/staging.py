@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import gc
 import os
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any
 
@@ -14,6 +17,7 @@ from .._formats.source import Malformed, Parsing, SourceFile, check_size
 from . import remote
 from .addresses import map_file
 from .file import File
+from .replacing import free_name, remove
 
 _LEAST_LIMIT = 1 << 30
 _MAX_RATIO = 200
@@ -52,11 +56,13 @@ def staged(
 ) -> Iterator[str]:
     """Yield the path of a local, decompressed version of the file. Copies begin with `prefix`."""
     local = file.path
-    with temporary(f"{prefix}.copy") as copy, temporary(f"{prefix}.plain") as plain:
+    with contextlib.ExitStack() as copies:
         if file.is_remote:
-            with create(local := copy) as stream:
+            local = copies.enter_context(temporary(free_name(f"{prefix}.copy")))
+            with create(local) as stream:
                 remote.fetch(file, None, stream, storage_options)
         if compression := _compression(file, format_name, local):
+            plain = copies.enter_context(temporary(free_name(f"{prefix}.plain")))
             with open_compressed(local, compression) as packed, create(local := plain) as unpacked:
                 while data := packed.read(_BLOCK):
                     check_size(unpacked.tell() + len(data), limit)
@@ -117,5 +123,13 @@ def temporary(path: str) -> Iterator[str]:
     try:
         yield path
     finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(path)
+        if not remove(path):  # on Windows, a view in a traceback or a cycle still maps it
+            _clear_tracebacks(sys.exc_info()[1])
+            gc.collect()
+            remove(path)
+
+
+def _clear_tracebacks(error: BaseException | None) -> None:
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__

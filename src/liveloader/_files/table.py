@@ -14,22 +14,23 @@ from .._tree.field_values import as_values, joined
 from .._tree.slices import ADDRESS, CODE, LENGTH, code_of
 from .._tree.stored_fields import key_of
 from .._types import Array, Integers
+from .addresses import all_memory
 from .change_check import FileChangeCheck
 from .common_schema import Schema, unify
 from .decoding import Types, resolved, warn_of_files
-from .entries import Entry
+from .entries import OUTSIDE, Entry
 from .fields import Field, Layout
 from .file import File
 from .index_store import IndexStore
 from .indexing import entries_of
 from .maps import Mapped, Maps
+from .rows_by_address import AddressReader
 from .runs import Runs, load_kernel
-from .single_rows import RowReader
+from .single_rows import RowReader, has_room_for_views
 from .windows import TokenWindows
 
 _SCANNED_ROWS = 8192
 _BLOCK_BYTES = 32 << 20
-_OUTSIDE = "An entry of the cache points outside its file. Delete the cache."
 
 
 class Table:
@@ -81,7 +82,7 @@ class Table:
         holders, offsets, strides, _ = np.moveaxis(places, 2, 0)
         ends = offsets + (counts - 1) * strides + np.array(sizes)[:, None]
         if places.min() < 0 or (ends > held[np.arange(len(held)), holders]).any():
-            raise ValueError(_OUTSIDE)
+            raise ValueError(OUTSIDE)
         places[:, :, ::3] += 2 * self._files[:, None]  # holders and heaps become slots
         self._runs = Runs(places[:, :, :3], sizes, counts, self._maps)
         ragged = [number for number, field in enumerate(self.fields) if field.stored.is_ragged()]
@@ -102,7 +103,9 @@ class Table:
 
     def _row_reader(self) -> Callable[[int], Any]:
         parts = self._runs, self._maps, self._heaps, self._files
-        return RowReader(self.fields, self.layout, *parts, self.watch).read
+        has_room = has_room_for_views(len(self.lengths), len(self._files), len(self.fields))
+        kind = RowReader if has_room else AddressReader
+        return kind(self.fields, self.layout, *parts, self.watch).read
 
     def gather(
         self, rows: Integers, outs: Sequence[Array | None], located: Collection[int] = ()
@@ -143,21 +146,28 @@ class Table:
             mapped, out[:, ADDRESS] = self._runs.locate(number, rows, pieces)
             out[:, LENGTH] = stored.shape[0]
             return mapped
-        slots, (starts, stops) = self._heaps[number][pieces], spans.T
-        mapped, bases = self._maps.holding(slots)
-        sizes = stops - starts
-        if (starts | sizes | (self._maps.sizes[slots] - stops)).min(initial=0) < 0:
-            raise ValueError(_OUTSIDE)
+        mapped, bases = self._heaps_of(number, pieces, spans)
+        starts, stops = spans.T
+        if starts.min(initial=0) < 0:
+            raise ValueError(OUTSIDE)
         out[:, ADDRESS] = bases + starts
-        out[:, LENGTH] = sizes // (array_type.itemsize * math.prod(stored.shape[1:]))
+        out[:, LENGTH] = (stops - starts) // (array_type.itemsize * math.prod(stored.shape[1:]))
         return mapped
 
+    def _heaps_of(self, number: int, pieces: Integers, spans: Integers) -> tuple[Mapped, Integers]:
+        """Return the address from which each span counts, after the object that keeps it mapped."""
+        slots, (starts, stops) = self._heaps[number][pieces], spans.T
+        mapped, bases = self._maps.holding(slots)
+        if ((stops - starts) | (self._maps.sizes[slots] - stops)).min(initial=0) < 0:
+            raise ValueError(OUTSIDE)
+        return mapped, bases
+
     def _ragged(self, number: int, pieces: Integers, spans: Integers) -> Iterator[Any]:
-        slots = self._heaps[number][pieces]
-        memories, decode = self._maps.holding(slots)[0].memories, self.fields[number].decoder()
-        views = {slot: memories[slot].data for slot in set(slots.tolist())}
-        for slot, start, stop in zip(slots.tolist(), *spans.T.tolist(), strict=True):
-            yield None if start < 0 else decode(views[slot][start:stop])
+        _keep_alive, bases = self._heaps_of(number, pieces, spans)
+        memory, decode = all_memory(), self.fields[number].decoder()
+        addresses = np.where(spans < 0, 0, spans + (bases - 1)[:, None])
+        for start, stop in zip(*addresses.T.tolist(), strict=True):
+            yield decode(memory[start:stop]) if start else None
 
     def samples(self, rows: Integers) -> list[Any]:
         outs = [np.empty((len(rows), *field.shape), field.array_type) for field in self.fields]
