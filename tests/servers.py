@@ -60,7 +60,7 @@ class FileServer:
         log: Every `Request`.
         connections, most_at_once: How many were accepted; the most requests in progress.
         allows: A function of a `Request`. Where it is false, the reply is 403.
-        headers: Further headers of files, by a pattern of paths.
+        headers: Further headers of files and redirects, by a pattern of paths.
         redirects: A URL by path, or by `path?query`.
         pages: A folder's own HTML, by its path.
     """
@@ -199,7 +199,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             if not server.allows(request) or (self.command == "HEAD" and not server.head):
                 return self._reply(403)
             for asked in server.redirects.keys() & {request.path, f"{request.path}?{query}"}:
-                return self._reply(302, {"Location": server.redirects[asked]})
+                return self._reply(
+                    302, {"Location": server.redirects[asked], **self._more(request)}
+                )
             if ".." in request.path.split("/") or not os.path.exists(local):
                 return self._reply(404)
             if not os.path.isdir(local):
@@ -217,6 +219,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         if body and self.command == "GET":
             self.wfile.write(body)
+
+    def _more(self, request):
+        patterns = [p for p in self.server.headers if fnmatch.fnmatchcase(request.path, p)]
+        return {name: value for p in patterns for name, value in self.server.headers[p].items()}
 
     def _fail(self, kind):
         if isinstance(kind, int):
@@ -256,8 +262,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                 headers["ETag"] = f'"{status.st_ino:x}-{status.st_mtime_ns:x}-{size:x}"'
             if server.last_modified:
                 headers["Last-Modified"] = email.utils.formatdate(status.st_mtime, usegmt=True)
-            for pattern, more in server.headers.items():
-                headers.update(more if fnmatch.fnmatchcase(request.path, pattern) else {})
+            headers.update(self._more(request))
             if server.ranges:
                 headers["Accept-Ranges"] = "bytes"
                 if asked := re.fullmatch(r"bytes=(\d*)-(\d*)", self.headers.get("Range", "")):

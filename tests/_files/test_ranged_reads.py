@@ -256,6 +256,18 @@ def test_credentials_go_only_where_they_belong(server, tmp_path):
         assert fetched(served(server, "moved.bin", options), None, options) == DATA
         assert server.log[-1].headers["Authorization"] == "Bearer DUMMY"
         assert [other.log[-1].headers[name] for name in options["headers"]] == [None, "1"]
+    with pytest.raises(ValueError, match=r"a\.bin: .*Authorization .* line break") as caught:
+        served(server, options={"headers": {"Authorization": "Bearer DUMMY\n"}})
+    assert "DUMMY" not in str(caught.value)
+
+
+def test_redirects(server):
+    server.redirects["login.bin"], server.headers["login.bin"] = (
+        "a.bin",
+        {"Set-Cookie": "a=1; Path=/"},
+    )
+    server.allows = lambda request: request.path != "a.bin" or request.headers["Cookie"] == "a=1"
+    assert fetched(served(server, "login.bin"), SCATTERED) == joined(SCATTERED)
     server.redirects["circle.bin"] = "/circle.bin"
     with pytest.raises(ValueError, match=r"circle\.bin: .*redirected more than 10 times"):
         served(server, "circle.bin")

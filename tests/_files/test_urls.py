@@ -23,7 +23,7 @@ TREE = [
     "a/2.jsonl",
     "a/deep/3.jsonl",
     "b c/4 é#.jsonl",
-    "b c/10.jsonl.JSONL",
+    "b c/10.JSONL",
     "top.jsonl",
 ]
 
@@ -32,7 +32,7 @@ TREE = [
 def server(tmp_path, monkeypatch):
     monkeypatch.setattr("liveloader._files.storage.retries._RETRY_DELAYS", (0, 0, 0))
     for number, name in enumerate(TREE):
-        write(tmp_path / "tree" / name, {"id": [number]})
+        write(tmp_path / "tree" / name.lower(), {"id": [number]}).rename(tmp_path / "tree" / name)
     write(tmp_path / "tree" / "_temporary" / "1.jsonl", {"id": [-1]})
     with FileServer(tmp_path) as server:
         yield server
@@ -75,6 +75,13 @@ def test_a_url_gives_what_the_local_path_does(server, tmp_path, pattern):
 def test_a_glob_lists_only_where_it_may_match(server):
     assert ids(f"{server.url}/tree/a*/*.jsonl") == [0, 1]
     assert {path for path in server.requests if path.endswith("/")} == {"tree/", "tree/a/"}
+
+
+def test_a_cache_of_fsspecs_is_passed_over(server, tmp_path):
+    options = {"simplecache": {"cache_storage": str(tmp_path / "unused")}}
+    dataset = FileDataset(f"simplecache::{server.url}/tree/a/*.jsonl", storage_options=options)
+    assert dataset.files == tuple(f"{server.url}/tree/{name}" for name in TREE[:2])
+    assert column(dataset, "id") == [0, 1] and not (tmp_path / "unused").exists()
 
 
 def test_the_links_of_a_page(server, tmp_path):

@@ -53,7 +53,7 @@ def fetch(
     storage = None
     if file.is_remote:
         url = file.secret_url or file.path
-        storage = with_retries(lambda: storage_of(url, options), "read", url)
+        storage = with_retries(lambda: storage_of(url, options), "read", url, file.path)
 
     def held(spans: list[_Span]) -> io.BytesIO:
         with contextlib.closing(_Reader(file, storage)) as own:
@@ -117,14 +117,14 @@ class _Reader:
             while position < stop:
                 # Each chunk has all attempts anew, so only failures in a row end a download.
                 attempt = functools.partial(self._advance_to, position, spans[-1][1])
-                if not with_retries(attempt, "read", self._url):
+                if not with_retries(attempt, "read", self._url, self._file.path):
                     return
                 part = memoryview(self._data)[position - self._offset : stop - self._offset]
                 write(self._data if len(part) == len(self._data) else part)
                 position, self._has_copied = position + len(part), True
 
     def check_version(self) -> None:
-        with_retries(self._check_version, "read", self._url)
+        with_retries(self._check_version, "read", self._url, self._file.path)
 
     def close(self) -> None:
         chunks, self._chunks, self._offset, self._data = self._chunks, None, 0, b""

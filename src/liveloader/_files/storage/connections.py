@@ -129,6 +129,8 @@ def request(method: str, url: str, headers: Mapping[str, str]) -> Reply:
         origin = _origin(parts := urllib.parse.urlsplit(url))
         sent = {"user-agent": "liveloader"}
         for name, value in headers.items():
+            if "\n" in value or "\r" in value:  # http.client's own error would quote a token
+                raise ValueError(f"the header {name} in storage_options= has a line break")
             if origin == own_origin or name.lower() not in _PRIVATE_HEADERS:
                 sent[name.lower()] = value
         if parts.username is not None:

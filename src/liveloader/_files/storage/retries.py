@@ -32,7 +32,7 @@ def is_passing(status: int) -> bool:
     return status in _PASSING_STATUSES or (status >= 500 and status != 501)
 
 
-def with_retries(action: Callable[[], T], verb: str, url: str) -> T:
+def with_retries(action: Callable[[], T], verb: str, url: str, shown: str = "") -> T:
     """Return `action()`. A lasting failure becomes an error that names `url`, without secrets."""
     delays = list(_RETRY_DELAYS)
     while True:
@@ -48,7 +48,8 @@ def with_retries(action: Callable[[], T], verb: str, url: str) -> T:
         status = _status(cause)
         if not delays or (not is_passing(status) if status else isinstance(cause, _LASTING)):
             # Raised outside `except`, so that it is not chained to errors that quote the URL.
-            raise _public_error(cause, verb, url, 1 + len(_RETRY_DELAYS) - len(delays))
+            attempts = 1 + len(_RETRY_DELAYS) - len(delays)
+            raise _public_error(cause, f"{verb} {shown or public_url(url)}", url, attempts)
         time.sleep(max(delays.pop(0), min(getattr(cause, "retry_after", 0), _LONGEST_DELAY)))
 
 
@@ -61,16 +62,18 @@ def is_absence(error: BaseException) -> bool:
 def _true_cause(error: BaseException) -> BaseException:
     """Look behind the `FileNotFoundError` that fsspec makes of any failure over HTTP."""
     cause = error.__cause__
-    is_http = type(cause).__module__.startswith("aiohttp") or isinstance(cause, OSError)
+    is_http = type(cause).__module__.startswith(("aiohttp", "asyncio"))
+    is_http |= isinstance(cause, TimeoutError | ConnectionError)
     return cause if cause and is_http and isinstance(error, FileNotFoundError) else error
 
 
 def _status(error: BaseException) -> int:
-    status = getattr(error, "status", 0)
+    """Return the HTTP status that one of our errors, aiohttp's or Hugging Face's holds, or 0."""
+    status = getattr(getattr(error, "response", None), "status_code", getattr(error, "status", 0))
     return status if isinstance(status, int) and status >= 300 else 0
 
 
-def _public_error(cause: BaseException, verb: str, url: str, attempts: int) -> Exception:
+def _public_error(cause: BaseException, task: str, url: str, attempts: int) -> Exception:
     kind = next((kind for kind in _KEPT_TYPES if isinstance(cause, kind)), OSError)
     reason = str(cause) if isinstance(cause, BadStatus) else f"{type(cause).__name__}: {cause}"
     if _status(cause) in (401, 403):
@@ -78,7 +81,7 @@ def _public_error(cause: BaseException, verb: str, url: str, attempts: int) -> E
     elif is_absence(cause):
         kind = FileNotFoundError
     after = f" in {attempts} attempts" * (attempts > 1)
-    message = f"Could not {verb} {public_url(url)}{after}: {without_secrets(reason, url)}"
+    message = f"Could not {task}{after}: {without_secrets(reason, url)}"
     if kind is PermissionError:
         message += (
             ". Check the credentials in storage_options=, or whether a signed URL has expired."
