@@ -117,6 +117,7 @@ def test_a_server_that_ignores_ranges_sends_the_file_once(server):
     assert fetched(file, SCATTERED) == joined(SCATTERED) and server.requests.total() == 2
 
 
+@pytest.mark.slow
 def test_memory_is_bounded(server, tmp_path):
     with open(tmp_path / "large.bin", "wb") as large:
         large.truncate(size := 80 << 20)
@@ -158,6 +159,7 @@ def test_passing_failures(server, kind, after, ranges, options):
         assert fetched(file, wanted, options) == joined(wanted) and not fault.times
 
 
+@pytest.mark.slow
 @either_client
 def test_a_stall_is_retried_but_a_slow_download_is_not(server, monkeypatch, options):
     monkeypatch.setattr("liveloader._files.storage.connections.STALL_SECONDS", 0.25)
@@ -297,6 +299,7 @@ def test_https(tmp_path, monkeypatch):
         assert fetched(file) == DATA and fetched(file, SCATTERED) == joined(SCATTERED)
 
 
+@pytest.mark.slow
 @either_client
 def test_forking_while_threads_fetch(tmp_path, options):
     (tmp_path / "a.bin").write_bytes(DATA)

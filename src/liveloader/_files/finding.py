@@ -8,10 +8,10 @@ import itertools
 import os
 import re
 import urllib.parse
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from .._compat.frames import warn_caller
 from .braces import expand_braces
 from .choosing import choose
 from .file import File
@@ -37,7 +37,7 @@ class _Found(NamedTuple):
     files: list[File]
     outer_folders: list[str]
     """The unbroken run of folders such as `year=2024` that ends with the place's base."""
-    inner_folders: list[list[str]]
+    inner_folders: list[tuple[str, ...]]
     """For each file, its folders below the base."""
     left_out: list[str]
     splits: str
@@ -72,7 +72,7 @@ def find_files(
         files = with_partitions(*zip(*pairs, strict=True))
     files = sorted(_each_once(files), key=_order)
     for message in _warnings(places, files, bool(partitioning or has_reader)):
-        warnings.warn(message, stacklevel=3)
+        warn_caller(message)
     return files
 
 
@@ -158,7 +158,7 @@ class _Finder:
         return _Found(
             place.files(names),
             list(outer)[::-1],
-            [place.relative(name).split("/")[:-1] for name in names],
+            [tuple(place.relative(name).split("/")[:-1]) for name in names],
             [f"{place.relative(n)} in {place.shown}" for n in [*left_out, *place.unreadable]],
             splits,
             [
@@ -178,7 +178,7 @@ def _shown(pattern: str) -> str:
 
 
 def _folders(places: Sequence[_Found]) -> Iterator[list[str]]:
-    return (place.outer_folders + inner for place in places for inner in place.inner_folders)
+    return ([*place.outer_folders, *inner] for place in places for inner in place.inner_folders)
 
 
 def _each_once(files: Sequence[File]) -> Iterator[File]:

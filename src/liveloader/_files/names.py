@@ -74,17 +74,17 @@ def ignoring_case(pattern: str) -> str:
     return _EXTENSION.sub(lambda extension: re.sub("[A-Za-z]", either, extension[0]), pattern)
 
 
-def natural_key(path: str) -> tuple[list[list[Any]], str]:
+def natural_key(path: str) -> tuple[tuple[Any, ...], str]:
     folder, _, name = path.replace(os.sep, "/").rpartition("/")
-    return [*_folder_key(folder), _pieces(name)], path
+    return (*_folder_key(folder), _pieces(name)), path
 
 
 @functools.lru_cache(1024)
-def _folder_key(folder: str) -> list[list[Any]]:
-    return list(map(_pieces, folder.split("/")))
+def _folder_key(folder: str) -> tuple[Any, ...]:
+    return tuple(map(_pieces, folder.split("/")))
 
 
-def _pieces(part: str) -> list[Any]:
+def _pieces(part: str) -> tuple[Any, ...]:
     pieces: list[Any] = _NUMBER.split(part.casefold())
     pieces[1::2] = map(int, pieces[1::2])
-    return pieces
+    return tuple(pieces)  # which the garbage collector stops following, unlike a list
