@@ -54,6 +54,10 @@ class Patch(NamedTuple):
         return Patch, (*self[:4], np.arange(len(self.slots)), leaves)
 
 
+OPEN_BLOCKS, NEARBY_BLOCKS, ALL_BLOCKS = range(3)
+"""The *reach* of a batch's spares or negatives. The nearby blocks are its rank's last and next."""
+
+
 class NegativeCandidates(NamedTuple):
     """The negatives that were drawn for a task."""
 
@@ -63,6 +67,7 @@ class NegativeCandidates(NamedTuple):
     """The number of negatives to deliver per anchor. Further columns replace bad ones."""
     patches: Sequence[Patch] = ()
     """The edits of the negatives, whose rows count through the flattened `indices`."""
+    reach: int = ALL_BLOCKS
 
 
 class Task(NamedTuple):

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from deferring import ImageFiles
+from helpers import assert_same
 from hypothesis import assume
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, precondition, rule
@@ -21,6 +22,7 @@ from torch.utils import data as stock
 from torchvision import transforms
 
 from liveloader import (
+    BlockShuffleSampler,
     DataLoader,
     MixtureSampler,
     Negatives,
@@ -614,6 +616,84 @@ class MixtureMachine(SamplerMachine):
         self.mixture = weights
 
 
+class InBlocks(stock.Subset):
+    """All of a dataset, in blocks of 1 to 6 samples."""
+
+    def __init__(self, dataset):
+        super().__init__(dataset, range(len(dataset)))
+        self.block_of = np.repeat(np.arange(12), [3, 1, 6, 2, 5, 4] * 2)[: len(dataset)]
+
+    def _block_sizes(self):
+        return np.bincount(self.block_of)
+
+
+class RankBlocksMachine(NegativeMachine):
+    """`by_rank=True`, whose order depends on the ranks, so that no single loader is its twin."""
+
+    orders = ("by rank", "by rank", "by rank", "shuffle")
+    kinds = ("inline", "fused", "threads")
+    policies = (None, None, "substitute")
+    worlds = (None, 2, 3, 4)
+    rules_of_negatives = (None, *NegativeMachine.rules_of_negatives)
+
+    def dataset(self, bad, fatal):
+        return InBlocks(super().dataset(bad, fatal))
+
+    def sampling(self, dataset):
+        if self.order != "by rank":
+            return super().sampling(dataset)
+        return {"sampler": BlockShuffleSampler(dataset, blocks_open=2, by_rank=True)}
+
+    def start(self, *, has_twin):
+        super().start(has_twin=False)
+
+    def check_step(self, items):
+        before = len(self.rows)
+        super().check_step(items)
+        rows = self.rows[before:]
+        if len(rows) < self.step_size:  # only the last step is short
+            left = set(range(self.count)) - {row.index for row in self.rows}
+            assert left <= self.optional | self.bad
+        if self.order == "by rank" and self.negatives == {} and not self.on_error:
+            self.check_chances(items)
+
+    def check_chances(self, items):
+        """Each negative's chance is one in the other included rows of some whole blocks."""
+        block_of = self.ranks[0].dataset.block_of
+        sizes = Counter(block for i, block in enumerate(block_of) if i not in self.excluded)
+        for info in (item[-1] for item in items):
+            read = set(block_of[torch.cat([info.indices, info.negative_indices.flatten()]).numpy()])
+            totals = {sum(sizes[block] for block in read)}
+            for block in sizes.keys() - read:
+                totals |= {total + sizes[block] for total in totals}
+            (chance,) = set(info.negative_log_q.flatten().tolist())
+            assert round(math.exp(-chance)) + 1 in totals
+
+    def vary(self, data):
+        if self.seed is None or not data.draw(st.booleans()):
+            return super().vary(data)
+        self.world = data.draw(st.sampled_from(self.worlds))
+        return True
+
+    @precondition(lambda self: self.world and self.iterators)
+    @rule(picked=picks)
+    def plan_on_one_rank_only(self, picked):
+        """A rank meets an exclusion that is reverted before the others take their next step."""
+        indices = sorted(set(self.editable(picked)) - self.excluded)
+        self.change(lambda loader: loader.exclude(indices))
+        if (item := self.take(self.iterators[-1])) is None:
+            assume(False)
+        self.ranks[-1].put_back(item[-1])
+        self.change(lambda loader: loader.revert(indices, "exclusion"))
+        self.has_latest = False
+
+    @invariant()
+    def all_ranks_have_one_state(self):
+        if self.world:
+            first, *others = (loader.state_dict(edits=False) for loader in self.ranks)
+            assert_same(others, [first] * len(others))
+
+
 def two_blocks(index, value):
     """An image of two grey levels, which JPEG keeps exactly."""
     return Image.fromarray(np.uint8([[index, value]]).repeat(8, 0).repeat(8, 1))
@@ -678,6 +758,7 @@ TestWeights = as_test(WeightMachine, 0.4)
 TestIdentities = as_test(IdentityMachine, 0.3)
 TestMixtures = as_test(MixtureMachine, 0.25)
 TestNegatives = as_test(NegativeMachine, 0.2)
+TestRankBlocks = as_test(RankBlocksMachine, 0.25)
 TestBadSamples = as_test(BadSampleMachine, 0.4)
 TestProcesses = as_test(ProcessMachine, 0.1)
 TestOpenedFiles = pytest.mark.usefixtures("image_kernels")(as_test(OpenedFilesMachine, 0.12))

@@ -11,6 +11,7 @@ SAMPLING = {
     "sequential": lambda dataset: {},
     "shuffled": lambda dataset: {"shuffle": True},
     "blocks": lambda dataset: {"sampler": BlockShuffleSampler(dataset)},
+    "by rank": lambda dataset: {"sampler": BlockShuffleSampler(dataset, by_rank=True)},
 }
 
 
@@ -31,7 +32,7 @@ def test_it_gives_the_batches_to_come(kind, distributed):
     assert peeked[::-1] == [*items(batches), [], []]
 
 
-@pytest.mark.parametrize("kind", ["shuffled", "blocks"])
+@pytest.mark.parametrize("kind", ["shuffled", "blocks", "by rank"])
 def test_it_draws_nothing(kind):
     dataset = numbers(100)
     iterator = iter(DataLoader(dataset, 4, **SAMPLING[kind](dataset)))

@@ -50,6 +50,10 @@ class IndexedEngine(Engine):
         progress.plan.options = self.options
         self._plan, self.progress = progress.plan, progress
 
+    @property
+    def _in_order(self) -> bool:
+        return self.options.in_order or self._plan.batcher.keeps_order
+
     def prefetch(self) -> None:
         workers, bundle = self.workers, 1
         if workers.bundle_size > 1 and self._plan.order.is_pure:
@@ -98,7 +102,7 @@ class IndexedEngine(Engine):
         """Wait for the job to deliver. Those that lose their worker or lack spares are redone."""
         while True:
             try:
-                job = self.workers.wait(self._window[:1] if self.options.in_order else self._window)
+                job = self.workers.wait(self._window[:1] if self._in_order else self._window)
             except WorkerLost as lost:
                 worker, death = lost.worker, lost.death
             else:
@@ -193,7 +197,7 @@ class IndexedEngine(Engine):
 
     def _next_worker(self) -> int:
         count = self.workers.count
-        if not self.options.in_order:
+        if not self._in_order:
             load = Counter(job.worker for job in self._window)
             while load[self._turn % count] >= max(1, self.workers.prefetch_factor):
                 self._turn += 1

@@ -47,6 +47,7 @@ class BatchInfo:
         cursor: Cursor,
         negatives: Integers | None = None,
         is_filler: bool = False,
+        task: Any = None,
     ) -> None:
         self.epoch, self.position = progress.epoch, progress.passes.positions + cursor.position
         self._place = progress, progress.cursor, cursor
@@ -58,11 +59,12 @@ class BatchInfo:
         self._negatives: list[torch.Tensor | None] = _NO_NEGATIVES
         if negatives is not None:
             plan = progress.plan
-            assert plan is not None and plan.pool is not None
+            assert plan is not None
             anchors = plan.batcher.indices(keys)
             if pad_to > len(keys):
                 anchors = np.pad(anchors, (0, pad_to - len(keys)), "edge")
-            self._negatives = list(map(torch.from_numpy, plan.pool.describe(anchors, negatives)))
+            pool = plan.pool_of(task, task.negatives.reach)
+            self._negatives = list(map(torch.from_numpy, pool.describe(anchors, negatives)))
 
     @property
     def indices(self) -> torch.Tensor:
@@ -124,7 +126,8 @@ class BatchInfo:
     def negative_log_q(self) -> torch.Tensor | None:
         """The log of the chance that one draw gives each negative: float32, of the same shape.
 
-        It is among the rows that are valid for the anchor, or among all if they are shared.
+        It is among the rows that are valid for the anchor, or among all if they are shared. Where
+        negatives come from the open blocks, only the rows of those count.
         """
         return self._negatives[1]
 

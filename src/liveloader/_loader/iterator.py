@@ -90,7 +90,7 @@ class Epoch:
             result = self.setup.prefetcher.receive(result)
         item = result.batch if result.negatives is None else tuple(result.batch)
         if self.options.with_info:
-            info = BatchInfo(keys, pad_to, progress, cursor, result.negatives, is_filler)
+            info = BatchInfo(keys, pad_to, progress, cursor, result.negatives, is_filler, job.task)
             item = (item, info) if result.negatives is None else (*item, info)
         self.step_size, self.overtaken = step_size or result.size, False
         self.yielded += 1

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._types import (
+    ALL_BLOCKS,
     MAX_WIDENINGS,
     BadSample,
     Fetcher,
@@ -120,6 +121,13 @@ class NegativesFetcher:
         found, wanted = np.count_nonzero(task.negatives.indices[row] >= 0), task.negatives.wanted
         anchor = name_key(task.key_at(row))
         whom = "this batch" if self._spec.shared else f"the anchor at index {anchor}"
+        if task.negatives.reach != ALL_BLOCKS:
+            return ValueError(
+                f"The open blocks hold {found} of the {wanted} negatives that {whom} needs, and so "
+                "do those that this rank reads before and after them. A negative is a row that "
+                f"{self._spec.rule}, and no other block is fetched for one. Raise blocks_open, "
+                "exclude the anchor, or loosen the rule."
+            )
         if found:
             return ValueError(
                 f"Only {found} valid negatives exist for {whom}, but replacement=False needs "

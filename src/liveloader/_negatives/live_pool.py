@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -13,12 +14,18 @@ from .._edits.changes import Derived
 from .._edits.edited_fields import EditedField, FieldReader
 from .._edits.probe import SampleProbe
 from .._edits.store import Edits
+from .._tree.block_stores import stores_in
 from .._tree.field_values import factorize, is_same, joined
-from .._types import NO_INDICES, Array, Integers
+from .._tree.nodes import Concat, Map, Select
+from .._tree.resolve import FILES, resolve_as_written
+from .._types import NO_INDICES, Array
+from .._util.rng import preserve_rng
+from .block_fields import BlockLabels, EditedLabels, FieldsByBlock, WholeFields
+from .block_pools import LiveBlockPools
 from .fetcher import NegativeSpec
-from .layout import Fields, PoolLayout
+from .layout import Fields
 from .options import Negatives, field_list
-from .pool import NegativePool
+from .pool import NegativePool, PoolBuilder
 
 
 class LivePool(Derived[NegativePool]):
@@ -29,12 +36,17 @@ class LivePool(Derived[NegativePool]):
         self._source = dataset if options.source is None else options.source
         self.is_own = self._source is dataset
         self._readers = FieldReader(dataset), FieldReader(self._source)
-        self._edited: list[EditedField | None] = []
+        self._is_on_demand = bool(stores_in(dataset) or stores_in(self._source))
+        self._edited: list[EditedField | None] | None = None
         self._of_source: list[Array | None] = []
-        self._length = 0
+        self._lengths = 0, 0
+        """Those of the dataset and the source, when their fields were last read."""
         self.read_for: tuple[Any] | None = None
         """The `label_field` under which the fields were last read, once they have been."""
-        self._built: tuple[Fields, PoolLayout, Integers, NegativePool] | None = None
+        self._builder = PoolBuilder(options, None, is_own=self.is_own)
+        self.by_block = LiveBlockPools(options, self._fields_by_block)
+        self._block_labels: BlockLabels | None = None
+        self._whole = WholeFields(Fields())
 
     def refresh(self, label: Any, with_info: bool) -> None:
         """Read the fields that the rules need from the dataset and the source as they are now."""
@@ -50,6 +62,23 @@ class LivePool(Derived[NegativePool]):
                 "Pass with_info=True to get it.",
                 stacklevel=2,
             )
+        if self.is_own:
+            for names in (differ, unseen[1:]):
+                if len(set(names)) > 1:
+                    raise ValueError(f"{names[1]!r} names a field of source=, but there is none")
+        lengths = len(self._dataset), length
+        if self._is_on_demand and (self.read_for, self._lengths) == ((label,), lengths):
+            return  # each scan would fetch every block, and files change only with a refresh
+        if self._is_on_demand and self.is_own and differ and not unseen:
+            read = functools.partial(_labels_of, name=differ[0], label=label)
+            self._edited, self._block_labels = None, BlockLabels(self._dataset, read)
+        else:
+            self._read(label)
+        self._lengths, self._latest, self.read_for = lengths, None, (label,)
+        self.by_block.outdate()
+
+    def _read(self, label: Any) -> None:
+        differ, unseen = field_list(self.options.differ), field_list(self.options.unseen)
         labels = users = items = source_labels = source_items = None
         if (differ or unseen) and len(self._dataset):
             own = SampleProbe(self._dataset, 0)
@@ -61,14 +90,11 @@ class LivePool(Derived[NegativePool]):
             if unseen:
                 users, items = edited[-2:]
                 source_items = self._source_values(unseen[1:], found[-1], own)
-        self._edited, self._of_source = [labels, users, items], [source_labels, source_items]
-        self._length, self._latest, self.read_for = length, None, (label,)
+        self._of_source, self._edited = [source_labels, source_items], [labels, users, items]
 
     def _source_values(self, names: list[Any], own_values: Array, own: SampleProbe) -> Array | None:
         """Return the source's values of the field `names[-1]`, or None if it is the dataset."""
         if self.is_own:
-            if len(set(names)) > 1:
-                raise ValueError(f"{names[1]!r} names a field of source=, but there is none")
             return None
         if not len(self._source):
             return own_values[:0]
@@ -103,17 +129,32 @@ class LivePool(Derived[NegativePool]):
             )
         return values
 
+    def _fields(self, edits: Edits) -> Fields:
+        if self._edited is None and self.read_for is not None:  # the sampler keeps to no blocks
+            with preserve_rng():
+                self._read(*self.read_for)
+        own = [None if field is None else field.values(edits) for field in self._edited or ()]
+        return Fields(*own, *self._of_source)
+
+    def _fields_by_block(self, edits: Edits) -> FieldsByBlock:
+        if self._block_labels is not None:
+            return EditedLabels(self._block_labels, edits)
+        if not all(map(is_same, fields := self._fields(edits), self._whole.fields)):
+            self._whole = WholeFields(fields)
+        self._whole.fields = fields  # the same arrays are quick to compare
+        return self._whole
+
     def _compute(self, edits: Edits) -> NegativePool:
-        own = [None if field is None else field.values(edits) for field in self._edited]
-        fields = Fields(*own, *self._of_source)
         excluded = edits.excluded() if self.is_own else NO_INDICES
-        known, layout, was_excluded, pool = self._built or (fields, None, excluded, None)
-        if layout is None or layout.length != self._length or not all(map(is_same, known, fields)):
-            layout, pool = PoolLayout(self._length, fields, is_own=self.is_own), None
-        if pool is None or not is_same(was_excluded, excluded):
-            pool = NegativePool(self.options, layout, excluded)
-        self._built = fields, layout, excluded, pool
-        return pool
+        return self._builder.pool(self._lengths[1], self._fields(edits), excluded)
+
+
+def _labels_of(rows: Any, name: Any, label: Any) -> EditedField:
+    """Read the field that `differ` names from a part of the dataset."""
+    probe = SampleProbe(rows, 0)
+    field = _field(probe, name, label, "the dataset")
+    (stored,) = FieldReader(rows).read(probe, [field], probe.label_field(label))
+    return EditedField(probe, field, stored)
 
 
 def negative_spec(
@@ -123,12 +164,12 @@ def negative_spec(
     if options is None:
         return None
     source = dataset if options.source is None else options.source
-    probe = SampleProbe(source, 0)
+    probe = _probe_for_names(source)
     label = label if source is dataset else None
     fields = [_field(probe, name, label, "the source") for name in field_list(options.fields)]
     collate_fn = options.collate_fn or default_collate
     if options.collate_fn is None and not fields and batch_collate is not default_collate:
-        own = SampleProbe(dataset, 0)
+        own = _probe_for_names(dataset)
         if source is dataset or own.field_names() == probe.field_names():
             collate_fn = batch_collate
     rules = {
@@ -140,6 +181,15 @@ def negative_spec(
     }
     rule = " and ".join(text for text, applies in rules.items() if applies) or "exists"
     return NegativeSpec(source, fields or None, collate_fn, options.shared, rule)
+
+
+def _probe_for_names(dataset: Any) -> SampleProbe:
+    """Return a probe of the samples' fields, which fetches no block if the files' columns tell."""
+    node = resolve_as_written(dataset)
+    while isinstance(node, Select | Concat) or (isinstance(node, Map) and not node.transforms()):
+        node = next(node.children())
+    is_on_demand = node.owner == FILES and node.dataset._on_demand is not None
+    return SampleProbe([node.dataset._on_demand.layout.tree] if is_on_demand else dataset, 0)
 
 
 def _field(probe: SampleProbe, name: Any, label_field: Any, holder: str) -> Any:

@@ -20,7 +20,9 @@ class Negatives:
     """The options that make a loader yield `(batch, negatives)`, with `k` negatives per sample.
 
     They are drawn from all rows of `source`, whatever the worker or the batch, and mirror its
-    samples with leaves of shape `[B, k, ...]`. An anchor's own row is never drawn.
+    samples with leaves of shape `[B, k, ...]`. An anchor's own row is never drawn. Under a
+    `BlockShuffleSampler` with `by_rank=True`, or over files that are fetched on demand, they are
+    drawn from the open blocks, unless `source` is another dataset.
 
     Args:
         k: The number of negatives for each anchor.

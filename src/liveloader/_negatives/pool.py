@@ -8,9 +8,11 @@ from collections.abc import Callable
 import numpy as np
 
 from .._kernels.loading import load
+from .._tree.blocks import OpenBlocks
+from .._tree.field_values import is_same
 from .._types import NO_INDICES, Array, Integers
 from .._util.rng import mix
-from .layout import PoolLayout
+from .layout import Fields, PoolLayout
 from .options import Negatives
 
 _LINE = 2**52
@@ -30,13 +32,18 @@ def _kernel() -> Callable[..., None]:
 class NegativePool:
     """An immutable pool of rows, laid out on the line that `_kernels/negatives.py` describes."""
 
-    def __init__(self, options: Negatives, layout: PoolLayout, excluded: Integers) -> None:
-        self._options, self._layout, self._draw = options, layout, _kernel()
+    def __init__(
+        self, options: Negatives, layout: PoolLayout, excluded: Integers, blocks: OpenBlocks | None
+    ) -> None:
+        """With `blocks`, the layout and `excluded` go by the numbers of their rows."""
+        self._options, self._layout, self._blocks, self._draw = options, layout, blocks, _kernel()
         self.is_shared, self.count, self.is_own = options.shared, options.k, layout.is_own
         self._weights: Integers | None = None
         self._line, self._total = NO_INDICES, layout.length
         if options.weights is not None or len(excluded):
-            self._weights = _whole_weights(options.weights, layout.length, excluded)
+            given = options.weights
+            given = given if given is None or blocks is None else given[blocks.indices()]
+            self._weights = _whole_weights(given, layout.length, excluded)
             in_order = self._weights if layout.order is None else self._weights[layout.order]
             self._line = np.append(0, np.cumsum(in_order))
             self._total = int(self._line[-1])
@@ -52,7 +59,15 @@ class NegativePool:
     def draw(self, seed: int, anchors: Integers, positions: Integers, spares: int) -> Integers:
         """Draw a row of negatives per anchor, or one if shared. It ends in -1 if too few exist."""
         positions = positions[:1] if self.is_shared else positions
+        anchors = self._numbers_of(anchors)
         places, _ = self._run(mix(seed, _DRAWS), anchors, positions, self.count + spares)
+        rows = self._rows_at(places)
+        return rows if self._blocks is None else np.where(rows < 0, rows, self._blocks.at(rows))
+
+    def _numbers_of(self, indices: Integers) -> Integers:
+        return indices if self._blocks is None else self._blocks.numbers_of(indices)
+
+    def _rows_at(self, places: Integers) -> Integers:
         order = self._layout.order
         if order is None or not len(order):
             return places
@@ -72,14 +87,32 @@ class NegativePool:
         self._draw(seed, positions, own, *bans, self._line, self._total, *scratch, free, places)
         return places, free
 
-    def describe(self, anchors: Integers, rows: Integers) -> tuple[Integers, Array, Array]:
+    def describe(self, anchors: Integers, drawn: Integers) -> tuple[Integers, Array, Array]:
         """Return the negatives delivered with `anchors`, their log probabilities and their mask."""
+        anchors, rows = self._numbers_of(anchors), self._numbers_of(drawn)
         weights = np.ones(rows.shape) if self._weights is None else self._weights[rows]
         if self.is_shared:
             free, mask = np.array(self._total), self._layout.allows(anchors, rows)
         else:
             free, mask = self._run(0, anchors, anchors, 0)[1][:, None], np.ones(rows.shape, bool)
-        return rows, np.log(weights / free).astype(np.float32), mask
+        return drawn, np.log(weights / free).astype(np.float32), mask
+
+
+class PoolBuilder:
+    """A maker of the pools of one set of rows, which keeps all that a change leaves as it is."""
+
+    def __init__(self, options: Negatives, blocks: OpenBlocks | None, *, is_own: bool) -> None:
+        self._options, self._blocks, self._is_own = options, blocks, is_own
+        self._built: tuple[Fields, PoolLayout, Integers, NegativePool] | None = None
+
+    def pool(self, length: int, fields: Fields, excluded: Integers) -> NegativePool:
+        known, layout, was_excluded, pool = self._built or (fields, None, excluded, None)
+        if layout is None or layout.length != length or not all(map(is_same, known, fields)):
+            layout, pool = PoolLayout(length, fields, is_own=self._is_own), None
+        if pool is None or not is_same(was_excluded, excluded):
+            pool = NegativePool(self._options, layout, excluded, self._blocks)
+        self._built = fields, layout, excluded, pool
+        return pool
 
 
 def _whole_weights(given: Array | None, length: int, excluded: Integers) -> Integers:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from .._edits.weights import Weights
+from .._tree.blocks import OpenBlocks
 from .._tree.parts import source_ends
 from .._types import NO_INDICES, Array, Cursor, Integers, Keys
 from .._util.keys import as_indices
@@ -87,6 +88,10 @@ class Batcher(ABC):
     """The ends of the ranges of indices within which a bad sample's substitute is sought first."""
     count_needs_keys = False
     """Whether only the drawn keys can tell how many of them are excluded."""
+    keeps_order = False
+    """Whether its place is one position, so that no batch may be delivered out of turn."""
+    max_reach: int | None = None
+    """If spares and negatives come from `open_blocks`, the widest reach to fall back on."""
 
     def __init__(self, order: Order, spec: EpochSpec) -> None:
         self.order, self.settings, self.rank = order, spec.settings, spec.rank
@@ -101,6 +106,10 @@ class Batcher(ABC):
     def source_ends(self) -> tuple[int, ...] | None:
         """The index at which each part of the dataset ends, if it is a concatenation."""
         return source_ends(self._dataset)
+
+    def follow(self, cursor: Cursor, seed: int, pads: bool) -> None:
+        """Bring the batches from the cursor on up to date."""
+        self.order.follow(cursor, seed)
 
     @abstractmethod
     def cut(self, start: int, cursor: Cursor, pads: bool) -> Cut | None:
@@ -132,6 +141,10 @@ class Batcher(ABC):
     def spares(self, start: int, count: int) -> Keys:
         """Return about `count` keys that may replace bad samples of the batch at `start`."""
         return self.order.spares(count)
+
+    def open_blocks(self, start: int, positions: range | Integers, reach: int) -> OpenBlocks:
+        """Return the blocks within reach of this rank's batch, if there is a `max_reach`."""
+        raise NotImplementedError
 
     def pad_lengths(self, start: int) -> Mapping[Any, int] | None:
         """Return the length that each field of the batch at `start` must be padded to, if any."""

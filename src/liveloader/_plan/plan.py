@@ -6,9 +6,19 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from .._negatives.block_pools import BlockPools
 from .._negatives.pool import NegativePool
 from .._tree.block_stores import stores_in
-from .._types import Cursor, Integers, Keys, NegativeCandidates, Task
+from .._types import (
+    ALL_BLOCKS,
+    MAX_WIDENINGS,
+    OPEN_BLOCKS,
+    Cursor,
+    Integers,
+    Keys,
+    NegativeCandidates,
+    Task,
+)
 from .._util.keys import as_indices
 from .batchers import MAX_HOLES, Batcher, picked
 from .orders.base import SPARES
@@ -25,7 +35,7 @@ class Plan:
         self.batcher, self.order = batcher, batcher.order
         self.settings, self.rank = batcher.settings, batcher.rank
         self.seed, self.seeded, self.options = 0, False, TaskOptions()
-        self.pool: NegativePool | None = None
+        self.pool: NegativePool | BlockPools | None = None
         """The rows that negatives are drawn from, as of the last `follow`."""
         self.dataset_epochs: Mapping[int, int] | None = None
         stores = stores_in(batcher.dataset)
@@ -33,25 +43,33 @@ class Plan:
 
     def basis(self) -> object:
         """Return a value that changes whenever every task cut so far may be out of date."""
-        negatives = self.options.negatives
-        return self.order.basis(), negatives and negatives.current(self.settings.edits)
+        return self.order.basis(), self._current_pool()
+
+    def _current_pool(self) -> NegativePool | BlockPools | None:
+        if (negatives := self.options.negatives) is None:
+            return None
+        if negatives.is_own and self.batcher.max_reach is not None:
+            return negatives.by_block.current(self.settings.edits)
+        return negatives.current(self.settings.edits)
 
     def follow(self, cursor: Cursor) -> None:
         """Plan from the labels, weights and exclusions of the moment."""
-        self.order.follow(cursor, self.seed)
-        negatives = self.options.negatives
-        self.pool = None if negatives is None else negatives.current(self.settings.edits)
+        self.batcher.follow(cursor, self.seed, self.options.pad_last)
+        self.pool = self._current_pool()
 
     def cut(self, start: int, cursor: Cursor) -> Task | None:
         """Return the task that begins at `start` and repeats nothing, or None at the end."""
         options, edits = self.options, self.settings.edits
-        spares = self.batcher.spares(start, SPARES) if options.on_error == "substitute" else ()
+        substitutes, by_block = options.on_error == "substitute", self.batcher.max_reach is not None
+        spares = self.batcher.spares(start, SPARES) if substitutes and not by_block else ()
         cut = self.batcher.cut(start, cursor, options.pad_last)
         if self._read_ahead is not None:
             self._read_ahead.follow(start, None if cut is None else cut[0][1], cursor)
         if cut is None:
             return None
         (positions, keys, stop), pad_to, is_filler, step_size = cut
+        if substitutes and by_block:
+            spares = self.batcher.open_blocks(start, positions, OPEN_BLOCKS).spread(SPARES)
         if len(spares) and edits.excludes_any():
             spares = picked(spares, np.flatnonzero(self.batcher.are_included(spares)))
         task = Task(
@@ -76,33 +94,61 @@ class Plan:
 
     def _completed(self, task: Task) -> Task:
         """Return `task` with its negatives drawn and its edits attached."""
-        if (pool := self.pool) is not None:
-            positions = as_indices(task.positions)
-            assert positions is not None
-            if spares := len(task.spares):  # each needs its own, in case it becomes an anchor
-                positions = np.append(positions, -1 - task.start * 256 - np.arange(spares))
-            extra = 0 if self.options.on_error == "raise" else max(_SPARE_NEGATIVES, pool.count)
-            extra *= 4 ** task.widened[1]
-            drawn = pool.draw(self.seed, self._anchors(task), positions, extra)
-            task = task._replace(negatives=NegativeCandidates(drawn, pool.count))
+        if self.pool is not None:
+            task = task._replace(negatives=self._negatives(task))
         return task if self.settings.edits.is_empty() else self.patched(task)
+
+    def _negatives(self, task: Task) -> NegativeCandidates:
+        """Draw from the nearest blocks in which every anchor has enough valid negatives."""
+        positions, anchors = as_indices(task.positions), self._anchors(task)
+        assert positions is not None
+        if spares := len(task.spares):  # each needs its own, in case it becomes an anchor
+            positions = np.append(positions, -1 - task.start * 256 - np.arange(spares))
+        reach = widest = ALL_BLOCKS
+        if isinstance(self.pool, BlockPools) and self.batcher.max_reach is not None:
+            widest = self.batcher.max_reach
+            reach = widest if task.widened[1] == MAX_WIDENINGS[1] else self._spares_reach(task)
+        while True:
+            pool = self.pool_of(task, reach)
+            extra = 0 if self.options.on_error == "raise" else max(_SPARE_NEGATIVES, pool.count)
+            drawn = pool.draw(self.seed, anchors, positions, extra * 4 ** task.widened[1])
+            if reach == widest or drawn[:, pool.count - 1].min() >= 0:
+                return NegativeCandidates(drawn, pool.count, (), reach)
+            reach += 1
+
+    def pool_of(self, task: Task, reach: int) -> NegativePool:
+        """Return the rows from which a task's negatives are drawn."""
+        assert self.pool is not None
+        if isinstance(self.pool, BlockPools):
+            return self.pool.of(self.batcher.open_blocks(task.start, task.positions, reach))
+        return self.pool
+
+    def _spares_reach(self, task: Task) -> int:
+        """Return how far spares are sought: further, once more of the open blocks have failed."""
+        return min(max(OPEN_BLOCKS, task.widened[0] - 1), self.batcher.max_reach or OPEN_BLOCKS)
 
     def widened(self, task: Task, *, samples: bool) -> Task:
         """Return `task` with four times the spare samples, or else the spare negatives."""
         task = task._replace(widened=(task.widened[0] + samples, task.widened[1] + (not samples)))
         if samples:
             count = SPARES * 4 ** task.widened[0]
-            task = task._replace(spares=self._included_spares(task.start, count))
+            task = task._replace(spares=self._included_spares(task, count))
         return self._completed(task)
 
-    def _included_spares(self, start: int, count: int) -> Keys:
+    def _spares(self, task: Task, count: int) -> Keys:
+        if self.batcher.max_reach is None:
+            return self.batcher.spares(task.start, count)
+        reach = self._spares_reach(task)
+        return self.batcher.open_blocks(task.start, task.positions, reach).spread(count)
+
+    def _included_spares(self, task: Task, count: int) -> Keys:
         """Return about `count` keys that are not excluded, or all that there are."""
-        asked, spares = count, self.batcher.spares(start, count)
+        asked, spares = count, self._spares(task, count)
         while self.settings.edits.excludes_any():
             places = np.flatnonzero(self.batcher.are_included(spares))
             if len(places) >= count or len(spares) < asked or asked > MAX_HOLES:
                 return picked(spares, places[:: max(1, len(places) // count)])
-            spares = self.batcher.spares(start, asked := asked * 4)
+            spares = self._spares(task, asked := asked * 4)
         return spares
 
     def patched(self, task: Task) -> Task:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._edits.exclusions import ExcludedIndices
 from .._edits.mixing import MixturePlace, SourceWeights, included_counts
 from .._plan.orders.permutations import SeededShuffleOrder
 from .._types import NO_INDICES, Integers
@@ -24,16 +25,16 @@ KEPT_ROWS, KEPT_CHUNKS = 1 << 18, 4096
 """How far back a place is known, for `put_back` and for a state as of an earlier batch."""
 
 
-class Exclusions:
+class Exclusions(ExcludedIndices):
     """The excluded indices at one moment, and what they leave of each source."""
 
     def __init__(self, ends: Sequence[int], indices: Integers = NO_INDICES) -> None:
-        self.indices, self._sorted = indices, np.sort(indices)
-        self.included = included_counts(ends, self._sorted)
+        super().__init__(indices)
+        self.included = included_counts(ends, indices)
 
     def are_included(self, keys: Integers) -> Integers:
         """Return the places of the keys that are not excluded."""
-        found = self._sorted.take(self._sorted.searchsorted(keys), mode="clip")
+        found = self.indices.take(self.indices.searchsorted(keys), mode="clip")
         return np.flatnonzero(found != keys)
 
     def shares(self, weights: SourceWeights) -> Integers | None:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import zlib
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from .._edits.changes import Derived
+from .._edits.exclusions import LiveExclusions
 from .._edits.mixing import Mixing, MixturePlace, SourceWeights
-from .._edits.store import Edits
 from .._plan.batchers import EpochSpec, FixedSizeBatcher
 from .._plan.orders.base import Order, RunningEpoch, draw_seed
 from .._types import NO_INDICES, Cursor, Integers
@@ -19,19 +18,6 @@ from .mixture_keys import Exclusions, MixedKeys, MixtureTerms, SourceShuffles
 
 _MIN_SPARES = 4
 """The fewest spares of each source."""
-
-
-class LiveExclusions(Derived[Exclusions]):
-    """The current exclusions, which stay one object through edits of other kinds."""
-
-    def __init__(self, ends: Sequence[int]) -> None:
-        self._ends = ends
-
-    def _compute(self, edits: Edits) -> Exclusions:
-        indices = edits.excluded()
-        if self._latest is not None and np.array_equal(self._latest[2].indices, indices):
-            return self._latest[2]
-        return Exclusions(self._ends, indices)
 
 
 class MixtureOrder(Order):
@@ -47,7 +33,7 @@ class MixtureOrder(Order):
         self._mixing = spec.weights.mixing
         self._holders = [self._mixing] if spec.seed is not None else [self._mixing, samplers_own]
         """The keepers of the place. Unseeded, the sampler's next loader goes on, as torch's."""
-        self._exclusions = LiveExclusions(self._ends)
+        self._exclusions = LiveExclusions(functools.partial(Exclusions, self._ends))
         self._keys: MixedKeys | None = None
         self._start = 0
         """The position from which this order has planned."""

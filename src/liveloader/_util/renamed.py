@@ -9,7 +9,7 @@ from typing import Any
 _MOVED = {
     "_files.cache": ("_files.index_store", {"Cache": "IndexStore"}),
     "_loader.info": ("_loader.batch_info", {"BatchInfo": ""}),
-    "_plan.blocks": ("_samplers.blocks", {"Blocked": "BlockShuffleOrder", "_Windows": ""}),
+    "_plan.blocks": ("_samplers.block_order", {"Blocked": "BlockShuffleOrder", "_Windows": ""}),
     "_plan.weights": ("_edits.weights", {"Weights": ""}),
     "_samplers.identities": (
         "_samplers.identity_batches",

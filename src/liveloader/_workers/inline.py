@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .._types import Fetcher
+from .._types import Fetcher, OutOfSpareNegatives, OutOfSpares
 from .base import Job, TaskT, WorkerLost, WorkerPool
 
 
@@ -30,6 +30,8 @@ class InlinePool(WorkerPool):
         self._is_fetching = True
         try:
             job.outcome = self._fetcher(job.task)
+        except (OutOfSpares, OutOfSpareNegatives) as request:
+            job.outcome = request.with_traceback(None)  # a cycle, which would keep the iterator
         except Exception as error:
             job.outcome = error
         job.done, self._is_fetching = True, False
