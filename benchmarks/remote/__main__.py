@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import functools
 import gc
 import importlib
-import statistics
-from collections.abc import Callable
 
 from tests.servers import ServerProcess
 
+from ..harness import WORKERS
 from .contenders import BATCH, CONTENDERS, Contender, Setting, go_offline
 from .corpus import KINDS, Corpus
 from .measure import Epoch, Failure, bandwidth, check_once, first_epoch, in_process
 
 _LATENCY = 0.02
 _LIMIT = 100e6
+_SATURATED = 0.95
+"""The share of the limit from which no other number of workers is tried."""
 _RANKS = 8
 _ROUNDS_SECONDS = 2.0
 """No further round begins after so long, which keeps a run within five minutes."""
@@ -28,30 +28,31 @@ def _checked(contender: Contender, setting: Setting, server: ServerProcess) -> E
     return epoch
 
 
-def _trial(contender: Contender, setting: Setting, server: ServerProcess) -> tuple[int, Epoch]:
-    """The best number of workers and its epoch. Counts are tried upwards while they gain."""
-    tried: dict[int, Epoch] = {}
-    for count in contender.workers:
-        tried[count] = _checked(contender, dataclasses.replace(setting, workers=count), server)
-        if (best := min(tried, key=lambda count: tried[count].seconds)) != count:
-            break
-    return best, tried[best]
-
-
-def _median(run: Callable[[], Epoch], rounds: int, *done: Epoch) -> Epoch:
-    epochs = list(done) or [run()]
-    while len(epochs) < rounds and sum(epoch.seconds for epoch in epochs) < _ROUNDS_SECONDS:
-        epochs.append(run())
-    middle = statistics.median_high(epoch.seconds for epoch in epochs)
-    return next(epoch for epoch in epochs if epoch.seconds == middle)
-
-
 def _at_its_best(
-    contender: Contender, setting: Setting, server: ServerProcess, rounds: int
-) -> tuple[int, Epoch]:
-    workers, epoch = _trial(contender, setting, server)
-    best = dataclasses.replace(setting, workers=workers)
-    return workers, _median(functools.partial(_checked, contender, best, server), rounds, epoch)
+    contender: Contender, setting: Setting, server: ServerProcess, rounds: int, floor: float = 0.0
+) -> tuple[Setting, Epoch]:
+    """The best number of workers, and its median epoch.
+
+    From the setting's number, more are tried while they gain, and then fewer. An epoch of at most
+    `floor` seconds ends the trial.
+    """
+    best = _checked(contender, setting, server)
+    more = [count for count in contender.workers if count > setting.workers]
+    fewer = [count for count in reversed(contender.workers) if count < setting.workers]
+    for counts in (more, fewer):
+        for count in counts:
+            other = dataclasses.replace(setting, workers=count)
+            if best.seconds <= floor:
+                break
+            if (epoch := _checked(contender, other, server)).seconds >= best.seconds:
+                break
+            setting, best = other, epoch
+        if setting.workers in more:
+            break
+    epochs = [best]
+    while len(epochs) < rounds and sum(epoch.seconds for epoch in epochs) < _ROUNDS_SECONDS:
+        epochs.append(_checked(contender, setting, server))
+    return setting, sorted(epochs, key=lambda epoch: epoch.seconds)[len(epochs) // 2]
 
 
 def _report(corpus: Corpus, contenders: list[Contender], rounds: int) -> None:
@@ -64,49 +65,46 @@ def _report(corpus: Corpus, contenders: list[Contender], rounds: int) -> None:
         ServerProcess(corpus.root, latency=_LATENCY, bandwidth=_LIMIT) as limited,
     ):
         print(
-            f"  {'A first epoch':<28}{'MB':>5}{'workers':>9}{'shards a batch':>16}{'server':>11}"
-            f"{'epoch':>10}{'rows/s':>9}{'first batch':>13}{'bytes by then':>15}{'in all':>8}"
+            f"  {'A first epoch':<26}{'MB':>4}{'server':>11}{'workers':>9}{'epoch':>9}{'rows/s':>9}"
+            f"{'first batch':>13}{'bytes by then':>15}{'in all':>8}{'shards a batch':>16}"
         )
         servers, ours = {"unlimited": unlimited, f"{_LIMIT / 1e6:.0f} MB/s": limited}, {}
         for contender in contenders:
+            if contender.is_ours:
+                ours[contender] = _epochs(contender, corpus, servers, rounds)
+                continue
             try:
-                workers, seconds = _epochs(contender, corpus, servers, rounds)
+                _epochs(contender, corpus, servers, rounds)
             except Failure as failure:
-                if contender.is_ours:
-                    raise
-                print(f"  {contender.name:<28}failed: {failure}")
-            else:
-                ours |= {contender: (workers, seconds)} if contender.is_ours else {}
+                print(f"  {contender.name} failed: {failure}")
 
         rates = {name: bandwidth(each, corpus.files("parquet")) for name, each in servers.items()}
         plain = ", ".join(f"{rate / 1e6:,.0f} MB/s ({name})" for name, rate in rates.items())
         print(f"  A plain download: {plain}")
-        for contender, (workers, seconds) in ours.items():
+        for contender, results in ours.items():
+            seconds = {name: epoch.seconds for name, (_, epoch) in results.items()}
             _against_bounds(contender, corpus, seconds, rates, unlimited, rounds)
-            _ranks(contender, Setting(corpus, unlimited.url, workers), unlimited)
+            _ranks(contender, results["unlimited"][0], unlimited)
 
 
 def _epochs(
     contender: Contender, corpus: Corpus, servers: dict[str, ServerProcess], rounds: int
-) -> tuple[int, dict[str, float]]:
-    """Print a line for each server. The first decides the number of workers."""
-    workers, seconds, size = None, {}, corpus.size(contender.format)
+) -> dict[str, tuple[Setting, Epoch]]:
+    """Print a line for each server. Its trial begins where the one before has ended."""
+    workers, results, size = WORKERS, {}, corpus.size(contender.format)
     for name, server in servers.items():
-        if workers is None:
-            workers, epoch = _at_its_best(contender, Setting(corpus, server.url), server, rounds)
-            head = f"{contender.name:<28}{size / 1e6:5.0f}{workers:9}"
-            head += f"{epoch.mixed_shards(corpus):16.1f}"
-        else:
-            setting, head = Setting(corpus, server.url, workers), ""
-            epoch = _median(functools.partial(_checked, contender, setting, server), rounds)
-        seconds[name] = epoch.seconds
+        floor = 0.0 if name == "unlimited" else size / (_SATURATED * _LIMIT)
+        setting = Setting(corpus, server.url, workers)
+        setting, epoch = results[name] = _at_its_best(contender, setting, server, rounds, floor)
+        workers = setting.workers
         print(
-            f"  {head:<58}{name:>11}{epoch.seconds:8.2f} s{corpus.rows / epoch.seconds:9,.0f}"
-            f"{epoch.first_seconds:11.2f} s{epoch.first_bytes / size:15.1%}"
-            f"{epoch.bytes / size:8.0%}",
+            f"  {contender.name:<26}{size / 1e6:4.0f}{name:>11}{workers:9}{epoch.seconds:7.2f} s"
+            f"{corpus.rows / epoch.seconds:9,.0f}{epoch.first_seconds:11.2f} s"
+            f"{epoch.first_bytes / size:15.1%}{epoch.bytes / size:8.0%}"
+            f"{epoch.mixed_shards(corpus):16.1f}",
             flush=True,
         )
-    return workers, seconds
+    return results
 
 
 def _against_bounds(

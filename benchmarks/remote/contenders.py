@@ -47,7 +47,7 @@ class Contender:
     format: str
     loader: Callable[[Setting, Path], Iterable[Any]]
     """A function of the setting and an empty cache folder."""
-    workers: tuple[int, ...]
+    workers: tuple[int, ...] = (0, 2, 4, 8, 16)
     """The counts to try."""
 
     @property
@@ -169,7 +169,7 @@ def _litdata(setting: Setting, cache: Path) -> Iterable[Any]:
 CONTENDERS = [
     Contender("liveloader", "parquet", _our_parquet, (0, 2)),
     Contender("liveloader", "tar", _our_tar, (0, 2)),
-    Contender("webdataset", "tar", _webdataset, (2, 4, 8)),
-    Contender("datasets", "parquet", _datasets, (2, 4, 8)),
-    Contender("litdata", "litdata", _litdata, (2, 4, 8)),
+    Contender("webdataset", "tar", _webdataset),
+    Contender("datasets", "parquet", _datasets),
+    Contender("litdata", "litdata", _litdata),
 ]
