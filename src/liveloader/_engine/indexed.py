@@ -56,11 +56,13 @@ class IndexedEngine(Engine):
 
     def prefetch(self) -> None:
         workers, bundle = self.workers, 1
+        jobs = workers.count * workers.prefetch_factor
         if workers.bundle_size > 1 and self._plan.order.is_pure:
             # Bundles grow only while nothing changes, since a change would waste the work on them.
             unchanged_for = self.progress.cursor.batches - self._last_change
             bundle = min(workers.bundle_size, 1 << min(unchanged_for // _STEPS_TO_DOUBLE, 8))
-        self._fill(workers.count * workers.prefetch_factor * bundle, bundle)
+            bundle = max(1, min(bundle, self._plan.most_ahead() // max(1, jobs)))
+        self._fill(jobs * bundle, bundle)
 
     def has_more(self) -> bool:
         window_at, self._window_at = self._window_at, None

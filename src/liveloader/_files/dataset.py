@@ -307,12 +307,16 @@ class _FileOptions(NamedTuple):
     def find(self, places: Sequence[Any]) -> list[File]:
         # In a folder of other data, a .bin file is more likely a model than tokens.
         taken = FLAT_FORMATS if self.windows else set(KNOWN.values()) - {"bin"}
-        return find_files(
+        files = find_files(
             places,
             lambda name: not self.by_extension or format_of(name) in taken,
             self.storage,
             self.partitioning,
         )
+        if not isinstance(index := self.index_file, str | os.PathLike):
+            return files
+        own = os.fspath(index), os.path.abspath(index)  # it may lie among .json files
+        return [file for file in files if file.path not in own] or files
 
     def open_rows(self, files: Sequence[File], counted: Mapping[str, int]) -> Table | Sequences:
         if self.reader is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 
 import numpy as np
@@ -51,6 +52,12 @@ class Plan:
         if negatives.is_own and self.batcher.max_reach is not None:
             return negatives.by_block.current(self.settings.edits)
         return negatives.current(self.settings.edits)
+
+    def most_ahead(self) -> int:
+        """Return how many tasks may run ahead of the cursor and still find their blocks cached."""
+        if self._read_ahead is None:
+            return sys.maxsize
+        return self._read_ahead.block_rows // max(1, self.settings.batch_size)
 
     def follow(self, cursor: Cursor) -> None:
         """Plan from the labels, weights and exclusions of the moment."""

@@ -34,6 +34,8 @@ class ReadAhead:
         self._batcher, self._stores = batcher, stores
         sizes = np.concatenate([each.store.block_sizes for each in stores])
         small = int(np.percentile(sizes, 25)) if len(sizes) else 0
+        self.block_rows = small
+        """The rows of a smallish block."""
         self._spacing = max(1, small // 2) * batcher.rank.world_size
         self._sampled: dict[int, list[list[int]]] = {}
         """Each store's blocks, by the place at which they are read."""

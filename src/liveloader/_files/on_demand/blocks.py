@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -70,11 +69,19 @@ class BlockSet:
         folder.discard(self.name(number))
         return None
 
-    def fetch(self, number: int, *, wait: bool) -> None:
-        """Put a block into the cache. Without `wait`, raise `Busy` if there is no room."""
-        room = int(self.sizes[number] + self.staged_sizes[number])
-        write = functools.partial(self._decode, self._blocks[number])
-        self.settings.make(self.file_of(number), self.name(number), room, write, wait=wait)
+    def fetch(self, number: int, on_claim: Callable[[], None] | None = None) -> None:
+        """Put a block into the cache.
+
+        With `on_claim`, which is called once there is room, raise `Busy` in place of waiting.
+        """
+
+        def write(room: Reservation) -> None:
+            if on_claim is not None:
+                on_claim()
+            self._decode(self._blocks[number], room)
+
+        size = int(self.sizes[number] + self.staged_sizes[number])
+        self.settings.make(self.file_of(number), self.name(number), size, write, wait=not on_claim)
 
     def _decode(self, block: FileBlock, room: Reservation) -> None:
         file, types, total = self.files[block.file], self._types_of(block), 0

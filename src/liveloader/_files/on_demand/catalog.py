@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 import warnings
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+from ..._formats import outlines
 from ..._formats.cells import Name, plain_cells
 from ..._formats.column_types import Type, joined
-from ..._formats.outlines import BLOCK_BYTES, Block, Outline, rows_between
+from ..._formats.outlines import Block, Outline, rows_between
 from ..._formats.source import folded
 from ..common_schema import Schema, unify
 from ..decoding import as_asked, warn_of_files, with_partition, without_partition
@@ -22,9 +22,6 @@ from .downloads import END_OF_TAR
 from .index_files import REMEDY
 from .settings import FetchSettings
 from .summaries import Scan, fetched_size
-
-_REQUESTS = 32
-"""The footers that are asked for at a time. They are small, so only the latency counts."""
 
 
 class NoIndexWarning(UserWarning):
@@ -77,9 +74,9 @@ def catalog_of(
     indexed: Mapping[int, Scan] | None,
     windows: TokenWindows | None,
 ) -> Catalog:
-    outlines = _outlines(files, settings)
+    found = summaries.outlines_of([_alone(file, settings) for file in files])
     scans = dict(indexed or {})
-    unknown = [n for n in range(len(files)) if outlines[n] is None and n not in scans]
+    unknown = [n for n in range(len(files)) if found[n] is None and n not in scans]
     if indexed is None and len(far := [files[n] for n in unknown if files[n].is_remote]) > 1:
         warnings.warn(
             f"{len(far):,} files, such as {far[0].path}, do not tell their row counts cheaply, so "
@@ -90,11 +87,11 @@ def catalog_of(
         )
     scans |= scan_files(files, unknown, settings)
     warn_of_files(files, {number: scan.warnings for number, scan in scans.items()})
-    _correct_guesses(files, outlines, scans, settings)
+    _correct_guesses(files, found, scans, settings)
 
     seen, blocks = {}, []
     for number, file in enumerate(files):
-        outline, scan = outlines[number], scans.get(number)
+        outline, scan = found[number], scans.get(number)
         known = scan or outline  # a scan has seen the values, so its types are exact
         assert known is not None
         types = _types_of(file, known.types, settings)
@@ -109,32 +106,24 @@ def catalog_of(
     for wanted in (settings.parsing.columns or ()) if seen else ():
         if not any(name and folded(name[0]) == folded(wanted) for name in schema.types):
             raise ValueError(f"{files[blocks[0].file].path}: it has no column {wanted!r}.")
-    return Catalog(schema, blocks, None not in outlines)
-
-
-def _outlines(files: Sequence[File], settings: FetchSettings) -> list[Outline | None]:
-    pool = ThreadPoolExecutor(_REQUESTS if any(file.is_remote for file in files) else 1)
-    try:
-        return list(pool.map(lambda file: summaries.outline(*_alone(file, settings)), files))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    return Catalog(schema, blocks, None not in found)
 
 
 def _correct_guesses(
     files: Sequence[File],
-    outlines: list[Outline | None],
+    found: list[Outline | None],
     scans: Mapping[int, Scan],
     settings: FetchSettings,
 ) -> None:
     """Where footers leave a type open, widen it by the values of the first such block."""
-    for number, outline in enumerate(outlines):
+    for number, outline in enumerate(found):
         if outline is not None and outline.guessed and outline.blocks and number not in scans:
             seen = summaries.scan(*_alone(files[number], settings), outline.blocks[0]).types
             types = {
                 name: (name in seen and joined(kind, seen[name])) or kind
                 for name, kind in outline.types.items()
             }
-            outlines[number] = outline._replace(types=types)
+            found[number] = outline._replace(types=types)
             return
 
 
@@ -159,7 +148,7 @@ def _outlined(number: int, outline: Outline, windows: TokenWindows | None) -> li
         tokens, size, stride = sum(part.rows for part in parts), windows.size, windows.stride
         if tokens >= size:
             rows = (tokens - size) // stride + 1
-            count = min(rows, -(-tokens * kind.array_type().itemsize // BLOCK_BYTES))
+            count = min(rows, -(-tokens * kind.array_type().itemsize // outlines.BLOCK_BYTES))
             edges = [rows * part // count for part in range(count + 1)]
             parts = [
                 rows_between(outline, first * stride, (stop - 1) * stride + size)

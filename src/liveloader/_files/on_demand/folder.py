@@ -1,11 +1,12 @@
 """A cache folder that the processes of a machine share, and that never passes its size limit.
 
     lock                 held for every change; it contains an upper bound on the bytes in use
-    pressure             touched by a process that waits for room, so that others release their pins
+    pressure             touched by a process that waits for room, after it has asked for blocks
     NAME.block           the cached files, as are NAME.summary
     users/ID-LIMIT/      a folder for each process, which anyone deletes once the process has died
         alive            locked for as long as the process lives; it holds the bytes it has reserved
         NAME.block.pin   empty files that say what the process reads, will read or is making
+        NAME.block.asked another process's request to unpin a block
         NAME.block.part  files being written, within its reservation
 
 The locks are POSIX record locks, which a forked child does not inherit and a killed process loses.
@@ -38,6 +39,7 @@ BLOCK, SUMMARY = ".block", ".summary"
 POLL_SECONDS = 0.005
 Mark = Literal[".pin", ".ahead", ".claim"]
 """What a process says of a file: that it is mapped, is needed soon, or is being made."""
+_ASKED = ".asked"
 _WIDTH = 16
 """The characters of a number in `lock` or `alive`. The limit leaves room for them."""
 _GRACE_SECONDS = 0.25
@@ -51,6 +53,7 @@ class TooLittleReserved(Busy):
 
 
 class _User(NamedTuple):
+    path: str
     limit: int
     reserved: int
     marks: list[str]
@@ -79,10 +82,13 @@ class BoundedFolder:
         return os.path.join(self.path, name)
 
     def mark(self, names: Iterable[str], mark: Mark) -> None:
-        with self._locked():
-            for name in names:
-                self._marks[name + mark] += 1
-                _touch(os.path.join(self._own, name + mark))
+        marks = [name + mark for name in names]
+        with self._mutex:
+            # If the folder is being deleted, the marks are written when it is made again.
+            with contextlib.suppress(FileNotFoundError), self._locked():
+                for each in marks:
+                    _touch(os.path.join(self._own, each))
+            self._marks.update(marks)
 
     def unmark(self, names: Iterable[str], mark: Mark) -> None:
         with self._mutex:
@@ -103,6 +109,16 @@ class BoundedFolder:
             return os.stat(self.file("pressure")).st_mtime_ns
         except OSError:
             return 0
+
+    def asked_to_unpin(self) -> set[str]:
+        """Return the files that another reader would evict if this process unpinned them."""
+        asked = set()
+        with self._mutex, contextlib.suppress(FileNotFoundError):
+            for mark in os.listdir(self._own):
+                if mark.endswith(_ASKED):
+                    _remove(os.path.join(self._own, mark))  # it is asked again if need be
+                    asked.add(mark.removesuffix(_ASKED))
+        return asked
 
     def try_claim(self, name: str, size: int) -> Reservation | None:
         """Reserve `size` bytes to make a file, unless it is there or being made. Never wait.
@@ -137,7 +153,11 @@ class BoundedFolder:
 
     def _claim(self, name: str, size: int, *, evicts_ahead: bool) -> Reservation:
         self._reserve(size, evicts_ahead=evicts_ahead)
-        self.mark([name], ".claim")
+        try:
+            self.mark([name], ".claim")
+        except BaseException:
+            self.finish(name, size, None)
+            raise
         return Reservation(self, name, os.path.join(self._own, name), size)
 
     def _is_claimed(self, name: str) -> bool:
@@ -154,35 +174,38 @@ class BoundedFolder:
 
     def finish(self, name: str, reserved: int, part: str | None) -> None:
         """End a reservation, putting the file `part` in place if there is one."""
-        try:
-            with self._locked():
-                size = 0
-                try:
+        with self._mutex:
+            others = self._reserved - reserved
+            try:
+                with self._locked():
+                    used, size = self._used(), 0
                     if part is not None:
+                        size = os.path.getsize(part)
                         os.replace(part, self.file(name))
-                        size = os.path.getsize(self.file(name))
-                finally:
-                    self._account(self._used(), -reserved, size)
-        finally:
-            self.unmark([name], ".claim")
+                    self._reserved = others
+                    self._account(None if used is None else used - reserved + size)
+            finally:
+                self._reserved = others
+                if part is not None:
+                    _remove(part)
+                self.unmark([name], ".claim")
 
     def _reserve(self, size: int, *, evicts_ahead: bool) -> None:
         if (used := self._used()) is None or used + size > self.limit:
             used, limit = self._evict(size, evicts_ahead)
             if used + size > limit:
-                self._account(used, 0, 0)
-                _touch(self.file("pressure"))
+                self._account(used)
                 raise Busy
-        self._account(used, size, 0)
+        self._reserved += size
+        self._account(used + size)
 
     def _used(self) -> int | None:
         """Return at least the bytes in use or reserved, or None if they must be counted."""
         return _number_in(self._ledger)
 
-    def _account(self, used: int | None, reserved: int, stored: int) -> None:
-        self._reserved += reserved
+    def _account(self, used: int | None) -> None:
         if used is not None:
-            _put_number(self._ledger, used + reserved + stored)
+            _put_number(self._ledger, used)
         _put_number(self._alive, self._reserved)
 
     def _evict(self, size: int, evicts_ahead: bool) -> tuple[int, int]:
@@ -203,6 +226,7 @@ class BoundedFolder:
                     if entry.name + ".pin" not in marks and (evicts_ahead or not is_ahead):
                         evictable.append((tier, age, status.st_size, entry.path))
         if size and used + size - sum(each[2] for each in evictable) > limit:
+            self._ask_to_unpin(users, set() if evicts_ahead else marks)
             return used, limit
         # Listing a large folder is slow, so room is made for the next files as well.
         slack = limit // 20 if len(evictable) > _MANY_FILES and used + size > limit else 0
@@ -213,12 +237,21 @@ class BoundedFolder:
             used -= freed
         return used, limit
 
+    def _ask_to_unpin(self, users: list[_User], spared: set[str]) -> None:
+        for user in users:
+            for name in (mark.removesuffix(".pin") for mark in user.marks if mark.endswith(".pin")):
+                if name + ".ahead" not in spared and name + _ASKED not in user.marks:
+                    _touch(os.path.join(user.path, name + _ASKED))
+        _touch(self.file("pressure"))
+
     def _live_users(self) -> Iterator[_User]:
         for user in list(os.scandir(self._users)):
             if (reserved := self._reserved_by(user.path)) is None:
                 shutil.rmtree(user.path, ignore_errors=True)
             else:
-                yield _User(int(user.name.partition("-")[2]), reserved, os.listdir(user.path))
+                yield _User(
+                    user.path, int(user.name.partition("-")[2]), reserved, os.listdir(user.path)
+                )
 
     def _reserved_by(self, user: str) -> int | None:
         """Return the bytes that a process has reserved, or None if it has died."""
@@ -242,7 +275,8 @@ class BoundedFolder:
             if self._ledger >= 0:
                 yield
                 return
-            if is_new := not os.path.isdir(self._own):  # the folder may be deleted at any time
+            # The folder may be deleted at any time.
+            if is_new := not os.path.exists(os.path.join(self._own, "alive")):
                 os.makedirs(self.path, 0o700, exist_ok=True)
             ledger = private(self.file("lock"), os.O_RDWR | os.O_CREAT)
             try:
@@ -257,7 +291,7 @@ class BoundedFolder:
 
     def _join(self) -> None:
         os.ftruncate(self._ledger, 0)
-        os.makedirs(self._own, 0o700)
+        os.makedirs(self._own, 0o700, exist_ok=True)
         earlier, self._alive = (
             self._alive,
             private(os.path.join(self._own, "alive"), os.O_RDWR | os.O_CREAT),
@@ -268,7 +302,7 @@ class BoundedFolder:
         for mark in self._marks:
             _touch(os.path.join(self._own, mark))
         # This also clears up after killed processes, and after a run with a larger limit.
-        self._account(self._evict(0, False)[0], 0, 0)
+        self._account(self._evict(0, False)[0])
 
     def close(self) -> None:
         """Stop the threads that write, so that none is within a library as Python exits."""

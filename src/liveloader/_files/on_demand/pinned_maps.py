@@ -75,7 +75,7 @@ class PinnedMaps:
             folder.mark(names, ".pin")
         try:
             while (memory := blocks.map(number)) is None:
-                blocks.fetch(number, wait=True)
+                blocks.fetch(number)
             with self._lock:
                 if 2 * number not in self.mapped.memories:
                     self._add(2 * number, memory)
@@ -97,21 +97,23 @@ class PinnedMaps:
         while True:
             time.sleep(_TICK_SECONDS)
             before, pressure, now = pressure, folder.pressure(), time.monotonic()
+            asked = folder.asked_to_unpin() if pressure != before else ()
             with self._lock:
                 recent, self._recent = self._recent, set()
                 last_read = now if recent else last_read
-                is_crowded = pressure != before or len(self.mapped.memories) > _MAX_MAPPED
-                dropped = (
-                    self._drop(recent) if is_crowded or now - last_read > _IDLE_SECONDS else []
-                )
+                all_go = now - last_read > _IDLE_SECONDS or len(self.mapped.memories) > _MAX_MAPPED
+                dropped = self._drop(recent, None if all_go else asked) if all_go or asked else []
                 self._is_watched = is_watched = bool(self.mapped.memories)
             folder.unmark(map(self._blocks.name, dropped), ".pin")
             if not is_watched:
                 return
 
-    def _drop(self, recent: set[int]) -> list[int]:
+    def _drop(self, recent: set[int], names: Collection[str] | None) -> list[int]:
+        """Unmap the blocks with these names, or all, unless in use. Return their numbers."""
         old, kept = self.mapped, recent.union(+self._reads)
-        dropped = [slot // 2 for slot in old.memories if slot // 2 not in kept]
+        numbers = [slot // 2 for slot in old.memories]
+        kept.update(n for n in numbers if names is not None and self._blocks.name(n) not in names)
+        dropped = [number for number in numbers if number not in kept]
         if dropped:  # a new object, since a thread that is reading relies on the old one
             mapped = Mapped(len(old.addresses))
             mapped.memories = {s: memory for s, memory in old.memories.items() if s // 2 in kept}

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import threading
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from ..staging import Busy
 from .blocks import BlockSet
@@ -25,10 +25,11 @@ class BlockPrefetcher:
     def __init__(self, blocks: BlockSet) -> None:
         self._blocks, self._changed = blocks, threading.Condition()
         self._expected: dict[Hashable, Sequence[int]] = {}
-        self._marked: set[int] = set()
+        self._marked: dict[int, None] = {}
         self._waiting: dict[int, None] = {}
         """The blocks that no thread has begun, in order."""
-        self._threads = 0
+        self._threads, self._turn = 0, threading.Lock()
+        """The lock is held until a block has its room, so that a later one cannot take that."""
 
     def expect(self, reader: Hashable, numbers: Sequence[int]) -> None:
         """Replace the blocks that `reader` will read next. They are evicted last."""
@@ -37,9 +38,10 @@ class BlockPrefetcher:
             self._expected[reader] = numbers
             if not numbers:
                 del self._expected[reader]
-            wanted = dict.fromkeys(itertools.chain.from_iterable(self._expected.values()))
-            new, gone = wanted.keys() - self._marked, self._marked - wanted.keys()
-            self._marked = set(wanted)
+            # The latest reader is a batch that is waiting, and the earliest the plan.
+            wanted = dict.fromkeys(itertools.chain.from_iterable(reversed(self._expected.values())))
+            new, gone = wanted.keys() - self._marked, self._marked.keys() - wanted
+            self._marked = wanted
             self._waiting = {n: None for n in wanted if n in new or n in self._waiting}
             with contextlib.suppress(OSError):
                 folder.unmark(map(blocks.name, gone), ".ahead")
@@ -51,9 +53,13 @@ class BlockPrefetcher:
             self._changed.notify_all()
 
     def _work(self) -> None:
-        while (number := self._next()) is not None:
-            with contextlib.suppress(Exception):
-                self._fetch(number)
+        while True:
+            with contextlib.ExitStack() as turn:
+                turn.enter_context(self._turn)
+                if (number := self._next()) is None:
+                    return
+                with contextlib.suppress(Exception):
+                    self._fetch(number, turn.close)
 
     def _next(self) -> int | None:
         with self._changed:
@@ -63,13 +69,17 @@ class BlockPrefetcher:
             del self._waiting[number := next(iter(self._waiting))]
             return number
 
-    def _fetch(self, number: int) -> None:
+    def _fetch(self, number: int, end_turn: Callable[[], None]) -> None:
         began = time.monotonic()
         while number in self._marked and not self._blocks.settings.folder.is_closing:
             with contextlib.suppress(Busy):
-                return self._blocks.fetch(number, wait=False)
+                return self._blocks.fetch(number, end_turn)
             with self._changed:
+                if next(iter(self._marked), number) in self._waiting:  # a sooner one has come up
+                    self._waiting[number] = None
+                    self._waiting = {n: None for n in self._marked if n in self._waiting}
+                    return None
                 self._changed.wait(
-                    min(_LONGEST_POLL, 2 * POLL_SECONDS + (time.monotonic() - began) / 8)
+                    min(_LONGEST_POLL, POLL_SECONDS + (time.monotonic() - began) / 8)
                 )
         return None

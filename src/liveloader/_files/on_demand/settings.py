@@ -68,20 +68,23 @@ class FetchSettings(NamedTuple):
 
         `size` is an estimate of the room that this takes. Without `wait`, it may raise `Busy`.
         """
-        folder = self.folder
+        folder, attempts = self.folder, 5
         while True:
             size = folder.outgrown.get(name, size)
             if size + OVERHEAD > self.limit:
                 raise self.too_small(size, f"to fetch and decode {file.path}")
-            try:
-                with naming_errors(file, folder.path):
+            with naming_errors(file, folder.path):
+                try:
                     if room := (folder.claim if wait else folder.try_claim)(name, size):
                         with room:
                             write(room)
-                return
-            except TooLittleReserved as error:
-                needed = error.args[0]
-                folder.outgrown[name] = max(needed, min(2 * needed, self.limit - OVERHEAD))
+                    return
+                except TooLittleReserved as error:
+                    needed = error.args[0]
+                    folder.outgrown[name] = max(needed, min(2 * needed, self.limit - OVERHEAD))
+                except FileNotFoundError as error:  # the folder may be deleted at any time
+                    if folder.path not in str(error) or not (attempts := attempts - 1):
+                        raise
 
     def too_small(self, needed: int, purpose: str, remedy: str = "") -> ValueError:
         return ValueError(

@@ -6,7 +6,8 @@ import contextlib
 import functools
 import json
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from ..._formats import shards
@@ -22,6 +23,8 @@ from .downloads import staged_block
 from .folder import SUMMARY, Reservation
 from .settings import FetchSettings
 
+_REQUESTS = 32
+"""The footers that are asked for at a time. They are small, so only the latency counts."""
 _USUAL_SIZE = 256
 """The bytes that are reserved for a summary, which may grow."""
 
@@ -73,29 +76,49 @@ def _count(value: Any) -> int:
     return value
 
 
-def outline(file: File, settings: FetchSettings) -> Outline | None:
-    """Return what a file's footer or header tells, or None if its format has none that does."""
-    if compression_of(file.name) or file.size <= 0:
-        return None
-    name = settings.name_for(file, "outline") + SUMMARY
-    if (saved := _load(settings, name)) is not None:
-        blocks = [
-            Block(rows, tuple(map(tuple, ranges)), *rest) for rows, ranges, *rest in saved["blocks"]
-        ]
-        return Outline(
-            _types_from_json(saved["types"]), blocks, tuple(map(tuple, saved["guessed"]))
-        )
+def outlines_of(jobs: Sequence[tuple[File, FetchSettings]]) -> list[Outline | None]:
+    """Return what each file's footer or header tells, or None if it has none that does."""
+    first, settings = jobs[0]
+    name = settings.name_for(first._replace(size=0, version=""), "outlines") + SUMMARY
+    is_remote = any(file.is_remote for file, _ in jobs)
+    saved = (is_remote and _load(settings, name)) or {}
+    keys = [own.name_for(file) for file, own in jobs]
 
+    def find(key: str, job: tuple[File, FetchSettings]) -> Outline | None:
+        return _outline_from_json(saved[key]) if key in saved else _outline(*job)
+
+    pool = ThreadPoolExecutor(_REQUESTS if is_remote else 1)
+    try:
+        found = list(pool.map(find, keys, jobs))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    fresh = {key: each for key, each in zip(keys, found, strict=True) if each is not None}
+    if is_remote and fresh.keys() - saved.keys():
+        text = _framed(
+            {k: {**o._asdict(), "types": _types_to_json(o.types)} for k, o in fresh.items()}
+        )
+        settings.folder.discard(name)
+        if len(text) < settings.limit // 20:  # it only saves requests, and blocks need the room
+            with contextlib.suppress(Busy):
+                settings.make(first, name, len(text), functools.partial(_write, text), wait=False)
+    return found
+
+
+def _outline(file: File, settings: FetchSettings) -> Outline | None:
     def read(start: int, stop: int) -> bytes:
         return remote.read(file, start, stop, settings.storage_options)
 
+    if compression_of(file.name) or file.size <= 0:
+        return None
     with naming_errors(file, settings.path):
-        found = outline_of(settings.format_of(file), read, file.size, settings.parsing)
-    if found is not None and file.is_remote:
-        text = _framed({**found._asdict(), "types": _types_to_json(found.types)})
-        with contextlib.suppress(Busy, ValueError):  # it only saves a request, so needs no room
-            settings.make(file, name, len(text), functools.partial(_write, text), wait=False)
-    return found
+        return outline_of(settings.format_of(file), read, file.size, settings.parsing)
+
+
+def _outline_from_json(saved: Mapping[str, Any]) -> Outline:
+    blocks = [
+        Block(rows, tuple(map(tuple, ranges)), *rest) for rows, ranges, *rest in saved["blocks"]
+    ]
+    return Outline(_types_from_json(saved["types"]), blocks, tuple(map(tuple, saved["guessed"])))
 
 
 def scan(

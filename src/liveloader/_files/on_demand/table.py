@@ -22,6 +22,7 @@ from ..._util.sizes import spell_size
 from ..common_schema import Schema
 from ..entries import IN_CACHE, Entry
 from ..file import File
+from ..single_rows import RowReader
 from ..table import Table
 from ..windows import TokenWindows
 from .blocks import BlockSet
@@ -159,6 +160,10 @@ class OnDemandTable(Table, BlockStore):
         except Exception as error:
             self._failed = _FailedRead(number, row, 2 * time.monotonic() - began, error)
             raise
+
+    def _row_reader(self) -> Callable[[int], Any]:
+        parts = self._runs, self._maps, self._heaps, self._files, self.watch
+        return RowReader(self.fields, self.layout, *parts).read
 
     def samples(self, rows: Integers) -> list[Any]:
         return [self.sample(int(rows[0]))] if len(rows) == 1 else super().samples(rows)
