@@ -7,8 +7,10 @@ import zipfile
 import h5py
 import numpy as np
 import pyarrow as pa
+import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
+import safetensors.numpy
 import torch
 from files import column, write, write_tar
 from helpers import run_script
@@ -80,10 +82,10 @@ def write_too_large(folder):
 def write_too_wide(folder):
     names = [f"c{n}" for n in range((1 << 16) + 1)]
     table = pa.table(dict.fromkeys(names, pa.array([1], pa.int8())))
-    write(folder / "a.arrow", table.to_pydict())
+    pa.feather.write_feather(table, folder / "a.arrow", "uncompressed")
     write(folder / "struct.arrow", {"a": table.to_struct_array()})
     pq.write_table(table, folder / "a.parquet", write_statistics=False, use_dictionary=False)
-    write(folder / "a.safetensors", dict.fromkeys(names, np.zeros(0)))
+    safetensors.numpy.save_file(dict.fromkeys(names, np.zeros(0)), folder / "a.safetensors")
     write_tar(folder / "a.tar", {f"0.{name}": b"" for name in names})
     np.save(member := io.BytesIO(), np.zeros(1))
     with zipfile.ZipFile(folder / "a.npz", "w") as archive:
@@ -96,18 +98,19 @@ def write_too_wide(folder):
 
 
 _CAPPED = """
-    import pathlib, resource, time
+    import io, pathlib, resource, sys, time
     import h5py, psutil, pyarrow.compute, pyarrow.parquet
     from liveloader import FileDataset
 
     room = psutil.Process().memory_info().data + (600 << 20)
     resource.setrlimit(resource.RLIMIT_DATA, (room, room))
-    seconds = int(time.process_time()) + 60
+    seconds = int(time.process_time()) + 30
     resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds))
+    sys.stderr = io.StringIO()  # the progress line
     for path in sorted(pathlib.Path("files").iterdir()):
         try:
             FileDataset(path, max_decoded_bytes=%d)
-        except ValueError as error:
+        except (ValueError, MemoryError) as error:
             print(error)
 """
 

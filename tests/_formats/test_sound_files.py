@@ -144,7 +144,7 @@ def test_hdf5_links_that_lead_nowhere(tmp_path):
         assert FileDataset(path)[0] == {"g/x": 1}
     assert FileDataset(path, columns="g/x")[0] == {"g/x": 1}
     refused(path, "'old' links to '/gone'", columns="old")
-    refused(path, "'g' is no array", columns="g")
+    refused(path, "no column 'g'. Its columns are 'g/x'", columns="g")
 
 
 def test_an_hdf5_filter_that_is_not_installed(tmp_path, monkeypatch):

@@ -26,12 +26,12 @@ def read_hdf5(source: SourceFile) -> Iterator[Chunk]:
     with h5py.File(source.path, "r") as file:
         links: list[str] = []
         file.visit_links(links.append)
-        names = []
-        for name in links:
-            if source.parsing.columns or _is_column(file, name, source):
-                names.append(name)
-                check_columns(0 if source.parsing.columns else len(names))
-        arrays = {(name,): _rows(name, file, source) for name in source.select(names)}
+        groups = {name.rpartition("/")[0] for name in links}
+        names = source.select(name for name in links if name not in groups)
+        check_columns(len(names))
+        if not source.parsing.columns:
+            names = [name for name in names if _is_column(file, name, source)]
+        arrays = {(name,): _rows(name, file, source) for name in names}
         yield from chunks_of(arrays, source)
 
 
@@ -61,7 +61,7 @@ def _target(file: Any, name: str) -> Any:
 def _rows(name: str, file: Any, source: SourceFile) -> Rows:
     dataset = _target(file, name)
     if dataset is not None and not isinstance(dataset, h5py.Dataset):
-        raise Malformed(f"{name!r} is no array. Name the arrays of a group in full, as 'train/x'.")
+        raise Malformed(f"{name!r} is no array. Leave it out of columns=.")
     if dataset is None or dataset.is_virtual or dataset.external:
         raise Malformed(
             f"its array {name!r} keeps its values in other files. Give those files instead, or "

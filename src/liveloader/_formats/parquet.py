@@ -31,6 +31,8 @@ _SLACK = 1 / 32
 """The gap between two ranges that is fetched to save a request, as a share of the longer one."""
 _BUFFER = 1 << 20
 _QUICK_ROWS, _LEAST_ROOM = 1024, 256 << 20
+_COPIES = 4
+"""The memory that pyarrow takes to build a batch of strings, as a multiple of its size."""
 
 
 def read_parquet(source: SourceFile) -> Iterator[Chunk]:
@@ -118,10 +120,11 @@ def _batches(file: _SparseFile, footer: Footer, groups: dict[int, Any], room: in
 
     for number, group in groups.items():
         worst = {leaf: _worst_size(file, group.column(leaf)) for leaf in footer.leaves}
+        worst |= dict.fromkeys(footer.coded, 0)
         # Where a single row might be too large, its strings stay in their dictionary.
         coded = tuple(leaf for leaf, size in worst.items() if size > room * group.num_rows)
         worst_row = 1 + sum(worst[leaf] for leaf in worst.keys() - coded) // group.num_rows
-        safe = max(CHUNK_BYTES // worst_row, min(_QUICK_ROWS, room // worst_row))
+        safe = max(CHUNK_BYTES // worst_row, min(_QUICK_ROWS, room // _COPIES // worst_row))
         rows = min(safe, CHUNK_BYTES * group.num_rows // max(1, footer.least_size(group)))
         batches = reader(coded).iter_batches(max(1, rows), [number], footer.names, False)
         for batch in batches:  # "a.b" also names the field b of a struct a

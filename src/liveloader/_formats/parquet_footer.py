@@ -43,6 +43,8 @@ class Footer:
             for column in _columns((name,), schema.field(number).type, starts[number])
         ]
         self.leaves = [leaf for column in self.columns for leaf in column.leaves]
+        self.coded = [starts[n] for n in fields if pa.types.is_dictionary(schema.field(n).type)]
+        """The leaves that pyarrow reads as dictionaries."""
         groups = map(self.metadata.row_group, range(self.metadata.num_row_groups))
         self.groups = {number: group for number, group in enumerate(groups) if group.num_rows > 0}
         """The row groups that have rows. Some writers leave the whole file's count at 0."""
