@@ -99,11 +99,85 @@ def test_an_ambiguous_file_names_the_option(read, content, message, options):
         "a.jpg,true\nb.jpg,false\n",
         "2024-01-01,bob\n2024-01-02,ann\n",
         "1.0e+00 2.0e+00\n3.0e+00 4.0e+00\n",
+        "bob,1990\nann,1985\ncid,7\n",
+        "bob,1990,1995\nann,1985,1999\n",
+        "bob,1990\n",
+        "apple,12\npear,1990\n",
+        "Report,2024\nname,price\na,1\n",
     ],
 )
 def test_a_doubtful_header_is_never_guessed(read, text):
     with pytest.raises(ValueError, match=r"line 1: .*skip_lines=.*names=.*delimiter="):
         read(text)
+
+
+WITH_YEARS = [
+    "region,2018\nNorth,up\nSouth,down\n",
+    "country,2018\nChad,54.2\nPeru,76.5\n",
+    "id,2018\n1,20\n2,30\n",
+    "country,2018,2019\nChad,1950,2001\nPeru,7,8\n" + "Mali,2000,5\n" * 9,
+    "2020,2015,2010\n1,2,3\n4,5,6\n",
+    "city,2020-01-31,2020-02-29\nOslo,1,2\n",
+    "name,name,name.1,name,Name\na,b,c,d,e\n",
+]
+
+
+@pytest.mark.parametrize("text", WITH_YEARS)
+def test_a_header_may_hold_years_and_repeats_as_in_pandas(read, text):
+    pandas = pytest.importorskip("pandas")
+    assert list(read(text)) == pandas.read_csv(io.StringIO(text)).to_dict("records")
+
+
+@pytest.mark.parametrize("title", ["GDP\n", "GDP\n\n", "Source,World Bank,2024 edition\n\n"])
+def test_a_title_above_years(read, title):
+    dataset = read(title + "country,2018,2019\nChad,1,2\nPeru,3,4\n")
+    assert [*dataset[0].items(), len(dataset)] == [("country", "Chad"), ("2018", 1), ("2019", 2), 2]
+
+
+@pytest.mark.parametrize("gap", ["\n", "\n\n"])
+def test_data_that_looks_like_years_stays_data(read, gap):
+    dataset = read(gap.join(["name,x,y", "a,2000,2005", "b,1,2", "c,3,4", "d,5,6"]))
+    assert column(dataset, "x") == [2000, 1, 3, 5]
+
+
+def test_one_year_above_integers_could_be_data(read):
+    text = "apple,2000\npear,350\n"
+    with pytest.warns(UserWarning, match=r"a\.csv: the row .*'2000'.*skip_lines=0.*names="):
+        assert list(read(text)) == [{"apple": "pear", "2000": 350}]
+    assert len(read(text, skip_lines=0)) == 1
+    assert len(read(text, names=["fruit", "price"])) == 2
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'path\tsentence\na.mp3\t"Come in\nb.mp3\tIt rains, still\nc.mp3\tNot now."\nd.mp3\tBye\n',
+        'text\tlabel\n"Come in\t1\nIt rains\t0\nNot now."\t1\nBye\t0\n',
+        'n,size,m\n1,"tall,1\n2,short,\n3,6 feet 2",3\n4,wide,4\n',
+    ],
+)
+def test_quotes_that_swallow_rows_are_pointed_out(read, text):
+    for _ in ("decoded", "from the cache"):
+        with pytest.warns(UserWarning, match=r"a\.csv: quotes join lines 2 to 4.*quoted=False"):
+            assert len(read(text)) == 2
+    assert len(read(text, quoted=False)) == 4
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "Dear Bob,\nhello, and welcome.\nYes, really.",
+        "1 Main St\nSpringfield,IL",
+        "def f():\n\tx = 1\n\treturn x",
+        'He said "no"\n2\t"yes"',
+        "one\n\ntwo\n",
+    ],
+)
+def test_cells_of_several_lines_are_no_doubt(read, cell, delimiter):
+    for rows in ([["n", "v"], [1, cell], [2, "x"]], [["v", "n"], [cell, 1], ["x", 2]]):
+        csv.writer(text := io.StringIO(), delimiter=delimiter).writerows(rows)
+        assert column(read(text.getvalue()), "v") == [cell, "x"]
 
 
 def test_one_encoding_serves_a_mixed_folder(read, tmp_path):
@@ -183,6 +257,8 @@ def test_codes_keep_their_spelling_in_all_files(read, tmp_path):
         ("4,long,1,2", "4 cells"),
         ('4,x,"open\n5,y,1', "never closed"),
         ('4,"Hello" he said,1', "quoted=False"),
+        ('4,"open,1\n5,x,shut"', "2 cells.*Quotes join 2 lines.*quoted=False"),
+        ("4,stray\rreturn,1\n5,x,1", "2 cells.*carriage return"),
     ],
 )
 def test_a_malformed_line_has_its_number(read, last, message):
@@ -203,8 +279,12 @@ def test_small_and_odd_tables(read):
     ]
     assert list(read("Sales, March\n\nname,n\nx,2\n")) == [{"name": "x", "n": 2}]
     assert read('a,b\n"say \\"hi\\"",1\n', escape="\\")[0]["a"] == 'say "hi"'
+    assert list(read("a,a \n1,2\n")) == [{"a": 1, "a.1": 2}]
+    assert list(read(",column_0\n1,2\n", columns=["column_0.1"])) == [{"column_0.1": 2}]
     with pytest.raises(ValueError, match="two columns are named 'a'"):
-        read("a,a \n1,2\n")
+        read("1,2\n", names=["a", "a"])
+    with pytest.raises(ValueError, match=r"blank lines\. Pass skip_lines="):
+        read("\n" * 70_000 + CLEAN)
 
 
 _WORDS = st.text('ab é,;|\t"\n', max_size=4).map("w{}".format)
@@ -225,10 +305,27 @@ def test_what_python_writes_comes_back(tmp_path_factory, rows, delimiter):
 
 
 def test_lines(read):
-    text = "\ufeffone\r\n\r\n 007 \u2028x\rlast"
+    text = "\ufeffone\r\n\r\n 007 \u2028x\nlast"
     assert list(read(text, "a.txt")) == ["one", " 007 \u2028x", "last"]
     kept = read(text.encode("utf-16-le"), "a.txt", keep_blank_lines=True)
     assert list(DataLoader(kept, 4)) == [["one", "", " 007 \u2028x", "last"]]
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r\r\n"])
+def test_a_stray_carriage_return_keeps_parallel_lines_in_step(read, ending):
+    lines = ["one", "two", "", "four"]
+    assert list(read(ending.join(lines), "a.txt", keep_blank_lines=True)) == lines
+    lines[1] = "two\rmore"
+    with pytest.warns(UserWarning, match=r"a\.txt: a carriage return inside line 2 is kept"):
+        assert list(read(ending.join(lines), "a.txt", keep_blank_lines=True)) == lines
+
+
+def test_carriage_returns_end_lines_where_they_are_the_rule(read):
+    assert list(read("title\rone\rtwo\r", "a.txt", skip_lines=1)) == ["one", "two"]
+    with pytest.warns(UserWarning, match="carriage return alone"):
+        assert list(read("one\rtwo\rthree\n", "a.txt")) == ["one", "two", "three"]
+    with pytest.warns(UserWarning, match="carriage return alone"):
+        assert column(read("text\none\rmore\ntwo\n"), "text") == ["one", "more", "two"]
 
 
 def test_json_lines(read):
@@ -254,10 +351,11 @@ def test_json_lines(read):
     [
         ('{"a": 1', "not valid JSON"),
         ("[1]", "holds a list"),
+        ("null", "holds null"),
         ('{"a": ' + "[" * 70 + "]" * 70 + "}", "nested more than 64"),
         ("[" * 100_000, "nested more than 64"),
     ],
-    ids=["cut", "list", "deep", "deeper"],
+    ids=["cut", "list", "null", "deep", "deeper"],
 )
 def test_a_bad_json_line_has_its_number(read, line, message):
     with pytest.raises(ValueError, match=rf"a\.jsonl, line 3: .*{message}"):

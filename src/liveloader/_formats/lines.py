@@ -4,14 +4,24 @@ from __future__ import annotations
 
 import codecs
 import functools
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
+from .._types import T
+from .not_text import decoding_error, refuse_other_formats, refuse_zero_bytes
 from .source import CHUNK_BYTES, Malformed, SourceFile
 
 MAX_LINE = 64 << 20
-_BLOCK = CHUNK_BYTES // 2
-_LINE_COST = 64
+MAX_VALUES = 4 << 20
+"""The most cells or JSON values in a row. Each takes far more memory parsed than written."""
+LINE_COST = 64
 """The bytes of memory that a line takes beyond its characters."""
+MIXED_ENDINGS = (
+    "some of its lines end in a carriage return alone, and others in a line feed. Both start a "
+    "new row, so remove any carriage return that should not."
+)
+_BLOCK = CHUNK_BYTES // 2
+_HEAD_BYTES = 1024
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
     codecs.BOM_UTF32_LE: "utf-32",
@@ -19,52 +29,88 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_OTHER_FORMATS = {
-    b"\x1f\x8b": "is gzipped. End its name with .gz.",
-    b"PK\x03\x04": "is a zip archive or an Excel workbook. Unpack it, or save it as text.",
-}
 
 
-def lines_of(source: SourceFile) -> Generator[str]:
-    """Yield a file's lines, with every kind of line ending turned into a line feed."""
-    encoding = _encoding(source)
-    with open(source.path, encoding=encoding, errors="surrogateescape") as file:
-        for number, line in enumerate(iter(functools.partial(file.readline, MAX_LINE + 1), ""), 1):
+class TextFile:
+    """An open text file, whose lines are checked for length and for bytes that do not decode."""
+
+    def __init__(self, source: SourceFile, newline: str | None = None) -> None:
+        """`newline` is `open`'s. By default every kind of line ending becomes a line feed."""
+        self._head = source.memory[:_HEAD_BYTES].tobytes()
+        encoding = _encoding(source, self._head)
+        self._file = open(  # noqa: SIM115
+            source.path, encoding=encoding, errors="surrogateescape", newline=newline
+        )
+
+    def __enter__(self) -> TextFile:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._file.close()
+
+    def __iter__(self) -> Iterator[str]:
+        read = functools.partial(self._file.readline, MAX_LINE + 1)
+        for number, line in enumerate(iter(read, ""), 1):
             if len(line) > MAX_LINE and line[-1] != "\n":
-                raise Malformed(f"it is longer than the limit of {MAX_LINE:,} characters.", number)
+                raise too_long(number)
             if not line.isascii():
-                _check_decoded(line, encoding, number)
+                self._check_decoded(line, number)
             yield line
 
+    def read(self, size: int, line: int) -> str:
+        """Read up to `size` characters. `line` is the one that they start on, for errors."""
+        if not (text := self._file.read(size)).isascii():
+            self._check_decoded(text, line)
+        return text
 
-def blocks_of(lines: Iterable[str]) -> Iterator[list[str]]:
+    def mixes_endings(self) -> bool:
+        """Return whether, so far, some lines ended in a lone carriage return and some did not."""
+        return isinstance(endings := self._file.newlines, tuple) and "\r" in endings
+
+    def _check_decoded(self, text: str, line: int) -> None:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            line += text.count("\n", 0, error.start)
+            raise decoding_error(text, error.start, self._file.encoding, line, self._head) from None
+
+
+class TooLarge(Malformed):
+    """A row is beyond a limit on its size."""
+
+
+def too_long(line: int) -> TooLarge:
+    return TooLarge(f"its row is longer than the limit of {MAX_LINE:,} characters.", line)
+
+
+def too_many_values(line: int) -> TooLarge:
+    return TooLarge(
+        f"its row has more than {MAX_VALUES:,} values, the limit. Save such rows as arrays, in "
+        ".npy or Parquet.",
+        line,
+    )
+
+
+def blocks_of(lines: Iterable[T], length: Callable[[Any], int] = len) -> Iterator[list[T]]:
     """Group lines into blocks without reading ahead, so the caller may take lines in between."""
     block, size = [], 0
     for line in lines:
         block.append(line)
-        if (size := size + len(line) + _LINE_COST) >= _BLOCK:
+        if (size := size + length(line) + LINE_COST) >= _BLOCK:
             yield block
             block, size = [], 0
     if block:
         yield block
 
 
-def _encoding(source: SourceFile) -> str:
-    head, given = source.memory[:1024].tobytes(), source.parsing.encoding
+def _encoding(source: SourceFile, head: bytes) -> str:
     for mark, encoding in _BYTE_ORDER_MARKS.items():
         if head.startswith(mark):
             return encoding
-    for magic, advice in _OTHER_FORMATS.items():
-        if head.startswith(magic):
-            raise Malformed(f"it is not text, but {advice}")
-    if given is not None:
+    refuse_other_formats(head)
+    if (given := source.parsing.encoding) is not None:
         return "utf-8" if _is_surely_utf8(source) else given
-    if 4 * head.count(0) > len(head):
-        order = "be" if head[0] == 0 else "le"
-        raise Malformed(
-            "it is full of zero bytes, as UTF-16 is, but has no byte-order mark. If it is text, "
-            f'pass encoding="utf-16-{order}".'
-        )
+    refuse_zero_bytes(head)
     return "utf-8"
 
 
@@ -80,14 +126,3 @@ def _is_surely_utf8(source: SourceFile) -> bool:
     except UnicodeDecodeError:
         return False
     return not is_ascii or "\n".encode(source.parsing.encoding or "") != b"\n"
-
-
-def _check_decoded(line: str, encoding: str, number: int) -> None:
-    try:
-        line.encode()
-    except UnicodeEncodeError as error:
-        raise Malformed(
-            f"the byte 0x{ord(line[error.start]) & 0xFF:02x} is not valid {encoding}. Name the "
-            'file\'s encoding: for one saved by Excel in the West, encoding="cp1252".',
-            number,
-        ) from None
