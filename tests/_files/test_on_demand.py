@@ -183,6 +183,7 @@ def test_a_file_larger_than_the_cache_is_read_by_blocks(tmp_path, monkeypatch, c
     assert np.array_equal(torch.cat(batches), x)
 
 
+@pytest.mark.slow
 def test_200_shards_through_a_cache_of_a_tenth(server, shards, cache_folder):
     total = size_of(shards)
     with staying_within(cache_folder, TENTH):
@@ -217,6 +218,20 @@ def test_epochs_are_those_of_local_files(server, shards, cache_folder, tmp_path,
         for _ in range(2):
             assert ids_of(loader) == ids_of(expected)
     loader.close()
+
+
+def test_each_rank_fetches_its_own_blocks(server, shards, tmp_path, monkeypatch):
+    ids, share = [], size_of(shards) * 40 / SHARDS / 4
+    for rank in range(4):
+        dataset = opened(server, cache_dir=tmp_path / str(rank), cache_size=6 * SHARD_BYTES)
+        sampler = BlockShuffleSampler(dataset, blocks_open=2, by_rank=True)
+        server.reset_counts()
+        ids += ids_of(DataLoader(dataset, 125, sampler=sampler, distributed=(rank, 4), seed=0))
+        assert server.sent.total() < 1.2 * share
+    assert sorted(ids) == list(range(40 * ROWS))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    with pytest.raises(ValueError, match=r"8 open blocks.*4 ranks opens 2"):
+        iter(DataLoader(dataset, 125, sampler=sampler, distributed=(0, 4), seed=0))
 
 
 def test_blocks_are_fetched_before_they_are_read(server):

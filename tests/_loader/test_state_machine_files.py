@@ -34,6 +34,10 @@ ORDERS = {
         "batch_size": size,
         "sampler": BlockShuffleSampler(dataset, blocks_open=2),
     },
+    "blocks by rank": lambda dataset, size: {
+        "batch_size": size,
+        "sampler": BlockShuffleSampler(dataset, blocks_open=2, by_rank=True),
+    },
     "budget": lambda dataset, size: {
         "batch_sampler": BudgetSampler(dataset, 3 * size, lengths="size")
     },
@@ -61,8 +65,11 @@ class FileMachine(TwinMachine):
         parts=st.integers(1, 2),
         is_shared=st.booleans(),
         seed=st.sampled_from([3, None]),
+        cache_size=st.sampled_from([None, 3000]),
     )
-    def make(self, kind, order, size, world, parts, is_shared, seed):
+    def make(self, kind, order, size, world, parts, is_shared, seed, cache_size):
+        """The bounded cache holds about seven files."""
+        self.cache_size = cache_size
         self.kind, self.order, self.size, self.is_shared = kind, order, size, is_shared
         self.has_processes = kind == "persistent"
         self.world = 0 if self.has_processes else world
@@ -76,8 +83,8 @@ class FileMachine(TwinMachine):
         self.stack.callback(self.scratch.cleanup)
 
     def make_dataset(self):
-        cache = Path(self.scratch.name, "cache")
-        parts = [FileDataset(self.root / str(n), cache_dir=cache) for n in range(self.parts)]
+        cache = {"cache_dir": Path(self.scratch.name, "cache"), "cache_size": self.cache_size}
+        parts = [FileDataset(self.root / str(n), **cache) for n in range(self.parts)]
         return TransformedDataset(ConcatDataset(parts)) if self.parts > 1 else parts[0]
 
     def make_ranks(self):

@@ -2,6 +2,7 @@
 
 import io
 import multiprocessing
+import re
 import threading
 import urllib.parse
 from concurrent.futures import ThreadPoolExecutor
@@ -53,7 +54,7 @@ class Bucket:
 @pytest.fixture
 def bucket(tmp_path, request, monkeypatch):
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    bucket = Bucket(request.node.name.replace("_", "-")[:40].strip("-"))
+    bucket = Bucket(re.sub("[^a-z0-9]", "-", request.node.name)[:40].strip("-"))
     server = make_server("127.0.0.1", 0, bucket, threaded=True)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     bucket.options = {
@@ -162,6 +163,15 @@ def test_ranges_of_an_object(bucket):
     bucket.system.rm_file(key)
     with pytest.raises(RuntimeError, match=r"part-large\.bin was removed"):
         check()
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2, "fuse": False}])
+def test_fetching_on_demand(bucket, cache_folder, options):
+    dataset = bucket.open("rows", cache_size=4000)
+    bucket.failures = [("503 Slow Down", "SlowDown")]
+    loader = DataLoader(dataset, 4, sampler=BlockShuffleSampler(dataset, blocks_open=2), **options)
+    assert sorted(torch.cat([batch["id"] for batch in loader]).tolist()) == list(range(55))
+    assert 0 < sum(path.stat().st_size for path in cache_folder.rglob("*.block")) < 4000
 
 
 def test_a_listing_that_fails_once(bucket):

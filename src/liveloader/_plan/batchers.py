@@ -100,7 +100,7 @@ class Batcher(ABC):
     @property
     def dataset(self) -> Any:
         """The dataset whose storage the order follows."""
-        return self._dataset
+        return self._dataset if self.order.dataset is None else self.order.dataset
 
     @functools.cached_property
     def source_ends(self) -> tuple[int, ...] | None:

@@ -30,6 +30,7 @@ class BlockOrder(Order):
     def __init__(
         self, dataset: Any, blocks_open: int, generator: torch.Generator | None, seed: int | None
     ) -> None:
+        self.dataset = dataset
         sizes, self._members = blocks_of(dataset)
         self._sizes = sizes[sizes > 0]
         self._length = self.stored_length = int(self._sizes.sum())
@@ -203,7 +204,7 @@ class BlockShuffleBatcher(RandomAccessBatcher):
 
     def __init__(self, order: BlockShuffleOrder, spec: EpochSpec) -> None:
         super().__init__(order, spec)
-        self.max_reach = NEARBY_BLOCKS if stores_in(spec.dataset) else None
+        self.max_reach = NEARBY_BLOCKS if stores_in(self.dataset) else None
 
     def open_blocks(self, start: int, positions: range | Integers, reach: int) -> OpenBlocks:
         return self.order.open_blocks(int(positions[0]), int(positions[-1]), reach)

@@ -14,6 +14,7 @@ from .._edits.store import Edits
 from .._plan.batchers import Batcher, EpochSpec, Rank
 from .._plan.samplers import PlannedSampler
 from .._plan.settings import LiveSettings
+from .._tree.block_stores import ranks_on_machine, stores_in
 from .._util.messages import whole_number
 from .block_order import BlockOrder, BlockShuffleBatcher, BlockShuffleOrder
 from .block_rank_order import RankBlocksBatcher, RankBlocksOrder
@@ -57,6 +58,13 @@ class BlockShuffleSampler(PlannedSampler):
         self.blocks_open = whole_number("blocks_open", blocks_open)
         self._running: _Pass | None = None
         self._loaded: _Pass | None = None
+        self._check_room(1)
+
+    def _check_room(self, ranks: int) -> None:
+        """Refuse a cache that cannot hold the open blocks of this many ranks."""
+        whose = f" Each of this machine's {ranks} ranks opens {self.blocks_open}." * (ranks > 1)
+        for store, _ in stores_in(self.dataset):
+            store.check_room(self.blocks_open * ranks, f"{whose} Or lower blocks_open.")
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -106,6 +114,7 @@ class BlockShuffleSampler(PlannedSampler):
         return BlockShuffleOrder(*blocks)
 
     def _batcher(self, spec: EpochSpec) -> Batcher:
+        self._check_room(min(spec.rank.world_size, ranks_on_machine()) if self.by_rank else 1)
         blocks = self.dataset, self.blocks_open, self.generator, spec.seed
         if self.by_rank:
             order = RankBlocksOrder(*blocks, settings=spec.settings, rank=spec.rank)

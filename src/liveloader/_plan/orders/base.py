@@ -40,6 +40,8 @@ class Order(ABC):
     """Whether the order runs no code of the user's, and so gives as many keys as it says."""
     is_local = False
     """Whether keys that are close in the epoch lie in a few blocks of the dataset."""
+    dataset: Any = None
+    """The dataset whose blocks the order follows, which the loader's own may hide in a wrapper."""
     is_live = False
     """Whether a change of labels or weights plans the undelivered keys again."""
     stored_length: int | None = None
