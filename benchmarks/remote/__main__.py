@@ -12,19 +12,29 @@ from tests.servers import ServerProcess
 from ..harness import WORKERS
 from .contenders import BATCH, CONTENDERS, Contender, Setting, go_offline
 from .corpus import KINDS, Corpus
-from .measure import Epoch, Failure, bandwidth, check_once, first_epoch, in_process
+from .measure import Crash, Epoch, Failure, bandwidth, check_once, first_epoch, in_process
 
 _LATENCY = 0.02
 _LIMIT = 100e6
 _SATURATED = 0.95
 """The share of the limit from which no other number of workers is tried."""
 _RANKS = 8
+_ATTEMPTS = 3
 _ROUNDS_SECONDS = 2.0
 """No further round begins after so long, which keeps a run within five minutes."""
 
 
 def _checked(contender: Contender, setting: Setting, server: ServerProcess) -> Epoch:
-    check_once(setting.corpus, epoch := first_epoch(contender, setting, server))
+    """An epoch with each row once. A peer's rare crash does not cost it its place in the table."""
+    for attempts_left in reversed(range(1 if contender.is_ours else _ATTEMPTS)):
+        try:
+            epoch = first_epoch(contender, setting, server)
+            break
+        except Crash as crash:
+            if not attempts_left:
+                raise
+            print(f"  ({contender.name} is run again, after {str(crash).strip().splitlines()[-1]})")
+    check_once(setting.corpus, epoch)
     return epoch
 
 

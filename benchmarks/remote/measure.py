@@ -31,6 +31,10 @@ class Failure(Exception):
     pass
 
 
+class Crash(Failure):
+    """An error in a call's process, with the traceback as its message."""
+
+
 class Epoch(NamedTuple):
     seconds: float
     """From before the dataset is made to the last batch."""
@@ -60,7 +64,7 @@ def in_process(function: Callable[..., Any], *arguments: Any, seconds: float | N
             raise Failure(f"no end in {seconds:.0f} s")
         answer = pipe.recv()
     except EOFError:
-        raise Failure("its process died") from None
+        raise Crash("its process died") from None
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGTERM)
@@ -75,7 +79,7 @@ def _answer(pipe: Connection, function: Callable[..., Any], arguments: tuple[Any
     try:
         pipe.send(function(*arguments))
     except Exception as error:
-        pipe.send(Failure("".join(traceback.format_exception(error))))
+        pipe.send(Crash("".join(traceback.format_exception(error))))
 
 
 def first_epoch(contender: Contender, setting: Setting, server: ServerProcess) -> Epoch:
