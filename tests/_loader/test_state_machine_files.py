@@ -89,6 +89,7 @@ class FileMachine(TwinMachine):
 
     def make_ranks(self):
         self.listed = self.opened = dict(self.on_disk)
+        self.stated_length = None
         shards = [(rank, self.world) for rank in range(self.world)] or [False]
         shared = self.make_dataset()
         datasets = [
