@@ -457,6 +457,16 @@ def test_edits_of_files_that_wait_for_the_next_epoch_are_kept(folder):
         assert delivered(each) == days(1, 3, 2, *[0] * (each is resumed), without=[201, 301])
 
 
+def test_a_dataset_that_was_swapped_in_mid_epoch_is_the_one_in_the_state(folder):
+    other = Folder(folder.path.with_name("other"), 5, 6)
+    loader = DataLoader(wrapper := TransformedDataset(folder.dataset()), 3)
+    next(iterator := iter(loader))
+    wrapper.dataset = other.dataset()
+    loader.refresh()
+    (resumed := DataLoader(other.dataset(), 3)).load_state_dict(loader.state_dict())
+    assert delivered(resumed) == delivered(iterator) == days(5, 6)[3:]
+
+
 def test_a_state_saved_after_a_refresh_gives_a_new_dataset_its_order(folder):
     loader = DataLoader(folder.dataset(), 3, shuffle=True, seed=0)
     for _ in loader:

@@ -265,7 +265,7 @@ class FileDataset(Dataset[Any]):
     def _can_change_files(self) -> bool:
         """Say whether the files can be found again, and no attribute has a value for each row."""
         tables = (v for name, v in vars(self).items() if name not in ("_paths", "_starts"))
-        sizes = (len(v) for v in tables if type(v) is list or getattr(v, "ndim", 0))
+        sizes = (len(v) for v in tables if isinstance(v, list) or getattr(v, "ndim", None))
         return self._opener is not None and not (len(self) and len(self) in sizes)
 
     @property
@@ -312,6 +312,7 @@ class _FileOptions(NamedTuple):
             lambda name: not self.by_extension or format_of(name) in taken,
             self.storage,
             self.partitioning,
+            has_reader=self.reader is not None,
         )
         if not isinstance(index := self.index_file, str | os.PathLike):
             return files

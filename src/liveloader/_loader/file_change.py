@@ -65,7 +65,7 @@ class Follower:
         """Say whether an epoch that has begun could not go on as it would have."""
         if not self.is_resized:
             return False
-        order = progress.plan and progress.plan.order
+        order = None if progress.plan is None else progress.plan.order
         is_fixed = order is not None and order.stored_length is not None and not order.is_live
         is_fixed |= self.sampler.reach is not None
         return not (self.renumbering.appends and is_fixed and not self.config.options.negatives)

@@ -30,7 +30,8 @@ def save_files(session: Session, progress: Progress | None) -> tuple[dict[str, A
     watch = session.files
     if (numbering := watch.look(session.config, again=progress is None)) is None:
         return None, 0
-    of_epoch = numbering if progress is None else progress.files or numbering
+    began = None if progress is None else progress.files
+    of_epoch = began if began is not None and began.successor is not None else numbering
     (listed, first), (epoch, second) = _packed(numbering), _packed(of_epoch)
     changing = progress is None and watch.is_changing
     files = {"listed": listed, "epoch": None if of_epoch is numbering else epoch}
@@ -232,14 +233,15 @@ def _located(saved: list[dict[str, Any]], parts: Sequence[DatasetPart]) -> Numbe
 
 
 def _located_files(saved: dict[str, Any], own: FileList) -> FileList:
-    counts = dict(zip(saved["names"], saved["rows"], strict=True))
+    names: list[str] = saved["names"]
+    counts = dict(zip(names, saved["rows"], strict=True))
     if not (paths := own.paths_by_name(counts)):
         raise ValueError(
-            f"it was saved over the files {name_keys(list(counts))}, none of which is known among "
+            f"it was saved over the files {name_keys(names)}, none of which is known among "
             f"{name_keys(own.names)}. Load it into a loader over the same data, given by its "
             "folder or a glob"
         )
-    return FileList([paths.get(name, name) for name in counts], saved["rows"], saved["shown"])
+    return FileList([paths.get(name, name) for name in names], saved["rows"], saved["shown"])
 
 
 def _shown(part: DatasetPart) -> list[list[tuple[str, int]]]:

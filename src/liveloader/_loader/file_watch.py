@@ -31,7 +31,7 @@ class FileWatch:
         """Return the dataset's numbering, which stays one object while its files do."""
         if again or self._watched is not config.dataset:
             tree = None if config.is_iterable else FileTree.of(config.dataset)
-            parts = tree and tree.parts()
+            parts = None if tree is None else tree.parts()
             if parts != (self.numbering and self.numbering.parts):
                 self.numbering = None if parts is None else Numbering(parts)
             self._watched, self.tree = config.dataset, tree
