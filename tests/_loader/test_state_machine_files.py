@@ -202,4 +202,4 @@ class FileMachine(TwinMachine):
             self.optional.add(value)
 
 
-TestFiles = as_test(FileMachine, 0.15)
+TestFiles = as_test(FileMachine, 0.1)
