@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from .decoding import label
 from .fields import Field
 from .file import File
 from .file_list import FileList
+from .finding import NoData
 from .names import natural_key
 
 
@@ -63,16 +65,13 @@ class FileOpener:
     def _find_remaining(self) -> list[File]:
         try:
             return self._find(self._places)
-        except FileNotFoundError:
+        except NoData:
             if len(self._places) == 1:
                 raise
         found: list[File] = []
         for place in self._places:
-            try:
+            with contextlib.suppress(NoData):
                 found += self._find([place])
-            except FileNotFoundError:
-                if "{" in place:  # the rest of a brace range may well be there
-                    raise
         if not found:
             raise FileNotFoundError(f"None of the {len(self._places)} places holds a file any more")
         return sorted(found, key=lambda file: natural_key(file.path))

@@ -45,7 +45,11 @@ class _Found(NamedTuple):
     """The READMEs and licences in a folder of text files, which are read with the rest."""
 
 
-class NoFileMatches(FileNotFoundError):
+class NoData(FileNotFoundError):
+    """A place was listed in full, and has no data file."""
+
+
+class NoFileMatches(NoData):
     """A place does not exist."""
 
 
@@ -144,7 +148,7 @@ class _Finder:
         names, left_out = choose(place, self._is_readable)
         if not names:
             only = f", only such as {place.relative(min(left_out))}" if left_out else ""
-            raise FileNotFoundError(
+            raise NoData(
                 f"{place.shown} holds no file of a format that FileDataset reads as data{only}. "
                 "Give a glob to say which files are meant. For other extensions, pass format= or "
                 "reader=, and for .bin files of tokens dtype= and window=."
