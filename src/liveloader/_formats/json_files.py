@@ -24,7 +24,7 @@ _NOT_DATA = "If it is not data, narrow the glob."
 
 def read_json(source: SourceFile) -> Iterator[Chunk]:
     with TextFile(source) as file:
-        values = _Values(file, source)
+        values = _JsonValues(file, source)
         start = values.peek()
         is_lines = start != "[" and (start != "{" or _has_lines(values, source))
     if is_lines:
@@ -32,7 +32,7 @@ def read_json(source: SourceFile) -> Iterator[Chunk]:
     return chunks_of(functools.partial(_array if start == "[" else _sequence, source), source)
 
 
-def _has_lines(values: _Values, source: SourceFile) -> bool:
+def _has_lines(values: _JsonValues, source: SourceFile) -> bool:
     """Return whether objects take a line each. Raise if there is only one, and it is no row."""
     line = values.line
     try:
@@ -78,14 +78,14 @@ def _document_error(document: dict[str, Any], tables: list[str], is_one_line: bo
 
 def _sequence(source: SourceFile) -> Iterator[Record]:
     with TextFile(source) as file:
-        values = _Values(file, source)
+        values = _JsonValues(file, source)
         while values.peek():
             yield values.record()
 
 
 def _array(source: SourceFile) -> Iterator[Record]:
     with TextFile(source) as file:
-        values = _Values(file, source)
+        values = _JsonValues(file, source)
         values.skip("[")
         is_closed = values.skip("]")
         while not is_closed:
@@ -96,7 +96,7 @@ def _array(source: SourceFile) -> Iterator[Record]:
             raise Malformed(f"more follows the end of its array. {_LAYOUTS}", values.line)
 
 
-class _Values:
+class _JsonValues:
     """A position in JSON text, from which one value at a time is read and parsed."""
 
     def __init__(self, file: TextFile, source: SourceFile) -> None:

@@ -29,13 +29,13 @@ _DOTS = (
 
 
 def read_tar(source: SourceFile) -> Iterator[Chunk]:
-    shard = _Shard(source)
+    shard = _TarSamples(source)
     shard.warn()
     return shard.chunks(source.select([_KEY, *shard.members]) if shard.keys else [])
 
 
 def read_block(block: Block, source: SourceFile) -> Iterator[Chunk]:
-    shard = _Shard(source, is_whole=False)
+    shard = _TarSamples(source, is_whole=False)
     own = {folded(name): name for name in [_KEY, *shard.members]}
     wanted = [own.get(folded(name), name.lower()) for name in source.parsing.columns or ()]
     return shard.chunks(wanted or [_KEY, *shard.members])
@@ -43,7 +43,7 @@ def read_block(block: Block, source: SourceFile) -> Iterator[Chunk]:
 
 def cut_points(source: SourceFile) -> list[tuple[int, int, int]]:
     """Return the rows, start and stop of blocks of whole samples, each a tar but for its end."""
-    shard = _Shard(source)
+    shard = _TarSamples(source)
     rows, starts = [0], [0]
     for row, start in enumerate(shard.starts):
         stop = shard.starts[row + 1] if row + 1 < len(shard.starts) else shard.end
@@ -54,7 +54,7 @@ def cut_points(source: SourceFile) -> list[tuple[int, int, int]]:
     return list(zip(rows, starts, [*starts[1:], shard.end], strict=True)) if shard.keys else []
 
 
-class _Shard:
+class _TarSamples:
     """A tar's samples. Each is a run of members whose names agree up to their first dot."""
 
     def __init__(self, source: SourceFile, *, is_whole: bool = True) -> None:
