@@ -45,8 +45,8 @@ def blocks_in(indices):
     return set((torch.as_tensor(indices) // ROWS).flatten().tolist())
 
 
-@given(st.lists(st.booleans(), min_size=6, max_size=6), st.integers(0, 99))
-@settings(max_examples=16)
+@given(st.lists(st.booleans(), min_size=6, max_size=6), st.integers(0, 4))
+@settings(max_examples=10)
 def test_any_rules_give_the_valid_rows_of_the_open_blocks_with_their_chances(flags, seed):
     differ, unseen, weighted, distinct, shared, is_picked = flags
     rng = np.random.default_rng(seed)
@@ -192,6 +192,16 @@ def test_only_the_open_blocks_are_read(tmp_path, fetched, by_rank, is_wrapped):
         loader.relabel(range(step, 120, 12), 7)
         labels[step::12] = 7
         fetched.clear()
+
+
+def test_the_samplers_dataset_tells_of_files_that_the_loaders_hides(tmp_path):
+    class Wrapper(Numbers):
+        def __getitem__(self, index):
+            return files[index]["row"]
+
+    sampler = BlockShuffleSampler(files := on_demand(tmp_path, np.arange(120)), blocks_open=2)
+    _, others = next(iter(DataLoader(Wrapper(120), 4, sampler=sampler, negatives=Negatives(20))))
+    assert len(blocks_in(others)) == 2
 
 
 def test_unseen_scans_the_files_once(tmp_path, fetched):

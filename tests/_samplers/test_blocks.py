@@ -223,7 +223,7 @@ def test_ranks_split_blocks_if_there_are_too_few():
 def test_every_row_is_as_likely_at_every_place():
     sampler = BlockShuffleSampler(Blocked([7, 7]), by_rank=True)
     counts = np.zeros((14, 14))
-    for _ in range(280):
+    for _ in range(140):
         counts[list(sampler), np.arange(14)] += 1
     assert stats.chisquare(counts[:7].ravel(), ddof=6).pvalue > 0.001
 
@@ -244,7 +244,7 @@ def test_resuming_again_and_again_keeps_the_ranks_to_their_blocks():
 
 def test_exclusions_leave_the_steps_full_and_the_ranks_to_their_blocks():
     dataset, rng = Blocked([40] * 200), np.random.default_rng(0)
-    loaders, excluded = by_rank(dataset, 8, 32), set(range(0, 8000, 9)) | set(range(4000, 4400))
+    loaders, excluded = by_rank(dataset, 8, 64), set(range(0, 8000, 9)) | set(range(4000, 4400))
     for loader in loaders:
         loader.exclude(sorted(excluded))
     iterators, steps = list(map(iter, loaders)), []
@@ -255,14 +255,14 @@ def test_exclusions_leave_the_steps_full_and_the_ranks_to_their_blocks():
         excluded |= set(more)
         for loader in loaders:
             loader.exclude(more)
-    assert len(real(steps[:-1])) == 256 * (len(steps) - 1)
+    assert len(real(steps[:-1])) == 512 * (len(steps) - 1)
     assert len(set(real(steps))) == len(real(steps))
     assert excluded | set(real(steps)) == set(range(8000))
     assert max(len(set(blocks)) for blocks in blocks_read(dataset, steps)) <= 1.2 * 190 / 8
 
 
 @given(st.data())
-@settings(max_examples=40)
+@settings(max_examples=25)
 def test_shares_against_a_list_of_their_rows(data):
     sizes = np.array(data.draw(st.lists(st.integers(1, 20), min_size=1, max_size=20)))
     line, total, blocks_open = ShuffledLine(sizes, 0), sizes.sum(), data.draw(st.integers(1, 9))

@@ -45,11 +45,8 @@ class LiveBlockPools(Derived[BlockPools]):
     """The pools under the current edits, which are the same object until one may have changed."""
 
     def __init__(self, options: Negatives, fields: Callable[[Edits], FieldsByBlock]) -> None:
-        self._options, self._fields, self._exclusions = (
-            options,
-            fields,
-            LiveExclusions(ExcludedIndices),
-        )
+        self._options, self._fields = options, fields
+        self._exclusions = LiveExclusions(ExcludedIndices)
         self._builders: dict[OpenBlocks, PoolBuilder] = {}
 
     def outdate(self) -> None:

@@ -90,11 +90,8 @@ class RankBlocksOrder(BlockOrder):
 
     def __init__(self, *blocks: Any, settings: LiveSettings, rank: Rank) -> None:
         super().__init__(*blocks)
-        self._settings, self._rank, self._exclusions = (
-            settings,
-            rank,
-            LiveExclusions(ExcludedIndices),
-        )
+        self._settings, self._rank = settings, rank
+        self._exclusions = LiveExclusions(ExcludedIndices)
         self._line: ShuffledLine | None = None
         self._wanted = 0, self._terms(pads=False)
         self._restored: tuple[Stretch, ...] = ()
