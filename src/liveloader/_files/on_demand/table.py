@@ -141,7 +141,7 @@ class OnDemandTable(Table, BlockStore):
             one = f"to fetch and decode a block of {blocks.file_of(last).path}"
             raise blocks.settings.too_small(needed, many if count > 1 else one, remedy)
 
-    def sample(self, row: int) -> Any:  # type: ignore[override]
+    def sample(self, row: int) -> Any:
         number, pinned = bisect.bisect_right(self._end_list, row), self._current.pinned
         # Under `on_error="skip"`, each row of a failed block would wait for all the retries.
         failed = self._failed
