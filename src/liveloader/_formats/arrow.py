@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -24,11 +24,11 @@ def read_arrow(source: SourceFile) -> Iterator[Chunk]:
         yield from batch_chunks(_batches(source), source, _SMALL_BATCH)
 
 
-def _batches(source: SourceFile) -> Iterator[Any]:
+def _batches(source: SourceFile) -> Iterable[Any]:
     memory, head = pa.py_buffer(source.memory), source.memory[:8].tobytes()
     if head.startswith(_FEATHER_1):  # which has no compression
         table = pa.feather.read_table(pa.BufferReader(memory))
-        return iter(table.select(chosen_fields(table.schema, source)).to_batches())
+        return list(table.select(chosen_fields(table.schema, source)).to_batches())
     opener = pa.ipc.open_file if head.startswith(FILE_MAGIC) else pa.ipc.open_stream
     fields = chosen_fields(opener(memory).schema, source)
     source.check_size(compressed := largest_allocation(memory))
@@ -40,5 +40,5 @@ def _batches(source: SourceFile) -> Iterator[Any]:
 
 def _all_of(reader: Any) -> Iterator[Any]:
     if isinstance(reader, pa.ipc.RecordBatchFileReader):
-        return map(reader.get_batch, range(reader.num_record_batches))
-    return iter(reader)
+        reader = map(reader.get_batch, range(reader.num_record_batches))
+    yield from reader

@@ -73,7 +73,7 @@ def _coalesced(batches: Iterable[Any], least: int) -> Iterator[tuple[list[str], 
     for batch in batches:
         if batch.num_rows and batch.num_columns:
             waiting.append(batch)
-            size += batch.nbytes
+            size += batch.get_total_buffer_size()
         if size >= least:
             yield from _joined(waiting)
             waiting, size = [], 0

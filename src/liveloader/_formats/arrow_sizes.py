@@ -56,7 +56,7 @@ def _sizes(column: Any, rows: slice | Array = _ALL) -> float | Array:
         return _lengths(column, np.int64, rows)
     if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
         views = np.frombuffer(column.buffers()[1], np.int32, 4 * len(column), 16 * column.offset)
-        return views[::4][rows].clip(0) + float(SPAN_BYTES)
+        return np.asarray(views[::4][rows].clip(0) + float(SPAN_BYTES))
     if pa.types.is_run_end_encoded(kind):
         runs = np.diff(column.run_ends.to_numpy(), prepend=0)
         return float((runs * _sizes(column.values, slice(len(runs)))).sum() / runs.sum())
@@ -72,7 +72,7 @@ def _sizes(column: Any, rows: slice | Array = _ALL) -> float | Array:
 def _lengths(strings: Any, dtype: type[np.signedinteger[Any]], rows: slice | Array) -> Array:
     ends = np.frombuffer(strings.buffers()[1], dtype, strings.offset + len(strings) + 1)
     ends = ends[strings.offset :]
-    return ends[1:][rows] - ends[:-1][rows] + float(SPAN_BYTES)
+    return np.asarray(ends[1:][rows] - ends[:-1][rows] + float(SPAN_BYTES))
 
 
 def _list_sizes(lists: Any, rows: slice | Array) -> float | Array:
@@ -90,8 +90,8 @@ def _list_sizes(lists: Any, rows: slice | Array) -> float | Array:
         starts, stops = ends[:-1], ends[1:]
     if isinstance(items, np.ndarray):
         before = np.concatenate([[0.0], np.cumsum(items, dtype=float)])
-        return before[stops[rows]] - before[starts[rows]] + 1
-    return (stops[rows] - starts[rows]) * float(items) + 1
+        return np.asarray(before[stops[rows]] - before[starts[rows]] + 1)
+    return np.asarray((stops[rows] - starts[rows]) * float(items) + 1)
 
 
 def _union_sizes(column: Any) -> Array:

@@ -14,7 +14,7 @@ import numpy as np
 
 from .._types import Array
 from .arrays import Rows, chunks_of
-from .cells import Chunk
+from .cells import Chunk, Name
 from .column_types import check_columns
 from .source import Malformed, SourceFile
 
@@ -31,7 +31,7 @@ def read_hdf5(source: SourceFile) -> Iterator[Chunk]:
         check_columns(len(names))
         if not source.parsing.columns:
             names = [name for name in names if _is_column(file, name, source)]
-        arrays = {(name,): _rows(name, file, source) for name in names}
+        arrays: dict[Name, Rows] = {(name,): _rows(name, file, source) for name in names}
         yield from chunks_of(arrays, source)
 
 
