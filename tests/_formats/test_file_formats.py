@@ -224,6 +224,8 @@ def test_a_column_has_one_type_in_all_files(tmp_path, extension):
     assert_same(batch, {"Price": torch.tensor([1, 2, 0.5]).double(), "n": torch.tensor([1, 2, 3])})
     assert list(FileDataset(tmp_path, columns=["N", "PRICE"])[2]) == ["n", "Price"]
 
+    if extension == "jsonl":  # whose files may lack a key
+        return
     write(tmp_path / f"3.{extension}", {"n": [3]})
     with pytest.raises(ValueError, match=rf"3\.{extension} has no column 'Price'"):
         FileDataset(tmp_path)
