@@ -87,10 +87,12 @@ def test_a_large_tar_is_fetched_in_parts(tmp_path, index, monkeypatch):
     monkeypatch.setattr(outlines, "BLOCK_BYTES", 8192)
     (data := tmp_path / "data").mkdir()
     members = {f"{n}.{kind}": b"%d" % n * 300 for n in range(40) for kind in ("a", "b")}
-    write_tar(data / "0.tar", members)
+    write_tar(data / "0.tar", {**members, "39.c": b"rare"})
     dataset = FileDataset(data, index=index(data), cache_size=40_000)
     assert (data / "0.tar").stat().st_size > 80_000
     assert list(dataset) == list(FileDataset(data))
+    dataset = FileDataset(data, index=index(data), cache_size=40_000, columns=["a", "c"])
+    assert list(dataset) == list(FileDataset(data, columns=["a", "c"]))
 
 
 def test_an_index_gives_the_types_that_footers_do_not_tell(tmp_path, index):

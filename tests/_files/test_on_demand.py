@@ -1,7 +1,10 @@
 """`cache_size=` gives the rows of an unbounded cache, and the folder stays within its limit."""
 
+import bz2
 import contextlib
 import errno
+import gzip
+import lzma
 import math
 import multiprocessing
 import os
@@ -144,6 +147,14 @@ def test_types_are_those_of_all_files(tmp_path, extension):
     write(tmp_path / f"0.{extension}", first)
     write(tmp_path / f"1.{extension}", second)
     assert_same_rows(FileDataset(tmp_path, cache_size="1MB"), FileDataset(tmp_path))
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress])
+@pytest.mark.parametrize("size", [None, "1MB"])
+def test_a_tar_that_is_compressed_without_saying_so(tmp_path, compress, size):
+    path = write_tar(tmp_path / "0.tar", {"a.txt": b"1"})
+    path.write_bytes(compress(path.read_bytes()))
+    assert list(FileDataset(path, cache_size=size)) == [{"__key__": "a", "txt": b"1"}]
 
 
 def test_tars_and_partitions(tmp_path):

@@ -6,6 +6,7 @@ import contextlib
 import errno
 import gc
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -23,7 +24,12 @@ _LEAST_LIMIT = 1 << 30
 _MAX_RATIO = 200
 _BLOCK = 1 << 20
 _NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS}
-_TAR_COMPRESSIONS = {b"\x1f\x8b\x08": "gz", b"\xfd7zXZ\0": "xz", b"\x28\xb5\x2f\xfd": "zst"}
+_TAR_COMPRESSIONS = {
+    rb"\x1f\x8b\x08": "gz",
+    rb"BZh[1-9]1AY&SY": "bz2",
+    rb"\xfd7zXZ\x00": "xz",
+    rb"\x28\xb5\x2f\xfd": "zst",
+}
 """By their first bytes. WebDataset opens a compressed shard whatever its name."""
 
 
@@ -75,8 +81,8 @@ def _compression(file: File, format_name: str, local: str) -> str | None:
     if format_name != "tar" or compression_of(file.name):
         return compression_of(file.name)
     with open(local, "rb") as stream:
-        start = stream.read(8)
-    found = [name for magic, name in _TAR_COMPRESSIONS.items() if start.startswith(magic)]
+        start = stream.read(16)
+    found = [name for magic, name in _TAR_COMPRESSIONS.items() if re.match(magic, start)]
     return compression_of(found[0]) if found else None
 
 

@@ -11,7 +11,6 @@ import pyarrow.feather
 from .arrow_cells import batch_chunks, chosen_fields, true_causes
 from .arrow_messages import FILE_MAGIC, largest_allocation
 from .cells import Chunk
-from .parquet import read_parquet as read_parquet
 from .source import SourceFile
 
 _SMALL_BATCH = 1 << 20

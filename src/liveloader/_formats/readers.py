@@ -17,7 +17,7 @@ _READERS = {
     "pt": ("torch_files", "read_pt", "torch"),
     "safetensors": ("safetensors_files", "read_safetensors", "safetensors"),
     "hdf5": ("hdf5", "read_hdf5", "h5py"),
-    "parquet": ("arrow", "read_parquet", "pyarrow"),
+    "parquet": ("parquet", "read_parquet", "pyarrow"),
     "arrow": ("arrow", "read_arrow", "pyarrow"),
     "csv": ("delimited", "read_csv", "pyarrow"),
     "tsv": ("delimited", "read_tsv", "pyarrow"),

@@ -18,7 +18,6 @@ from ..file import File
 from ..indexing import in_threads
 from ..windows import TokenWindows
 from . import summaries
-from .downloads import END_OF_TAR
 from .index_files import REMEDY
 from .settings import FetchSettings
 from .summaries import Scan, fetched_size
@@ -169,7 +168,7 @@ def _scanned(number: int, file: File, scan: Scan, types: Mapping[Name, Type]) ->
                 number,
                 part.rows,
                 heap * part.rows // scan.rows + has_members * fetched_size(part),
-                fetched_size(part) + len(END_OF_TAR),
+                fetched_size(part),
                 part,
             )
             for part in parts

@@ -17,8 +17,6 @@ from ..staging import source_of, staged, temporary
 from .folder import Reservation
 from .settings import FetchSettings
 
-END_OF_TAR = bytes(1024)
-
 
 @contextlib.contextmanager
 def staged_block(
@@ -38,8 +36,5 @@ def staged_block(
     with temporary(f"{room.prefix}.copy") as path:
         with room.create(path) as stream:
             remote.fetch(file, part.ranges, stream, options)
-            if name == "tar":  # cut between samples, it is a shard of its own
-                stream.write(END_OF_TAR)
-            else:
-                read = functools.partial(read_block, name, part)
+        read = functools.partial(read_block, name, part)
         yield SourceFile(path, map_file(path), settings.parsing, limit, []), read
