@@ -16,8 +16,8 @@ from .measure import Crash, Epoch, Failure, bandwidth, check_once, first_epoch, 
 
 _LATENCY = 0.02
 _LIMIT = 100e6
-_SATURATED = 0.95
-"""The share of the limit from which no other number of workers is tried."""
+_NEAR = 1.1
+"""Within this factor of the least possible time, no other number of workers is tried."""
 _RANKS = 8
 _ATTEMPTS = 3
 _ROUNDS_SECONDS = 2.0
@@ -103,7 +103,8 @@ def _epochs(
     """Print a line for each server. Its trial begins where the one before has ended."""
     workers, results, size = WORKERS, {}, corpus.size(contender.format)
     for name, server in servers.items():
-        floor = 0.0 if name == "unlimited" else size / (_SATURATED * _LIMIT)
+        # Behind the limit, no number of workers beats the line or the unlimited epoch.
+        floor = _NEAR * max(size / _LIMIT, results["unlimited"][1].seconds) if results else 0.0
         setting = Setting(corpus, server.url, workers)
         setting, epoch = results[name] = _at_its_best(contender, setting, server, rounds, floor)
         workers = setting.workers

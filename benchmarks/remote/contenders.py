@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import logging
 import os
+import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib import metadata
@@ -142,17 +143,28 @@ def _datasets(setting: Setting, cache: Path) -> Iterable[Any]:
     return TorchLoader(batches, None, num_workers=setting.workers, collate_fn=_from_columns)
 
 
+def _holding(lock: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    def locked(*arguments: Any) -> Any:
+        with lock:
+            return function(*arguments)
+
+    return locked
+
+
 def _litdata(setting: Setting, cache: Path) -> Iterable[Any]:
     import litdata
 
     logging.getLogger("litdata").setLevel(logging.ERROR)  # it would like a cache of 25 GB
+    # Its reader and its eviction both unmap a chunk of tokens, and a KeyError ends their race.
+    tokens, lock = litdata.TokensLoader, threading.RLock()
+    tokens.close, tokens.delete = _holding(lock, tokens.close), _holding(lock, tokens.delete)
     # It has no http:// scheme, but to its S3 client the server's folders are buckets. That client
     # needs obstore's option for an endpoint without TLS, which litdata does not pass on.
     litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
     rows = litdata.StreamingDataset(
         "s3://litdata",
         cache_dir=str(cache),
-        item_loader=litdata.TokensLoader(TOKENS) if setting.corpus.kind == "tokens" else None,
+        item_loader=tokens(TOKENS) if setting.corpus.kind == "tokens" else None,
         shuffle=True,
         max_cache_size=setting.corpus.cache_size,
         max_pre_download=16,  # which it lowers to what the cache holds
