@@ -105,7 +105,7 @@ class Task(NamedTuple):
     dataset_epochs: Mapping[int, int] | None = None
     """The epoch of each dataset whose samples change with it, by the dataset's key."""
     pad_lengths: Mapping[Any, int] | None = None
-    """The length to pad each field to, under `num_shapes`. None keys a sample without fields."""
+    """The length to pad each field to under `num_shapes`, by the keys that lead to the field."""
 
     @property
     def batch_number(self) -> int:

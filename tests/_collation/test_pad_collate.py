@@ -92,7 +92,9 @@ def test_gradients_pass_through():
         ({"value": {"lables": -100}}, [{"labels": [1]}], "'lables'.*'labels'"),
         ({"value": {"a": None}}, [{"a": [1]}, {"a": [1, 2]}], "'a' is None.*from 1 to 2"),
         ({"mask": "m"}, [([1], 2)], "needs samples that are dicts"),
-        ({}, [{"a": torch.ones(2, 3)}, {"a": torch.ones(2, 4)}], r"'a'.*\(2, 3\) and \(2, 4\)"),
+        ({}, [{"a": torch.ones(2, 3)}, {"a": torch.ones(2, 4)}], r"\(2, 3\) and \(2, 4\).*'a'"),
+        ({}, [{"a": (1, 2)}, {"a": (1,)}], "A tuple holds fields"),
+        ({"value": [{"a": [1]}]}, [], r"collate_fn=PadCollate\(\)"),
         ({}, [{"a": [1]}, {"a": None}], "'a', but row 1 of the batch is None"),
         ({}, [{"a": [1, None]}], r"'a', but row 0 of the batch is \[1, None\]"),
         ({}, [{"a": [[1], [1, 2]]}], "equally long"),
@@ -102,6 +104,28 @@ def test_gradients_pass_through():
 def test_bad_input_is_explained(options, samples, message):
     with pytest.raises((TypeError, ValueError), match=message):
         PadCollate(**options)(samples)
+
+
+@pytest.mark.filterwarnings("error:PadCollate pads")
+@pytest.mark.parametrize("fuse", [True, False])
+def test_a_token_id_does_not_silently_pad_labels_and_masks(tmp_path, fuse):
+    zeros = ["decoder_attention_mask", "token_type_ids", "position_ids"]
+    keys = ["input_ids", "labels", "loss_mask", *zeros]
+    pq.write_table(pa.table({key: [[1, 1], [1]] * 2 for key in keys}), tmp_path / "a.parquet")
+
+    def padding(value):
+        dataset = FileDataset(tmp_path / "a.parquet")
+        _, batch = DataLoader(dataset, 2, collate_fn=PadCollate(value), fuse=fuse)
+        return [int(batch[key][1, 1]) for key in keys]
+
+    with pytest.warns(UserWarning, match="PadCollate pads") as caught:
+        assert padding(7) == [7, 7, 7, 0, 0, 0]
+    labels, mask = (str(warning.message) for warning in caught)
+    assert "{'input_ids': 7, 'labels': -100}" in labels and "'loss_mask': 0" in mask
+    with pytest.warns(UserWarning, match="'labels' with 0"):
+        padding({"input_ids": 7})
+    assert padding({"input_ids": 7, "labels": -100, "position_ids": 3}) == [7, -100, 0, 0, 0, 3]
+    assert padding({"labels": 0}) == [0] * 6
 
 
 @pytest.fixture(scope="module")
@@ -171,7 +195,7 @@ def test_a_task_may_ask_for_a_length(files, is_wrapped):
     collate = PadCollate(mask="m")
     wrapper = (lambda samples: collate(list(map(dict, samples)))) if is_wrapped else collate
     spec = FetchSpec(files, wrapper, True, False, True, "raise", (0, 0))
-    task = Task(0, 2, range(2), [0, 1], 0, pad_lengths={"input_ids": 30})
+    task = Task(0, 2, range(2), [0, 1], 0, pad_lengths={("input_ids",): 30})
     batch = spec.prepare(BufferPool()).fetcher(task).batch
     assert_same(
         batch["input_ids"], padded_by_hand([files[n]["input_ids"] for n in (0, 1)], least=30)

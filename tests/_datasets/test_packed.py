@@ -26,7 +26,7 @@ from packs import (
     tokens_in,
     uneven,
 )
-from torch.utils.data import ConcatDataset, Dataset, Subset
+from torch.utils.data import ConcatDataset, Dataset, StackDataset, Subset
 
 from liveloader import DataLoader, FileDataset, Negatives, PackedDataset, TransformedDataset
 
@@ -191,6 +191,9 @@ def test_padding_and_the_description():
         ([{"a": [1]}, {"b": [2]}], {}, ValueError, r"Document 1 has no field='a'. It has \['b'\]"),
         ([{"position_ids": [1]}], {}, ValueError, "made by PackedDataset"),
         (Stream(3), {}, TypeError, "can be indexed, but got a Stream"),
+        ({"train": [[1]]}, {}, TypeError, r"dataset\['train'\]"),
+        ([[1]], {"split": "train"}, ValueError, "split='train'"),
+        ([{"a": [1], "b": [2]}], {"field": ["a", "b"]}, TypeError, "StackDataset"),
         ([[1]], {"length": 0}, ValueError, "length=0"),
         ([[1]], {"eos": "</s>"}, ValueError, "eos='</s>'"),
         ([[1]], {"pad": None}, ValueError, "pad=None"),
@@ -200,6 +203,16 @@ def test_padding_and_the_description():
 def test_bad_input_is_named(rows, options, error, text):
     with pytest.raises(error, match=text):
         PackedDataset(rows, **{"length": 8, **options})
+
+
+@both_ways
+def test_packs_of_two_fields_stay_aligned_in_every_epoch(tmp_path, split):
+    tokens = PackedDataset(stored(tmp_path, ROWS), 16, split=split, eos=torch.tensor(EOS))
+    negated = [{"labels": [-token for token in row]} for row in ROWS]
+    labels = PackedDataset(negated, 16, split=split, eos=-EOS)
+    loader = DataLoader(StackDataset(tokens, labels), 4, shuffle=True)
+    for first, second in [*loader, *loader]:
+        assert torch.equal(first["input_ids"], -second["labels"])
 
 
 def test_bad_columns_indices_and_epochs_are_named(tmp_path):

@@ -479,6 +479,48 @@ def test_speech_has_few_shapes_in_its_audio_and_its_transcripts(tmp_path):
     assert len(caught) == 1
 
 
+@pytest.mark.parametrize("column", ["audio", "seconds"])
+def test_shapes_fit_the_features_that_a_transform_makes_of_a_column(tmp_path, column):
+    frames = LENGTHS[:100]
+    table = pa.table({"audio": [[0.5] * 16 * n for n in frames], "seconds": frames / 100})
+    pq.write_table(table, tmp_path / "speech.parquet")
+    files = FileDataset(tmp_path / "speech.parquet")
+    dataset = TransformedDataset(files, lambda row: row | {"audio": row["audio"].view(-1, 16)})
+    budget = 2000 * 16 if column == "audio" else 20
+    sampler = BudgetSampler(dataset, budget, lengths=column, num_shapes=4)
+    loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=PadCollate())
+    shapes = {batch["audio"].shape for batch in loader}
+    assert len(shapes) <= 4 and max(shape[1] for shape in shapes) == frames.max()
+
+
+def test_nested_fields_have_few_shapes_and_follow_replacements():
+    dataset = [({"input_ids": [1] * n, "rate": 8}, 0) for n in LENGTHS]
+    sampler = BudgetSampler(dataset, 2000, lengths=LENGTHS, num_shapes=4)
+    loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=PadCollate())
+    assert len({inputs["input_ids"].shape for inputs, _ in loader}) <= 4
+    shortest, other = LENGTHS.argsort()[:2].tolist()
+    loader.replace([shortest], [{"input_ids": [2] * 1500, "rate": 8}], 0)
+    loader.replace([other], [({"input_ids": [2] * 900, "rate": 8}, 1)])
+    batches = [inputs["input_ids"] for inputs, _ in loader]
+    assert max(batch.numel() for batch in batches) <= 2000
+    assert sum((batch == 2).sum() for batch in batches) == 2400
+    with pytest.raises(ValueError, match="length of 2001"):
+        loader.replace([other], [{"input_ids": [2] * 2001, "rate": 8}], 0)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "message"),
+    [
+        ([{"audio": {"array": [0.5], "rate": 8}}], "numbers, but that of index 0 is {'array'"),
+        ([{"audio": [0.5]}, {"text": "a"}], r"index 1 has \['text'\]"),
+        ({"train": [{"audio": [0.5]}]}, r"dataset\['train'\]"),
+    ],
+)
+def test_a_column_without_lengths_is_refused(dataset, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        BudgetSampler(dataset, 10, lengths="audio")
+
+
 def test_padding_further_than_the_sampler_counts_is_warned_of():
     with pytest.warns(UserWarning, match="multiple_of=64, and the BudgetSampler multiple_of=8"):
         budgeted(LENGTHS, 2048, {"multiple_of": 8}, collate_fn=PadCollate(multiple_of=64))

@@ -13,12 +13,15 @@ from typing import Any, Literal
 import torch
 from torch.utils.data import default_collate
 
+from .._compat.frames import warn_caller
 from .._tree.sequences import TOKENS
 from .._util.messages import add_note, name_key, whole_number
 from .sequences import FieldPath, SequenceBatch, has_fields, is_sequence, name_field
 
 _USUAL_MASK = "attention_mask"
-least_lengths = ContextVar[Mapping[Any, int] | None]("least_lengths", default=None)
+_ZERO_PADDED = (_USUAL_MASK, "token_type_ids", "position_ids")
+"""The endings of the keys under which tokenizers give what no token id should pad."""
+least_lengths = ContextVar[Mapping[FieldPath, int] | None]("least_lengths", default=None)
 """The lengths that the loader wants of the batch being collated, whatever wraps `PadCollate`."""
 
 
@@ -31,12 +34,16 @@ class PadCollate:
     Args:
         value: The number to pad with. Or a dict of one for each key, or a tuple of one for each
             position. A field that is not listed gets 0, and None stacks a field without padding.
+            Keys that end in "attention_mask", "token_type_ids" or "position_ids" get 0 unless
+            they are listed.
         multiple_of: Rounds each padded length up to a multiple of this.
         side: "right" pads after the values, and "left" before them.
         mask: A key to add to a batch of dicts, with 1 for values and 0 for padding. It describes
-            "input_ids", or else the first padded field. If the samples have this key, or
-            "attention_mask", it is kept, and padded with 0 even if `value` is another number.
+            "input_ids", or else the first padded field. If the samples have this key, it is kept,
+            and padded with 0 unless it is listed.
     """
+
+    _has_warned = False
 
     def __init__(
         self,
@@ -50,6 +57,12 @@ class PadCollate:
             raise ValueError(f'side should be "right" or "left", but got side={side!r}')
         if not isinstance(mask, str | None):
             raise TypeError(f'mask should be a key such as "{_USUAL_MASK}", but got mask={mask!r}')
+        first = value[0] if isinstance(value, list) and value else None
+        if isinstance(first, Mapping | tuple) or is_sequence(first):
+            raise TypeError(
+                "PadCollate was given samples in place of a value. Pass an instance of it, as in "
+                "collate_fn=PadCollate()."
+            )
         given = dict(enumerate(value)) if isinstance(value, tuple | list) else value
         self.value: float | dict[Any, float | None] = (
             {key: None if each is None else _as_number(each) for key, each in given.items()}
@@ -80,7 +93,7 @@ class PadCollate:
         self,
         values: Sequence[Any],
         path: FieldPath,
-        lengths: Mapping[Any, int] | None,
+        lengths: Mapping[FieldPath, int] | None,
         padded: dict[FieldPath, tuple[SequenceBatch, int]],
     ) -> Any:
         first = values[0]
@@ -111,13 +124,14 @@ class PadCollate:
         listed = self.value if isinstance(self.value, dict) else {}
         return [key for key in path if key in listed][-1:]
 
-    def _is_mask(self, path: FieldPath) -> bool:
-        return bool(path) and path[-1] in (self.mask, _USUAL_MASK)
+    def _is_zero_padded(self, path: FieldPath) -> bool:
+        key = path[-1] if path else None
+        return isinstance(key, str) and (key == self.mask or key.endswith(_ZERO_PADDED))
 
     def _given_value(self, path: FieldPath) -> float | None:
         if not isinstance(self.value, dict):
-            return 0 if self._is_mask(path) else self.value
-        keys = self._listed_key(path[-1:] if self._is_mask(path) else path)
+            return 0 if self._is_zero_padded(path) else self.value
+        keys = self._listed_key(path[-1:] if self._is_zero_padded(path) else path)
         return self.value[keys[0]] if keys else 0
 
     def _value(self, path: FieldPath, dtype: torch.dtype) -> float | None:
@@ -131,10 +145,10 @@ class PadCollate:
         )
 
     def _width(
-        self, path: FieldPath, lowest: int, longest: int, lengths: Mapping[Any, int] | None
+        self, path: FieldPath, lowest: int, longest: int, lengths: Mapping[FieldPath, int] | None
     ) -> int:
         if self._given_value(path) is not None:
-            least = lengths.get(path[0] if path else None, 0) if lengths else 0
+            least = lengths.get(path, 0) if lengths else 0
             return -(-max(longest, least) // self.multiple_of) * self.multiple_of
         if lowest != longest:
             raise ValueError(
@@ -147,12 +161,14 @@ class PadCollate:
         """Check the options against the padded fields. Return the one to add a mask for, if any."""
         if isinstance(self.value, dict):
             # A key may be absent, as labels are in prediction. It is suspect if a field lacks one.
-            unlisted = [p for p in padded if not (self._listed_key(p) or self._is_mask(p))]
+            unlisted = [p for p in padded if not (self._listed_key(p) or self._is_zero_padded(p))]
             if unlisted and (unknown := [k for k in self.value if not _has_key(batch, k)]):
                 raise ValueError(
                     f"PadCollate has a value for {unknown[0]!r}, which the samples lack, and none "
                     f"for {name_field(unlisted[0])}. Correct the key, or list that field too."
                 )
+        if (TOKENS,) in padded and not self._has_warned:
+            self._warn_of_counted_padding(padded)
         if self.mask is None or (isinstance(batch, Mapping) and self.mask in batch):
             return None
         if not (isinstance(batch, Mapping) and padded):
@@ -161,6 +177,20 @@ class PadCollate:
                 "pad. Make them so, or leave mask= out."
             )
         return (TOKENS,) if (TOKENS,) in padded else padded[0]
+
+    def _warn_of_counted_padding(self, padded: Sequence[FieldPath]) -> None:
+        """Warn if labels or a mask beside the tokens get a value that a loss does not ignore."""
+        for path in padded:
+            key, value = str(path[-1]), self._given_value(path) or 0
+            is_label = key == "labels"
+            counts = value >= 0 if is_label else value != 0 and key.endswith(("_mask", "_masks"))
+            if counts and not self._listed_key(path):
+                self._has_warned = True
+                warn_caller(
+                    f"PadCollate pads {name_field(path)} with {value!r}, so a loss may count the "
+                    f"padding. Give it a value of its own, as in value={{{TOKENS!r}: "
+                    f"{self._given_value((TOKENS,))!r}, {key!r}: {-100 if is_label else 0}}}."
+                )
 
 
 def _as_number(given: Any) -> float:
@@ -194,9 +224,11 @@ def _common_keys(values: Sequence[Any], path: FieldPath) -> list[Any]:
     for row, value in enumerate(values):
         if (own := _keys(value)) != keys:
             found = f"is a {type(value).__name__}" if own is None else f"has {list(own)}"
+            are_tuples = isinstance(values[0], tuple) and isinstance(value, tuple)
+            hint = " A tuple holds fields: make a sequence to pad a list." * are_tuples
             raise ValueError(
                 f"PadCollate needs the same fields in {name_field(path)}, but row 0 of the batch "
-                f"has {list(keys)}, and row {row} {found}."
+                f"has {list(keys)}, and row {row} {found}.{hint}"
             )
     return list(keys)
 

@@ -59,8 +59,8 @@ class SequenceBatch:
             first = tuple(full[0].shape)
             second = next(tuple(row.shape) for row in full if row.shape[1:] != first[1:])
             raise ValueError(
-                f"PadCollate pads the first dimension, but {name_field(path)} has the shapes "
-                f"{first} and {second}. Put the dimension that varies first."
+                f"PadCollate pads the first dimension, but found the shapes {first} and {second} "
+                f"in {name_field(path)}. Put the dimension that varies first."
             )
         (self._item_shape,), dtypes = shapes, {row.dtype for row in full}
         self._device = full[0].device if isinstance(full[0], Tensor) else None

@@ -19,7 +19,7 @@ from .._util.messages import whole_number
 from .._util.rng import mix
 from .documents import documents_of
 from .packing import BestFit, JoinAndCut, Packs
-from .transformed import check_indexed
+from .transformed import check_indexed, check_one_split
 
 POSITIONS = "position_ids"
 
@@ -60,6 +60,17 @@ class PackedDataset(EpochDataset):
     ) -> None:
         super().__init__()
         check_indexed(dataset, "PackedDataset", "Write a stream to files for a FileDataset.")
+        check_one_split(dataset, "PackedDataset")
+        if not isinstance(split, bool | np.bool_):
+            raise ValueError(
+                f"split says whether to cut documents, and should be True or False, but got "
+                f"split={split!r}"
+            )
+        if isinstance(field, list | set):
+            raise TypeError(
+                f"field should name one field, but got field={field!r}. Make a PackedDataset of "
+                "each, and join those in a StackDataset."
+            )
         length = whole_number("length", length)
         self._eos = None if eos is None else _integer("eos", eos)
         self._pad, self._seed = _integer("pad", pad), _integer("seed", seed)
@@ -169,6 +180,7 @@ class PackedDataset(EpochDataset):
 
 
 def _integer(name: str, value: Any) -> int:
+    value = value.item() if getattr(value, "ndim", None) == 0 else value
     is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if not is_integer or not -(2**63) <= int(value) < 2 ** (64 if name == "seed" else 63):
         raise ValueError(f"{name} should be an integer of 64 bits, but got {name}={value!r}")

@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset
 
 from .._util.fields import INPUT, TARGET, map_field, map_jointly
+from .._util.messages import name_key
+
+
+def check_one_split(dataset: Any, user: str) -> None:
+    """Raise for a dict of datasets by name, which is what Hugging Face's `load_dataset` gives."""
+    if isinstance(dataset, Mapping) and isinstance(name := next(iter(dataset), None), str):
+        raise TypeError(
+            f"{user} takes one dataset, but got a {type(dataset).__name__} with the keys "
+            f"{name_key(list(dataset))}. If those are splits, pass one, such as dataset[{name!r}]."
+        )
 
 
 def check_indexed(dataset: Any, wrapper: str, remedy: str) -> None:

@@ -8,12 +8,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._collation.sequences import is_sequence
+from ..._collation.sequences import FieldPath, is_sequence
 from ..._edits.applying import edited_sample, edits_by_row
 from ..._edits.probe import SampleProbe
 from ..._edits.schema import Branch, schema_of
@@ -50,8 +51,21 @@ def _size(value: Any, axis: int) -> int:
     return len(value) if isinstance(value, Sequence) else 0
 
 
-def _field(sample: Any, field: Any) -> Any:
-    return sample if field is None else sample[field]
+def _field(sample: Any, path: FieldPath) -> Any:
+    return functools.reduce(operator.getitem, path, sample)
+
+
+def _paths(value: Any, path: FieldPath) -> Iterator[FieldPath]:
+    """Yield the path of a field, and those of the containers and sequences within it."""
+    yield path
+    if isinstance(value, Mapping | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            if has_length(item):
+                yield from _paths(item, (*path, key))
+
+
+def _is_within(path: FieldPath, patch: Patch) -> bool:
+    return patch.field is None or path[:1] == (patch.field,)
 
 
 def _fit(axis: int, sizes: Array, lengths: Array) -> Measure | None:
@@ -76,34 +90,41 @@ class LengthFields:
 
     def __init__(self, dataset: Any, lengths: Array, column: Any) -> None:
         self._probe, self._lengths, self._column = SampleProbe(dataset, 0), lengths, column
-        self._padded: dict[float, dict[Any, int]] = {}
+        self._padded: dict[float, dict[FieldPath, int]] = {}
 
     @functools.cached_property
-    def _sizes(self) -> dict[tuple[Any, int], Array]:
+    def _sizes(self) -> dict[tuple[FieldPath, int], Array]:
         """The sizes of each field's first and last axis, in the probe's examples."""
         samples = [sample for _, sample in self._probe.examples()]
         has_fields = isinstance(schema_of(samples[0], is_sample=True), Branch)
-        sizes = {}
-        for field in self._probe.field_names() if has_fields else [None]:
-            with contextlib.suppress(LookupError):  # not all samples have it
+        first, sizes = self._probe.sample(False), {}
+        nested = (path for key in self._probe.field_names() for path in _paths(first[key], (key,)))
+        for field in nested if has_fields else [()]:
+            with contextlib.suppress(LookupError, TypeError):  # not all samples have it
                 for axis in (0, -1):
                     sizes[field, axis] = np.array([_size(_field(s, field), axis) for s in samples])
         return sizes
 
     @functools.cached_property
-    def measures(self) -> dict[Any, Measure]:
-        """The rule of each field that is measured. None stands for a sample without fields."""
-        lengths = self._lengths[[index for index, _ in self._probe.examples()]]
-        measures: dict[Any, Measure] = {}
+    def _indices(self) -> list[int]:
+        return [index for index, _ in self._probe.examples()]
+
+    @functools.cached_property
+    def measures(self) -> dict[FieldPath, Measure]:
+        """The rule of each field that is measured."""
+        lengths = self._lengths[self._indices]
+        measures: dict[FieldPath, Measure] = {}
         for (field, axis), sizes in self._sizes.items():
             if field not in measures and (measure := _fit(axis, sizes, lengths)):
                 measures[field] = measure
         if self._column is not None and (named := self._probe.find_field(self._column)) is not None:
-            measures[named] = Measure(0 if has_length(self._probe.sample(False)[named]) else None)
+            # A rule that fits comes first, since a transform may have changed the column's size.
+            plain = Measure(0 if has_length(self._probe.sample(False)[named]) else None)
+            measures.setdefault((named,), plain)
         return measures
 
     @functools.cached_property
-    def ragged(self) -> set[Any]:
+    def ragged(self) -> set[FieldPath]:
         """The fields that hold sequences of different lengths."""
         _, sample = next(self._probe.examples())
         varying = (
@@ -114,13 +135,17 @@ class LengthFields:
     def may_miss(self, patch: Patch) -> bool:
         """Return whether these values may change a length in a way that cannot be known."""
         varying = {field for (field, _), sizes in self._sizes.items() if np.ptp(sizes)}
-        return not self.measures and bool(varying) and patch.field in (None, *varying)
+        return not self.measures and any(_is_within(field, patch) for field in varying)
 
     def lengths(self, indices: Integers, patches: Sequence[Patch], stored: Array) -> Array:
         """Return these samples' lengths with the edits. A field without one counts as `stored`."""
         if not patches or not self.measures:
             return stored
-        concerned = [p for p in patches if p.before_transform or p.field in (None, *self.measures)]
+        concerned = [
+            patch
+            for patch in patches
+            if patch.before_transform or any(_is_within(field, patch) for field in self.measures)
+        ]
         lengths = stored.copy() if concerned else stored
         for row, edits in edits_by_row(concerned).items():
             values = self._edited_values(int(indices[row]), edits)
@@ -128,16 +153,17 @@ class LengthFields:
             lengths[row] = np.max(own if len(own) == len(self.measures) else [*own, stored[row]])
         return lengths
 
-    def _edited_values(self, index: int, edits: Any) -> Mapping[Any, Any]:
+    def _edited_values(self, index: int, edits: Any) -> Mapping[FieldPath, Any]:
         """Return the value of each measured field that these edits of a sample replace."""
         if not any(patch.before_transform or patch.field is None for patch, _ in edits):
-            return {patch.field: patch.value(number) for patch, number in edits}
+            new = {patch.field: patch.value(number) for patch, number in edits}
+            return {field: _field(new, field) for field in self.measures if field[0] in new}
         is_transformed = edits[0][0].before_transform
         with preserve_rng() if is_transformed else contextlib.nullcontext():
             sample = edited_sample(self._probe.dataset, index, edits, tuple)
         return {field: _field(sample, field) for field in self.measures}
 
-    def padded_sizes(self, width: float) -> dict[Any, int]:
+    def padded_sizes(self, width: float) -> dict[FieldPath, int]:
         """Return a size for each field that holds it in any sample of at most this length."""
         if width not in self._padded:
             fields = self.ragged.union(self.measures)
@@ -145,15 +171,18 @@ class LengthFields:
             self._padded[width] = {field: size for field, size in sizes.items() if size}
         return self._padded[width]
 
-    def _padded_size(self, field: Any, width: float) -> int:
+    def _padded_size(self, field: FieldPath, width: float) -> int:
         measure = self.measures.get(field)
         if measure == Measure(0):
             return math.ceil(width)
         if measure is not None and measure.axis is None:
             return 0
         with contextlib.suppress(Unrecognised, ValueError):
-            sizes = lengths_of(self._probe.dataset, field)
-            return int(sizes.max(initial=0, where=self._lengths <= width))
+            column = field if len(field) > 1 else next(iter(field), None)
+            sizes = lengths_of(self._probe.dataset, column)
+            # They differ if a transform changes the field, as when it makes features of audio.
+            if np.array_equal(sizes[self._indices], self._sizes[field, 0]):
+                return int(sizes.max(initial=0, where=self._lengths <= width))
         if measure is None or measure.axis != 0:
             return 0
         # The samples that were not compared may lie further from the line.

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..._collation.padding import PadCollate
-from ..._collation.sequences import name_field
+from ..._collation.sequences import FieldPath, name_field
 from ..._compat.frames import warn_caller
 from ..._edits.changes import Derived
 from ..._edits.store import Edits, Layer
@@ -86,14 +86,13 @@ class LiveBudget:
                 "the same."
             )
 
-    def pad_lengths(self, width: float) -> dict[Any, int]:
+    def pad_lengths(self, width: float) -> dict[FieldPath, int]:
         """Return the length to pad each field to, in a batch of one of the `num_shapes`."""
         sizes = self.fields.padded_sizes(width)
         if self._padding is not None and self._padding.multiple_of == 1:
             for field in self.fields.ragged.difference(sizes):
-                name = name_field(() if field is None else (field,))
                 self._warn_once(
-                    f"num_shapes cannot bound the shapes of {name}, whose "
+                    f"num_shapes cannot bound the shapes of {name_field(field)}, whose "
                     "lengths the BudgetSampler does not know. Pad it to one length, in the dataset "
                     "or with PadCollate's multiple_of."
                 )

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._datasets.transformed import check_one_split
 from ..._tree.arrow_columns import HUGGING_FACE
 from ..._tree.identify import Unrecognised
 from ..._tree.resolve import class_names
@@ -27,7 +28,11 @@ class LengthSource:
 
     def __init__(self, dataset: Any, lengths: Any) -> None:
         if not hasattr(dataset, "__len__"):
-            raise TypeError(f"dataset needs a length, which a {type(dataset).__name__} lacks")
+            raise TypeError(
+                f"dataset needs a length, which this {type(dataset).__name__} lacks. Write a "
+                "stream to files for a FileDataset."
+            )
+        check_one_split(dataset, "BudgetSampler")
         is_named = isinstance(lengths, str | numbers.Integral) and not isinstance(lengths, bool)
         self.dataset, self.given = dataset, lengths
         self.column: str | int | None = np.asarray(lengths).item() if is_named else None
@@ -93,20 +98,30 @@ def _as_numbers(given: Any) -> Array:
 def _column_of(dataset: Any, field: Any) -> Array:
     """Return the lengths of a column's sequences, or else the numbers that it holds."""
     if isinstance(dataset, list | tuple):
-        if dataset and (key := key_of(dataset[0], field)) is None:
-            raise ValueError(f"lengths={name_key(field)} is not a field of the samples")
-        values = [sample[key] for sample in dataset]
-        return _as_numbers([len(v) if has_length(v) else v for v in values])
+        return _as_numbers([_length_in(sample, n, field) for n, sample in enumerate(dataset)])
     try:
         return lengths_of(dataset, field)
-    except (Unrecognised, ValueError):
+    except (Unrecognised, ValueError) as error:
         if HUGGING_FACE in class_names(dataset) and field in dataset.column_names:
             stored = dataset.select_columns(field).with_format("arrow")[:][field].to_numpy()
         else:
             stored = stored_values(dataset, field, Relabelling())
         if stored is None or stored.dtype.kind not in "iuf":
+            if isinstance(error, ValueError):
+                error.args = (f"{error} lengths= may also name a column of numbers.",)
             raise
         return stored  # type: ignore[no-any-return]
+
+
+def _length_in(sample: Any, index: int, field: Any) -> Any:
+    if (key := key_of(sample, field)) is None:
+        has = f" has {name_key(list(sample))}" if isinstance(sample, Mapping) else " lacks it"
+        raise ValueError(
+            f"lengths={name_key(field)} is not a field of the samples: that at index {index}{has}"
+        )
+    value = sample[key]
+    # The number of a dict's keys is no length, so that is left to be refused.
+    return len(value) if has_length(value) and not isinstance(value, Mapping) else value
 
 
 def has_length(value: Any) -> bool:
