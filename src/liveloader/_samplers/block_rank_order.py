@@ -278,7 +278,7 @@ class RankBlocksBatcher(Batcher):
 
     def __init__(self, order: RankBlocksOrder, spec: EpochSpec) -> None:
         super().__init__(order, spec)
-        self.max_reach = NEARBY_BLOCKS if stores_in(spec.dataset) else ALL_BLOCKS
+        self.max_reach = NEARBY_BLOCKS if stores_in(self.dataset) else ALL_BLOCKS
 
     def follow(self, cursor: Cursor, seed: int, pads: bool) -> None:
         self.order.plan(cursor.position, pads)
