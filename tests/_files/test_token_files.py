@@ -141,3 +141,11 @@ def test_single_rows_are_the_callers_and_keep_to_the_limit_on_mappings(tmp_path,
     if os.path.exists("/proc/self/maps"):
         with open("/proc/self/maps") as mappings:
             assert mappings.read().count(str(tmp_path)) <= 4
+
+
+@pytest.mark.parametrize("size", [None, "1MB"])
+def test_an_empty_file_is_left_out(tmp_path, size):
+    (tmp_path / "0.bin").touch()
+    np.arange(4, dtype="uint16").tofile(tmp_path / "1.bin")
+    dataset = FileDataset(tmp_path, dtype="uint16", window=2, cache_size=size)
+    assert [row.tolist() for row in dataset] == [[0, 1], [2, 3]]

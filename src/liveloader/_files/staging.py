@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any
 
 from .._formats.compression import compression_of, open_compressed
-from .._formats.readers import TEXT_FORMATS
+from .._formats.readers import MAY_BE_EMPTY
 from .._formats.source import Malformed, Parsing, SourceFile, check_size
 from . import remote
 from .addresses import map_file
@@ -90,7 +90,7 @@ def source_of(file: File, format_name: str, path: str, parsing: Parsing, limit: 
     """Return the reader's input for a file that is staged at `path`."""
     source = SourceFile(path, map_file(path), parsing, limit, [])
     is_whole = file.size or not compression_of(file.name)
-    if not len(source.memory) and not (format_name in TEXT_FORMATS and is_whole):
+    if not len(source.memory) and not (format_name in MAY_BE_EMPTY and is_whole):
         raise Malformed("it is empty, which is not valid in its format.")
     return source
 

@@ -26,7 +26,7 @@ _READERS = {
     "txt": ("text", "read_txt", "io"),
     "tar": ("shards", "read_tar", "tarfile"),
 }
-TEXT_FORMATS = ("csv", "tsv", "jsonl", "json", "txt")
+MAY_BE_EMPTY = ("csv", "tsv", "jsonl", "json", "txt", "bin")
 """The formats in which a file of zero bytes is valid."""
 REVISIONS = {"csv": 1, "tsv": 1, "jsonl": 1, "txt": 1, "tar": 1}
 """A number to raise when a format's rows or warnings change, so that its entries are remade."""
