@@ -74,7 +74,8 @@ class FileMachine(TwinMachine):
         self.has_processes = kind == "persistent"
         self.world = 0 if self.has_processes else world
         self.parts, self.seed = 2 if order == "mixture" else parts, 3 if self.world else seed
-        self.scratch = tempfile.TemporaryDirectory()
+        # A block that was asked for ahead of time may still be arriving at the end.
+        self.scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self.root, self.numbers = Path(self.scratch.name, "data"), itertools.count(1)
         self.on_disk, self.excluded, self.labels, self.seen = {}, set(), {}, []
         for part, folder in itertools.product(range(self.parts), "ac"):
