@@ -82,6 +82,7 @@ COCO = {"info": {}, "images": [{"id": 1}], "annotations": [{"id": 1}, {"id": 2}]
         ('[\n{"a": ' + "[" * 70 + "]" * 70 + "}]", "line 2: .*nested more than 64"),
         (b'[\n{"a":\n"Zo\xeb"}]', "line 3: the byte 0xeb.*cp1252"),
         ("[{}, {}]", "all of its objects are empty"),
+        ('// note\n[{"a": 1}]', "line 1: it is not valid JSON.*skip_lines="),
     ],
 )
 @pytest.mark.parametrize("size", [3, 1000])

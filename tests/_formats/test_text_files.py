@@ -62,6 +62,7 @@ SAVED = {
     "empty rows": "\n\n" + CLEAN.replace("\n1", "\n\n,,\n1").replace("\n3", "\n  \n3") + "\n\n",
     "spaces in the header": CLEAN.replace("id,name,price", " id , name,price\xa0"),
     "spaces after commas": re.sub(",(?! )", ", ", CLEAN),
+    "spaces except before quotes": re.sub(',(?![ "])', ", ", CLEAN),
     "spaces around numbers": CLEAN.replace("1.5", " 1.5 "),
     "trailing commas": re.sub("(?<!two)\n", ",\n", CLEAN),
     "typographic minus": CLEAN.replace("-", "\N{MINUS SIGN}"),
@@ -138,6 +139,11 @@ def test_a_title_above_years(read, title):
 def test_data_that_looks_like_years_stays_data(read, gap):
     dataset = read(gap.join(["name,x,y", "a,2000,2005", "b,1,2", "c,3,4", "d,5,6"]))
     assert column(dataset, "x") == [2000, 1, 3, 5]
+
+
+def test_a_failed_number_in_the_first_row_is_no_second_header(read):
+    assert column(read("name,v\na,inf\nb,1\nc,2\n"), "v") == [math.inf, 1, 2]
+    assert column(read("name,v\na,#DIV/0!\nb,1\nc,2\n", missing=["#DIV/0!"]), "v")[1:] == [1, 2]
 
 
 def test_one_year_above_integers_could_be_data(read):

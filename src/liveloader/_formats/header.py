@@ -23,6 +23,7 @@ _VALUE = re.compile(
 _PERIOD = re.compile(r"(1[89]|20)\d\d(-\d\d-\d\d)?|2100")
 """A year or a date, such as names a column of a wide table."""
 _MISSING = frozenset(map(str.upper, MISSING))
+_FAILED_NUMBER = re.compile(r"[-+]?inf(inity)?|#(DIV/0!|VALUE!|REF!|NUM!|NAME\?)", re.IGNORECASE)
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 
 
@@ -90,7 +91,7 @@ def find_header(head: Sequence[str], usual_delimiter: str, parsing: Parsing) -> 
     delimiter = delimiter or _find_delimiter(head, skipped, usual_delimiter, parsing)
     dialect = Dialect(delimiter, parsing.quoted, parsing.escape)
     rows = _rows(head, skipped, dialect)
-    if delimiter == " " or _is_spaced(rows):
+    if delimiter == " " or _is_spaced(rows, delimiter):
         rows = _rows(head, skipped, dialect := dialect._replace(spaced=True))
     if parsing.names is not None:
         return Header(dialect, list(parsing.names), skipped)
@@ -153,8 +154,10 @@ def _usual_length(rows: Sequence[_Row]) -> int:
     return statistics.mode(len(row.cells) for row in rows[(len(rows) - 1) // 2 :])
 
 
-def _is_spaced(rows: Sequence[_Row]) -> bool:
+def _is_spaced(rows: Sequence[_Row], delimiter: str) -> bool:
     seconds = [row.cells[1] for row in rows if len(row.cells) > 1 and row.cells[1].strip()]
+    # Some programs put no space before a quote, which a cell with the delimiter in it had.
+    seconds = [cell for cell in seconds if delimiter not in cell]
     return len(seconds) > 1 and all(cell.startswith(" ") for cell in seconds)
 
 
@@ -228,6 +231,7 @@ def _has_word_above_numbers(rows: Sequence[_Row]) -> bool:
     return any(
         any(map(str.isalpha, name))
         and name.upper() not in _MISSING
+        and not _FAILED_NUMBER.fullmatch(name)
         and not is_value(name)
         and 2 * sum(map(is_value, cells)) > len(cells)
         for name, *cells in _columns(rows)

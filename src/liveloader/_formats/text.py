@@ -75,6 +75,9 @@ def _parse(line: str, number: int) -> dict[str, Any]:
 
 
 def _line_error(problem: str, line: str, number: int) -> Malformed:
-    is_document = number == 1 and (line.lstrip()[0] == "[" or line.strip() == "{")
-    advice = ' For an array of objects, or indented ones, pass format="json".' * is_document
+    advice, start = "", line.lstrip()[0]
+    if number == 1 and (start == "[" or line.strip() == "{"):
+        advice = ' For an array of objects, or indented ones, pass format="json".'
+    elif number == 1 and start != "{":
+        advice = " If lines stand above the data, pass skip_lines=."
     return Malformed(f"{problem}. JSON Lines has one whole object on each line.{advice}", number)
