@@ -108,7 +108,7 @@ class _Splitter:
         """Split a block with `csv`, reading on to close a last row's quote."""
         last = self._limited(itertools.chain(block[-1:], self._lines))
         reader = self._dialect.reader(itertools.chain(block[:-1], last), strict=True)
-        rows, numbers, width = [], [], self._width
+        rows, numbers, width, delimiter = [], [], self._width, self._dialect.delimiter
         while (done := reader.line_num) < len(block):
             line = self._first + done
             try:
@@ -126,7 +126,7 @@ class _Splitter:
                 continue
             if len(cells) != width and (len(cells) < width or "".join(cells[width:]).strip()):
                 raise self._width_error(cells, line, reader.line_num - done)
-            if reader.line_num > done + 1 and not self._has_joined_rows:
+            if reader.line_num > done + 1 and block[done].count(delimiter) >= width - 1:
                 self._check_quotes(cells[:width], line, reader.line_num - done)
             rows.append(cells[:width])
             numbers.append(line)
@@ -155,7 +155,8 @@ class _Splitter:
         )
 
     def _check_quotes(self, cells: list[str], line: int, spanned: int) -> None:
-        if self._dialect.quoted and _joins_rows(cells, self._dialect.delimiter):
+        may_warn = self._dialect.quoted and not self._has_joined_rows
+        if may_warn and _joins_rows(cells, self._dialect.delimiter):
             self._has_joined_rows = True
             self._warn(
                 f"quotes join lines {line} to {line + spanned - 1} into one row, though they look "
@@ -164,14 +165,12 @@ class _Splitter:
 
 
 def _joins_rows(cells: list[str], delimiter: str) -> bool:
-    """Return whether most lines of a row that spans several look like whole rows themselves."""
+    """Return whether most of a row's lines after the first look like whole rows themselves."""
     place = next((place for place, cell in enumerate(cells) if "\n" in cell), None)
     # A quote within the cell was doubled, so its writer did quote cells.
     if place is None or len(cells) == 1 or '"' in cells[place]:
         return False
-    first, *lines = delimiter.join(cells).split("\n", _SAMPLED_LINES + 1)[: _SAMPLED_LINES + 1]
-    if first.count(delimiter) < len(cells) - 1:
-        return False
+    lines = delimiter.join(cells).split("\n", _SAMPLED_LINES + 1)[1 : _SAMPLED_LINES + 1]
     lines = [line for line in lines if line.strip()]
 
     def is_row(line: str) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
@@ -13,7 +12,7 @@ import numpy as np
 from .._util.messages import name_key
 from .cells import Chunk, no_cells, plain_cells
 from .column_types import Type
-from .lines import MAX_VALUES, blocks_of, too_many_values
+from .lines import LINE_COST, MAX_VALUES, fills_block, too_many_values
 from .source import MAX_COLUMNS, MAX_NESTING, Malformed, SourceFile, folded, matching, too_deep
 
 Record: TypeAlias = tuple[int, int, dict[str, Any]]
@@ -92,16 +91,7 @@ def chunks_of(records: Callable[[], Iterator[Record]], source: SourceFile) -> It
     elif wanted:
         source.warn(f"it has none of columns=, so they are empty. Its keys are {absent.outlier}.")
     count = present = 0
-    for block in blocks_of(records(), operator.itemgetter(1)):
-        lines, rows = [record[0] for record in block], []
-        for line, _, row in block:
-            rows.append(keys.respelled(row))
-            if len(keys.names) > MAX_COLUMNS and wanted is None:
-                raise Malformed(
-                    f"its objects have more than {MAX_COLUMNS:,} different keys, the limit on "
-                    "columns. Choose some with columns=.",
-                    line,
-                )
+    for lines, rows in _blocks(records(), keys, is_limited=wanted is None):
         names = chosen if wanted else keys.distinct()
         count, present = count + len(rows), present + sum(map(len, rows))
         source.check_size(_MISSING_BYTES * (count * len(names) - present))
@@ -114,6 +104,27 @@ def chunks_of(records: Callable[[], Iterator[Record]], source: SourceFile) -> It
                 else dataclasses.replace(no_cells(len(part)), type=absent)
                 for name in names
             }
+
+
+def _blocks(
+    records: Iterator[Record], keys: _Keys, *, is_limited: bool
+) -> Iterator[tuple[list[int], list[dict[str, Any]]]]:
+    """Yield blocks of objects after their lines. Keeping the tuples would slow the collector."""
+    lines, rows, size = [], [], 0
+    for line, length, row in records:
+        lines.append(line)
+        rows.append(keys.respelled(row))
+        if is_limited and len(keys.names) > MAX_COLUMNS:
+            raise Malformed(
+                f"its objects have more than {MAX_COLUMNS:,} different keys, the limit on "
+                "columns. Choose some with columns=.",
+                line,
+            )
+        if fills_block(size := size + length + LINE_COST):
+            yield lines, rows
+            lines, rows, size = [], [], 0
+    if rows:
+        yield lines, rows
 
 
 def _first_columns(

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import codecs
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
-from .._types import T
 from .not_text import decoding_error, refuse_other_formats, refuse_zero_bytes
 from .source import CHUNK_BYTES, Malformed, SourceFile
 
@@ -91,12 +89,17 @@ def too_many_values(line: int) -> TooLarge:
     )
 
 
-def blocks_of(lines: Iterable[T], length: Callable[[Any], int] = len) -> Iterator[list[T]]:
+def fills_block(size: int) -> bool:
+    """Return whether lines that take `size` bytes are enough to decode at a time."""
+    return size >= _BLOCK
+
+
+def blocks_of(lines: Iterable[str]) -> Iterator[list[str]]:
     """Group lines into blocks without reading ahead, so the caller may take lines in between."""
     block, size = [], 0
     for line in lines:
         block.append(line)
-        if (size := size + length(line) + LINE_COST) >= _BLOCK:
+        if (size := size + len(line) + LINE_COST) >= _BLOCK:
             yield block
             block, size = [], 0
     if block:
