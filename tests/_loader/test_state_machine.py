@@ -6,6 +6,7 @@ import inspect
 import re
 import tempfile
 import types
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -24,6 +25,7 @@ from torchvision import transforms
 from vision import scene
 
 from liveloader import DataLoader, FileDataset, PadCollate, TransformedDataset, install, uninstall
+from liveloader._files import grouping
 
 sizes = st.integers(1, 9)
 picks = st.lists(st.integers(0, 39), max_size=6)
@@ -353,12 +355,16 @@ class OpenedFilesProcessMachine(OpenedFilesMachine):
 
 
 @functools.cache
-def sequence_files():
+def sequence_files(size):
+    """The same 40 rows, in files of `size`. With more than two files, entries are in groups."""
     folder = tempfile.TemporaryDirectory()
-    for part in range(2):
-        rows = [PaddedMachine.input(20 * part + row)["tokens"].tolist() for row in range(20)]
-        pq.write_table(pa.table({"tokens": rows}), f"{folder.name}/{part}.parquet")
-    return folder, FileDataset(f"{folder.name}/*.parquet", cache_dir=f"{folder.name}/cache")
+    for start in range(0, 40, size):
+        rows = [PaddedMachine.input(start + row)["tokens"].tolist() for row in range(size)]
+        pq.write_table(pa.table({"tokens": rows}), f"{folder.name}/{start}.parquet")
+    with mock.patch.multiple(grouping, _MAX_UNGROUPED=2, _GROUP_FILES=3):
+        dataset = FileDataset(f"{folder.name}/*.parquet", cache_dir=f"{folder.name}/cache")
+        dataset[0]  # which chooses how single rows are read
+    return folder, dataset
 
 
 class PaddedMachine(LoaderMachine):
@@ -377,7 +383,7 @@ class PaddedMachine(LoaderMachine):
 
     def make_dataset(self):
         self.count = max(self.count, 2)  # or all would have one length, which edits must keep
-        rows = Subset(sequence_files()[1], range(self.count))
+        rows = Subset(sequence_files(4 if self.count % 2 else 20)[1], range(self.count))
         dataset = TransformedDataset(StackDataset(rows, torch.arange(self.count)))
         return (
             dataset,

@@ -40,18 +40,18 @@ class AddressReader:
         self._maps, self._check = maps, watch.check_file
         self._ends: list[int] = runs.ends.tolist()
         self._files = files.data
-        places, starts = runs.by_piece()
-        parts, reads, known = [places], [], dict[bytes, int]()
+        parts, reads, known = [*runs.by_piece], [], dict[bytes, int]()
         for number, field in enumerate(fields):
-            run, at = starts.get(number, (0, 0))
+            run, at = runs.starts.get(number, (0, 0))
             if (slots := heaps.get(number)) is None:
                 reads.append(_fixed_reader(field, run, at))
                 continue
             if (key := slots.tobytes()) not in known:  # a heap is a run with no origin or stride
-                known[key] = places.shape[1] + len(known)
-                parts.append(slots[:, None, None] * [1, 0, 0])
+                known[key] = len(parts)
+                parts.append(slots[:, None] * [1, 0, 0])
             reads.append(_ragged_reader(field, run, at, known[key], slots, maps.sizes))
-        self._places, self._sample = np.concatenate(parts, 1), layout.reader(reads)
+        self._places = np.stack(parts, 1) if parts else np.empty((len(files), 0, 3), np.int64)
+        self._sample = layout.reader(reads)
         self._places[:, :, 1] -= 1  # memory is indexed from address 1
 
     def read(self, row: int) -> Any:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,6 +15,12 @@ from .._util.addresses import address_of, read_at
 from .maps import Mapped, Maps
 
 _MAX_RUN = 4096
+_MAX_BISECTED = 8192
+"""The most pieces that are searched by bisection, whose steps then miss the CPU's cache."""
+_ONE_PIECE = np.zeros(1, np.int64), np.array([[0], [-1], [1]], np.int64), np.ones(1, np.int64)
+"""The ends, run and mappings under which the kernel takes a row's number for its address."""
+_Wanted: TypeAlias = Sequence[tuple[int, int, Array]]
+"""The start and size of fields within a run, with the arrays that they are copied to."""
 _kernel: Any = None
 
 
@@ -58,63 +65,80 @@ class Runs:
                 end = start + size
 
     def pieces_of(self, rows: Integers) -> Integers:
-        return self.ends.searchsorted(rows, "right")
+        if len(self.ends) <= _MAX_BISECTED:
+            return self.ends.searchsorted(rows, "right")
+        shift, firsts = self._first_pieces
+        pieces = firsts[rows >> shift].astype(np.int64)
+        pieces += self.ends[pieces] <= rows
+        if (is_later := self.ends[pieces] <= rows).any():
+            pieces[is_later] = self.ends.searchsorted(rows[is_later], "right")
+        return pieces
+
+    @functools.cached_property
+    def _first_pieces(self) -> tuple[int, Array]:
+        """A shift, and the first piece of each `1 << shift` rows, which is at most a mean piece."""
+        shift = (int(self.ends[-1]) // len(self.ends)).bit_length() - 1
+        starts = np.arange(0, self.ends[-1], 1 << shift)
+        return shift, self.ends.searchsorted(starts, "right").astype(np.int32)
+
+    @functools.cached_property
+    def by_piece(self) -> list[Array]:
+        """Each run's places with a piece's three numbers side by side, in one cache line."""
+        return [np.ascontiguousarray(run.places.T) for run in self._runs]
+
+    @functools.cached_property
+    def starts(self) -> dict[int, tuple[int, int]]:
+        """The run of each field that has any bytes, and the field's start within it."""
+        runs = enumerate(self._runs)
+        return {n: (run, at) for run, (_, fields) in runs for n, at, _ in fields}
 
     def locate(self, number: int, rows: Integers, pieces: Integers) -> tuple[Mapped, Integers]:
         """Return a field's address in each row, after the object that keeps them mapped."""
-        return self._addresses(*self._run_of(number), rows, pieces)
+        run, at = self.starts[number]
+        mapped, addresses = self._addresses(run, rows, pieces)
+        return mapped, addresses + at
 
     def place_of(self, number: int, piece: int, row: int) -> tuple[int, int, int]:
         """Return the slot that holds a field of a piece, its offset at `row`, and its stride."""
-        places, at = self._run_of(number)
-        slot, origin, stride = places[:, piece].tolist()
+        run, at = self.starts[number]
+        slot, origin, stride = self.by_piece[run][piece].tolist()
         return slot, origin + row * stride + at, stride
 
-    def by_piece(self) -> tuple[Array, dict[int, tuple[int, int]]]:
-        """Return a slot, origin and stride by piece and run, and each field's run and start."""
-        places = np.empty((len(self.ends), len(self._runs), 3), np.int64)
-        starts = {}
-        for number, run in enumerate(self._runs):
-            places[:, number] = run.places.T
-            starts |= {field: (number, at) for field, at, _ in run.fields}
-        return places, starts
-
-    def _run_of(self, number: int) -> tuple[Array, int]:
-        return next((p, at) for p, fields in self._runs for n, at, _ in fields if n == number)
-
-    def _addresses(
-        self, places: Array, at: int, rows: Integers, pieces: Integers
-    ) -> tuple[Mapped, Integers]:
-        slots, origins, strides = places.take(pieces, axis=1)
+    def _addresses(self, run: int, rows: Integers, pieces: Integers) -> tuple[Mapped, Integers]:
+        slots, origins, strides = self.by_piece[run].take(pieces, axis=0).T
         mapped, bases = self._maps.holding(slots)
-        return mapped, bases + origins + rows * strides + at
+        return mapped, bases + origins + rows * strides
 
     def copy(self, rows: Integers, outs: Sequence[Array | None]) -> None:
         """Copy `rows`, which must be in range, into each field's contiguous array, unless None."""
-        for places, fields in self._runs:
+        pieces, is_bisected = None, _kernel and len(self.ends) <= _MAX_BISECTED
+        for run, (places, fields) in enumerate(self._runs):
             wanted = [(at, size, out) for n, at, size in fields if (out := outs[n]) is not None]
-            if wanted and not (_kernel and self._copy_compiled(rows, places, wanted)):
-                self._copy(rows, places, wanted)
+            mapped = self._maps.mapped
+            if not wanted or (
+                is_bisected and _gather(rows, self.ends, places, mapped.addresses, wanted)
+            ):
+                continue
+            pieces = self.pieces_of(rows) if pieces is None else pieces
+            mapped, addresses = self._addresses(run, rows, pieces)
+            if not (_kernel and _gather(addresses, *_ONE_PIECE, wanted)):
+                _copy(addresses, wanted)
 
-    def _copy_compiled(
-        self, rows: Integers, places: Array, wanted: Sequence[tuple[int, int, Array]]
-    ) -> bool:
-        parts = [(at, size, address_of(out, size * len(rows))) for at, size, out in wanted]
-        mapped, work = self._maps.mapped, np.empty(len(rows), np.int64)
-        return bool(_kernel(rows, self.ends, places, mapped.addresses, np.array(parts), work))
 
-    def _copy(
-        self, rows: Integers, places: Array, wanted: Sequence[tuple[int, int, Array]]
-    ) -> None:
-        first, (last, last_size, _) = wanted[0][0], wanted[-1]
-        _keep_alive, addresses = self._addresses(places, first, rows, self.pieces_of(rows))
-        span = last + last_size - first
-        if len(wanted) == 1:
-            read_at(addresses, span, wanted[0][2])
-            return
-        records = read_at(addresses, span)
-        for at, size, out in wanted:
-            out[...] = records[:, at - first : at - first + size].view(out.dtype).reshape(out.shape)
+def _gather(rows: Integers, ends: Integers, run: Array, mapped: Integers, wanted: _Wanted) -> bool:
+    parts = [(at, size, address_of(out, size * len(rows))) for at, size, out in wanted]
+    return bool(_kernel(rows, ends, run, mapped, np.array(parts), np.empty(len(rows), np.int64)))
+
+
+def _copy(addresses: Integers, wanted: _Wanted) -> None:
+    first, (last, last_size, _) = wanted[0][0], wanted[-1]
+    span = last + last_size - first
+    if len(wanted) == 1:
+        read_at(addresses + first, span, wanted[0][2])
+        return
+    records = read_at(addresses + first, span)
+    for at, size, out in wanted:
+        out[...] = records[:, at - first : at - first + size].view(out.dtype).reshape(out.shape)
 
 
 _Run = _ByteRun  # the name in earlier pickles of a FileDataset
