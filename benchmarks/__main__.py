@@ -57,7 +57,8 @@ USUAL = [
     footprint.memory,
 ]
 WORKLOADS = {
-    workload.__name__: workload for workload in [*USUAL, accuracy.accuracy, trainers.trainers]
+    workload.__name__: workload
+    for workload in [*USUAL, accuracy.accuracy, trainers.trainers, many_files.many_files_in_full]
 }
 
 

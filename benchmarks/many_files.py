@@ -49,12 +49,12 @@ def _tar(stream: io.BytesIO, rows: int) -> None:
 
 
 _FORMATS: dict[str, tuple[Callable[[io.BytesIO, int], None], int]] = {
-    "npy": (_npy, 1_000_000),
-    "parquet": (_parquet, 1_000_000),
-    "jsonl": (_jsonl, 300_000),
-    "tar": (_tar, 200_000),
+    "npy": (_npy, 10),
+    "parquet": (_parquet, 10),
+    "jsonl": (_jsonl, 3),
+    "tar": (_tar, 2),
 }
-"""Each format's writer, and the rows in all of its files."""
+"""Each format's writer, and the rows in each of the many files."""
 
 
 def _write(folder: Path, kind: str, files: int, rows: int) -> Path:
@@ -92,19 +92,29 @@ def _measure(folder: Path, cache: Path, rounds: int) -> dict[str, float]:
 
 
 def many_files(options: Options) -> None:
-    for kind, (_, rows) in _FORMATS.items():
+    """Formats that take minutes to index in 100,000 files get 20,000, still past the limit."""
+    _compare({kind: _MANY if kind == "npy" else _MANY // 5 for kind in _FORMATS}, options.rounds)
+
+
+def many_files_in_full(options: Options) -> None:
+    _compare(dict.fromkeys(_FORMATS, _MANY), options.rounds)
+
+
+def _compare(counts: dict[str, int], rounds: int) -> None:
+    for kind, count in counts.items():
+        rows = _FORMATS[kind][1] * count
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             small = FileDataset(_write(folder / "warm", kind, 2, 2 * _BATCH), cache_dir=name)
             small._rows.load_kernel()  # so that no first epoch waits for an import
             few, many = (
-                _measure(_write(folder / str(files), kind, files, rows), folder, options.rounds)
-                for files in (_FEW, _MANY)
+                _measure(_write(folder / str(files), kind, files, rows), folder, rounds)
+                for files in (_FEW, count)
             )
         print(f"\n{rows:,} rows in .{kind} files, shuffled, batch {_BATCH}")
-        print(f"  {'':<28}{f'{_FEW:,} files':>22}{f'{_MANY:,} files':>22}")
+        print(f"  {'':<28}{f'{_FEW:,} files':>22}{f'{count:,} files':>22}")
         for step, title in (("index", "opening"), ("again", "opening again")):
-            each = few[step] / _FEW, many[step] / _MANY
+            each = few[step] / _FEW, many[step] / count
             amounts = [f"{1e6 * seconds:,.0f} µs a file" for seconds in each]
             _line(title, amounts, each[0] / each[1])
         for step in list(few)[2:]:
