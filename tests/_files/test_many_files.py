@@ -15,9 +15,11 @@ import pytest
 import torch
 from files import column, write, write_parts, write_tar
 from helpers import TorchLoader, assert_same, start_script
+from hypothesis import given
+from hypothesis import strategies as st
 
 from liveloader import DataLoader, FileDataset, PadCollate
-from liveloader._files import grouping, index_store, maps, runs, single_rows
+from liveloader._files import change_check, grouping, index_store, maps, runs, single_rows
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/self/maps")
 
@@ -26,6 +28,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/self/
 def _low_limits(monkeypatch):
     monkeypatch.setattr(grouping, "_MAX_UNGROUPED", 3)
     monkeypatch.setattr(grouping, "_GROUP_FILES", 4)
+    monkeypatch.setattr(runs, "_MAX_BISECTED", 3)
 
 
 @pytest.fixture
@@ -106,6 +109,29 @@ def test_groups_give_what_each_files_own_entry_does(tmp_path, monkeypatch, cache
     for kernel in (None, runs._kernel):
         monkeypatch.setattr(runs, "_kernel", kernel)
         assert_same(again.__getitems__(range(len(wanted))), wanted)
+
+
+@given(st.lists(st.integers(1, 4) | st.integers(1, 200), min_size=4, max_size=30))
+def test_each_row_is_found_in_its_piece(counts):
+    table = runs.Runs(np.empty((0, len(counts), 3), np.int64), [], np.array(counts), None)
+    wanted = [piece for piece, count in enumerate(counts) for _ in range(count)]
+    assert table.pieces_of(np.arange(len(wanted))).tolist() == wanted
+
+
+def test_a_change_is_noticed_in_a_file_that_no_checked_batch_reads(tmp_path, monkeypatch):
+    """The clock stands still, and one batch in two is due for a check."""
+    monkeypatch.setattr(change_check, "perf_counter", lambda: 0.0)
+    dataset = FileDataset(write_parts(tmp_path, [1] * 40, "npz"))
+    dataset.__getitems__(range(40))
+    write(tmp_path / "part-35.npz", {"id": [0]})
+    for _ in range(5):  # neither the skipped nor the checked ones read it
+        dataset._rows.watch._due = 1.0
+        dataset.__getitems__(range(10, 20))
+        dataset._rows.watch.forget()
+        dataset.__getitems__(range(10))
+    dataset._rows.watch._due = 1.0
+    with pytest.raises(RuntimeError, match=r"part-35\.npz has changed"):
+        dataset.__getitems__(range(30, 40))
 
 
 def test_sequences_are_padded_from_groups(tmp_path):

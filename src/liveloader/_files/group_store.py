@@ -121,11 +121,11 @@ def _keep(
     if old.members:
         with open(old.path, "rb") as stream:
             for name, member in old.members.items():
-                if name not in stale and (name in wanted or _is_unchanged(member)):
+                if name not in stale and (name in wanted or _has_source(member)):
                     writer.keep(name, member, stream)
 
 
-def _is_unchanged(member: Member) -> bool:
+def _has_source(member: Member) -> bool:
     try:
         return member.path is None or File.local(member.path).ctime == member.ctime
     except OSError:

@@ -11,6 +11,7 @@ import numpy as np
 
 from .._types import Array, Integers
 from .addresses import map_file, mapping_limit
+from .change_check import is_unchanged
 from .decoding import Types
 from .entries import IN_SOURCE, Entry, is_entry
 from .file import File
@@ -164,14 +165,14 @@ class Maps:
             memory = _map_if(path, functools.partial(is_group, trailer=trailer))
             if memory is not None and slot & ~1 in slots:
                 return mapped.add_group(slots, offsets, memory)
-            self._remake(group, self._files[slot // 2])
+            self._remake(group, slot // 2)
         return None
 
-    def _remake(self, group: _GroupedFiles, needed: File) -> None:
+    def _remake(self, group: _GroupedFiles, needed: int) -> None:
         """Find a group's entries again, after it was cleared or another dataset added to it."""
         files, targets, cache = self._files, self._targets, self._cache
         # A file that has changed is an error only when it is read.
-        numbers = [n for n in group.numbers.tolist() if files[n] is needed or _is_same(files[n])]
+        numbers = [n for n in group.numbers.tolist() if n == needed or is_unchanged(files[n])]
         names = {n: cache.entry_name(files[n], targets.get(n)) for n in numbers}
         wanted = {name: Wanted(files[n], targets.get(n)) for n, name in names.items()}
         path = group.layout.found_under
@@ -181,14 +182,6 @@ class Maps:
             if stored.members[name].checksum != checksums[number]:
                 raise files[number].changed()
         group.layout = _GroupLayout.of({n: stored.entry(name, path) for n, name in names.items()})
-
-
-def _is_same(file: File) -> bool:
-    try:
-        file.check()
-    except RuntimeError:
-        return False
-    return True
 
 
 def _map_if(path: str, is_right: Callable[[Array], bool]) -> Array | None:
