@@ -199,3 +199,10 @@ def test_only_json_may_lack_a_column(tmp_path, name):
         FileDataset(tmp_path)
     write(path, {"id": [2], "text": ["b"], "more": ["c"]})
     assert sorted(column(FileDataset(tmp_path), "more")) == ["", "c"]
+
+
+@pytest.mark.parametrize("size", [None, "1MB"])
+def test_a_key_is_optional_also_where_format_names_the_files(tmp_path, size):
+    (tmp_path / "0.log").write_text('{"a": 1, "b": "x"}\n')
+    (tmp_path / "1.log").write_text('{"a": 2}\n')
+    assert FileDataset(tmp_path, format="jsonl", cache_size=size)[1] == {"a": 2, "b": ""}

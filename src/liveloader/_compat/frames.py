@@ -10,12 +10,12 @@ from typing import Any
 _HOOKING = "liveloader._compat.", "liveloader._install."
 
 
-def warn_caller(message: str) -> None:
+def warn_caller(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the nearest line outside liveloader, however deep within it the cause was found."""
     frame, level = inspect.currentframe(), 1
     while frame and str(frame.f_globals.get("__name__")).startswith("liveloader."):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(message, category, level)
 
 
 def users_line() -> str:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from .._compat.frames import warn_caller
 from .._formats.cells import Name
 from .._formats.column_types import Type, joined
 from .._formats.json_records import JSON_FORMATS, is_absent, shown_keys
@@ -139,7 +139,7 @@ def _check_alike(files: Sequence[File], matches: Mapping[int, Mapping[Name, Name
                 "right, name the columns in columns=; if not, rename the keys."
             )
     if doubt:
-        warnings.warn(doubt, stacklevel=6)
+        warn_caller(doubt)
 
 
 def _shown(names: Collection[Name]) -> str:
@@ -155,12 +155,11 @@ def _warn_if_empty(
     files: Sequence[File], seen: Mapping[int, Types], present: Mapping[int, tuple[Name, ...]]
 ) -> None:
     if empty := [number for number, own in present.items() if not own]:
-        warnings.warn(
+        warn_caller(
             f"{files[empty[0]].path} has none of columns=, so all of its values are missing."
             f"{_its_keys(seen[empty[0]])} If it is other data, narrow the glob."
             + f" {len(empty) - 1:,} more are like it."
-            * (len(empty) > 1),
-            stacklevel=6,
+            * (len(empty) > 1)
         )
 
 
@@ -197,17 +196,15 @@ def _warn_if_numeric(name: Name, common: Type, parts: Sequence[tuple[str, Type]]
     target = label(name).replace("column", "Column", 1)
     if common.outlier and common.votes > 0:
         path = next(path for path, kind in parts if kind.outlier)
-        warnings.warn(
+        warn_caller(
             f"{target} is text, though most of it looks like numbers, because {path} has "
             f"{common.outlier}. For CSV, pass missing=[...] if that means missing, or decimal= or "
-            f"thousands= if it is a number. {quietly}",
-            stacklevel=7,
+            f"thousands= if it is a number. {quietly}"
         )
     elif common.huge and not common.outlier:
         path = next(path for path, kind in parts if kind.huge)
         is_text = common.resolved().kind == "text"
-        warnings.warn(
+        warn_caller(
             f"{target} is {'text' if is_text else 'Python lists'}, because {path} has integers "
-            f"that would lose digits as floats, and int64 cannot hold it all. {quietly * is_text}",
-            stacklevel=7,
+            f"that would lose digits as floats, and int64 cannot hold it all. {quietly * is_text}"
         )

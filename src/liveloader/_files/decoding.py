@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import re
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import IO, Any, TypeAlias
 
+from .._compat.frames import warn_caller
 from .._formats.cells import Cells, Chunk, Name, Packed, no_cells, plain_cells
 from .._formats.column_types import Type, joined
 from .._formats.readers import REVISIONS, read_chunks
@@ -67,7 +67,7 @@ def warn_of_files(files: Sequence[File], doubts: Mapping[int, Sequence[str]]) ->
             kind = re.split(r"[\d'\"]", message, maxsplit=1)[0]
             kinds.setdefault(kind, []).append(f"{files[number].path}: {message}")
     for first, *others in kinds.values():
-        warnings.warn(first + f" {len(others):,} more are like it." * bool(others), stacklevel=5)
+        warn_caller(first + f" {len(others):,} more are like it." * bool(others))
 
 
 def typed_chunks(

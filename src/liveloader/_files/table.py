@@ -196,7 +196,12 @@ def _index(
     found = entries_of(files, dict.fromkeys(range(len(files))), cache)
     warn_of_files(files, {number: entry.warnings for number, entry in found.items()})
     entries = {number: entry for number, entry in found.items() if entry.pieces}
-    schema = unify(files, {number: entry.types for number, entry in entries.items()}, parsing)
+    schema = unify(
+        files,
+        {number: entry.types for number, entry in entries.items()},
+        parsing,
+        cache.format_name,
+    )
     common = [kind.resolved() for kind in schema.types.values()]
     targets = {
         number: dict(zip(names, common, strict=True))

@@ -24,7 +24,7 @@ from .source import CHUNK_BYTES, Malformed, SourceFile
 _TRAILER = struct.Struct("<I4s")
 """The end of a file: its footer's length, and the magic."""
 _MAGIC, _ENCRYPTED = b"PAR1", b"PARE"
-_LEAST_TAIL, _MOST_TAIL, _TAIL_SHARE = 1 << 10, 64 << 10, 100
+_LEAST_TAIL, _MOST_TAIL, _TAIL_SHARE = 1 << 10, 64 << 10, 400
 _PADDING = 100
 """The bytes that pyarrow reads past a column chunk, whose size some old writers understate."""
 _SLACK = 1 / 32

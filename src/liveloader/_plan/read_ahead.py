@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from .._compat.frames import warn_caller
 from .._tree.block_stores import BlockStore, StoreInTree, ranks_on_machine
 from .._types import Cursor, Integers, Keys
 from .._util.keys import as_indices
@@ -41,6 +41,7 @@ class ReadAhead:
         """Each store's blocks, by the place at which they are read."""
         self._told: tuple[int, bool] | None = None
         self._first_position: int | None = None
+        self._can_peek = False
         self._first_keys: list[Integers] | None = None if batcher.order.is_local else []
 
     def follow(self, start: int, keys: Keys | None, cursor: Cursor) -> None:
@@ -52,6 +53,7 @@ class ReadAhead:
             return
         if self._first_position is None:
             self._first_position = cursor.position
+            self._space_places(cursor)
         if self._first_keys is not None:
             self._judge_locality(keys)
         # Nothing is fetched that would compete with the blocks of the first batch.
@@ -61,7 +63,7 @@ class ReadAhead:
         )
         if self._told == (place, looks_ahead):
             return
-        if self._batcher.peek(cursor.position, cursor) is None:
+        if not self._can_peek:
             self._sampled = {
                 at: own for at, own in self._sampled.items() if cursor.position <= at < start
             }
@@ -69,8 +71,15 @@ class ReadAhead:
             self._tell(iter(self._sampled.values()), looks_ahead=True)
         else:
             self._told = place, looks_ahead
-            self._sampled = {at: own for at, own in self._sampled.items() if at > place}
+            self._sampled = {at: own for at, own in self._sampled.items() if at >= place}
             self._tell(self._places_from(place, cursor), looks_ahead=looks_ahead)
+
+    def _space_places(self, cursor: Cursor) -> None:
+        """Space the places so that a few fall within the rows of each window of open blocks."""
+        self._can_peek = self._batcher.peek(cursor.position, cursor) is not None
+        if self._can_peek:
+            blocks = sum(map(len, self._blocks_of(self._keys_at(cursor.position, cursor))))
+            self._spacing *= max(1, blocks // 2)
 
     def _places_from(self, first: int, cursor: Cursor) -> Iterator[list[list[int]]]:
         for place in range(first, first + _MAX_PLACES):
@@ -139,10 +148,9 @@ class ReadAhead:
                 len(set(blocks.tolist())) >= 0.7 * if_shuffled and (np.diff(blocks) < 0).any()
             )
             if is_spread and total > store.limit:
-                warnings.warn(
+                warn_caller(
                     f"This loader reads rows from all over {spell_size(total)} of files, and "
                     f"cache_size holds {spell_size(store.limit)}, so it will fetch the same blocks "
                     "again and again. Pass sampler=BlockShuffleSampler(dataset) in place of a full "
-                    "shuffle, or raise cache_size.",
-                    stacklevel=2,
+                    "shuffle, or raise cache_size."
                 )

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from ..._compat.frames import warn_caller
 from ..._formats import outlines
 from ..._formats.cells import Name, plain_cells
 from ..._formats.column_types import Type, joined
@@ -77,12 +77,11 @@ def catalog_of(
     scans = dict(indexed or {})
     unknown = [n for n in range(len(files)) if found[n] is None and n not in scans]
     if indexed is None and len(far := [files[n] for n in unknown if files[n].is_remote]) > 1:
-        warnings.warn(
+        warn_caller(
             f"{len(far):,} files, such as {far[0].path}, do not tell their row counts cheaply, so "
             "each machine downloads all of them once before the first batch. To avoid that, run "
             f'`{REMEDY}`, and pass index="index.json".',
             NoIndexWarning,
-            stacklevel=5,
         )
     scans |= scan_files(files, unknown, settings)
     warn_of_files(files, {number: scan.warnings for number, scan in scans.items()})
@@ -101,7 +100,7 @@ def catalog_of(
         if own:
             seen[number] = types
             blocks += own
-    schema = unify(files, seen, settings.parsing)
+    schema = unify(files, seen, settings.parsing, settings.format_name)
     for wanted in (settings.parsing.columns or ()) if seen else ():
         if not any(name and folded(name[0]) == folded(wanted) for name in schema.types):
             raise ValueError(f"{files[blocks[0].file].path}: it has no column {wanted!r}.")

@@ -75,7 +75,8 @@ class BoundedFolder:
 
     @staticmethod
     def at(path: str, limit: int) -> BoundedFolder:
-        key = os.path.realpath(path), limit
+        """Return this process's one share for a real path and a limit."""
+        key = path, limit
         return _folders.get(key) or _folders.setdefault(key, BoundedFolder(*key))
 
     def file(self, name: str) -> str:

@@ -7,10 +7,10 @@ import itertools
 import json
 import os
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..._compat.frames import warn_caller
 from ..._formats.readers import REVISIONS
 from ..._formats.source import folded
 from ..file import File
@@ -73,18 +73,16 @@ def scans_in(
             f"the rest. Write one for these: {REMEDY}"
         )
     if stale := [file.path for number, file in enumerate(files) if number not in scans]:
-        warnings.warn(
+        warn_caller(
             f"The index {where} is stale: {len(stale):,} files are new or have changed, such as "
-            f"{stale[0]}. They are read now instead. Write it again: {REMEDY}",
-            stacklevel=6,
+            f"{stale[0]}. They are read now instead. Write it again: {REMEDY}"
         )
     # One index may serve several splits, but the gaps within a series of shards are suspect.
     series = {re.sub(r"\d+", "0", name) for name in names if name}
     if gone := [n for n in sorted(records.keys() - set(names)) if re.sub(r"\d+", "0", n) in series]:
-        warnings.warn(
+        warn_caller(
             f"The index {where} lists {len(gone):,} files that are not in this dataset, such as "
-            f"{gone[0]}. If they are meant to be gone, write it again: {REMEDY}",
-            stacklevel=6,
+            f"{gone[0]}. If they are meant to be gone, write it again: {REMEDY}"
         )
     return scans
 

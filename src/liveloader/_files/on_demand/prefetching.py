@@ -40,6 +40,8 @@ class BlockPrefetcher:
                 del self._expected[reader]
             # The latest reader is a batch that is waiting, and the earliest the plan.
             wanted = dict.fromkeys(itertools.chain.from_iterable(reversed(self._expected.values())))
+            if wanted.keys() == self._marked.keys():
+                return
             new, gone = wanted.keys() - self._marked, self._marked.keys() - wanted
             self._marked = wanted
             self._waiting = {n: None for n in wanted if n in new or n in self._waiting}
