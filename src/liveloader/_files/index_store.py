@@ -51,6 +51,11 @@ class IndexStore:
     def entry_path(self, file: File, targets: Types | None) -> str:
         return os.path.join(self.folder, f"{self.entry_name(file, targets)}.rows")
 
+    @property
+    def format_name(self) -> str | None:
+        """The format of all files, or None if their extensions tell it."""
+        return self._format
+
     def _format_of(self, file: File) -> str:
         name = self._format or format_of(file.name)
         assert name is not None
