@@ -102,6 +102,15 @@ def test_an_entry_is_made_again_while_older_datasets_map_it(
     assert kept(cache_folder) == [suffix]
 
 
+def test_a_pickled_dataset_takes_a_later_revision_of_its_entry(tmp_path, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setitem(index_store.REVISIONS, "csv", 0)
+        sent = pickle.dumps(FileDataset(write_parts(tmp_path, [3], "csv")))
+    monkeypatch.setitem(index_store.REVISIONS, "csv", 7)
+    FileDataset(tmp_path)
+    assert column(pickle.loads(sent), "id") == [0, 1, 2]
+
+
 def test_a_readers_copy_is_replaced_by_a_new_version(tmp_path, cache_folder):
     def dataset(rows, reader):
         np.save(tmp_path / "a.npy", np.arange(rows))

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from torch import from_numpy
 
-from .._types import Integers
+from .._types import Array, Integers
 from .._util.addresses import window
 from .addresses import all_memory
 from .change_check import FileChangeCheck
@@ -79,7 +79,8 @@ def _fixed_reader(field: Field, run: int, at: int) -> _Read:
     assert dtype is not None
     if 0 in shape:
         return lambda runs: from_numpy(np.empty(shape, array_type)).view(dtype)
-    view = functools.partial(np.ndarray, shape, stored, all_memory())
+    new_array: Callable[..., Array] = np.ndarray
+    view = functools.partial(new_array, shape, stored, all_memory())
     if field.stored.dtype == "bfloat16":
         return lambda runs: from_numpy(view(runs[run] + at).copy()).view(dtype)
     return lambda runs: from_numpy(view(runs[run] + at).astype(array_type))

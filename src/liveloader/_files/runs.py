@@ -68,7 +68,7 @@ class Runs:
         if len(self.ends) <= _MAX_BISECTED:
             return self.ends.searchsorted(rows, "right")
         shift, firsts = self._first_pieces
-        pieces = firsts[rows >> shift].astype(np.int64)
+        pieces: Integers = firsts[rows >> shift].astype(np.int64)
         pieces += self.ends[pieces] <= rows
         if (is_later := self.ends[pieces] <= rows).any():
             pieces[is_later] = self.ends.searchsorted(rows[is_later], "right")
