@@ -141,3 +141,15 @@ def test_the_command_explains_a_failure_and_overwrites_no_data(data, index, tmp_
     assert index(data, output=data / "part-0.jsonl.gz", code=2).read_bytes() == before
     with pytest.raises(FileNotFoundError, match="index= names no file"):
         FileDataset(data, index=tmp_path / "none.json")
+
+
+def test_names_that_a_link_escapes(tmp_path, index):
+    for number, name in enumerate(["year=1/a b.jsonl", "year=2/é%20.jsonl"]):
+        write(tmp_path / "data" / name, {"id": [number]})
+    options = {"partitioning": "hive"}
+    with FileServer(tmp_path / "data") as server:
+        places = tmp_path / "data", f"{server.url}/"
+        for written, read in (places, places[::-1]):
+            path = index(written, "--partitioning", "hive")
+            rows = list(FileDataset(read, index=path, **options))
+            assert rows == [{"id": 0, "year": 1}, {"id": 1, "year": 2}]

@@ -25,6 +25,7 @@ from servers import FileServer
 from torch.utils.data import ConcatDataset, Subset
 
 from liveloader import BlockShuffleSampler, BudgetSampler, DataLoader, FileDataset, PadCollate
+from liveloader._files.index_command import write_index
 from liveloader._files.on_demand import folder
 from liveloader._files.storage import retries
 from liveloader._formats import outlines
@@ -432,3 +433,79 @@ def test_passing_faults_are_retried_and_a_lasting_one_names_the_file(server):
     assert ids == list(range(4 * ROWS))
     lasting.times = 0
     assert ids_of(DataLoader(dataset, ROWS)) == list(range(6 * ROWS))
+
+
+def test_a_dataset_without_a_limit_neither_lifts_another_nor_is_evicted(server, tmp_path):
+    cache, limit = tmp_path / "cache", 4 * SHARD_BYTES
+    write_index([small := write_parts(tmp_path / "small", [5], "jsonl")], f"{tmp_path}/index.json")
+    assert FileDataset(small, index=tmp_path / "index.json", cache_dir=cache)[0]["id"] == 0
+    kept, before = list(cache.rglob("*.block")), size_of(cache)
+    ids_of(DataLoader(opened(server, 10, cache_size=limit, cache_dir=cache), 500))
+    assert size_of(cache) <= before + limit
+    assert [path.exists() for path in kept] == [True]
+
+
+def test_datasets_on_one_cache_are_judged_together(shards):
+    paths = [shards / f"part-{number}.parquet" for number in range(8)]
+    dataset = ConcatDataset([FileDataset(path, cache_size=4 * SHARD_BYTES) for path in paths])
+    with pytest.warns(match="BlockShuffleSampler"):
+        next(iter(DataLoader(dataset, 50, True, seed=0)))
+    for loader in (DataLoader(dataset, 300), in_blocks(dataset, 300, blocks_open=2)):
+        assert sorted(ids_of(loader)) == list(range(8 * ROWS))
+
+
+def test_an_epoch_that_rests_gives_up_the_blocks_that_it_expected(server, cache_folder):
+    def expected():
+        return {path.name for path in cache_folder.rglob("*.ahead")}
+
+    training = iter(DataLoader(opened(server, 6), 10))
+    next(training), next(training)
+    assert len(own := expected()) == 6
+    other = FileDataset(f"{server.url}/part-{{10..12}}.parquet", cache_size=TENTH)
+    validation = iter(DataLoader(other, 10))
+    next(validation), next(validation)
+    assert len(expected()) == 3
+    for _ in range(8):
+        next(training), next(validation)
+        assert len(expected()) == 9
+    for _ in range(8):
+        next(training)
+    assert expected() == own
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="needs Linux")
+def test_a_child_that_is_forked_in_mid_fetch_keeps_no_download_on_the_disk(server, cache_folder):
+    def held():
+        paths = (os.path.realpath(f"/proc/self/fd/{each}") for each in os.listdir("/proc/self/fd"))
+        return [path for path in paths if path.startswith(str(cache_folder)) and ".copy" in path]
+
+    dataset = opened(server, 1)
+    fault = server.fail("part-0.*", "stall", after=SHARD_BYTES // 2)
+    (thread := threading.Thread(target=dataset.__getitem__, args=(0,))).start()
+    while fault.times:
+        time.sleep(0.01)
+    assert held()
+    (child := multiprocessing.Process(target=lambda: os._exit(len(held())))).start()
+    child.join(), server.drop_connections(), thread.join()
+    assert child.exitcode == 0
+    assert ids_of(DataLoader(dataset, 100)) == list(range(ROWS))
+
+
+@pytest.mark.parametrize("step", ["mark", "claim", "finish"])
+def test_ctrl_c_leaks_no_claim_and_no_pin(server, cache_folder, monkeypatch, step):
+    def interrupting(self, *arguments):
+        monkeypatch.setattr(folder.BoundedFolder, step, original)
+        if step != "finish":
+            result = original(self, *arguments)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return original(self, *arguments) if step == "finish" else result
+
+    monkeypatch.setattr(folder, "_PATIENCE_SECONDS", 10.0)
+    dataset = opened(server, 4, cache_size=5 * SHARD_BYTES // 2)
+    original = getattr(folder.BoundedFolder, step)
+    monkeypatch.setattr(folder.BoundedFolder, step, interrupting)
+    with pytest.raises(KeyboardInterrupt):
+        dataset[0]
+        time.sleep(10)
+    assert [dataset[row]["id"] for row in range(0, 4 * ROWS, ROWS)] == [0, 250, 500, 750]
+    assert not list(cache_folder.rglob("*.claim"))

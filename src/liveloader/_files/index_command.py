@@ -10,6 +10,7 @@ from typing import Any
 from .._formats.source import optional_import
 from .dataset import FileDataset
 from .on_demand.catalog import NoIndexWarning
+from .on_demand.settings import UNLIMITED
 from .on_demand.table import OnDemandTable
 
 
@@ -19,7 +20,7 @@ def write_index(paths: Sequence[str], output: str, **options: Any) -> str:
         raise FileNotFoundError(f"There is no folder {folder} to write the index into")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", NoIndexWarning)
-        dataset = FileDataset(paths, **options)
+        dataset = FileDataset(paths, **{"cache_size": UNLIMITED, **options})
     if os.path.abspath(output) in dataset.files or output in dataset.files:
         raise ValueError(f"{output} is one of the data files. Give the index another name.")
     table = dataset._on_demand

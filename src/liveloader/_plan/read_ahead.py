@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from .._compat.frames import warn_caller
-from .._tree.block_stores import BlockStore, StoreInTree, ranks_on_machine
+from .._tree.block_stores import BlockStore, StoreInTree, by_cache, ranks_on_machine
 from .._types import Cursor, Integers, Keys
 from .._util.keys import as_indices
 from .._util.sizes import spell_size
@@ -19,8 +20,41 @@ _MAX_PLACES = 128
 _LEAST_AHEAD = 16
 """The blocks to fetch beyond the open ones, which keeps the connections busy."""
 _JUDGED_KEYS = 32
-_READER = "plan"
-"""The same for all epochs, so that each forecast replaces that of an epoch that was left early."""
+
+
+class _Forecast:
+    """The reader that stores know an epoch by. It outlives one that was left early.
+
+    The blocks of such an epoch, or of one that pauses for validation, would keep other loaders
+    from fetching ahead. So those withdraw it, and it is told again if its epoch goes on.
+    """
+
+    def __init__(self, stores: Sequence[StoreInTree]) -> None:
+        self._stores = weakref.WeakSet(each.store for each in stores)
+        self._position: int | None = None
+
+    def renew(self, position: int) -> bool:
+        """Note that the epoch has reached `position`. Return whether the forecast still stood."""
+        stood = self in _forecasts
+        if position != self._position:
+            # Loaders that take turns each miss one batch of every other.
+            allowed = 0 if self._position is None else 2 * len(_forecasts)
+            for other, missed in _forecasts.copy().items():
+                if other is not self:
+                    _forecasts[other] = missed + 1
+                    if missed >= allowed:
+                        other.withdraw()
+        self._position, _forecasts[self] = position, 0
+        return stood
+
+    def withdraw(self) -> None:
+        for store in list(self._stores):
+            store.expect(self, ())
+        _forecasts.pop(self, None)
+
+
+_forecasts: dict[_Forecast, int] = {}
+"""Those that stand, each with the batches that other epochs have delivered since its last."""
 
 
 class ReadAhead:
@@ -31,7 +65,7 @@ class ReadAhead:
     """
 
     def __init__(self, batcher: Batcher, stores: Sequence[StoreInTree]) -> None:
-        self._batcher, self._stores = batcher, stores
+        self._batcher, self._stores, self._forecast = batcher, stores, _Forecast(stores)
         sizes = np.concatenate([each.store.block_sizes for each in stores])
         small = int(np.percentile(sizes, 25)) if len(sizes) else 0
         self.block_rows = small
@@ -47,10 +81,10 @@ class ReadAhead:
     def follow(self, start: int, keys: Keys | None, cursor: Cursor) -> None:
         """Take note of the task that was cut at `start`, whose `keys` are None at the end."""
         if keys is None:  # the tasks in flight hold what they still need
-            for each in self._stores:
-                each.store.expect(_READER, ())
-            self._told = None
+            self._forecast.withdraw()
             return
+        if not self._forecast.renew(cursor.position):
+            self._told = None
         if self._first_position is None:
             self._first_position = cursor.position
             self._space_places(cursor)
@@ -127,7 +161,7 @@ class ReadAhead:
             if not looks_ahead or count >= most or size > limit // sharers:
                 break
         for store, own in expected.items():
-            store.expect(_READER, list(own))
+            store.expect(self._forecast, list(own))
 
     def _judge_locality(self, keys: Keys) -> None:
         """Warn if the first keys are spread over blocks that the cache cannot hold together."""
@@ -140,17 +174,20 @@ class ReadAhead:
         ):
             return
         self._first_keys = None
-        for store, rows_of in self._stores:
-            blocks, total = store.blocks_of(rows_of(indices)), int(store.block_bytes.sum())
-            shares = store.block_sizes / max(1, store.block_sizes.sum())
-            if_shuffled = (1 - (1 - shares) ** len(blocks)).sum()
-            is_spread = (
-                len(set(blocks.tolist())) >= 0.7 * if_shuffled and (np.diff(blocks) < 0).any()
-            )
-            if is_spread and total > store.limit:
+        read = [(store, store.blocks_of(rows_of(indices))) for store, rows_of in self._stores]
+        for stores in by_cache(store for store, _ in read):
+            own = [(store, blocks) for store, blocks in read if store.cache == stores[0].cache]
+            met = {(store, block) for store, blocks in own for block in blocks.tolist()}
+            sizes = np.concatenate([store.block_sizes for store in stores])
+            draws = sum(len(blocks) for _, blocks in own)
+            if_shuffled = (1 - (1 - sizes / max(1, sizes.sum())) ** draws).sum()
+            orders = [blocks for _, blocks in own] + [indices] * (len(stores) > 1)
+            goes_back = any((np.diff(order) < 0).any() for order in orders)
+            total, limit = sum(int(store.block_bytes.sum()) for store in stores), stores[0].limit
+            if len(met) >= 0.7 * if_shuffled and goes_back and total > limit:
                 warn_caller(
                     f"This loader reads rows from all over {spell_size(total)} of files, and "
-                    f"cache_size holds {spell_size(store.limit)}, so it will fetch the same blocks "
+                    f"cache_size holds {spell_size(limit)}, so it will fetch the same blocks "
                     "again and again. Pass sampler=BlockShuffleSampler(dataset) in place of a full "
                     "shuffle, or raise cache_size."
                 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,8 @@ from .resolve import resolve_by_class
 class BlockStore(ABC):
     """Rows that lie in blocks, of which a cache of limited size holds some."""
 
+    cache: str
+    """The cache's folder, which other stores may share."""
     limit: int
     """The size of the cache in bytes."""
     block_sizes: Integers
@@ -38,8 +40,11 @@ class BlockStore(ABC):
         """Begin to fetch the blocks that `reader` will read next, in place of its earlier ones."""
 
     @abstractmethod
-    def check_room(self, count: int, remedy: str) -> None:
-        """Raise `ValueError` with the size needed, unless the cache holds any `count` blocks."""
+    def check_room(self, count: int, remedy: str, stores: Sequence[Any] = ()) -> None:
+        """Raise `ValueError` with the size needed, unless the cache holds any `count` blocks.
+
+        They are its own, or those of a group from `by_cache`.
+        """
 
     @abstractmethod
     def after_fork(self) -> None:
@@ -55,6 +60,14 @@ class StoreInTree(NamedTuple):
 def stores_in(dataset: Any) -> list[StoreInTree]:
     """Return the stores behind a dataset's wrappers. This costs nothing in a program with none."""
     return list(_stores_in(resolve_by_class(dataset))) if _stores else []
+
+
+def by_cache(stores: Iterable[BlockStore]) -> list[list[BlockStore]]:
+    """Group the stores that share a cache. Each group's first has the limit that holds."""
+    groups: dict[str, list[BlockStore]] = {}
+    for store in sorted(dict.fromkeys(stores), key=lambda store: -store.limit):
+        groups.setdefault(store.cache, []).append(store)
+    return list(groups.values())
 
 
 def _stores_in(node: Node) -> Iterator[StoreInTree]:

@@ -25,16 +25,20 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any, Literal, NamedTuple
 
 from ..._util.sizes import spell_size
+from ..daemons import in_daemon
 from ..staging import Busy, private
 
 if sys.platform != "win32":
     import fcntl
 
 FOLDER = "blocks-v1"
+UNLIMITED_FOLDER = "blocks-v1-unlimited"
+"""For datasets without a limit, which would lift that of all others if they joined."""
 BLOCK, SUMMARY = ".block", ".summary"
 POLL_SECONDS = 0.005
 Mark = Literal[".pin", ".ahead", ".claim"]
@@ -78,6 +82,13 @@ class BoundedFolder:
         """Return this process's one share for a real path and a limit."""
         key = path, limit
         return _folders.get(key) or _folders.setdefault(key, BoundedFolder(*key))
+
+    def uninterrupted(self, change: Callable[[], None]) -> None:
+        """Make a change whole. Ctrl-C ends only the wait for it, and so leaks no claim or pin."""
+        if threading.current_thread() is threading.main_thread() and not self.is_closing:
+            in_daemon(change, "liveloader-fetch").result()
+        else:
+            change()
 
     def file(self, name: str) -> str:
         return os.path.join(self.path, name)
@@ -358,6 +369,7 @@ class _CountedFile(io.FileIO):
     def __init__(self, path: str, reservation: Reservation) -> None:
         super().__init__(path, "wb", opener=private)
         self._reservation, self._end = reservation, 0
+        _writing.add(self)
 
     def write(self, data: Any) -> int:
         if (end := self.tell() + memoryview(data).nbytes) > self._end:
@@ -387,6 +399,7 @@ def _remove(path: str) -> None:
 _folders: dict[tuple[str, int], BoundedFolder] = {}
 _mutexes: dict[str, threading.RLock] = {}
 """By path, since a record lock does not keep the threads of one process apart."""
+_writing: weakref.WeakSet[_CountedFile] = weakref.WeakSet()
 
 
 @atexit.register
@@ -398,6 +411,9 @@ def _close_all() -> None:
 def _forget_all() -> None:
     _folders.clear()
     _mutexes.clear()
+    # A descriptor in a child would keep a file on the disk, uncounted, after it is deleted.
+    for file in list(_writing):
+        file.close()
 
 
 if hasattr(os, "register_at_fork"):

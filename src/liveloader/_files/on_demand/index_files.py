@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import re
+import urllib.parse
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,7 +24,9 @@ REMEDY = "python -m liveloader index PATHS -o index.json"
 
 def _parts(file: File) -> list[str]:
     address = file.path.partition("::")[0].partition("?")[0] if file.is_remote else file.path
-    return address.replace(os.sep, "/").split("/")
+    parts = address.replace(os.sep, "/").split("/")
+    # A link escapes `year=2024` or a space, which a folder or a bucket has as they are.
+    return list(map(urllib.parse.unquote, parts)) if parts[0] in ("http:", "https:") else parts
 
 
 def _place(file: File) -> str:

@@ -14,7 +14,7 @@ from .. import remote
 from ..file import File
 from ..finding import find_files
 from ..windows import TokenWindows
-from .folder import FOLDER
+from .folder import FOLDER, UNLIMITED_FOLDER
 from .index_files import REMEDY, scans_in
 from .settings import UNLIMITED, FetchSettings
 from .table import OnDemandTable
@@ -34,7 +34,8 @@ def fetch_settings(
         raise ValueError(
             f'cache_size should be bytes or a text such as "20GB", but got {cache_size!r}'
         )
-    path = os.path.join(os.path.realpath(os.path.expanduser(cache_dir)), FOLDER)
+    name = FOLDER if limit < UNLIMITED else UNLIMITED_FOLDER
+    path = os.path.join(os.path.realpath(os.path.expanduser(cache_dir)), name)
     return FetchSettings(path, limit, parsing, format_name, max_bytes, storage_options)
 
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import collections
-import contextlib
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -33,40 +31,33 @@ class PinnedMaps:
         self.mapped, self.sizes = Mapped(2 * len(blocks)), np.zeros(2 * len(blocks), np.int64)
         self.views: Any = None
         """An object that holds views of the mappings, and so is dropped with any of them."""
-        self._reads = collections.Counter[int]()
+        self._reads: dict[int, Collection[int]] = {}
+        """The blocks that each thread reads. Its next read replaces what an interrupt left."""
         self._recent: set[int] = set()
         self._is_watched = False
 
     def holding(self, slots: Integers) -> tuple[Mapped, Integers]:
-        """Return the object that keeps the slots mapped, and their addresses, within `reading`."""
+        """Return the object that keeps the slots mapped, and their addresses, after `begin`."""
         mapped = self.mapped
         addresses = mapped.addresses[slots]
         assert addresses.all()
         return mapped, addresses
 
     def begin(self, numbers: Collection[int]) -> bool:
-        """Keep these blocks mapped until `end`, if all of them are. Return whether they are."""
+        """Keep these blocks mapped until this thread's `end`. Return whether all of them are."""
         with self._lock:
+            self._reads[threading.get_ident()] = numbers
             memories = self.mapped.memories
-            if not all(2 * number in memories for number in numbers):
-                return False
-            self._reads.update(numbers)
-            return True
+            return all(2 * number in memories for number in numbers)
 
-    def end(self, numbers: Collection[int]) -> None:
-        with self._lock:
-            self._reads.subtract(numbers)
-            self._recent.update(numbers)
-
-    @contextlib.contextmanager
-    def reading(self, number: int) -> Iterator[None]:
-        """Keep one block mapped, fetching it first if need be."""
+    def open(self, number: int) -> None:
+        """Begin to read one block in place of any others, fetching it first if need be."""
         if not self.begin((number,)):
-            self._open(number)
-        try:
-            yield
-        finally:
-            self.end((number,))
+            self._blocks.settings.folder.uninterrupted(lambda: self._open(number))
+
+    def end(self) -> None:
+        with self._lock:
+            self._recent.update(self._reads.pop(threading.get_ident(), ()))
 
     def _open(self, number: int) -> None:
         blocks, folder = self._blocks, self._blocks.settings.folder
@@ -80,7 +71,6 @@ class PinnedMaps:
                 if 2 * number not in self.mapped.memories:
                     self._add(2 * number, memory)
                     unneeded = []
-                self._reads[number] += 1
         finally:
             folder.unmark(unneeded, ".pin")
 
@@ -110,7 +100,7 @@ class PinnedMaps:
 
     def _drop(self, recent: set[int], names: Collection[str] | None) -> list[int]:
         """Unmap the blocks with these names, or all, unless in use. Return their numbers."""
-        old, kept = self.mapped, recent.union(+self._reads)
+        old, kept = self.mapped, recent.union(*self._reads.values())
         numbers = [slot // 2 for slot in old.memories]
         kept.update(n for n in numbers if names is not None and self._blocks.name(n) not in names)
         dropped = [number for number in numbers if number not in kept]
@@ -118,7 +108,7 @@ class PinnedMaps:
             mapped = Mapped(len(old.addresses))
             mapped.memories = {s: memory for s, memory in old.memories.items() if s // 2 in kept}
             mapped.addresses[[*mapped.memories]] = old.addresses[[*mapped.memories]]
-            self.mapped, self.views, self._reads = mapped, None, +self._reads
+            self.mapped, self.views = mapped, None
         return dropped
 
     def abandon(self) -> None:

@@ -68,6 +68,11 @@ class FetchSettings(NamedTuple):
 
         `size` is an estimate of the room that this takes. Without `wait`, it may raise `Busy`.
         """
+        self.folder.uninterrupted(lambda: self._make_now(file, name, size, write, wait))
+
+    def _make_now(
+        self, file: File, name: str, size: int, write: Callable[[Reservation], None], wait: bool
+    ) -> None:
         folder, attempts = self.folder, 5
         while True:
             size = folder.outgrown.get(name, size)

@@ -99,7 +99,7 @@ class OnDemandTable(Table, BlockStore):
         self.lengths = [0] * len(files)
         for block, count in zip(catalog.blocks, rows.tolist(), strict=True):
             self.lengths[block.file] += count
-        self.limit, self.block_bytes = settings.limit, self._blocks.sizes
+        self.cache, self.limit, self.block_bytes = settings.path, settings.limit, self._blocks.sizes
         self._columns: dict[Any, Array | None] = {}
         self._failed: _FailedRead | None = None
         self.check_room(1, "")
@@ -128,18 +128,18 @@ class OnDemandTable(Table, BlockStore):
     def expect(self, reader: Hashable, blocks: Sequence[int]) -> None:
         self._current.prefetcher.expect(reader, blocks)
 
-    def check_room(self, count: int, remedy: str) -> None:
-        blocks = self._blocks
-        if not len(blocks):
+    def check_room(self, count: int, remedy: str, stores: Sequence[OnDemandTable] = ()) -> None:
+        if not (sets := [store._blocks for store in stores or [self] if len(store._blocks)]):
             return
-        largest = np.sort(blocks.sizes)[::-1]
+        largest = np.sort(np.concatenate([each.sizes for each in sets]))[::-1]
+        blocks = max(sets, key=lambda each: int((each.sizes + each.staged_sizes).max()))
         last = int((blocks.sizes + blocks.staged_sizes).argmax())
         needed = int(largest[: count - 1].sum() + blocks.sizes[last] + blocks.staged_sizes[last])
-        needed = min(needed, int(largest.sum() + blocks.staged_sizes.max()))
+        needed = min(needed, int(largest.sum() + max(each.staged_sizes.max() for each in sets)))
         if needed + OVERHEAD > self.limit:
             many = f"for {count} open blocks of up to {spell_size(int(largest[0]))} each"
             one = f"to fetch and decode a block of {blocks.file_of(last).path}"
-            raise blocks.settings.too_small(needed, many if count > 1 else one, remedy)
+            raise self._blocks.settings.too_small(needed, many if count > 1 else one, remedy)
 
     def sample(self, row: int) -> Any:
         number, pinned = bisect.bisect_right(self._end_list, row), self._current.pinned
@@ -154,12 +154,15 @@ class OnDemandTable(Table, BlockStore):
             raise failed.error.with_traceback(None)
         began = time.monotonic()
         try:
-            with pinned.reading(number):
-                read = pinned.views = pinned.views or self._row_reader()
-                return read(row)
-        except Exception as error:
-            self._failed = _FailedRead(number, row, 2 * time.monotonic() - began, error)
-            raise
+            try:
+                pinned.open(number)
+            except Exception as error:
+                self._failed = _FailedRead(number, row, 2 * time.monotonic() - began, error)
+                raise
+            read = pinned.views = pinned.views or self._row_reader()
+            return read(row)
+        finally:
+            pinned.end()
 
     def _row_reader(self) -> Callable[[int], Any]:
         parts = self._runs, self._maps, self._heaps, self._files, self.watch
@@ -173,18 +176,21 @@ class OnDemandTable(Table, BlockStore):
     ) -> list[Any]:
         blocks, pinned = self.blocks_of(rows), self._current.pinned
         numbers = np.unique(blocks).tolist()
-        if pinned.begin(numbers):
-            try:
+        try:
+            if pinned.begin(numbers):
                 return self._gather_mapped(rows, outs, located)
-            finally:
-                pinned.end(numbers)
+        finally:
+            pinned.end()
         # One block at a time, since waiting for room while holding others could last for ever.
         held = []
         for number in self._in_turn(numbers):
             inside = np.flatnonzero(blocks == number)
             own = [None if out is None else np.empty_like(out[: len(inside)]) for out in outs]
-            with pinned.reading(number):
+            try:
+                pinned.open(number)
                 held += self._gather_mapped(rows[inside], own, located)
+            finally:
+                pinned.end()
             for out, values in zip(outs, own, strict=True):
                 if out is not None:
                     out[inside] = values
