@@ -26,6 +26,8 @@ class BlockPrefetcher:
         self._blocks, self._changed = blocks, threading.Condition()
         self._expected: dict[Hashable, Sequence[int]] = {}
         self._marked: dict[int, None] = {}
+        self._unwanted: list[int] = []
+        """The blocks whose marks are still to be removed, which an interrupt leaves here."""
         self._waiting: dict[int, None] = {}
         """The blocks that no thread has begun, in order."""
         self._threads, self._turn = 0, threading.Lock()
@@ -42,11 +44,13 @@ class BlockPrefetcher:
             wanted = dict.fromkeys(itertools.chain.from_iterable(reversed(self._expected.values())))
             if wanted.keys() == self._marked.keys():
                 return
-            new, gone = wanted.keys() - self._marked, self._marked.keys() - wanted
+            new = wanted.keys() - self._marked
+            self._unwanted += self._marked.keys() - wanted
             self._marked = wanted
             self._waiting = {n: None for n in wanted if n in new or n in self._waiting}
             with contextlib.suppress(OSError):
-                folder.unmark(map(blocks.name, gone), ".ahead")
+                while self._unwanted:
+                    folder.unmark([blocks.name(self._unwanted.pop())], ".ahead")
                 if new:
                     folder.mark(map(blocks.name, new), ".ahead")
             while self._threads < min(_THREADS, len(self._marked)) and self._waiting:
