@@ -12,28 +12,32 @@ from tests.servers import ServerProcess
 from ..harness import WORKERS
 from .contenders import BATCH, CONTENDERS, Contender, Setting, go_offline
 from .corpus import KINDS, Corpus
-from .measure import Crash, Epoch, Failure, bandwidth, check_once, first_epoch, in_process
+from .measure import Epoch, Failure, bandwidth, check_once, first_epoch, in_process
 
 _LATENCY = 0.02
 _LIMIT = 100e6
 _NEAR = 1.1
 """Within this factor of the least possible time, no other number of workers is tried."""
 _RANKS = 8
-_ATTEMPTS = 3
+_ATTEMPTS = 2
 _ROUNDS_SECONDS = 2.0
 """No further round begins after so long, which keeps a run within five minutes."""
 
 
+def _last_line(failure: Failure) -> str:
+    return str(failure).strip().splitlines()[-1]
+
+
 def _checked(contender: Contender, setting: Setting, server: ServerProcess) -> Epoch:
-    """An epoch with each row once. A peer's rare crash does not cost it its place in the table."""
+    """An epoch with each row once. A peer gets another try after a crash or a hang."""
     for attempts_left in reversed(range(1 if contender.is_ours else _ATTEMPTS)):
         try:
             epoch = first_epoch(contender, setting, server)
             break
-        except Crash as crash:
+        except Failure as crash:
             if not attempts_left:
                 raise
-            print(f"  ({contender.name} is run again, after {str(crash).strip().splitlines()[-1]})")
+            print(f"  ({contender.name} is run again, after {_last_line(crash)})")
     check_once(setting.corpus, epoch)
     return epoch
 
@@ -54,7 +58,14 @@ def _at_its_best(
             other = dataclasses.replace(setting, workers=count)
             if best.seconds <= floor:
                 break
-            if (epoch := _checked(contender, other, server)).seconds >= best.seconds:
+            try:
+                epoch = _checked(contender, other, server)
+            except Failure as failure:
+                if contender.is_ours:
+                    raise
+                print(f"  ({contender.name} failed with {count} workers: {_last_line(failure)})")
+                break
+            if epoch.seconds >= best.seconds:
                 break
             setting, best = other, epoch
         if setting.workers in more:
@@ -172,11 +183,12 @@ def main() -> None:
     gc.freeze()  # or each library would pay for collecting over the others' modules
     for kind in arguments.kinds:
         corpus = Corpus(kind, arguments.shards)
-        for format in sorted({"parquet", *(contender.format for contender in contenders)}):
+        taking_part = [contender for contender in contenders if kind in contender.kinds]
+        for format in sorted({"parquet", *(contender.format for contender in taking_part)}):
             in_process(corpus.store, format)
         if any(contender.is_ours for contender in contenders):
             corpus.write_index()
-        _report(corpus, contenders, arguments.rounds)
+        _report(corpus, taking_part, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ import torch
 from liveloader import BlockShuffleSampler, DataLoader, FileDataset
 
 from ..harness import TorchLoader
-from .corpus import TOKENS, Corpus
+from .corpus import KINDS, TOKENS, Corpus
 
 BATCH = 64
 MIXED_SHARDS = 8
@@ -50,6 +50,7 @@ class Contender:
     """A function of the setting and an empty cache folder."""
     workers: tuple[int, ...] = (0, 2, 4, 8, 16)
     """The counts to try."""
+    kinds: tuple[str, ...] = tuple(KINDS)
 
     @property
     def is_ours(self) -> bool:
@@ -103,6 +104,10 @@ def _ours(
 
 def _our_parquet(setting: Setting, cache: Path) -> DataLoader:
     return _ours(setting, cache, "parquet")
+
+
+def _our_npy(setting: Setting, cache: Path) -> DataLoader:
+    return _ours(setting, cache, "npy")
 
 
 def _our_tar(setting: Setting, cache: Path) -> DataLoader:
@@ -180,6 +185,7 @@ def _litdata(setting: Setting, cache: Path) -> Iterable[Any]:
 
 CONTENDERS = [
     Contender("liveloader", "parquet", _our_parquet, (0, 2)),
+    Contender("liveloader", "npy", _our_npy, (0, 2), kinds=("tokens",)),
     Contender("liveloader", "tar", _our_tar, (0, 2)),
     Contender("webdataset", "tar", _webdataset),
     Contender("datasets", "parquet", _datasets),

@@ -131,6 +131,11 @@ def _write_parquet(corpus: Corpus, folder: Path) -> None:
         pq.write_table(pa.table(columns), folder / f"{shard:05}.parquet")
 
 
+def _write_npy(corpus: Corpus, folder: Path) -> None:
+    for shard, (_, values) in enumerate(corpus):
+        np.save(folder / f"{shard:05}.npy", values)
+
+
 def _write_tar(corpus: Corpus, folder: Path) -> None:
     for shard, (numbers, values) in enumerate(corpus):
         with tarfile.open(folder / f"{shard:05}.tar", "w", format=tarfile.USTAR_FORMAT) as tar:
@@ -163,6 +168,7 @@ def _write_litdata(corpus: Corpus, folder: Path) -> None:
 
 _WRITERS: dict[str, Callable[[Corpus, Path], None]] = {
     "parquet": _write_parquet,
+    "npy": _write_npy,
     "tar": _write_tar,
     "litdata": _write_litdata,
 }

@@ -23,7 +23,7 @@ from tests.servers import ServerProcess
 from .contenders import BATCH, Contender, Setting
 from .corpus import Corpus, numbers_in
 
-_PATIENCE_SECONDS = 120
+_PATIENCE_SECONDS = 45
 _CONNECTIONS = 32
 
 

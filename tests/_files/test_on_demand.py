@@ -392,7 +392,7 @@ def test_a_kill_in_mid_fetch_leaves_nothing_in_the_way(server, cache_folder):
     process.join()
     assert list(cache_folder.rglob("*.claim"))
     assert ids_of(DataLoader(dataset, 100)) == list(range(4 * ROWS))
-    assert not list(cache_folder.rglob("*.copy"))
+    assert not list(cache_folder.rglob("*.claim"))
 
 
 def test_a_full_disk_names_the_file_and_loses_nothing(server, monkeypatch):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from .batchers import Batcher
 
 _SAMPLED_KEYS = 64
 """The keys that are looked up at each place, which are enough to meet the blocks open there."""
+_KEYS_PER_BLOCK = 8
+"""A block that none of this many keys for each open one has read is taken to be finished."""
 _MAX_PLACES = 128
 _LEAST_AHEAD = 16
 """The blocks to fetch beyond the open ones, which keeps the connections busy."""
@@ -73,7 +76,9 @@ class ReadAhead:
         self._spacing = max(1, small // 2) * batcher.rank.world_size
         self._sampled: dict[int, list[list[int]]] = {}
         """Each store's blocks, by the place at which they are read."""
-        self._told: tuple[int, bool] | None = None
+        self._told: object = None
+        self._key_count, self._uses = 0, [dict[int, tuple[int, int]]() for _ in stores]
+        """For each store's open blocks, the latest task to read it and the keys cut by then."""
         self._first_position: int | None = None
         self._can_peek = False
         self._first_keys: list[Integers] | None = None if batcher.order.is_local else []
@@ -90,23 +95,25 @@ class ReadAhead:
             self._space_places(cursor)
         if self._first_keys is not None:
             self._judge_locality(keys)
+        opened, place = self._open_blocks(start, keys, cursor), start // self._spacing + 1
         # Nothing is fetched that would compete with the blocks of the first batch.
-        place, looks_ahead = (
-            cursor.position // self._spacing,
-            cursor.position != self._first_position,
-        )
-        if self._told == (place, looks_ahead):
-            return
-        if not self._can_peek:
-            self._sampled = {
-                at: own for at, own in self._sampled.items() if cursor.position <= at < start
-            }
-            self._sampled[start] = self._blocks_of(keys)
-            self._tell(iter(self._sampled.values()), looks_ahead=True)
-        else:
-            self._told = place, looks_ahead
+        looks_ahead = self._can_peek and cursor.position != self._first_position
+        if self._told != (told := (opened, place, looks_ahead)):
+            self._told = told
             self._sampled = {at: own for at, own in self._sampled.items() if at >= place}
-            self._tell(self._places_from(place, cursor), looks_ahead=looks_ahead)
+            later = self._places_from(place, cursor) if looks_ahead else ()
+            self._tell(itertools.chain([opened], later))
+
+    def _open_blocks(self, start: int, keys: Keys, cursor: Cursor) -> list[list[int]]:
+        """Return each store's blocks that undelivered tasks read, or that the latest keys did."""
+        self._key_count += len(keys)
+        since = self._key_count - _KEYS_PER_BLOCK * max(8, sum(map(len, self._uses)))
+        for uses, blocks in zip(self._uses, self._blocks_of(keys), strict=True):
+            uses.update(dict.fromkeys(blocks, (start, self._key_count)))
+            for block, (position, count) in list(uses.items()):
+                if position < cursor.position and count <= since:
+                    del uses[block]
+        return list(map(list, self._uses))
 
     def _space_places(self, cursor: Cursor) -> None:
         """Space the places so that a few fall within the rows of each window of open blocks."""
@@ -118,9 +125,7 @@ class ReadAhead:
     def _places_from(self, first: int, cursor: Cursor) -> Iterator[list[list[int]]]:
         for place in range(first, first + _MAX_PLACES):
             if place not in self._sampled:
-                if not len(
-                    keys := self._keys_at(max(place * self._spacing, cursor.position), cursor)
-                ):
+                if not len(keys := self._keys_at(place * self._spacing, cursor)):
                     return
                 self._sampled[place] = self._blocks_of(keys)
             yield self._sampled[place]
@@ -144,7 +149,7 @@ class ReadAhead:
             for store, rows_of in self._stores
         ]
 
-    def _tell(self, places: Iterator[list[list[int]]], *, looks_ahead: bool) -> None:
+    def _tell(self, places: Iterable[list[list[int]]]) -> None:
         """Have the stores expect the blocks of as many places as fit this rank's share."""
         stores = [each.store for each in self._stores]
         expected: dict[BlockStore, dict[int, None]] = {store: {} for store in stores}
@@ -158,7 +163,7 @@ class ReadAhead:
                         if size <= (limit // sharers if most else limit):
                             expected[store][block] = None
             most = most or count + max(count, _LEAST_AHEAD)
-            if not looks_ahead or count >= most or size > limit // sharers:
+            if count >= most or size > limit // sharers:
                 break
         for store, own in expected.items():
             store.expect(self._forecast, list(own))

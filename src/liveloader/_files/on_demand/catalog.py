@@ -18,9 +18,10 @@ from ..file import File
 from ..indexing import in_threads
 from ..windows import TokenWindows
 from . import summaries
+from .downloads import fetched_size, staged_size
 from .index_files import REMEDY
 from .settings import FetchSettings
-from .summaries import Scan, fetched_size
+from .summaries import Scan
 
 
 class NoIndexWarning(UserWarning):
@@ -153,21 +154,21 @@ def _outlined(number: int, outline: Outline, windows: TokenWindows | None) -> li
                 for first, stop in itertools.pairwise(edges)
             ]
     return [
-        FileBlock(number, part.rows, part.heap_bytes, fetched_size(part), part) for part in parts
+        FileBlock(number, part.rows, part.heap_bytes, staged_size(part), part) for part in parts
     ]
 
 
 def _scanned(number: int, file: File, scan: Scan, types: Mapping[Name, Type]) -> list[FileBlock]:
     heap = sum(size for name, size in scan.heap_bytes.items() if name in types)
     has_members = any(kind.kind == "member" for kind in types.values())
-    if len(scan.cuts) > 1:
+    if scan.cuts:
         parts = [Block(rows, ((start, stop),), 0) for rows, start, stop in scan.cuts]
         return [
             FileBlock(
                 number,
                 part.rows,
                 heap * part.rows // scan.rows + has_members * fetched_size(part),
-                fetched_size(part),
+                staged_size(part),
                 part,
             )
             for part in parts

@@ -98,6 +98,12 @@ class PinnedMaps:
             if not is_watched:
                 return
 
+    def release(self, numbers: Collection[int]) -> None:
+        """Unmap and unpin these blocks, unless they are being read."""
+        with self._lock:
+            dropped = self._drop(set(), set(map(self._blocks.name, numbers)))
+        self._blocks.settings.folder.unmark(map(self._blocks.name, dropped), ".pin")
+
     def _drop(self, recent: set[int], names: Collection[str] | None) -> list[int]:
         """Unmap the blocks with these names, or all, unless in use. Return their numbers."""
         old, kept = self.mapped, recent.union(*self._reads.values())

@@ -13,7 +13,7 @@ from .blocks import BlockSet
 from .folder import POLL_SECONDS
 
 _THREADS = 12
-_LONGEST_POLL = 0.5
+_LONGEST_POLL, _IDLE_SECONDS = 0.5, 1.0
 
 
 class BlockPrefetcher:
@@ -30,11 +30,12 @@ class BlockPrefetcher:
         """The blocks whose marks are still to be removed, which an interrupt leaves here."""
         self._waiting: dict[int, None] = {}
         """The blocks that no thread has begun, in order."""
+        self._idle_until = 0.0
         self._threads, self._turn = 0, threading.Lock()
         """The lock is held until a block has its room, so that a later one cannot take that."""
 
-    def expect(self, reader: Hashable, numbers: Sequence[int]) -> None:
-        """Replace the blocks that `reader` will read next. They are evicted last."""
+    def expect(self, reader: Hashable, numbers: Sequence[int]) -> set[int]:
+        """Replace the blocks that `reader` will read next. Return those that nobody now expects."""
         blocks, folder = self._blocks, self._blocks.settings.folder
         with self._changed:
             self._expected[reader] = numbers
@@ -43,10 +44,10 @@ class BlockPrefetcher:
             # The latest reader is a batch that is waiting, and the earliest the plan.
             wanted = dict.fromkeys(itertools.chain.from_iterable(reversed(self._expected.values())))
             if wanted.keys() == self._marked.keys():
-                return
-            new = wanted.keys() - self._marked
-            self._unwanted += self._marked.keys() - wanted
-            self._marked = wanted
+                return set()
+            new, gone = wanted.keys() - self._marked, self._marked.keys() - wanted
+            self._unwanted += gone
+            self._marked, self._idle_until = wanted, time.monotonic() + _IDLE_SECONDS * bool(wanted)
             self._waiting = {n: None for n in wanted if n in new or n in self._waiting}
             with contextlib.suppress(OSError):
                 while self._unwanted:
@@ -57,6 +58,7 @@ class BlockPrefetcher:
                 self._threads += 1
                 threading.Thread(target=self._work, name="liveloader-fetch", daemon=True).start()
             self._changed.notify_all()
+        return gone
 
     def _work(self) -> None:
         while True:
@@ -69,6 +71,8 @@ class BlockPrefetcher:
 
     def _next(self) -> int | None:
         with self._changed:
+            # A new thread would need a new connection and buffer.
+            self._changed.wait_for(lambda: self._waiting, self._idle_until - time.monotonic())
             if not self._waiting or self._blocks.settings.folder.is_closing:
                 self._threads -= 1
                 return None

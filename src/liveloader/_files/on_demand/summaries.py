@@ -19,7 +19,7 @@ from .. import remote
 from ..decoding import Types, packed, resolved, typed_chunks, widened
 from ..file import File
 from ..staging import Busy, naming_errors
-from .downloads import staged_block
+from .downloads import staged_block, staged_size
 from .folder import SUMMARY, Reservation
 from .settings import FetchSettings
 
@@ -131,7 +131,7 @@ def scan(
 ) -> Scan:
     """Read a file or a part of it, keeping only what it shows. Processes share the work."""
     name, found = settings.name_for(file, "scan", part and part.ranges) + SUMMARY, list[Scan]()
-    size = max(0, file.size) * file.is_remote if part is None else fetched_size(part)
+    size = max(0, file.size) * file.is_remote if part is None else staged_size(part)
 
     def write(room: Reservation) -> None:
         found[:] = [_scanned(file, part, settings, room, advance)]
@@ -144,10 +144,6 @@ def scan(
         if not (found or wait):
             raise Busy
     return found[0]
-
-
-def fetched_size(part: Block) -> int:
-    return sum(stop - start for start, stop in part.ranges)
 
 
 def _scanned(

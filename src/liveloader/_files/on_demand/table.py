@@ -100,6 +100,7 @@ class OnDemandTable(Table, BlockStore):
         for block, count in zip(catalog.blocks, rows.tolist(), strict=True):
             self.lengths[block.file] += count
         self.cache, self.limit, self.block_bytes = settings.path, settings.limit, self._blocks.sizes
+        self._is_crowded = self.block_bytes.sum() > self.limit
         self._columns: dict[Any, Array | None] = {}
         self._failed: _FailedRead | None = None
         self.check_room(1, "")
@@ -126,7 +127,9 @@ class OnDemandTable(Table, BlockStore):
         return self._ends.searchsorted(rows, "right")
 
     def expect(self, reader: Hashable, blocks: Sequence[int]) -> None:
-        self._current.prefetcher.expect(reader, blocks)
+        finished = self._current.prefetcher.expect(reader, blocks)
+        if finished and self._is_crowded:  # sooner than if they had to be asked for
+            self._current.pinned.release(finished)
 
     def check_room(self, count: int, remedy: str, stores: Sequence[OnDemandTable] = ()) -> None:
         if not (sets := [store._blocks for store in stores or [self] if len(store._blocks)]):
@@ -220,10 +223,10 @@ class OnDemandTable(Table, BlockStore):
         try:
             for place, number in enumerate(numbers):
                 if len(numbers) > 1:
-                    self.expect(reader, numbers[place : place + _AT_ONCE])
+                    self._current.prefetcher.expect(reader, numbers[place : place + _AT_ONCE])
                 yield number
         finally:
-            self.expect(reader, ())
+            self._current.prefetcher.expect(reader, ())
 
     def stored_values(self, name: Any, find: Callable[[Any], Array | None]) -> Array | None:
         """Return one column of all rows, which is fetched once and, if possible, alone."""
