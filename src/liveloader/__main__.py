@@ -66,7 +66,7 @@ def _add_index(commands: Any) -> None:
     add("--window", type=int, metavar="N")
     add("--max-decoded-bytes", type=int, metavar="N")
     add("--cache-dir", metavar="FOLDER")
-    add("--cache-size", metavar="SIZE", default="1TB", help="the most disk space to use meanwhile")
+    add("--cache-size", metavar="SIZE", help="the most disk space to use meanwhile")
     add("--storage-options", type=json.loads, metavar="JSON")
 
 

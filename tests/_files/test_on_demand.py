@@ -14,6 +14,7 @@ import shutil
 import signal
 import threading
 import time
+from concurrent.futures.thread import _threads_queues
 
 import numpy as np
 import pyarrow as pa
@@ -448,6 +449,8 @@ def test_a_dataset_without_a_limit_neither_lifts_another_nor_is_evicted(server, 
 def test_datasets_on_one_cache_are_judged_together(shards):
     paths = [shards / f"part-{number}.parquet" for number in range(8)]
     dataset = ConcatDataset([FileDataset(path, cache_size=4 * SHARD_BYTES) for path in paths])
+    with pytest.raises(ValueError, match="8 open blocks"):
+        BlockShuffleSampler(dataset)
     with pytest.warns(match="BlockShuffleSampler"):
         next(iter(DataLoader(dataset, 50, True, seed=0)))
     for loader in (DataLoader(dataset, 300), in_blocks(dataset, 300, blocks_open=2)):
@@ -509,3 +512,19 @@ def test_ctrl_c_leaks_no_claim_and_no_pin(server, cache_folder, monkeypatch, ste
         time.sleep(10)
     assert [dataset[row]["id"] for row in range(0, 4 * ROWS, ROWS)] == [0, 250, 500, 750]
     assert not list(cache_folder.rglob("*.claim"))
+
+
+def test_a_stalled_range_does_not_keep_the_process_from_exiting(tmp_path):
+    columns = {name: np.random.default_rng(0).random(20_000) for name in "abc"}
+    pq.write_table(pa.table(columns), tmp_path / "0.parquet", row_group_size=10_000)
+    with FileServer(tmp_path) as server:
+        dataset = FileDataset(f"{server.url}/0.parquet", cache_size="9MB", columns=["a", "c"])
+        before, fault = set(threading.enumerate()), server.fail("*", "stall", 2, after=1000)
+        (reading := threading.Thread(target=dataset.__getitem__, args=(0,), daemon=True)).start()
+        while fault.times:
+            time.sleep(0.01)
+        started = [each for each in threading.enumerate() if each not in before]
+        server.drop_connections(), reading.join()
+    assert any("ranges" in each.name for each in started)
+    # Python joins an executor's threads at exit, even if they are daemons.
+    assert all(each.daemon and each not in _threads_queues for each in started)

@@ -7,10 +7,11 @@ import functools
 import io
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import IO, Any
 
 from .._formats.source import Malformed
+from .daemons import in_daemon
 from .file import File
 from .storage.base import HASHED, Chunks, Storage
 from .storage.file_systems import local_chunks
@@ -60,26 +61,23 @@ def fetch(
             own.copy(spans, (buffer := io.BytesIO()).write)
         return buffer
 
-    pool, submitted = None, 0
+    submitted = 0
     ahead: dict[int, Future[io.BytesIO]] = {}
-    try:
-        with contextlib.closing(_Reader(file, storage)) as reader:
-            for number, spans in enumerate(requests):
-                # A server is known to take ranges only after it has answered one.
-                if len(requests) > 1 and storage and storage.is_concurrent and file.size >= 0:
-                    pool = pool or ThreadPoolExecutor(_AHEAD, "liveloader-ranges")
-                    stop = min(number + 1 + _AHEAD, len(requests))
-                    for later in range(max(number + 1, submitted), submitted := stop):
-                        if requests[later][-1][1] - requests[later][0][0] <= _HELD_BYTES:
-                            ahead[later] = pool.submit(held, requests[later])
-                if future := ahead.pop(number, None):
-                    stream.write(future.result().getvalue())
-                else:
-                    reader.copy(spans, stream.write)
-            reader.check_version()
-    finally:
-        if pool:
-            pool.shutdown(wait=False, cancel_futures=True)
+    with contextlib.closing(_Reader(file, storage)) as reader:
+        for number, spans in enumerate(requests):
+            # A server is known to take ranges only after it has answered one.
+            if len(requests) > 1 and storage and storage.is_concurrent and file.size >= 0:
+                stop = min(number + 1 + _AHEAD, len(requests))
+                for later in range(max(number + 1, submitted), submitted := stop):
+                    if requests[later][-1][1] - requests[later][0][0] <= _HELD_BYTES:
+                        ahead[later] = in_daemon(
+                            functools.partial(held, requests[later]), "liveloader-ranges"
+                        )
+            if future := ahead.pop(number, None):
+                stream.write(future.result().getvalue())
+            else:
+                reader.copy(spans, stream.write)
+        reader.check_version()
 
 
 def _requests(file: File, ranges: Sequence[_Span]) -> list[list[_Span]]:

@@ -14,7 +14,7 @@ from .._edits.store import Edits
 from .._plan.batchers import Batcher, EpochSpec, Rank
 from .._plan.samplers import PlannedSampler
 from .._plan.settings import LiveSettings
-from .._tree.block_stores import ranks_on_machine, stores_in
+from .._tree.block_stores import by_cache, ranks_on_machine, stores_in
 from .._util.messages import whole_number
 from .block_order import BlockOrder, BlockShuffleBatcher, BlockShuffleOrder
 from .block_rank_order import RankBlocksBatcher, RankBlocksOrder
@@ -63,8 +63,8 @@ class BlockShuffleSampler(PlannedSampler):
     def _check_room(self, ranks: int) -> None:
         """Refuse a cache that cannot hold the open blocks of this many ranks."""
         whose = f" Each of this machine's {ranks} ranks opens {self.blocks_open}." * (ranks > 1)
-        for store, _ in stores_in(self.dataset):
-            store.check_room(self.blocks_open * ranks, f"{whose} Or lower blocks_open.")
+        for stores in by_cache(store for store, _ in stores_in(self.dataset)):
+            stores[0].check_room(self.blocks_open * ranks, f"{whose} Or lower blocks_open.", stores)
 
     def __len__(self) -> int:
         return len(self.dataset)
