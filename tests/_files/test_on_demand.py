@@ -72,6 +72,12 @@ def _quick_retries(monkeypatch):
     monkeypatch.setattr(retries, "_RETRY_DELAYS", (0.0, 0.0, 0.0))
 
 
+@pytest.fixture
+def downloads_on_disk(monkeypatch):
+    """As for blocks that are too large to download into memory."""
+    monkeypatch.setattr("liveloader._files.on_demand.downloads._MOST_IN_MEMORY", 0)
+
+
 def opened(server, count=40, **options):
     urls = f"{server.url}/part-{{0..{count - 1}}}.parquet"
     return FileDataset(urls, **{"cache_size": TENTH, **options})
@@ -258,6 +264,14 @@ def test_blocks_are_fetched_before_they_are_read(server):
     assert server.sent["part-5.parquet"] >= SHARD_BYTES > server.sent["part-25.parquet"]
 
 
+def test_closing_the_loader_ends_the_fetching(server, cache_folder):
+    batches = iter(loader := in_blocks(opened(server)))
+    next(batches), next(batches)
+    assert list(cache_folder.rglob("*.ahead"))
+    loader.close()
+    assert not list(cache_folder.rglob("*.ahead"))
+
+
 def test_only_the_columns_asked_for_are_fetched(server):
     dataset = opened(server, 10, columns=["id"])
     assert torch.cat([b["id"] for b in DataLoader(dataset, 500)]).tolist() == list(range(10 * ROWS))
@@ -368,6 +382,7 @@ def test_the_folder_may_be_deleted_or_damaged(server, cache_folder):
     assert ids_of(DataLoader(opened(server, 2), 100)) == list(range(2 * ROWS))
 
 
+@pytest.mark.usefixtures("downloads_on_disk")
 def test_two_jobs_share_one_cache(server, cache_folder):
     def job(seed):
         loader = in_blocks(opened(server, 30, cache_size=limit), 250, blocks_open=3, seed=seed)
@@ -383,6 +398,7 @@ def test_two_jobs_share_one_cache(server, cache_folder):
     assert [process.exitcode for process in jobs] == [0, 0]
 
 
+@pytest.mark.usefixtures("downloads_on_disk")
 def test_a_kill_in_mid_fetch_leaves_nothing_in_the_way(server, cache_folder):
     dataset = opened(server, 4, cache_size=3 * SHARD_BYTES)
     fault = server.fail("part-0.*", "stall", after=SHARD_BYTES // 2)
@@ -477,6 +493,7 @@ def test_an_epoch_that_rests_gives_up_the_blocks_that_it_expected(server, cache_
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="needs Linux")
+@pytest.mark.usefixtures("downloads_on_disk")
 def test_a_child_that_is_forked_in_mid_fetch_keeps_no_download_on_the_disk(server, cache_folder):
     def held():
         paths = (os.path.realpath(f"/proc/self/fd/{each}") for each in os.listdir("/proc/self/fd"))

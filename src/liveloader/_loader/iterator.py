@@ -173,6 +173,8 @@ class Epoch:
         """End the epoch, and stop its workers even if they are persistent."""
         self.finished = True
         self.setup.workers.close()
+        if self.progress.plan is not None:
+            self.progress.plan.stop()
 
 
 class LoaderIterator(BaseIterator):

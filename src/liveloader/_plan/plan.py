@@ -53,6 +53,11 @@ class Plan:
             return negatives.by_block.current(self.settings.edits)
         return negatives.current(self.settings.edits)
 
+    def stop(self) -> None:
+        """Stop fetching the blocks of later tasks."""
+        if self._read_ahead is not None:
+            self._read_ahead.withdraw()
+
     def most_ahead(self) -> int:
         """Return how many tasks may run ahead of the cursor and still find their blocks cached."""
         if self._read_ahead is None:

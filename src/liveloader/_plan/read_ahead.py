@@ -86,7 +86,7 @@ class ReadAhead:
     def follow(self, start: int, keys: Keys | None, cursor: Cursor) -> None:
         """Take note of the task that was cut at `start`, whose `keys` are None at the end."""
         if keys is None:  # the tasks in flight hold what they still need
-            self._forecast.withdraw()
+            self.withdraw()
             return
         if not self._forecast.renew(cursor.position):
             self._told = None
@@ -103,6 +103,10 @@ class ReadAhead:
             self._sampled = {at: own for at, own in self._sampled.items() if at >= place}
             later = self._places_from(place, cursor) if looks_ahead else ()
             self._tell(itertools.chain([opened], later))
+
+    def withdraw(self) -> None:
+        """Begin no further download, until the next task is cut."""
+        self._forecast.withdraw()
 
     def _open_blocks(self, start: int, keys: Keys, cursor: Cursor) -> list[list[int]]:
         """Return each store's blocks that undelivered tasks read, or that the latest keys did."""

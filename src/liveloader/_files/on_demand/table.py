@@ -129,7 +129,8 @@ class OnDemandTable(Table, BlockStore):
     def expect(self, reader: Hashable, blocks: Sequence[int]) -> None:
         finished = self._current.prefetcher.expect(reader, blocks)
         if finished and self._is_crowded:  # sooner than if they had to be asked for
-            self._current.pinned.release(finished)
+            pinned = self._current.pinned
+            self._blocks.settings.folder.uninterrupted(lambda: pinned.release(finished))
 
     def check_room(self, count: int, remedy: str, stores: Sequence[OnDemandTable] = ()) -> None:
         if not (sets := [store._blocks for store in stores or [self] if len(store._blocks)]):
