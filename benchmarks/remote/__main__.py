@@ -21,7 +21,7 @@ _NEAR = 1.1
 _RANKS = 8
 _ATTEMPTS = 2
 _ROUNDS_SECONDS = 2.0
-"""No further round begins after so long, which keeps a run within five minutes."""
+"""No further round begins after so long."""
 
 
 def _last_line(failure: Failure) -> str:
