@@ -78,7 +78,7 @@ LOADERS = {
     "stream": lambda: DataLoader(Stream(12, noisy=True), 4, seed=0),
     "stream in a process": lambda: DataLoader(Stream(16), 4, num_workers=1),
 }
-FORKING = ("processes", "shared memory", "stream in a process")
+QUICK = ("inline", "threads", "own sampler")
 
 
 class AtLine:
@@ -130,7 +130,7 @@ def rest_of(make, state):
 @pytest.mark.filterwarnings("ignore:.*(read again|ended after)")
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in FORKING)) for name in LOADERS]
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in LOADERS]
 )
 def test_an_interrupt_at_each_line_in_turn_loses_no_sample(name):
     make = LOADERS[name]

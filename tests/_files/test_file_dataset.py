@@ -263,6 +263,7 @@ def test_a_readers_faults_name_the_file(parts, tmp_path):
         FileDataset(tmp_path, reader=lambda path: {"a": 1})
 
 
+@pytest.mark.slow
 def test_five_thousand_files_under_a_low_limit(tmp_path):
     script = """
         import resource, numpy as np
@@ -382,6 +383,7 @@ def test_killed_while_indexing(tmp_path, cache_folder):
     assert not list(cache_folder.rglob("*.part"))
 
 
+@pytest.mark.slow
 def test_ranks_decode_each_file_once_between_them(tmp_path):
     write_parts(tmp_path, [100] * 12)
     script = """

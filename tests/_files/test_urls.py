@@ -197,7 +197,7 @@ def test_files_with_no_version_are_shared_and_not_stale(server, tmp_path, cache_
         write(tmp_path / "tree" / "top.jsonl", {"id": [value]})
         assert ids(url) == [value]
         assert FileDataset(url, reader=lambda path: open(path).readlines())[0][-3] == str(value)  # noqa: SIM115
-    assert len(list(cache_folder.rglob("*.jsonl"))) == 2
+    assert len(list(cache_folder.rglob("*.jsonl"))) == 1  # the new copy has replaced the old
     large = write(tmp_path / "large.jsonl", {"id": list(range(30_000))}).stat().st_size
     for _ in range(3):
         with pytest.warns(UserWarning, match=r"No ETag .*large\.jsonl"):

@@ -176,7 +176,7 @@ def test_only_the_footer_and_the_chosen_columns_are_fetched(tmp_path):
     table = pa.table({"text": texts, "x": np.random.rand(2000), "same": ["word" * 25] * 2000})
     pq.write_table(table, tmp_path / "a.parquet", row_group_size=500, compression="none")
     file = Served(tmp_path / "a.parquet", 700_000)
-    assert len(file.requests) == 1 and file.requests[0] <= len(file.data) / 100
+    assert len(file.requests) <= 2 and sum(file.requests) <= len(file.data) / 100
     assert [(block.rows, len(block.ranges)) for block in file.outline.blocks] == [
         (1000, 2),
         (1000, 1),

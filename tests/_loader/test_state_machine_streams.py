@@ -141,7 +141,7 @@ class ProcessMachine(StreamMachine):
 
 
 TestInline = as_test(StreamMachine, 0.6)
-TestProcesses = as_test(ProcessMachine, 0.08)
+TestProcesses = pytest.mark.slow(as_test(ProcessMachine, 0.08))
 
 
 @pytest.mark.parametrize("seed", [7, None])

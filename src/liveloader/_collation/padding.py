@@ -182,8 +182,8 @@ class PadCollate:
         """Warn if labels or a mask beside the tokens get a value that a loss does not ignore."""
         for path in padded:
             key, value = str(path[-1]), self._given_value(path) or 0
-            is_label = key == "labels"
-            counts = value >= 0 if is_label else value != 0 and key.endswith(("_mask", "_masks"))
+            is_label, is_mask = key == "labels", key.removesuffix("s").endswith("_mask")
+            counts = value >= 0 if is_label else value != 0 and is_mask
             if counts and not self._listed_key(path):
                 self._has_warned = True
                 warn_caller(
