@@ -1,6 +1,7 @@
 import itertools
 import multiprocessing
 import os
+import signal
 
 import pytest
 from helpers import Numbers, numbers, seed_all
@@ -13,6 +14,9 @@ from liveloader._tree import slices
 # The tests of the other start methods name them.
 if "fork" in multiprocessing.get_all_start_methods():
     multiprocessing.set_start_method("fork", force=True)
+
+# A background job ignores Ctrl-C, and so would every process that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _TESTS = itertools.count()
 _QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}

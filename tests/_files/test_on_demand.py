@@ -512,7 +512,7 @@ def test_a_child_that_is_forked_in_mid_fetch_keeps_no_download_on_the_disk(serve
 
 
 @pytest.mark.parametrize("step", ["mark", "claim", "finish"])
-def test_ctrl_c_leaks_no_claim_and_no_pin(server, cache_folder, monkeypatch, request, step):
+def test_ctrl_c_leaks_no_claim_and_no_pin(server, cache_folder, monkeypatch, step):
     def interrupting(self, *arguments):
         monkeypatch.setattr(folder.BoundedFolder, step, original)
         if step != "finish":
@@ -520,8 +520,6 @@ def test_ctrl_c_leaks_no_claim_and_no_pin(server, cache_folder, monkeypatch, req
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         return original(self, *arguments) if step == "finish" else result
 
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     monkeypatch.setattr(folder, "_PATIENCE_SECONDS", 10.0)
     dataset = opened(server, 4, cache_size=5 * SHARD_BYTES // 2)
     original = getattr(folder.BoundedFolder, step)
