@@ -80,6 +80,7 @@ def kept(loader):
     return int(re.search(r"Cache: (\d+) entries", loader.report())[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_cached_runs_are_the_uncached_ones(dataset, cache, workers, opened):
     wanted = epochs(dataset, 3)

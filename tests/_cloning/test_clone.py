@@ -30,6 +30,7 @@ def test_the_original_is_unchanged_even_mid_epoch(kind, workers):
     assert [items([first, *iterator]), items(loader)] == [items(undisturbed), items(undisturbed)]
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize(
     "changes",

@@ -165,6 +165,7 @@ def test_a_dataset_that_catches_errors_and_picks_another_sample(
     assert "convert" in str(next(iter(TorchLoader(Retrying(paths), 20)))[1]) or tolerant
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Palette images")
 @pytest.mark.parametrize("cache", [None, "200MB"])
 def test_the_odd_images(cache):

@@ -159,6 +159,7 @@ def test_an_interrupt_at_each_line_in_turn_loses_no_sample(name):
     assert len(lines.visited) > 100
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*read again")
 @pytest.mark.parametrize("name", ["inline", "own sampler", "identities", "weights", "stream"])
 def test_a_state_saved_by_a_signal_handler_at_any_line_is_exact(name):

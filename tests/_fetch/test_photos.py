@@ -147,6 +147,7 @@ def test_a_decoder_that_cannot_stop_early_decodes_whole_images(tmp_path, monkeyp
     assert (heights[-1] < 167) == (fault is None)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Palette images")
 def test_the_odd_images():
     for first in (v1.Resize((24, 40)), v1.CenterCrop(200)):

@@ -215,6 +215,7 @@ def test_200_shards_through_a_cache_of_a_tenth(server, shards, cache_folder):
     assert server.sent.total() < 1.2 * total
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

@@ -262,6 +262,7 @@ _VALUES = [
 ]
 
 
+@pytest.mark.slow
 @given(st.sampled_from(_VALUES).flatmap(lambda v: st.lists(v, min_size=2, max_size=6)), st.data())
 def test_it_does_not_matter_how_rows_are_cut(tmp_path_factory, values, data):
     def read(parts, block):

@@ -296,6 +296,7 @@ def test_small_and_odd_tables(read):
 _WORDS = st.text('ab é,;|\t"\n', max_size=4).map("w{}".format)
 
 
+@pytest.mark.slow
 @given(
     st.lists(
         st.tuples(_WORDS, st.integers(-(2**63), 2**63 - 1), st.floats(allow_nan=False), _WORDS),

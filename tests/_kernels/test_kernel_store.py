@@ -116,6 +116,7 @@ def output(process):
     return process.communicate()[0].strip()
 
 
+@pytest.mark.slow
 def test_a_change_to_a_helpers_file_is_noticed(package, monkeypatch):
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(cache := package.parent / "cache"))
     assert [output(start(package)) for _ in range(2)] == ["11 0", "11 1"]
@@ -125,6 +126,7 @@ def test_a_change_to_a_helpers_file_is_noticed(package, monkeypatch):
     assert len(stored(cache)) == 1
 
 
+@pytest.mark.slow
 def test_processes_that_compile_at_once_keep_all_their_kernels(package, monkeypatch):
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(package.parent / "cache"))
     processes = [start(package, numbers) for numbers in ("1", "1.5", "1")]

@@ -247,6 +247,7 @@ def test_affine_warp(channels, resample):
             )
 
 
+@pytest.mark.slow
 @both_modes
 @pytest.mark.parametrize("resample", [0, 2, 3])
 def test_perspective_warp(channels, resample):

@@ -242,6 +242,7 @@ def by_index(rng, index):
     return draw(rng)
 
 
+@pytest.mark.slow
 @each_generator
 def test_a_generator_that_is_seeded_anew_or_unused_gives_no_warning(make):
     assert three_epochs(Own(make(0)), worker_init_fn=seed_from_torch) == (False, [])

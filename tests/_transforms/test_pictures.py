@@ -128,6 +128,7 @@ def assert_warp_tolerance(found):
     assert (found > 1).float().mean() <= 0.01
 
 
+@pytest.mark.slow
 @inputs
 @few
 @given(
