@@ -23,7 +23,7 @@ from .._util.messages import add_note, name_key, whole_number
 from .file import File
 from .file_list import FileList
 from .file_sets import FileOpener, FileSet
-from .finding import find_files
+from .finding import as_places, find_files
 from .images import DecodeImages
 from .index_store import IndexStore, default_folder
 from .on_demand.opening import fetch_settings, open_table
@@ -162,10 +162,7 @@ class FileDataset(Dataset[Any]):
         options = _FileOptions(*given, cache, settings, index)
         self._opener = FileOpener(options.find, options.open_rows)
         self._image_columns = _as_strings("images", images) or ()
-        is_many = isinstance(paths_or_glob, Iterable)
-        is_many &= not isinstance(paths_or_glob, str | bytes | Mapping)
-        places: Any = paths_or_glob if is_many else [paths_or_glob]
-        self._take_files(self._opener.first(list(places)), None)
+        self._take_files(self._opener.first(as_places(paths_or_glob)), None)
 
     def __init_subclass__(cls, **options: Any) -> None:
         """Disable `__getitems__` in a subclass whose own `__getitem__` it would bypass."""

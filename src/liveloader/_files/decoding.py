@@ -77,9 +77,6 @@ def typed_chunks(
     names: dict[Name, None] = {}
     for raw in filter(None, read(source._replace(parsing=without_partition(file, source.parsing)))):
         rows = next(iter(raw.values())).rows
-        if () in raw and (source.parsing.columns or file.partition):
-            option = "columns" if source.parsing.columns else "partitioning"
-            raise Malformed(f"its rows have no columns. Leave {option}= out.")
         raw = with_partition(file, source.parsing, raw, partial(_repeated, rows))
         chunk = {
             tuple(map(str.strip, name)): _typed(name, raw[name], source.parsing) for name in raw
@@ -101,6 +98,9 @@ def with_partition(
     file: File, parsing: Parsing, columns: dict[Name, T], constant: Callable[[Any], T]
 ) -> dict[Name, T]:
     """Add the columns that a file's folders name. They replace its own of the same name."""
+    if () in columns and (parsing.columns or file.partition):
+        option = "columns" if parsing.columns else "partitioning"
+        raise Malformed(f"its rows have no columns. Leave {option}= out.")
     if not file.partition:
         return columns
     wanted = parsing.columns and set(map(folded, parsing.columns))

@@ -80,10 +80,15 @@ def find_files(
     return files
 
 
-def _patterns(given: Any) -> list[str]:
+def as_places(given: Any) -> list[Any]:
+    """Return one path, folder, glob or URL, or several of them, as a list."""
     is_many = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
+    return list(given) if is_many else [given]
+
+
+def _patterns(given: Any) -> list[str]:
     patterns = []
-    for place in given if is_many else [given]:
+    for place in as_places(given):
         if not isinstance(place, str | bytes | os.PathLike):
             raise TypeError(
                 "FileDataset takes a path, folder, glob or URL, or a list of them, but got a "

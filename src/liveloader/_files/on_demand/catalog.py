@@ -16,6 +16,7 @@ from ..common_schema import Schema, unify
 from ..decoding import as_asked, warn_of_files, with_partition, without_partition
 from ..file import File
 from ..indexing import in_threads
+from ..staging import naming_errors
 from ..windows import TokenWindows
 from . import summaries
 from .downloads import fetched_size, staged_size
@@ -128,10 +129,8 @@ def _correct_guesses(
 
 def _types_of(file: File, types: dict[Name, Type], settings: FetchSettings) -> dict[Name, Type]:
     parsing = settings.parsing
-    if () in types and (parsing.columns or file.partition):
-        option = "columns" if parsing.columns else "partitioning"
-        raise ValueError(f"{file.path}: its rows have no columns. Leave {option}= out.")
-    types = with_partition(file, parsing, types, lambda value: plain_cells([value]).type)
+    with naming_errors(file, settings.path):
+        types = with_partition(file, parsing, types, lambda value: plain_cells([value]).type)
     wanted = parsing.columns and set(map(folded, parsing.columns))
     return {
         name: as_asked(name, kind, parsing)
