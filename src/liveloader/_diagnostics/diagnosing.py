@@ -6,6 +6,7 @@ import contextlib
 from typing import Any
 
 from .batches import check_batches
+from .clipping import find_clipping
 from .frozen import find_frozen
 from .repetition import find_repetition
 from .results import Diagnosis, Finding, Rate, Scanned, StepTime
@@ -15,6 +16,7 @@ from .speed import measure
 from .step_times import time_steps
 from .subprocesses import Probe, Unfinished, run_in_subprocess
 from .target import Target
+from .worker_copies import find_copies
 
 _TIMEOUT = 45
 """The time limit of one probe in seconds, with room to compile kernels or spawn workers."""
@@ -28,6 +30,8 @@ _PROBES: dict[str, Probe] = {
     "Looking at batches": check_batches,
     "Looking for frozen augmentation": find_frozen,
     "Looking for repetition": find_repetition,
+    "Looking for clipped images": find_clipping,
+    "Looking for what workers copy": find_copies,
     "Measuring the speed": measure,
     "Drawing samples": read_images,
 }

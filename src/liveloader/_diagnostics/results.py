@@ -19,6 +19,8 @@ Kind = Literal[
     "sorted-labels",
     "bad-values",
     "unreadable-sample",
+    "clipped-images",
+    "copied-objects",
 ]
 _BAR = 24
 _PARAGRAPH = textwrap.TextWrapper(100, "  ", "  ", break_long_words=False, break_on_hyphens=False)

@@ -82,7 +82,9 @@ def _by_key(target: Target, keys: Any, errors: dict[str, str]) -> Generator[Read
         if len(loader.report().bad_samples) <= _MAX_ERRORS:
             raise
     finally:
-        errors.update((_name(target, key), error) for key, error in loader.report().bad_samples)
+        errors.update(
+            (name_sample(target, key), error) for key, error in loader.report().bad_samples
+        )
 
 
 def _in_growing_batches(target: Target, loader: Any, *, is_stacked: bool) -> Iterator[Read]:
@@ -106,11 +108,12 @@ class _Names(list[Any]):
         self._target = target
 
     def __getitem__(self, row: Any) -> Any:
-        return _name(self._target, super().__getitem__(row))
+        return name_sample(self._target, super().__getitem__(row))
 
 
-def _name(target: Target, key: Any) -> str:
-    file = file_of(target.dataset, key)
+def name_sample(target: Target, key: Any, file: str | None = None) -> str:
+    """Return a sample's index, with `file` or else the file that the dataset names for it."""
+    file = file or file_of(target.dataset, key)
     index = name_keys(key) if isinstance(key, list) else name_key(key)
     return f"index {index}" + (f" ({file})" if file else "")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import multiprocessing
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -45,6 +46,10 @@ class Target:
         self.is_indexed = self.is_torch and not self.is_stream
         self.sample_seconds = 0.0
         """The time to make one sample, or 0 until it has been measured."""
+        # In a probe's process the default is that by which the probe was started.
+        context = self.loader.multiprocessing_context if self.is_torch else None
+        chosen = (context or multiprocessing).get_start_method(allow_none=True)
+        self.start_method: str = chosen or multiprocessing.get_all_start_methods()[0]
 
     @property
     def options(self) -> Any:

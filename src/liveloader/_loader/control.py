@@ -6,12 +6,14 @@ import copy
 from typing import Any, TypeVar
 
 from .._deferred.events import MISSED, WORTH_COMPILING, details
+from .._workers.processes import ProcessPool
 from .checkpoint import save
 from .epoch_counter import EpochCounter
 from .iterator import Epoch
 from .loader import DataLoader
 from .options import Options
 from .session import Session
+from .worker_setup import choose_workers
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -112,6 +114,12 @@ class LoaderControl:
             return object()  # such a length may fall at any step
         revisions = options.edits.revision, session.weights.revision
         return session.epochs.latest, self._loader.batch_size, self._loader.budget, revisions
+
+    def uses_processes(self) -> bool:
+        """Return whether the next epoch's workers would be processes."""
+        session = self._loader._current()
+        compiled = session.workers.fetch_spec(session.config).prepare(session.workers.buffers)
+        return choose_workers(session.config, compiled.execution)[0] is ProcessPool
 
     def load_kernels(self) -> bool:
         """Load the kernels that would otherwise wait until a run proves long.
