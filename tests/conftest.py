@@ -4,6 +4,7 @@ import os
 import signal
 
 import pytest
+from devices import CUDA, StandIn, send_bytes_to_the_cpu
 from helpers import Numbers, numbers, seed_all
 from hypothesis import HealthCheck, settings
 
@@ -79,3 +80,17 @@ def either_copy(request, monkeypatch):
     if request.param == "NumPy":
         monkeypatch.setattr(slices, "kernels", None)
         monkeypatch.setattr(slices, "load", lambda *arguments: None)
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    return StandIn().install(monkeypatch)
+
+
+@pytest.fixture(params=["stand-in", CUDA])
+def gpu(request, monkeypatch):
+    """The name of a GPU, or of the CPU while that runs a GPU's code with stand-ins for streams."""
+    if request.param == "cuda":
+        return "cuda"
+    send_bytes_to_the_cpu(monkeypatch, request.getfixturevalue("stand_in"))
+    return "cpu"

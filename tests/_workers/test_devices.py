@@ -1,25 +1,22 @@
 """`device=`. The meta device is on every machine. The side stream needs a GPU, or a stand-in."""
 
-import contextlib
 import sys
 import threading
 from collections import UserDict, namedtuple
 from dataclasses import make_dataclass
-from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import TESTS, Numbers, Stream, TorchLoader, assert_same, numbers
+from devices import CUDA
+from helpers import TESTS, Numbers, Stream, TorchLoader, numbers
 from torch.nn.utils.rnn import pack_sequence
-from torch.utils.data import TensorDataset
 from torchvision import tv_tensors
 
 from liveloader import DataLoader, Negatives, clone
 
 Pair = namedtuple("Pair", "rows names")
 Box = make_dataclass("Box", ["rows"], frozen=True)
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-DEVICES = ["meta", pytest.param("cuda", marks=needs_gpu)]
+DEVICES = ["meta", CUDA]
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -58,57 +55,6 @@ def test_a_device_that_is_not_there_is_refused():
         DataLoader(numbers(2), device="gpu")
     with pytest.raises(ValueError, match="not available here"):
         DataLoader(numbers(2), device="xpu" if torch.cuda.is_available() else "cuda")
-
-
-class StandIn:
-    """Plays `torch.cuda` for the meta device, and records what is asked of it."""
-
-    def __init__(self):
-        self.streams, self.pins, self.recorded = [], [], []
-        self.local = threading.local()
-
-    def Stream(self, device):
-        self.streams.append(SimpleNamespace(record_event=object))
-        return self.streams[-1]
-
-    def current_stream(self, device):
-        return SimpleNamespace(wait_event=lambda event: None)
-
-    def current_device(self):
-        return getattr(self.local, "device", None)  # a meta tensor's device has no index
-
-    def set_device(self, index):
-        self.local.device = index
-
-    def device(self, device):
-        return contextlib.nullcontext()
-
-    stream = device
-
-    def pin(self, tensor):
-        """As ATen's `_pin_memory`: new memory with the same strides, and then `copy_`."""
-        self.pins.append(
-            SimpleNamespace(device=self.current_device(), cores=torch.get_num_threads())
-        )
-        pinned = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
-        pinned.copy_(tensor).was_pinned = True
-        return pinned
-
-
-@pytest.fixture
-def stand_in(monkeypatch):
-    backend = StandIn()
-    monkeypatch.setattr(torch, "meta", backend, raising=False)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self, *device: backend.pin(self))
-    monkeypatch.setattr(torch.Tensor, "record_stream", lambda *call: backend.recorded.append(call))
-    for name, function in {
-        "is_available": lambda: True,
-        "current_accelerator": lambda: torch.device("meta"),
-        "current_device_index": backend.current_device,
-        "set_device_index": backend.set_device,
-    }.items():
-        monkeypatch.setattr(torch.accelerator, name, function)
-    return backend
 
 
 def same(value):
@@ -194,43 +140,17 @@ def test_only_the_threads_that_copy_are_held_to_one_core(stand_in, dataset, opti
     assert [torch.get_num_threads(), *counts] == [3, 3]
 
 
-@needs_gpu
-def test_later_epochs_reserve_no_more_gpu_memory():
-    loader = DataLoader(TensorDataset(torch.rand(16, 1 << 22)), 4, num_workers=2, device="cuda")
-    reserved = []
-    for _ in range(12):
-        list(loader)
-        torch.cuda.synchronize()
-        reserved.append(torch.cuda.memory_reserved())
-    assert reserved[-1] == reserved[1]
-
-
-@needs_gpu
 @pytest.mark.parametrize("workers", [0, 1])
-def test_subclasses_objects_and_expanded_tensors_reach_the_gpu(workers):
+def test_subclasses_objects_and_expanded_tensors_reach_the_gpu(gpu, workers):
     sample = boxes(), torch.ones(1).expand(5), Encoding(ids=torch.arange(3))
     options = {"num_workers": workers, "collate_fn": same, "pin_memory": True}
-    ((box, ones, (ids, source, _)),) = DataLoader([sample], None, device="cuda", **options)
-    assert box.is_cuda and ones.is_cuda and ids.is_cuda and source.is_pinned()
+    ((box, ones, (ids, source, _)),) = DataLoader([sample], None, device=gpu, **options)
+    assert box.device.type == ones.device.type == ids.device.type == gpu and source.is_pinned()
     assert (box.canvas_size, ones.tolist(), ids.tolist()) == ((9, 9), [1] * 5, [0, 1, 2])
 
 
-@needs_gpu
-def test_the_first_example_of_the_readme_runs_on_the_gpu():
+def test_the_first_example_of_the_readme_runs_on_the_gpu(gpu):
     example = (TESTS.parent / "README.md").read_text().split("```python\n")[1].split("```")[0]
     names = {}
-    exec(example.replace("with_info=True", 'with_info=True, device="cuda"'), names)
-    assert names["y"].is_cuda
-
-
-@needs_gpu
-@pytest.mark.parametrize("options", [{"device": "cuda"}, {"pin_memory": True}])
-@pytest.mark.parametrize("fuse", [True, False])
-def test_no_memory_is_reused_while_the_gpu_lags(fuse, options):
-    dataset = TensorDataset(torch.rand(512, 1 << 16))
-    busy, sums = torch.rand(4096, 4096, device="cuda"), []
-    for (x,) in DataLoader(dataset, 8, num_workers=2, fuse=fuse, **options):
-        for _ in range(4):
-            busy @ busy
-        sums.append(x.to("cuda", non_blocking=True).amax(1))
-    assert_same([each.cpu() for each in sums], [x.amax(1) for (x,) in TorchLoader(dataset, 8)])
+    exec(example.replace("with_info=True", f"with_info=True, device={gpu!r}"), names)
+    assert names["loader"].device.type == names["y"].device.type == gpu

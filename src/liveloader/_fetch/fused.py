@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,15 +22,22 @@ from .per_sample import Reading
 from .sources.base import Draws, Input, Source
 
 _LARGE_ROW = 8 << 10
+_BYTE = np.dtype(np.uint8)
 _Filled = tuple[Integers, Draws, list[Any]]
 """A task's dataset indices, its random draws, and an array for each leaf of the samples."""
 
 
 def _fill(
-    source: Source, task: Task, size: int, buffers: BufferPool, wanted: Sequence[int] | None = None
+    source: Source,
+    task: Task,
+    size: int,
+    buffers: BufferPool,
+    wanted: Sequence[int] | None = None,
+    in_bytes: Collection[int] = (),
 ) -> _Filled | None:
     """Read a task's `wanted` leaves into arrays of at least `size` rows. Other leaves get None.
 
+    The leaves `in_bytes` stop short of the steps that `source.remainders` gives for them.
     Return None if only the dataset itself can answer for these keys, or say what is wrong.
     """
     rows = task.keys if isinstance(task.keys, np.ndarray) else as_indices(task.keys)
@@ -41,7 +48,8 @@ def _fill(
     outs: list[Any] = [None] * len(source.specs)
     for number in range(len(outs)) if wanted is None else wanted:
         spec = source.specs[number]
-        outs[number] = buffers.empty((max(count, size), *spec.shape), spec.array_type)
+        array_type = _BYTE if number in in_bytes else spec.array_type
+        outs[number] = buffers.empty((max(count, size), *spec.shape), array_type)
     real = [None if out is None else out[:count] for out in outs] if size else outs
     draws = Draws(task.seed, positions, {}, None, task.dataset_epochs, [])
     try:
@@ -81,7 +89,9 @@ class FusedFetcher:
     def __call__(self, task: Task) -> FetchResult:
         if task.is_isolated:
             return self._fall_back(task)
-        filled = _fill(self._source, task, task.pad_to, self._buffers, self._wanted)
+        filled = _fill(
+            self._source, task, task.pad_to, self._buffers, self._wanted, self._in_bytes(task)
+        )
         if filled is None or filled[1].failures:
             return self._fall_back(task)
         rows, draws, outs = filled
@@ -104,7 +114,7 @@ class FusedFetcher:
         keys = _joined(task.keys for task in tasks)
         positions = _joined(task.positions for task in tasks) if self._has_steps else keys
         whole = tasks[0]._replace(keys=keys, positions=positions)
-        filled = _fill(self._source, whole, 0, self._buffers, self._wanted)
+        filled = _fill(self._source, whole, 0, self._buffers, self._wanted, self._in_bytes(whole))
         if filled is None or filled[1].failures:
             return None
         ends = itertools.accumulate((len(task.keys) for task in tasks), initial=0)
@@ -120,9 +130,16 @@ class FusedFetcher:
         """Write `values[slots]` to the `rows` of the array for the leaf `number`."""
         _copy_rows(values, slots, out, rows)
 
-    def _result(self, outs: list[Any], rows: slice, task: Task) -> FetchResult:
+    def _in_bytes(self, task: Task) -> Collection[int]:
+        """Return the numbers of the leaves whose conversion to floats is left to a device."""
+        return ()
+
+    def _values(self, outs: list[Any], rows: slice, task: Task) -> list[Any]:
         specs = self._source.specs
-        values = [specs[number].batch(outs[number][rows]) for number in self._wanted]
+        return [specs[number].batch(outs[number][rows]) for number in self._wanted]
+
+    def _result(self, outs: list[Any], rows: slice, task: Task) -> FetchResult:
+        values = self._values(outs, rows, task)
         batch = values if self._flat else collated(self._layout, iter(values))
         return FetchResult(batch, len(task.keys))
 

@@ -38,6 +38,7 @@ from .cache_prefix import CachedReader
 from .deferral import Deferral, collate_in_slots, why_not_deferred
 from .fused import FusedFetcher, FusedReader
 from .generator_reports import GeneratorReporter
+from .in_bytes import ByteFetcher
 from .padding import PaddingFetcher
 from .per_sample import FetchOptions, Reader, SampleFetcher, plain_reader
 from .sources.encoded_images import decoding_settings
@@ -76,6 +77,9 @@ class CompiledFetcher(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class FetchSpec(FetchOptions):
     """The description of how to make batches, which can be sent to a worker process."""
+
+    sends_bytes: bool = False
+    """Whether fused batches may hold `ByteImages`, which only a `DevicePrefetcher` finishes."""
 
     def __call__(self, monitor: RowMonitor, memory: BatchMemory) -> Fetcher:
         """Return a worker process's fetcher, for the dataset as `worker_init_fn` left it."""
@@ -138,14 +142,19 @@ class FetchSpec(FetchOptions):
         source, notes = recognition.source, list(recognition.notes)
         if source is None:
             return self._unfused(monitor, memory, [padding] if padding else notes)
-        loads = [program.prepare for program in recognition.programs], recognition.optional_kernels
+        required: list[Callable[[], object]] = [each.prepare for each in recognition.programs]
+        loads = required, recognition.optional_kernels
 
         obstacle = padding.how.partition(": ")[2] if padding else self._collate_obstacle()
         if not (recognition.runs_user_code or obstacle):
             reader = FusedReader(source, buffers, self.dataset, fuses_inputs=True)
             fallback, has_steps = SampleFetcher(self, reader, monitor), bool(recognition.programs)
-            fetcher = FusedFetcher(source, self.fields, buffers, fallback, has_steps=has_steps)
+            kind = ByteFetcher if self.sends_bytes else FusedFetcher
+            fetcher = kind(source, self.fields, buffers, fallback, has_steps=has_steps)
             if fetcher.stacks():
+                if isinstance(fetcher, ByteFetcher):
+                    notes += fetcher.notes()
+                    required += fetcher.kernels()
                 return CompiledFetcher(fetcher, ExecutionPath("fused", notes), *loads)
 
         how = f"given a list of samples: {obstacle}" if obstacle else "given a list of samples"

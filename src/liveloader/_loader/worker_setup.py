@@ -12,7 +12,7 @@ from .._negatives.live_pool import negative_spec
 from .._plan.settings import LiveSettings
 from .._types import Fetcher
 from .._workers.base import WorkerPool
-from .._workers.devices import DevicePrefetcher, choose_pinning
+from .._workers.devices import DevicePrefetcher, choose_pinning, choose_prefetcher, takes_bytes
 from .._workers.inline import InlinePool
 from .._workers.processes import ProcessPool
 from .._workers.shared_memory import SpareSegments
@@ -86,6 +86,7 @@ class WorkerManager:
             cache=self.cache,
             may_compile=not config.timeout,
             fuses_unlike_parts=config.mixes,
+            sends_bytes=takes_bytes(options.device),
         )
 
     def is_current(self, setup: WorkerSetup, config: LoaderConfig) -> bool:
@@ -107,9 +108,7 @@ class WorkerManager:
         if count and not prefetch_factor:
             raise AssertionError(f"prefetch_factor must be greater than 0, not {prefetch_factor}")
         versions = self.refreshes, self._settings.epoch_stamp[0]
-        device, prefetcher = config.options.device, None
-        if device is not None and device.type != "cpu":
-            prefetcher = DevicePrefetcher(device, config.pin_memory)
+        prefetcher = choose_prefetcher(config.options.device, config.pin_memory)
         pin = choose_pinning(config.pin_memory, config.pin_memory_device, count > 0)
         if prefetcher is not None and prefetcher.sends_ahead:
             pin = prefetcher.send  # which pins as well

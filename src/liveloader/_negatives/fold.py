@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import default_collate
 
+from .._transforms.dense.byte_images import ByteImages
 from .._util.fields import unshared, with_field
 from .._util.messages import name_callable
 from .._util.rng import preserve_rng
@@ -46,7 +47,7 @@ class Folding:
             return self(part, rows, k, (*path, key))
 
         count = rows * k
-        if isinstance(batch, Tensor | np.ndarray):
+        if isinstance(batch, Tensor | np.ndarray | ByteImages):
             if batch.shape[:1] != (count,):
                 return batch
             if batch.shape[1:2] == (count,) and not self._grows(path, count, presumably=True):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .._tree.identify import Unrecognised
 from .._util.rng import preserve_rng
+from .dense.device_steps import DeviceSteps
 from .dense.ops import Op
 from .dense.program import Program
 from .identify import flatten
@@ -25,12 +26,20 @@ _MAX_PROGRAMS = 64
 _ANY_SIZE = (520, 600)
 
 
+class SplitProgram(NamedTuple):
+    """A program in two parts: one that writes 8-bit images, and the steps that a device does."""
+
+    on_host: Program | Pipeline
+    on_device: DeviceSteps
+
+
 class Fused(NamedTuple):
     program: Program | Pipeline | None
     result: ValueSpec
     taken: int
     """The number of steps that the program replaces."""
     obstacle: str | None
+    split: SplitProgram | None = None
 
 
 _programs: dict[object, Fused] = {}
@@ -80,14 +89,20 @@ def _fuse(steps: Sequence[Any], spec: ValueSpec, encoded: bool) -> Fused:
         return Fused(None, spec, 0, stopped)
     between = ValueSpec.of_image(example)
     assert between.dtype is not None
-    program: Program | Pipeline = (ending := Program(ops, between.shape, between.dtype))
-    if head or encoded:
-        # An empty op, as of a ColorJitter with no ranges, does not end the deterministic prefix.
-        same = [op == OpSequence() or spec_of(steps[n]).deterministic for n, op in enumerate(head)]
-        split = [*same, False].index(False)
-        program = Pipeline(head[:split], head[split:], between.shape, ending)
+    # An empty op, as of a ColorJitter with no ranges, does not end the deterministic prefix.
+    same = [op == OpSequence() or spec_of(steps[n]).deterministic for n, op in enumerate(head)]
+    fixed = [*same, False].index(False)
+
+    def after_head(ending: Program) -> Program | Pipeline:
+        if not (head or encoded):
+            return ending
+        return Pipeline(head[:fixed], head[fixed:], between.shape, ending)
+
+    ending = Program(ops, between.shape, between.dtype)
+    parts = ending.split()
+    split = None if parts is None else SplitProgram(after_head(parts[0]), parts[1])
     output = ValueSpec.of_image(result) if taken else between
-    return Fused(program, output, len(head) + taken, stopped)
+    return Fused(after_head(ending), output, len(head) + taken, stopped, split)
 
 
 def _head(

@@ -13,8 +13,28 @@ from torch import Tensor
 from .._compat.frames import warn_caller
 from .._compat.torch_data import pin_function
 from .._compat.torch_tensors import converted, is_ordinary
+from .._transforms.dense.byte_images import ByteImages, ImageFinisher
 from .._types import FetchResult
 from .._util.values import tree_map
+
+_TAKE_BYTES = {"cuda", "meta"}
+"""The types of device that convert images themselves.
+
+The CPU's kernel is quicker than torch's operations. XLA would compile anew for each number of
+erased pixels. Other backends may lack one of the operations, or wait in it.
+"""
+
+
+def takes_bytes(device: torch.device | None) -> bool:
+    """Return whether images go to this device as `ByteImages` where they can."""
+    return device is not None and device.type in _TAKE_BYTES
+
+
+def choose_prefetcher(device: torch.device | None, pins_objects: bool) -> DevicePrefetcher | None:
+    """Return what takes batches to the device, or None if they are delivered as they are made."""
+    if device is None or (device.type == "cpu" and not takes_bytes(device)):
+        return None
+    return DevicePrefetcher(device, pins_objects)
 
 
 def choose_pinning(
@@ -54,10 +74,10 @@ class DevicePrefetcher:
     """The copier of batches to a device: `send` on any thread, then `receive` on the consumer's."""
 
     def __init__(self, device: torch.device, pins_objects: bool) -> None:
-        self._backend: Any = getattr(torch, device.type, None)
+        self._backend, self._finish = _backend_with_streams(device), ImageFinisher()
         self._pin = pin_function() if pins_objects else None  # for what cannot be copied ahead
         self._stream: Any = None
-        if hasattr(self._backend, "current_stream"):
+        if self._backend is not None:
             if device.index is None:  # another thread's current device is not the caller's
                 device = torch.device(device.type, self._backend.current_device())
             self._stream = _side_stream(self._backend, device)
@@ -70,6 +90,8 @@ class DevicePrefetcher:
             return result._replace(batch=batch, copied=self._stream.record_event())
 
     def _send_leaf(self, leaf: Any) -> Any:
+        if type(leaf) is ByteImages:
+            return self._finish(leaf, self._start_copy)
         if not _is_plain_memory(leaf):
             return self._pin(leaf, self.device.type) if self._pin else leaf
         return converted(leaf, self._start_copy) if leaf.is_cpu else leaf
@@ -89,6 +111,8 @@ class DevicePrefetcher:
             stream.wait_event(result.copied)
 
         def arrive(leaf: Any) -> Any:
+            if type(leaf) is ByteImages:  # for a device without streams
+                return self._finish(leaf, lambda tensor: tensor.to(self.device))
             if not _can_move(leaf):
                 return leaf
             if stream is not None and _is_plain_memory(leaf) and leaf.device == self.device:
@@ -102,6 +126,12 @@ class DevicePrefetcher:
             return leaf.to(self.device, **options)
 
         return result._replace(batch=tree_map(arrive, result.batch, _can_move))
+
+
+def _backend_with_streams(device: torch.device) -> Any:
+    """Return the device's module, such as `torch.cuda`, or None if the device has no streams."""
+    backend = getattr(torch, device.type, None)
+    return backend if device.type != "cpu" and hasattr(backend, "current_stream") else None
 
 
 @functools.cache

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._transforms.compile import SplitProgram
+from ..._transforms.dense.device_steps import DeviceSteps
 from ..._transforms.dense.program import Program
 from ..._transforms.dense.stored import Stored, within
 from ..._transforms.pipeline import ImageColumn, Pipeline
@@ -55,6 +57,7 @@ class SourceColumn(NamedTuple):
     program: Program | Pipeline | None = None
     is_pil: bool = False
     """Whether the dataset makes PIL images of the stored values."""
+    split: SplitProgram | None = None
 
     def like(self, values: Array) -> Stored | ImageColumn:
         """Wrap replacements for the stored values. Those for PIL images have channels last."""
@@ -71,6 +74,16 @@ class SourceColumn(NamedTuple):
         if values.shape[1:] != own.shape[1:] or values.dtype != held_as:
             raise Unrecognised("a replacement has another shape or type than the stored values")
         return Stored(values)
+
+
+class Remainder(NamedTuple):
+    """The steps that are left for a device, if `fill` is given an array of bytes for a value."""
+
+    steps: DeviceSteps
+    seed_offset: int
+    """The number to add to the seed of `fill`, for the seed of these steps."""
+    writers: Sequence[Program | Pipeline]
+    """The programs that write the bytes."""
 
 
 class Source(ABC):
@@ -90,6 +103,10 @@ class Source(ABC):
     def sample(self, row: int, values: Iterator[Any]) -> Any:
         """Assemble sample `row` from the values that `fill` wrote for it."""
 
+    def remainders(self, seed_offset: int) -> list[Remainder | None]:
+        """Return for each value what remains to be done if it is filled as bytes, if it can be."""
+        return [None] * len(self.specs)
+
 
 class ColumnSource(Source):
     """A source with a column per field. Samples are tuples, dicts, or single values."""
@@ -100,8 +117,10 @@ class ColumnSource(Source):
 
     def fill(self, rows: Integers, slots: Integers | None, outs: Outs, draws: Draws) -> None:
         seed, positions, failures, inputs = draws[:4]
-        for field, (stored, _, program, _) in enumerate(self._columns):
+        for field, (stored, _, program, _, split) in enumerate(self._columns):
             if (out := outs[field]) is not None and (inputs is None or inputs.field == field):
+                if split is not None and out.itemsize == 1:
+                    program = split.on_host
                 if inputs is not None:
                     stored, rows = self._columns[field].like(inputs.values), inputs.rows[slots]
                 elif isinstance(stored, Stored):
@@ -120,6 +139,15 @@ class ColumnSource(Source):
             return tuple([next(values) for _ in self.layout])
         return next(values) if self.layout is None else {key: next(values) for key in self.layout}
 
+    def remainders(self, seed_offset: int) -> list[Remainder | None]:
+        found: list[Remainder | None] = []
+        for column in self._columns:
+            split = column.split
+            found.append(split and Remainder(split.on_device, seed_offset, [split.on_host]))
+            if column.program is not None:
+                seed_offset = _later_seed(seed_offset, 1)
+        return found
+
 
 class SelectSource(Source):
     """A source that picks rows of another by their indices."""
@@ -135,6 +163,9 @@ class SelectSource(Source):
     def sample(self, row: int, values: Iterator[Any]) -> Any:
         indices, _lock = self._indices.current()
         return self._inner.sample(int(indices.array[row]), values)
+
+    def remainders(self, seed_offset: int) -> list[Remainder | None]:
+        return self._inner.remainders(seed_offset)
 
 
 def are_alike(parts: Sequence[Source]) -> bool:
@@ -169,6 +200,18 @@ class ConcatSource(Source):
         part = bisect.bisect_right(self._starts, row) - 1
         return self._parts[part].sample(row - self._starts[part], values)
 
+    def remainders(self, seed_offset: int) -> list[Remainder | None]:
+        by_part = [part.remainders(seed_offset) for part in self._parts]
+        return [_in_common(each) for each in zip(*by_part, strict=True)]
+
+
+def _in_common(remainders: Sequence[Remainder | None]) -> Remainder | None:
+    """Return the remainder that all parts have, or None if a batch could mix different ones."""
+    known = [each for each in remainders if each is not None]
+    if len(known) < len(remainders) or len({(r.steps.key, r.seed_offset) for r in known}) != 1:
+        return None
+    return known[0]._replace(writers=[writer for each in known for writer in each.writers])
+
 
 class ZipSource(Source):
     """A source whose samples are tuples, or with `names` dicts, of other sources' samples."""
@@ -191,6 +234,12 @@ class ZipSource(Source):
 
     def sample(self, row: int, values: Iterator[Any]) -> Any:
         return self._pack([part.sample(row, values) for part in self._parts])
+
+    def remainders(self, seed_offset: int) -> list[Remainder | None]:
+        found: list[Remainder | None] = []
+        for part in self._parts:
+            found += part.remainders(_later_seed(seed_offset, len(found)))
+        return found
 
 
 class MappedSource(Source):

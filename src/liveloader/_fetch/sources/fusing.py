@@ -82,7 +82,7 @@ class Fuser:
         if isinstance(stored, Stored) and len(spec.shape) == 2:
             stored = borrow(stored.values[:, None])
         known = list(itertools.takewhile(lambda step: why_no_kernel(step) is None, steps))
-        program, result, taken, obstacle = (
+        program, result, taken, obstacle, split = (
             self._encoded(stored, known, spec)
             if isinstance(stored, EncodedImages)
             else fused_program(known, spec)
@@ -92,7 +92,7 @@ class Fuser:
         if program not in self.programs:
             self.programs.append(program)
         self.notes += [Note(name_callable(step), "fused") for step in steps[:taken]]
-        return SourceColumn(stored, result, program, column.is_pil), taken, obstacle
+        return SourceColumn(stored, result, program, column.is_pil, split), taken, obstacle
 
     def _encoded(self, images: EncodedImages, steps: list[Any], spec: ValueSpec) -> Fused:
         fused = fused_program(steps, spec, encoded=True)

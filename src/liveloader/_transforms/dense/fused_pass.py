@@ -46,6 +46,7 @@ class FusedPass:
         table: Tensor | None,
     ) -> None:
         channels, *sizes = shape
+        self._arrangement, self.table = (shape, dtype, moves, fill), table
         self.moves = _merged(moves, sizes)
         for move in moves:
             sizes[move.axis] = move.size
@@ -78,6 +79,18 @@ class FusedPass:
             if self._formula is not None:
                 self._formula = _fit(self._table.tobytes())
             self._augment = augment
+
+    def without_table(self) -> FusedPass:
+        """Return the pass that draws and moves as this does, and leaves the bytes as they are."""
+        return FusedPass(*self._arrangement, None)
+
+    def value_of_each_byte(self) -> Array:
+        """Return the `[C, 256]` values that the kernel writes: the table's, or the formula's."""
+        every_byte = ramp(self.shape[0])
+        values = np.empty((len(every_byte), 256), self.array_type)
+        probe = FusedPass(every_byte.shape, torch.uint8, [], None, self.table)
+        probe.write(Stored(every_byte[None]), _FIRST, None, _FIRST, 0, values)
+        return values
 
     def _load(self) -> Callable[..., None]:
         nothing = Stored(np.empty((0, 1, 1, 1), self._source_type)).flat()

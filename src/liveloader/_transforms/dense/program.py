@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from ..._types import Array, Integers
 from ..._util.arrays import as_array, as_tensor
+from .device_steps import DeviceSteps
 from .fused_pass import FusedPass, ramp
 from .ops import ConvertOp, EraseOp, IndexMap, Op
 from .stored import Stored
@@ -43,6 +45,26 @@ class Program:
         for stage in self.stages:
             if not isinstance(stage, ConvertOp):
                 stage.prepare()
+
+    def split(self) -> tuple[Program, DeviceSteps] | None:
+        """Return a program that ends in bytes and the steps that remain, which together are this.
+
+        Return None unless the last pass turns bytes into floats, and only erasing follows it.
+        """
+        last = max(n for n, stage in enumerate(self.stages) if not isinstance(stage, EraseOp))
+        conversion = self.stages[last]
+        if not isinstance(conversion, FusedPass) or conversion.table is None:
+            return None
+        if not conversion.dtype.is_floating_point or conversion.dtype.itemsize == 1:
+            return None
+        in_bytes = copy.copy(self)
+        in_bytes.stages = [*self.stages[:last], conversion.without_table()]
+        erasers = [
+            (stage, number * _SEED_STEP)
+            for number, stage in enumerate(self.stages)
+            if number > last and isinstance(stage, EraseOp)
+        ]
+        return in_bytes, DeviceSteps(conversion, erasers)
 
     def write(
         self,
