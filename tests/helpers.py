@@ -182,6 +182,24 @@ def rows(batches):
     return [row for batch in batches for row in columns(batch).tolist()]
 
 
+# A rank aborts if a thread of gloo's is still freeing the tensors of the script's last collective
+# as Python finalizes. That liveloader's own threads have ended is checked in test_exit.py.
+_AWAITING_GLOO = """
+import atexit
+
+@atexit.register
+def _await_gloo():
+    import contextlib, pathlib, time
+
+    def is_running(thread):
+        with contextlib.suppress(OSError):
+            return "(pt_gloo_runloop) R" in (thread / "stat").read_text()
+
+    while any(map(is_running, pathlib.Path("/proc/self/task").glob("*"))):
+        time.sleep(0.01)
+"""
+
+
 def run_ranks(folder, text, world_size=2):
     """Run a script in several processes, with what torchrun would put in their environments."""
     with socket.socket() as probe:
@@ -189,7 +207,7 @@ def run_ranks(folder, text, world_size=2):
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
     shared = {**meeting, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     shared |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(world_size))
-    processes = []
+    text, processes = _AWAITING_GLOO + textwrap.dedent(text), []
     for rank in range(world_size):
         (folder / str(rank)).mkdir(exist_ok=True)
         env = {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank), "SHARED": str(folder)}

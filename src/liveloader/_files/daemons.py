@@ -1,4 +1,4 @@
-"""Running a call on a thread of its own, which gets no Ctrl-C and which Python's exit leaves."""
+"""Running a call on a thread of its own, which gets no Ctrl-C and cannot stall Python's exit."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from .._types import T
+from .._util.exiting import start_and_join_at_exit
 
 
 def in_daemon(call: Callable[[], T], name: str) -> Future[T]:
@@ -20,5 +21,5 @@ def in_daemon(call: Callable[[], T], name: str) -> Future[T]:
             future.set_exception(error)
             del future  # the traceback holds this frame
 
-    threading.Thread(target=run, args=(future,), name=name, daemon=True).start()
+    start_and_join_at_exit(threading.Thread(target=run, args=(future,), name=name, daemon=True))
     return future

@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections import Counter
 from dataclasses import dataclass, field
+from multiprocessing.util import Finalize
 from typing import Any
 
 import torch
@@ -72,6 +73,9 @@ class _Connections:
         self._lock = threading.Lock()
         self._gloo: dict[Group, Any] = {}
         self._seeds_asked: Counter[str] = Counter()
+        # After wait() returns, a thread of gloo's may still need the GIL to free the tensors, and
+        # it aborts the process if Python is finalizing by then. Dropping a group joins its threads.
+        Finalize(self, self._gloo.clear, exitpriority=0)
 
     def _connect(self, group: Group) -> Any:
         # Not by new_group: that needs every rank of the job, or else renumbers the later groups of
@@ -85,15 +89,15 @@ class _Connections:
     def all_gather(self, group: Group, value: Any) -> list[Any]:
         data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
         with self._lock:
-            if group not in self._gloo:
-                self._gloo[Group(group.ranks)] = self._connect(group)
-            sizes = [int(n) for n in self._gather(group, torch.tensor([len(data)], device="cpu"))]
-            padded = self._gather(group, torch.nn.functional.pad(data, (0, max(sizes) - len(data))))
+            if (gloo := self._gloo.get(group)) is None:
+                gloo = self._gloo[Group(group.ranks)] = self._connect(group)
+            sizes = [int(n) for n in self._gather(gloo, torch.tensor([len(data)], device="cpu"))]
+            padded = self._gather(gloo, torch.nn.functional.pad(data, (0, max(sizes) - len(data))))
         return [pickle.loads(row[:n].numpy().data) for row, n in zip(padded, sizes, strict=True)]
 
-    def _gather(self, group: Group, own: torch.Tensor) -> list[torch.Tensor]:
-        gathered = [own.new_empty(own.shape) for _ in group.ranks]
-        self._gloo[group].allgather([gathered], [own]).wait()
+    def _gather(self, gloo: Any, own: torch.Tensor) -> list[torch.Tensor]:
+        gathered = [own.new_empty(own.shape) for _ in range(gloo.size())]
+        gloo.allgather([gathered], [own]).wait()
         return gathered
 
     def first_seed(self, name: str, proposal: int) -> int:

@@ -12,6 +12,7 @@ from typing import Any
 
 from .._compat.torch_core import limit_intraop_threads
 from .._types import BundlingFetcher, Fetcher, FetchResult, NeedsCaller
+from .._util.exiting import start_and_join_at_exit
 from .._util.messages import name_keys
 from .._util.rng import WorkerThread
 from .base import STOP_TIMEOUT, Job, TaskT, WorkerPool, end_thread_at_exit, timeout_error
@@ -44,7 +45,7 @@ class ThreadPool(WorkerPool):
         end_thread_at_exit()
         for _ in range(count):
             thread = WorkerThread(target=state.serve, name="liveloader", daemon=True)
-            thread.start()
+            start_and_join_at_exit(thread)
             state.threads.append(thread)
 
     @property

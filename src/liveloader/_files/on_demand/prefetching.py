@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
 
+from ..._util.exiting import start_and_join_at_exit
 from ..staging import Busy
 from .blocks import BlockSet
 from .folder import POLL_SECONDS
@@ -56,7 +57,8 @@ class BlockPrefetcher:
                     folder.mark(map(blocks.name, new), ".ahead")
             while self._threads < min(_THREADS, len(self._marked)) and self._waiting:
                 self._threads += 1
-                threading.Thread(target=self._work, name="liveloader-fetch", daemon=True).start()
+                thread = threading.Thread(target=self._work, name="liveloader-fetch", daemon=True)
+                start_and_join_at_exit(thread)
             self._changed.notify_all()
         return gone
 
