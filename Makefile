@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-slow test-frameworks test-oldest test-xla test-numpy1 lint bench bench-peers
+.PHONY: demo test test-slow test-frameworks test-oldest test-xla test-numpy1 test-floor lint bench bench-peers
 
 demo: $(READY)
 	$(BIN)/python -m examples.demo $(ARGS)
@@ -33,6 +33,11 @@ NUMPY1_TESTS := $(addprefix tests/,_loader/test_released_streams.py _fetch/test_
 test-numpy1: $(VENV)/.numpy1
 	PYTHONPATH=$(abspath $(VENV))/numpy1 $(BIN)/python -m pytest -n 2 --dist loadfile \
 		$(or $(ARGS),$(NUMPY1_TESTS))
+
+# The oldest Python, torch and other dependencies that pyproject.toml allows.
+FLOOR_PYTHON ?= python3.10
+test-floor: $(VENV)-floor/.ready
+	$(VENV)-floor/bin/python -m pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -65,6 +70,12 @@ $(VENV)/oldest/.ready: requirements-oldest.txt | $(READY)
 $(VENV)/.numpy1: $(READY)
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/numpy1 \
 		numpy==1.26.4 pyarrow==18.1.0 pandas==2.2.3 pytz
+	touch $@
+
+$(VENV)-floor/.ready: pyproject.toml requirements-floor.txt
+	$(FLOOR_PYTHON) -m venv $(VENV)-floor
+	$(VENV)-floor/bin/python -m pip install --quiet --no-compile -r requirements-floor.txt \
+		-e ".[vision,files]"
 	touch $@
 
 $(VENV)-xla/.ready: pyproject.toml requirements-xla.txt
