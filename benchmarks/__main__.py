@@ -29,6 +29,7 @@ USUAL = [
     fused.cifar,
     fused.table,
     pictures.photos,
+    pictures.timm,
     pictures.strong,
     pictures.samplewise,
     processes.transport,

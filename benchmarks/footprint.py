@@ -106,12 +106,9 @@ def memory(options: Options) -> None:
     ):
         first, later = apart(_peaks, kind, workload)
         print(f"  {title:<46}{first:8.0f} MB{later:8.0f} MB", flush=True)
-    with photo_root(options) as root:
-        for title, cache in (("uncached", None), ("with a budget of 200 MB", "200MB")):
-            first, later = apart(_photo_peaks, root, cache)
-            print(
-                f"  {f'Photos, liveloader, {title}':<46}{first:8.0f} MB{later:8.0f} MB", flush=True
-            )
+    for title, cache in (("uncached", None), ("with a budget of 200 MB", "200MB")):
+        first, later = apart(_photo_peaks, photo_root(options), cache)
+        print(f"  {f'Photos, liveloader, {title}':<46}{first:8.0f} MB{later:8.0f} MB", flush=True)
 
 
 def _photo_peaks(root: Path, cache: str | None) -> tuple[float, float]:

@@ -8,6 +8,7 @@ from torch.utils.data import TensorDataset
 from liveloader import DataLoader
 
 from .data import cifar10, recipe
+from .gil import show_gil
 from .harness import WORKERS, Options, TorchLoader, epoch_of, race, show
 
 _COUNTS = (0, WORKERS)
@@ -38,6 +39,7 @@ def cifar(options: Options) -> None:
     ours = seconds[f"liveloader, num_workers={WORKERS}"]
     ratio = seconds[_best(seconds, "torch on frozen tensors")] / ours
     print(f"  liveloader with {WORKERS} workers against the best on frozen tensors: {ratio:.1f}×")
+    show_gil({"liveloader": contenders[f"liveloader, num_workers={WORKERS}"]})
 
 
 def table(options: Options) -> None:
@@ -48,3 +50,4 @@ def table(options: Options) -> None:
     }
     seconds = race(contenders, options.rounds)
     show("TensorDataset of 1M × 32 floats, batch 1024", seconds, _best(seconds, "torch"), 10**6)
+    show_gil({"liveloader": contenders[f"liveloader, num_workers={WORKERS}"]})

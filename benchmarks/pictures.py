@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
+import importlib.util
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from PIL import Image
 from torch.utils.data import Dataset, StackDataset, Subset
 from torchvision import transforms as t
@@ -18,54 +16,63 @@ from torchvision.datasets import ImageFolder
 from liveloader import Cache, DataLoader
 
 from .data import cifar10, plain
-from .harness import WORKERS, Options, TorchLoader, against_torch, epoch_of, race, show
+from .gil import show_gil
+from .harness import WORKERS, Options, Run, TorchLoader, against_torch, epoch_of, race, show
+from .wild.corpus import stored_corpus
 
 _BATCH = 64
 
 
-@contextlib.contextmanager
-def photo_root(options: Options) -> Iterator[Path]:
-    """The given one, or 1,000 clouds of noise with the size and bulk of ImageNet's median."""
-    if options.photos is not None:
-        yield options.photos
-        return
-    generator = np.random.default_rng(0)
-    with tempfile.TemporaryDirectory() as name:
-        for number in range(1000):
-            coarse = Image.fromarray(generator.integers(0, 256, (24, 32, 3), np.uint8))
-            grain = generator.integers(-4, 5, (375, 500, 1))
-            pixels = np.array(coarse.resize((500, 375), Image.Resampling.BICUBIC)) + grain
-            (folder := Path(name, str(number % 10))).mkdir(exist_ok=True)
-            image = Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
-            image.save(folder / f"{number}.jpg", quality=95, subsampling=0)
-        yield Path(name)
+def photo_root(options: Options) -> Path:
+    """The given folder, or made-up photos with ImageNet's sizes and encodings."""
+    return options.photos or stored_corpus() / "train"
 
 
 def photo_recipe() -> t.Compose:
     return t.Compose([t.RandomResizedCrop(224), t.RandomHorizontalFlip(), *plain().transforms])
 
 
+def timm_recipe() -> Any:
+    """The training transform of DeiT, Swin and ConvNeXt."""
+    from timm.data import create_transform
+
+    policy = {"auto_augment": "rand-m9-mstd0.5-inc1", "interpolation": "bicubic"}
+    return create_transform(224, is_training=True, re_prob=0.25, re_mode="pixel", **policy)
+
+
 def photos(options: Options) -> None:
-    with photo_root(options) as root, tempfile.TemporaryDirectory() as scratch:
-        dataset = ImageFolder(root, photo_recipe())
+    _against_torch("RandomResizedCrop(224)", photo_recipe(), options)
 
-        def loader(kind: type = DataLoader, **more: Any) -> Any:
-            return kind(dataset, _BATCH, True, num_workers=WORKERS, **more)
 
-        loaders = {
-            "torch": loader(TorchLoader),
-            "liveloader": loader(),
-            "liveloader, cached in memory": loader(cache="8GB"),
-            "liveloader, cached in a folder": loader(cache=Cache("8GB", scratch)),
+def timm(options: Options) -> None:
+    if importlib.util.find_spec("timm") is None:
+        print("\ntimm is not installed. `make test-frameworks` installs it.")
+        return
+    _against_torch("timm's RandAugment and erasing", timm_recipe(), options)
+
+
+def _against_torch(title: str, transform: Any, options: Options) -> None:
+    dataset = ImageFolder(photo_root(options), transform)
+
+    def epoch(kind: type = DataLoader, **more: Any) -> Run:
+        return epoch_of(kind(dataset, _BATCH, True, num_workers=WORKERS, **more))
+
+    next(iter(DataLoader(dataset)))  # loads the kernels
+    with tempfile.TemporaryDirectory() as scratch:
+        ours = {
+            "liveloader": epoch(),
+            "liveloader, cached in memory": epoch(cache="8GB"),
+            "liveloader, cached in a folder": epoch(cache=Cache("8GB", scratch)),
         }
-        print("\nThe first epoch, which compiles and fills caches")
-        for name, each in loaders.items():
+        contenders = {"torch": epoch(TorchLoader), **ours}
+        print("\nThe first epoch, which fills caches")
+        for name, run in contenders.items():
             started = time.perf_counter()
-            epoch_of(each)()
+            run()
             print(f"  {name:<46}{time.perf_counter() - started:6.2f} s")
-        contenders = {name: epoch_of(each) for name, each in loaders.items()}
         seconds = race(contenders, options.rounds)
-    show("Photos with RandomResizedCrop(224), batch 64", seconds, "torch", len(dataset))
+        show(f"Photos with {title}, batch {_BATCH}", seconds, "torch", len(dataset))
+        show_gil(ours)
 
 
 def simclr(size: int) -> t.Compose:
@@ -91,6 +98,7 @@ def strong(options: Options) -> None:
         against_torch(
             f"CIFAR-10 with {title}, batch 128", dataset, options, batch_size=128, shuffle=True
         )
+        show_gil({"liveloader": epoch_of(DataLoader(dataset, 128, True, num_workers=WORKERS))})
 
 
 class Handwritten(Dataset):
@@ -107,8 +115,7 @@ class Handwritten(Dataset):
 def samplewise(options: Options) -> None:
     crop, *rest = photo_recipe().transforms
     jittered = t.Compose([crop, t.ColorJitter(0.4, 0.4, 0.4, 0.1), *rest])
-    with photo_root(options) as root:
-        dataset = Handwritten(root, jittered)
-        next(iter(DataLoader(dataset, num_workers=1, timeout=99)))  # a timeout loads the kernels
-        title = "A hand-written dataset of photos with ColorJitter, batch 64"
-        against_torch(title, dataset, options, batch_size=_BATCH, shuffle=True)
+    dataset = Handwritten(photo_root(options), jittered)
+    next(iter(DataLoader(dataset, num_workers=1, timeout=99)))  # a timeout loads the kernels
+    title = "A hand-written dataset of photos with ColorJitter, batch 64"
+    against_torch(title, dataset, options, batch_size=_BATCH, shuffle=True)

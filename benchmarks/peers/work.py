@@ -62,7 +62,7 @@ def prepared(name: str, options: Options) -> Iterator[Work]:
             images = cifar10(options.data, recipe())
             yield Work(name, images, 128, (3, 32, 32), np.array(images.targets), scratch)
         elif name == "photos":
-            photos = ImageFolder(stack.enter_context(photo_root(options)), photo_recipe())
+            photos = ImageFolder(photo_root(options), photo_recipe())
             yield Work(name, photos, 64, (3, 224, 224), np.array(photos.targets), scratch)
         else:
             rows = torch.empty(1_000_000, 32)

@@ -1,11 +1,11 @@
 """Image folders and columns of encoded images."""
 
-import functools
 import io
+import os
+from pathlib import Path
 
 import numpy as np
 import pytest
-import simplejpeg
 import torch
 from files import write, write_tar
 from helpers import TorchLoader, assert_same, printed, realdata
@@ -25,7 +25,7 @@ from liveloader import (
     register_dataset,
     register_transform,
 )
-from liveloader._transforms.ragged import jpeg
+from liveloader._transforms.ragged import decoders, opening
 
 SIZES = [(40 + 7 * n, 90 - 5 * n) for n in range(10)]
 EVALUATION = v1.Compose([v1.Resize(36), v1.CenterCrop(32), v1.ToTensor(), v1.Normalize(MEAN, STD)])
@@ -102,7 +102,7 @@ def top_rows(folder, data, rows=20):
 @pytest.mark.parametrize("progressive", [False, True])
 @pytest.mark.parametrize("tail", [b"\n", bytes(5000), b"\xff", b"\xff\xd8\xff\xc0 ftypmp42"])
 def test_bytes_after_a_jpegs_end_do_not_send_it_to_pillow(tmp_path, monkeypatch, tail, progressive):
-    monkeypatch.setattr(jpeg, "_by_pillow", None)
+    monkeypatch.setattr(decoders, "decode_with_pillow", None)
     data = encoded(Image.fromarray(scene(67, 83)), progressive=progressive)
     for rows in (5, 67):
         assert_like_torch(top_rows(tmp_path, data + tail, rows))
@@ -125,26 +125,37 @@ def test_a_cut_jpeg_with_a_tail_gives_pillows_pixels_or_error(tmp_path, tail, pr
             assert_same(outcome(DataLoader(dataset)), outcome(TorchLoader(dataset)))
 
 
-@pytest.mark.parametrize("fault", [None, "fills nothing", "other words"])
-def test_a_decoder_that_cannot_stop_early_decodes_whole_images(tmp_path, monkeypatch, fault):
-    def decode(data, *args, buffer, **options):
-        heights.append(simplejpeg.decode_jpeg_header(data)[0])
-        try:
-            filled = simplejpeg.decode_jpeg(data, *args, buffer=buffer.copy(), **options)
-        except ValueError as error:
-            if fault == "other words":
-                raise ValueError("too much data") from error
-            if fault is None:
-                simplejpeg.decode_jpeg(data, *args, buffer=buffer, **options)
-            raise
-        buffer[...] = filled
+@pytest.mark.parametrize("cache", [None, "10MB"])
+@pytest.mark.parametrize("chunk", [300, 3000, 20_000])
+def test_files_and_pixels_that_pass_a_chunks_size(tmp_path, monkeypatch, chunk, cache):
+    root = photo_folder(tmp_path, SIZES)
+    for number, size in enumerate(SIZES[:4]):
+        Image.fromarray(scene(*size)).save(root / "class0" / f"00{number}.png")
+    monkeypatch.setattr(opening, "CHUNK_BYTES", chunk)
+    dataset = ImageFolder(root, EVALUATION)
+    loader = DataLoader(dataset, 14, cache=cache)
+    assert_same([*loader, *loader], 2 * list(TorchLoader(dataset, 14)), atol=1e-6)
 
-    heights = []
-    monkeypatch.setattr(jpeg, "_decoder", lambda: decode)
-    monkeypatch.setattr(jpeg, "_by_pillow", None)
-    monkeypatch.setattr(jpeg, "_stopping_works", functools.cache(jpeg._stopping_works.__wrapped__))
-    assert_like_torch(top_rows(tmp_path, encoded(Image.fromarray(scene(167, 83)))))
-    assert (heights[-1] < 167) == (fault is None)
+
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_flips_and_crops_before_the_decoding(tmp_path, mode):
+    top_rows(tmp_path, encoded(Image.fromarray(scene(67, 83)).convert(mode)))
+    across, down = v1.RandomHorizontalFlip(1), v1.RandomVerticalFlip(1)
+    for flips in ([across], [down], [across, down]):
+        for last in ([], [v1.Resize(20)]):
+            steps = [*flips, v1.CenterCrop((40, 50)), *flips[:1], v1.CenterCrop((21, 33)), *last]
+            assert_like_torch(ImageFolder(tmp_path, v1.Compose([*steps, v1.PILToTensor()])))
+
+
+def test_paths_of_every_kind(tmp_path):
+    dataset = ImageFolder(photo_folder(tmp_path / "fotos é 写真", SIZES), EVALUATION)
+    kinds = [str, Path, os.fsencode, os.path.relpath]
+    dataset.samples = [(kinds[n % 4](path), y) for n, (path, y) in enumerate(dataset.samples)]
+    assert_like_torch(dataset)
+    dataset.samples[1] = (f"{dataset.samples[0][0]}\0", 0)
+    dataset.samples[2] = (str(tmp_path), 0)
+    loader = DataLoader(dataset, 10, on_error="skip", with_info=True)
+    assert next(iter(loader))[1].indices.tolist() == [0, *range(3, 10)]
 
 
 @pytest.mark.slow
@@ -241,9 +252,9 @@ def test_a_crop_that_does_not_fit_names_the_file(tmp_path):
         list(DataLoader(dataset, 4))
 
 
-def test_without_the_fast_decoder(tmp_path, monkeypatch):
-    monkeypatch.setattr("liveloader._transforms.ragged.jpeg._decoder", lambda: None)
-    assert_like_torch(ImageFolder(photo_folder(tmp_path, SIZES), EVALUATION))
+def test_without_simplejpeg(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoders, "_simplejpeg", lambda: None)
+    assert_like_torch(top_rows(tmp_path, encoded(Image.fromarray(scene(67, 83)), progressive=True)))
 
 
 def test_edits_and_negatives(tmp_path):

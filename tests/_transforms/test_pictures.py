@@ -19,7 +19,7 @@ from vision import assert_same_distribution, fused, photo_folder, pixels, scene
 from liveloader import DataLoader, TransformedDataset
 from liveloader._kernels import codes
 from liveloader._transforms.ragged import warps
-from liveloader._transforms.ragged.batch import ScratchMemory
+from liveloader._transforms.ragged.scratch import ScratchMemory
 
 INPUTS = [(v1, "pil"), (v2, "pil"), (v1, "tensor"), (v2, "tensor")]
 inputs = pytest.mark.parametrize(("t", "kind"), INPUTS, ids=["v1 pil", "v2 pil", "v1", "v2"])

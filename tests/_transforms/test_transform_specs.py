@@ -16,9 +16,10 @@ from liveloader import DataLoader, register_transform
 from liveloader._transforms import table
 from liveloader._transforms.dense.ops import IndexMap
 from liveloader._transforms.frontends.parameters import image_size
-from liveloader._transforms.ragged.batch import RaggedImageBatch, ScratchMemory
+from liveloader._transforms.ragged.batch import RaggedImageBatch
 from liveloader._transforms.ragged.counter_rng import CounterRNG
 from liveloader._transforms.ragged.ops import RaggedOp
+from liveloader._transforms.ragged.scratch import ScratchMemory
 from liveloader._transforms.spec import TransformSpec
 
 
@@ -137,5 +138,5 @@ def test_parameters_drawn_for_blank_images_apply_to_others_of_their_size(step):
     )
     op.run(at_once, rows, CounterRNG.of(1, rows))
     op.apply(later, rows, op.draw(blank, rows, CounterRNG.of(1, rows)))
-    np.testing.assert_equal(later.arrays(rows), at_once.arrays(rows))
-    assert not np.array_equal(later.arrays(rows), planes.transpose(0, 2, 3, 1))
+    np.testing.assert_equal(later.arrays(), at_once.arrays())
+    assert not np.array_equal(later.arrays(), planes)

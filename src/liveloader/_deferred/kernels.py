@@ -66,6 +66,6 @@ def _load(family: str, may_compile: bool) -> bool | None:
         return False
     if loaded is None:
         return None
-    vars(kernels).update(loaded)
+    vars(kernels).update(loaded.functions)
     _checking.add(family)
     return agrees_with_pillow(family)

@@ -89,8 +89,8 @@ class Resized(Computed, DerivedRecord):
             address, owner = allocate(plane_step * channels)
             if is_across:
                 span = old_width, x, new_width, left, left + width
-                kernels.resize_across(*source, address, self._kind, *span, scratch)
+                kernels.resize_across(*source, address, self._kind, codes.PILLOW, *span, scratch)
             else:
                 span = old_height, y, new_height, top, top + height
-                kernels.resize_down(*source, address, self._kind, *span, scratch)
+                kernels.resize_down(*source, address, self._kind, codes.PILLOW, *span, scratch)
         return address, y_step, plane_step, owner

@@ -33,8 +33,23 @@ bytes_at = _pointer_to(types.uint8)
 shorts_at = _pointer_to(types.uint16)
 ints_at = _pointer_to(types.int32)
 longs_at = _pointer_to(types.uint64)
+signed_longs_at = _pointer_to(types.int64)
 floats_at = _pointer_to(types.float32)
 doubles_at = _pointer_to(types.float64)
+
+
+@intrinsic
+def _call(typing_context: Any, function: Any, arguments: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        unpacked = cgutils.unpack_tuple(builder, values[1])
+        kind = ir.FunctionType(ir.IntType(64), [value.type for value in unpacked])
+        return builder.call(builder.inttoptr(values[0], kind.as_pointer()), unpacked)
+
+    return types.int64(types.int64, types.UniTuple(types.int64, len(arguments))), generate
+
+
+call_at: Callable[[int, tuple[int, ...]], int] = _call
+"""A call of the function at an address, which takes and returns 64-bit integers."""
 
 
 def _load(code: Emitter, kind: Any, address: Any) -> Any:
@@ -96,6 +111,15 @@ def copy_reversed(code: Emitter, source: Any, out: Any) -> None:
     _store(
         code, code.pick(_load(code, ir.VectorType(_I8, VECTOR), source), range(VECTOR)[::-1]), out
     )
+
+
+@operation
+def split_pixels(code: Emitter, source: Any, out: Any, plane_step: Any) -> None:
+    """Copy `VECTOR` pixels, whose three channels are interleaved, into planes."""
+    pixels = _load(code, ir.VectorType(_I8, 3 * VECTOR), source)
+    for channel in range(3):
+        plane = code.pick(pixels, range(channel, 3 * VECTOR, 3))
+        _store(code, plane, _row(code, out, plane_step, channel))
 
 
 def _row(code: Emitter, first: Any, step: Any, number: int) -> Any:

@@ -31,6 +31,11 @@ def _compiled(function: F, *, nogil: bool) -> F:
     return cast(F, dispatcher)
 
 
+def as_helper(kernel: F) -> F:
+    """Return a kernel as a helper, for a kernel of another module to call."""
+    return helper(cast(Any, kernel).py_func)  # type: ignore[no-any-return]
+
+
 def helper(function: F) -> F:
     """Compile `function` as a part of the kernels that call it."""
     return cast(F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))

@@ -13,10 +13,10 @@ import os
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .entry_points import builtin_at, python_symbols
-from .loading import load
+from .loading import LOADING, load
 from .sources import hash_sources
 
 _HASH_SIZE = hashlib.sha256().digest_size
@@ -24,13 +24,20 @@ _engines: list[Any] = []
 """The owners of the loaded code."""
 
 
-def load_library(name: str, *, may_compile: bool) -> dict[str, Callable[..., Any]] | None:
+class Library(NamedTuple):
+    functions: dict[str, Callable[..., Any]]
+    addresses: dict[str, int]
+    """The address of each kernel, by which another kernel can call it."""
+
+
+def load_library(name: str, *, may_compile: bool) -> Library | None:
     """Return the kernels of a module of this package, or None if they are not compiled yet."""
-    sources = hash_sources(f"{__package__}.{name}")
-    stored = _read(name, sources)
-    if stored is None and may_compile:
-        stored = _compile(name, sources)
-    return None if stored is None else _link(stored)
+    with LOADING:
+        sources = hash_sources(f"{__package__}.{name}")
+        stored = _read(name, sources)
+        if stored is None and may_compile:
+            stored = _compile(name, sources)
+        return None if stored is None else _link(stored)
 
 
 def _folders() -> list[Path]:
@@ -101,7 +108,7 @@ def _compile(name: str, sources: bytes) -> bytes:
     return compiled[0]
 
 
-def _link(stored: bytes) -> dict[str, Callable[..., Any]]:
+def _link(stored: bytes) -> Library:
     import llvmlite.binding as llvm
 
     names, _, code = stored.partition(b"\n")
@@ -111,7 +118,6 @@ def _link(stored: bytes) -> dict[str, Callable[..., Any]]:
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     _engines.append(engine)
-    return {
-        name: builtin_at(name, engine.get_function_address(f"liveloader_call_{name}"))
-        for name in json.loads(names)
-    }
+    find, kernels = engine.get_function_address, json.loads(names)
+    functions = {name: builtin_at(name, find(f"liveloader_call_{name}")) for name in kernels}
+    return Library(functions, {name: find(f"liveloader_{name}") for name in kernels})

@@ -13,7 +13,6 @@ from .._compat.numba import NO_RUNTIME, RAISING_FUNCTIONS
 from .entry_points import entry_point_code
 
 _TYPES = {"int": numba.int64, "float": numba.float64, "None": numba.void}
-_OF_LIBC = {"sin", "cos", "sqrt", "floor", "ceil", "fmod", "exp", "memcpy", "memset", "memmove"}
 
 
 def compile_module(module: ModuleType, machine: Any) -> tuple[list[str], bytes]:
@@ -35,8 +34,9 @@ def compile_module(module: ModuleType, machine: Any) -> tuple[list[str], bytes]:
         names.append(name)
     for name in RAISING_FUNCTIONS:  # no kernel raises, but each has the code that would report it
         linked.link_in(llvm.parse_assembly(f"define void @{name}() {{ unreachable }}"))
-    # A symbol that cannot be found ends the process when the code is loaded.
-    needed = {each.name for each in linked.functions if each.is_declaration} - _OF_LIBC
-    if foreign := [name for name in needed if not name.startswith(("llvm.", "Py"))]:
+    # A symbol that cannot be found ends the process when the code is loaded. Every process has
+    # those of Python and of the C library, but not Numba's.
+    needed = [each.name for each in linked.functions if each.is_declaration]
+    if foreign := [name for name in needed if "numba" in name or name.startswith(("NRT", "_Z"))]:
         raise RuntimeError(f"the kernels of {module.__name__} call {sorted(foreign)}")
     return names, machine.emit_object(linked)

@@ -1,29 +1,12 @@
-"""The bookkeeping around the ragged kernels, which in NumPy would cost as much as they do."""
+"""Drawing numbers and erasing boxes, which in NumPy would cost as much as the ragged kernels."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from .._types import Array, Integers
-from .codes import ADDRESS, CHANNEL_STEP, CHANNELS, HEIGHT, WIDTH, X_STEP, Y_STEP
 from .hashing import GOLDEN, uniform
 from .jit import short_kernel
-
-
-@short_kernel
-def lay_out(sources: Array, targets: Array) -> tuple[int, bool]:
-    """Put the targets, whose sizes are given, end to end from address 0.
-
-    Returns their bytes, and whether any source has rows that are not one run of bytes.
-    """
-    end, is_scattered = 0, False
-    for n in range(len(sources)):
-        channels = sources[n, CHANNELS]
-        is_scattered |= sources[n, X_STEP] != channels or sources[n, CHANNEL_STEP] != 1
-        targets[n, ADDRESS], targets[n, X_STEP], targets[n, CHANNEL_STEP] = end, channels, 1
-        targets[n, Y_STEP] = targets[n, WIDTH] * channels
-        end += targets[n, Y_STEP] * targets[n, HEIGHT]
-    return end, is_scattered
 
 
 @short_kernel

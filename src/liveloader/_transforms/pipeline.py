@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-import struct
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from .._types import Array, CacheReader, Integers
 from .dense.program import Program
 from .dense.stored import Stored, within
-from .ragged.batch import RaggedImageBatch, ScratchMemory, SourceImage
+from .ragged.batch import RaggedImageBatch
+from .ragged.cached import entry_of, images_of
 from .ragged.counter_rng import CounterRNG
 from .ragged.kernels import load_kernel
+from .ragged.opening import CHUNK_BYTES, Opener
 from .ragged.ops import OpSequence, RaggedOp
+from .ragged.scratch import ScratchMemory
 
-_CHUNK_BYTES = 10 << 20
-"""The size of the chunks that go through all ops, so that they stay in the processor's cache."""
-_SHAPE = struct.Struct("<3I4x")
+_Chunks: TypeAlias = Iterator[tuple[Integers, RaggedImageBatch]]
+"""Batches after the deterministic prefix, each with its images' places among the wanted rows."""
 _scratch = ScratchMemory()
 
 
@@ -32,7 +35,8 @@ class ImageColumn(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def open(self, row: int) -> SourceImage: ...
+    def open(self, rows: list[int], opener: Opener) -> Iterator[RaggedImageBatch]:
+        """Return the images of some rows, in their order, as one or more batches."""
 
     def identity(self, row: int) -> tuple[str, str]:
         """Return the name and the version of a row's image, for the cache."""
@@ -79,75 +83,77 @@ class Pipeline:
         """Write as `Program.write` does. Return the error of each unreadable image by slot."""
         rows, failures = within(rows, len(stored)), {}
         slots = np.arange(len(rows)) if slots is None else slots
-        rng = CounterRNG.of(seed, positions[slots])
-        while len(rows):
+        streams = CounterRNG.of(seed, positions[slots]).streams
+        most = -(-CHUNK_BYTES // math.prod(self._shape))
+        for start in range(0, len(rows), most):
             _scratch.reset()
-            if isinstance(stored, Stored):
-                images = self._from_memory(stored, rows)
-            else:
-                images = self._from_reader(stored, rows)
-            count = len(images.rows)
-            self._rest.run(images, images.rows, CounterRNG(rng.streams[:count]))
-            batch = Stored(images.batch(self._shape))
-            self._ending.write(batch, images.rows, slots[:count], positions, seed, out)
-            for row, error in images.failures.items():
-                if not isinstance(stored, Stored):
-                    error = stored.explained(int(rows[row]), error)
-                failures[int(slots[row])] = error
-            rows, slots, rng = rows[count:], slots[count:], CounterRNG(rng.streams[count:])
-        return failures
+            for places, images in self._chunks(stored, rows[start : start + most]):
+                places = start + places
+                self._rest.run(images, images.rows, CounterRNG(streams[places]))
+                batch = Stored(images.batch(self._shape))
+                self._ending.write(batch, images.rows, slots[places], positions, seed, out)
+                for row, error in images.failures.items():
+                    if not isinstance(stored, Stored):
+                        error = stored.explained(int(rows[places[row]]), error)
+                    failures[int(slots[places[row]])] = error
+                _scratch.reset()
+        return dict(sorted(failures.items()))
 
-    def _run_prefix(self, images: RaggedImageBatch, rows: Integers) -> None:
-        if len(rows):
-            self.prefix.run(images, rows, CounterRNG(images.rows))
-
-    def _from_memory(self, stored: Stored, rows: Integers) -> RaggedImageBatch:
-        """Return the first chunk of the rows, after the deterministic prefix."""
-        count = -(-_CHUNK_BYTES // max(stored.array[0].size, int(np.prod(self._shape))))
-        images = RaggedImageBatch.of_planes(stored.array, rows[:count], _scratch)
-        self._run_prefix(images, images.rows)
+    def _after_prefix(self, images: RaggedImageBatch) -> RaggedImageBatch:
+        self.prefix.run(images, images.rows, CounterRNG(images.rows))
         return images
 
-    def _from_reader(self, reader: ImageColumn, rows: Integers) -> RaggedImageBatch:
-        """Return the first chunk of the rows after the prefix, from the cache where it has them."""
-        sources: list[SourceImage] = []
-        fresh: dict[int, tuple[str, str]] = {}
-        namespace, size, least = reader.namespace, 0, int(np.prod(self._shape))
-        for place, row in enumerate(rows.tolist()):
-            try:
-                identity = ("", "") if namespace is None else reader.identity(row)
-                cached = None if namespace is None else namespace.get(*identity, _scratch.take)
-                if cached is None:
-                    fresh[place] = identity
-                sources.append(reader.open(row) if cached is None else _unpacked(cached))
-            except Exception as error:
-                sources.append(error)
-            size += least + _scratch_bytes(sources[-1], is_fresh=place in fresh)
-            if size >= _CHUNK_BYTES:
-                break
-        images = RaggedImageBatch.of_images(sources, _scratch)
-        places = np.array(list(fresh), np.int64)
-        self._run_prefix(images, places)
-        if namespace is not None and fresh and not namespace.is_full:
-            for (place, identity), array in zip(fresh.items(), images.arrays(places), strict=True):
-                if place not in images.failures:
-                    namespace.put(*identity, _packed(array))
-        return images
+    def _chunks(self, stored: Stored | ImageColumn, rows: Integers) -> _Chunks:
+        places = np.arange(len(rows))
+        if isinstance(stored, Stored):
+            yield (
+                places,
+                self._after_prefix(RaggedImageBatch.of_planes(stored.array, rows, _scratch)),
+            )
+            return
+        namespace, missed = stored.namespace, {}
+        if namespace is not None:
+            yield from _cached(stored, namespace, rows, missed)
+            places = np.array(list(missed), np.int64)
+        is_filling = namespace is not None and not namespace.is_full
+        opener = Opener(_scratch, decoded_whole=is_filling)
+        for images in stored.open(rows[places].tolist(), opener) if len(places) else ():
+            own, places = places[: len(images.rows)], places[len(images.rows) :]
+            self._after_prefix(images)
+            if namespace is not None and is_filling:
+                for row, planes in enumerate(images.arrays()):
+                    if row not in images.failures and (identity := missed[own[row]]):
+                        namespace.put(*identity, entry_of(planes, _scratch))
+            yield own, images
 
 
-def _scratch_bytes(source: SourceImage, *, is_fresh: bool) -> int:
-    # What comes from a cache in memory is read where it lies.
-    is_in_place = not is_fresh and isinstance(source, np.ndarray) and not source.flags.writeable
-    return 0 if is_in_place or isinstance(source, Exception) else source.size
+def _cached(
+    column: ImageColumn,
+    namespace: CacheReader,
+    rows: Integers,
+    missed: dict[int, tuple[str, str] | None],
+) -> _Chunks:
+    """Yield the images that the cache holds, and note the identity of each other one by place."""
+    places, entries, copied = [], [], 0
 
+    def take(size: int) -> Array:  # only a cache in a folder copies
+        nonlocal copied
+        copied += size
+        return _scratch.take(size)
 
-def _packed(array: Array) -> Array:
-    """Return an image's cache entry: its pixels, and then their shape."""
-    data = _scratch.take(array.size + _SHAPE.size)
-    data[: array.size] = array.reshape(-1)
-    _SHAPE.pack_into(data.data, array.size, *array.shape)
-    return data
-
-
-def _unpacked(data: Array) -> Array:
-    return data[: -_SHAPE.size].reshape(_SHAPE.unpack(data[-_SHAPE.size :].tobytes()))
+    for place, row in enumerate(rows.tolist()):
+        try:
+            identity = column.identity(row)
+        except Exception:  # opening it raises again
+            missed[place] = None
+            continue
+        if (entry := namespace.get(*identity, take)) is None:
+            missed[place] = identity
+            continue
+        places.append(place)
+        entries.append(entry)
+        if copied >= CHUNK_BYTES:
+            yield np.array(places), images_of(entries, _scratch)
+            places, entries, copied = [], [], 0
+    if places:
+        yield np.array(places), images_of(entries, _scratch)

@@ -9,14 +9,16 @@ import io
 import os
 import sys
 from abc import abstractmethod
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
 from ..._transforms.pipeline import ImageColumn
-from ..._transforms.ragged.batch import SourceImage
-from ..._transforms.ragged.jpeg import open_image, with_slack
+from ..._transforms.ragged.batch import RaggedImageBatch
+from ..._transforms.ragged.cached import LAYOUT
+from ..._transforms.ragged.opening import Opener, read_file
 from ..._transforms.ragged.ops import Size
 from ..._tree.identify import Unrecognised, attribute, origin
 from ..._tree.resolve import FOLDER
@@ -33,8 +35,14 @@ class EncodedImages(ImageColumn):
     def origin(self) -> str:
         """Return a text that tells these images from those of other datasets."""
 
-    def open(self, row: int) -> SourceImage:
-        return open_image(self.read(row))
+    def open(self, rows: list[int], opener: Opener) -> Iterator[RaggedImageBatch]:
+        return opener.encoded(map(self._read_or_error, rows))
+
+    def _read_or_error(self, row: int) -> bytes | Exception:
+        try:
+            return self.read(row)
+        except Exception as error:
+            return error
 
     def common_size(self) -> Size:
         """Return the size of a few evenly spread images, or None if they differ."""
@@ -65,8 +73,10 @@ class FolderImages(EncodedImages):
         return len(self._paths)
 
     def read(self, row: int) -> bytes:
-        with open(self._paths[row], "rb", buffering=0) as file:
-            return file.read()
+        return read_file(self._paths[row])
+
+    def open(self, rows: list[int], opener: Opener) -> Iterator[RaggedImageBatch]:
+        return opener.files([self._paths[row] for row in rows])
 
     def origin(self) -> str:
         return os.path.abspath(str(self._root))
@@ -113,8 +123,11 @@ class ReplacementImages(ImageColumn):
     def __len__(self) -> int:
         return len(self._values)
 
-    def open(self, row: int) -> SourceImage:
-        return with_slack(self._values[row].tobytes(), self._values[row].shape)
+    def open(self, rows: list[int], opener: Opener) -> Iterator[RaggedImageBatch]:
+        images = [np.asarray(self._values[row]) for row in rows]
+        if any(it.shape[2:] != (3,) or it.dtype != np.uint8 or not it.size for it in images):
+            raise Unrecognised("a replacement is not an RGB image")
+        return opener.arrays(images)
 
 
 def has_builtin_loader(dataset: Any) -> bool:
@@ -134,7 +147,7 @@ def file_identity(path: Any) -> tuple[str, str]:
 
 def decoding_settings() -> str:
     """Describe all that decides the pixels, apart from the file and the steps' parameters."""
-    settings: list[Any] = [_versions(), torch.get_default_dtype()]
+    settings: list[Any] = [LAYOUT, _versions(), torch.get_default_dtype()]
     with contextlib.suppress(ImportError):
         from PIL import Image, ImageFile
 

@@ -7,7 +7,7 @@ pass across works on transposed strips of rows.
 from __future__ import annotations
 
 from ..addresses import NARROW, WIDE, bytes_at, ints_at, rows_to_strip, strip_to_rows, weigh_rows
-from ..codes import NEAREST, PILLOW
+from ..codes import NEAREST
 from ..jit import kernel
 from ..simd import copy_bytes, prefetch_address
 from ..taps import write_taps
@@ -16,7 +16,7 @@ from ..taps import write_taps
 @kernel
 def resize_across(
     source: int, y_step: int, plane_step: int, width: int, height: int, channels: int, out: int,
-    kind: int, length: int, low: int, size: int, begin: int, end: int, scratch: int,
+    kind: int, library: int, length: int, low: int, size: int, begin: int, end: int, scratch: int,
 ) -> None:  # fmt: skip
     """Resize the rows. `scratch` holds two strips of each width, and then the taps."""
     outputs = end - begin
@@ -24,7 +24,7 @@ def resize_across(
     result = strip + WIDE * (width + 64)
     spare = result + WIDE * (outputs + 64)
     starts_at = spare + WIDE * (max(width, outputs) + 64)
-    taps, bits = write_taps(length, size, kind, PILLOW, begin, end, low, low + width, starts_at)
+    taps, bits = write_taps(length, size, kind, library, begin, end, low, low + width, starts_at)
     starts, weights = ints_at(starts_at), starts_at + 4 * outputs
     is_short, is_narrow = height < WIDE, outputs < NARROW
     for channel in range(channels):
@@ -68,11 +68,11 @@ def resize_across(
 @kernel
 def resize_down(
     source: int, y_step: int, plane_step: int, width: int, height: int, channels: int, out: int,
-    kind: int, length: int, low: int, size: int, begin: int, end: int, scratch: int,
+    kind: int, library: int, length: int, low: int, size: int, begin: int, end: int, scratch: int,
 ) -> None:  # fmt: skip
     """Resize the columns. `scratch` holds the taps."""
     outputs, starts = end - begin, ints_at(scratch)
-    taps, bits = write_taps(length, size, kind, PILLOW, begin, end, low, low + height, scratch)
+    taps, bits = write_taps(length, size, kind, library, begin, end, low, low + height, scratch)
     for channel in range(channels):
         for y in range(outputs):
             at, own = source + channel * plane_step + starts[y] * y_step, outputs + taps * y

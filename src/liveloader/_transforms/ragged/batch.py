@@ -2,89 +2,66 @@
 
 from __future__ import annotations
 
-import threading
+import ctypes
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-from ..._kernels.codes import ADDRESS, CHANNEL_STEP, CHANNELS, HEIGHT, SLACK, WIDTH, X_STEP, Y_STEP
+from ..._kernels import codes
+from ..._kernels.codes import (
+    ADDRESS,
+    CHANNEL_STEP,
+    CHANNELS,
+    COLUMNS,
+    HEIGHT,
+    PLACE,
+    WIDTH,
+    X_STEP,
+    Y_STEP,
+)
 from ..._types import Array, Integers
-from .jpeg import Jpeg
-from .kernels import load_kernel, tables
+from ..._util.addresses import address_of
+from .decoders import decode_with_pillow
+from .kernels import call_kernels, load_kernel
+from .scratch import ScratchMemory
 
-SourceImage: TypeAlias = "Array | Jpeg | Exception"
-"""An image to load. An array is `[H, W, C]`, with `SLACK` readable bytes after it."""
-_BLOCK, _MAX_BLOCKS = 16 << 20, 4
-_BLANK = np.zeros(3 + SLACK, np.uint8)[:3].reshape(1, 1, 3)
+BLANK = np.zeros((1, 1, 3), np.uint8)
+"""The pixels of an image that could not be read."""
+_SAME_SIZES, _NO_PARAMETERS = np.empty((0, 0), np.int64), np.empty((0, 0))
 
 
-class ScratchMemory(threading.local):
-    """A thread's working memory. Reusing it spares a page fault for every 4 kB of every step."""
-
-    def __init__(self) -> None:
-        self._blocks: list[Array] = []
-        self.reset()
-
-    def reset(self) -> None:
-        """Make all memory that was taken available again."""
-        self._blocks = [block for block in self._blocks if len(block) == _BLOCK][:_MAX_BLOCKS]
-        self._block = self._used = 0
-
-    def take(self, size: int) -> Array:
-        needed = (size + 2 * SLACK) & -SLACK
-        blocks = self._blocks
-        while self._block < len(blocks) and self._used + needed > len(blocks[self._block]):
-            self._block, self._used = self._block + 1, 0
-        if self._block == len(self._blocks):
-            self._blocks.append(np.empty(max(_BLOCK, needed), np.uint8))
-        self._used += needed
-        return self._blocks[self._block][self._used - needed :][:size]
+def describe(pixels: Array) -> list[int]:
+    """Return the table's row for `[H, W, C]` bytes in any strides."""
+    return [pixels.ctypes.data, *pixels.shape, *pixels.strides, codes.WITHOUT_SLACK, 0, 0, 0]
 
 
 class RaggedImageBatch:
-    """Images that crops and flips only re-address. Other ops write copies, so sources stay intact.
+    """Images whose ops are recorded, and run when `batch` or `arrays` asks for the pixels.
 
-    A JPEG is decoded when its pixels are first needed, and only down to its last row that is left.
+    Crops and flips only change the table, so a JPEG is decoded only as far as they leave it. Other
+    ops write copies, so sources stay intact. `owner` keeps the memory of those alive.
     """
 
     def __init__(self, table: Integers, memory: ScratchMemory, owner: Any) -> None:
-        self.table, self._memory, self._owner = table, memory, owner
+        self.table, self._memory, self._owners = table, memory, [owner]
         self.rows = np.arange(len(table))
         self.failures: dict[int, Exception] = {}
         """The error of each failed image, which goes through the ops with meaningless pixels."""
-        self._encoded: list[tuple[int, Jpeg, Array]] = []
-        self._is_borrowed = False
-        """Whether some images lie in the user's memory, which has no slack."""
-        self._last: Array = _BLANK
-        """The memory that the last kernel wrote."""
-        self._is_whole = False
-        """Whether `_last` holds all the images, as they are now."""
+        self._calls: list[Integers] = []
+        self._largest = self._scratch = self._decode = 0
+        self._arrange = load_kernel("arrange").addresses["run"]
+        if (is_encoded := table[:, PLACE] == codes.ENCODED).any():
+            self._decode = load_kernel("decode").addresses["run"]
+            self._scratch = int(table[is_encoded, codes.DECODING_SCRATCH].max())
 
     @classmethod
     def of_planes(cls, planes: Array, rows: Integers, memory: ScratchMemory) -> RaggedImageBatch:
         """Return a batch of `rows`, all in range, of `[N, C, H, W]` bytes in any strides."""
-        _, channels, height, width = planes.shape
-        step, channel_step, y_step, x_step = planes.strides
-        table = np.empty((len(rows), 7), np.int64)
-        table[:] = 0, height, width, channels, y_step, x_step, channel_step
-        table[:, ADDRESS] = planes.ctypes.data + rows * step
-        images = cls(table, memory, planes)
-        images._is_borrowed = True
-        return images
-
-    @classmethod
-    def of_images(cls, sources: Sequence[SourceImage], memory: ScratchMemory) -> RaggedImageBatch:
-        given = (_BLANK if isinstance(s, Exception) else s for s in sources)
-        arrays = [memory.take(s.size).reshape(s.shape) if isinstance(s, Jpeg) else s for s in given]
-        table = [(a.ctypes.data, *a.shape, a.shape[1] * a.shape[2], a.shape[2], 1) for a in arrays]
-        images = cls(np.array(table, np.int64), memory, arrays)
-        for row, source in enumerate(sources):
-            if isinstance(source, Jpeg):
-                images._encoded.append((row, source, arrays[row]))
-            elif isinstance(source, Exception):
-                images.failures[row] = source
-        return images
+        table = np.empty((len(rows), COLUMNS), np.int64)
+        table[:] = describe(planes[0].transpose(1, 2, 0))
+        table[:, ADDRESS] += rows * planes.strides[0]
+        return cls(table, memory, planes)
 
     def sizes(self, rows: Integers) -> tuple[Integers, Integers]:
         return self.table[rows, HEIGHT], self.table[rows, WIDTH]
@@ -94,20 +71,15 @@ class RaggedImageBatch:
         part = self.table[rows]
         part[:, ADDRESS] += top * part[:, Y_STEP] + left * part[:, X_STEP]
         part[:, HEIGHT], part[:, WIDTH] = heights, widths
-        self.table[rows], self._is_whole = part, False
+        self.table[rows] = part
 
     def flip(self, rows: Integers, *, vertically: bool) -> None:
         length, step = (HEIGHT, Y_STEP) if vertically else (WIDTH, X_STEP)
         self.table[rows, ADDRESS] += (self.table[rows, length] - 1) * self.table[rows, step]
         self.table[rows, step] *= -1
-        self._is_whole = False
 
     def repeat_first_channel(self, rows: Integers, channels: int) -> None:
         self.table[rows, CHANNELS], self.table[rows, CHANNEL_STEP] = channels, 0
-        self._is_whole = False
-
-    def pack(self, rows: Integers) -> None:
-        self.run("arrange", rows, np.zeros((len(rows), 6)))
 
     def run(
         self, kernel: str, rows: Integers, parameters: Array, sizes: Any = None, scratch: int = 0
@@ -115,49 +87,67 @@ class RaggedImageBatch:
         """Replace some images by what a kernel makes of them, in new `sizes` or their own."""
         if not len(rows):
             return
-        self._decode()
-        sources = self.table.take(rows, axis=0)
-        targets = sources.copy()
+        new_sizes = _SAME_SIZES
         if sizes is not None:
-            targets[:, HEIGHT], targets[:, WIDTH] = sizes
-        size, is_scattered = tables().lay_out(sources, targets)
-        if kernel != "arrange" and (is_scattered or self._is_borrowed):
-            self.pack(self.rows if self._is_borrowed else rows)
-            sources = self.table.take(rows, axis=0)
-        written = self._memory.take(size)
-        targets[:, ADDRESS] += written.ctypes.data
-        working = self._memory.take(scratch).ctypes.data if scratch else 0
-        load_kernel(kernel)(sources, targets, np.ascontiguousarray(parameters, float), working)
-        self.table[rows], self._last = targets, written
-        self._is_whole = len(rows) == len(self.rows)
-        self._is_borrowed &= not self._is_whole
+            new_sizes = np.empty((2, len(rows)), np.int64)
+            new_sizes[0], new_sizes[1] = sizes
+        self._owners.append(parameters := np.ascontiguousarray(parameters, float))
+        self._scratch = max(self._scratch, scratch)
+        self._record(load_kernel(kernel).addresses["run"], rows, new_sizes, parameters, 0)
 
-    def _decode(self) -> None:
-        for row, jpeg, array in self._encoded:
-            address, height, _, _, y_step, _, _ = self.table[row].tolist()
-            last = max(address, address + (height - 1) * y_step) - array.ctypes.data
-            try:
-                jpeg.decode(array, rows=last // abs(y_step) + 1)
-            except Exception as error:
-                self.failures.setdefault(row, error)
-        self._encoded.clear()
+    def _record(
+        self, function: int, rows: Integers, sizes: Integers, parameters: Array, out: int
+    ) -> None:
+        calls = np.empty((3 * len(rows), codes.CALL_COLUMNS), np.int64)
+        functions = function, self._decode, self._arrange
+        count, largest = call_kernels().record(
+            self.table, rows, sizes, functions, parameters, out, calls
+        )
+        self._calls.append(calls[:count])
+        self._largest = max(self._largest, largest)
 
-    def arrays(self, rows: Integers) -> list[Array]:
-        """Return copies of some images, which last until the scratch memory is reset."""
-        shapes = self.table[rows, HEIGHT : CHANNELS + 1]
-        self.pack(rows)
-        parts = np.split(self._last, shapes.prod(axis=1).cumsum()[:-1])
+    def _finish(self, size: int) -> Array:
+        """Run all ops, and return the images' planes end to end, which take `size` bytes."""
+        out = self._memory.take(size)
+        self._record(self._arrange, self.rows, _SAME_SIZES, _NO_PARAMETERS, address_of(out, 1))
+        calls = np.concatenate(self._calls)
+        order = calls[:, codes.ROW].argsort(kind="stable")
+        sizes = self._largest, self._largest, self._scratch
+        memory = [address_of(self._memory.take(max(size, 1)), 1) for size in sizes]
+        while (done := call_kernels().run(calls, order, *memory)) < len(order):
+            order = order[done:]
+            self._leave_to_pillow(calls[order[0]])
+        self._calls, self._largest, self._scratch = [], 0, 0
+        return out
+
+    def _leave_to_pillow(self, call: Integers) -> None:
+        """Turn a call of the decoder that has failed into a copy of Pillow's pixels."""
+        source = call[codes.SOURCE : codes.TARGET]
+        address, height, width, channels, full_width = source[: Y_STEP + 1].tolist()
+        data = ctypes.string_at(int(source[codes.FILE]), int(source[codes.FILE_SIZE]))
+        top, left = divmod(address, full_width)
+        try:
+            pixels = decode_with_pillow(data)[top : top + height, left : left + width, :channels]
+        except Exception as error:
+            self.failures.setdefault(int(call[codes.ROW]), error)
+            pixels = BLANK[..., :channels]
+        self._owners.append(pixels)
+        call[codes.FUNCTION] = self._arrange
+        source[:] = describe(np.broadcast_to(pixels, (height, width, channels)))
+
+    def arrays(self) -> list[Array]:
+        """Return the images as `[C, H, W]` arrays, which last until the scratch memory is reset."""
+        shapes = self.table[:, [CHANNELS, HEIGHT, WIDTH]]
+        ends = shapes.prod(axis=1).cumsum()
+        parts = np.split(self._finish(int(ends[-1])), ends[:-1])
         return [part.reshape(shape) for part, shape in zip(parts, shapes.tolist(), strict=True)]
 
     def batch(self, shape: Sequence[int]) -> Array:
         """Return an `[N, C, H, W]` array, or raise `IndexError` if an image has another shape."""
         channels, height, width = shape
-        self._decode()
         differ = (self.table[:, HEIGHT : CHANNELS + 1] != (height, width, channels)).any(axis=1)
         for row in np.flatnonzero(differ).tolist():
             if row not in self.failures:
                 raise IndexError("an image has another size than the others")
-            self.table[row] = _BLANK.ctypes.data, height, width, channels, 0, 0, 0
-        if differ.any() or not self._is_whole:
-            self.pack(self.rows)
-        return self._last.reshape(-1, height, width, channels).transpose(0, 3, 1, 2)
+            self.table[row] = describe(np.broadcast_to(BLANK[..., :1], (height, width, channels)))
+        return self._finish(len(self.rows) * channels * height * width).reshape(-1, *shape)

@@ -14,16 +14,18 @@ from .counter_rng import CounterRNG, between
 from .ops import RaggedOp
 
 JITTERS = {"brightness": BRIGHTNESS, "contrast": CONTRAST, "saturation": SATURATION, "hue": HUE}
-_TABLE_BYTES = 1024
+_TABLE_BYTES = 3 * (256 + 4 * 256)
+"""The size of a lookup table and a histogram for each channel."""
 
 
 def adjust(
     images: RaggedImageBatch, rows: Integers, library: int, codes: Array, values: Array
 ) -> None:
     """Apply adjustments in turn. `codes` and `values` have a column for each of the `rows`."""
-    parameters = np.empty((len(rows), 1 + 2 * len(codes)))
-    parameters[:, 0], parameters[:, 1::2], parameters[:, 2::2] = library, codes.T, values.T
-    largest = 3 * int(np.multiply(*images.sizes(rows)).max(initial=0))
+    parameters = np.empty((len(rows), 2 + 2 * len(codes)))
+    parameters[:, :2] = library, len(codes)
+    parameters[:, 2::2], parameters[:, 3::2] = codes.T, values.T
+    largest = int(np.multiply(*images.sizes(rows)).max(initial=0))
     images.run("colour", rows, parameters, scratch=max(_TABLE_BYTES, largest))
 
 
@@ -84,5 +86,5 @@ class Blur(RaggedOp):
     def apply(self, images: RaggedImageBatch, rows: Integers, params: Any) -> None:
         parameters = np.empty((len(rows), 3))
         parameters[:, :2], parameters[:, 2] = self.radii, params
-        floats = 6 * int(images.sizes(rows)[1].max()) + 8 * sum(self.radii) + 2
+        floats = 6 * int(images.sizes(rows)[1].max()) + 16 * sum(self.radii) + 2
         images.run("blur", rows, parameters, scratch=4 * floats)

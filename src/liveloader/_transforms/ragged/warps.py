@@ -31,7 +31,8 @@ class Interpolation(NamedTuple):
             parameters[:, place] = entry
         parameters[:, 8] = filters
         parameters[:, 9:] = self.library, self.fill is not None, *(self.fill or (0, 0, 0))
-        images.run("warp", rows, parameters)
+        widest = int(images.sizes(rows)[1].max())
+        images.run("warp", rows, parameters, scratch=64 * (widest + 64))
 
 
 def inverse_affine(turn: Any, shear: Any, scale: Any, shift: Any, centre: Any) -> list[Any]:
