@@ -96,7 +96,7 @@ def _fuse(steps: Sequence[Any], spec: ValueSpec, encoded: bool) -> Fused:
     def after_head(ending: Program) -> Program | Pipeline:
         if not (head or encoded):
             return ending
-        return Pipeline(head[:fixed], head[fixed:], between.shape, ending)
+        return Pipeline(head[:fixed], head[fixed:], between.shape, ending, decodes=encoded)
 
     ending = Program(ops, between.shape, between.dtype)
     parts = ending.split()

@@ -61,13 +61,20 @@ class Pipeline:
     """A deterministic `prefix` of ops, the other ops, and an `ending` that takes `[C, H, W]`."""
 
     def __init__(
-        self, prefix: list[RaggedOp], rest: list[RaggedOp], shape: Sequence[int], ending: Program
+        self,
+        prefix: list[RaggedOp],
+        rest: list[RaggedOp],
+        shape: Sequence[int],
+        ending: Program,
+        *,
+        decodes: bool,
     ) -> None:
         self.prefix, self._rest = OpSequence(tuple(prefix)), OpSequence(tuple(rest))
         self._shape, self._ending = shape, ending
+        self._own_kernels = {"arrange", "decode"} if decodes else {"arrange"}
 
     def prepare(self) -> None:
-        for name in sorted({"arrange", *self.prefix.kernels(), *self._rest.kernels()}):
+        for name in sorted(self._own_kernels | self.prefix.kernels() | self._rest.kernels()):
             load_kernel(name)
         self._ending.prepare()
 
