@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
 .PHONY: demo test test-slow test-frameworks test-oldest test-xla test-numpy1 test-floor lint bench bench-peers
+.PHONY: test-gpu bench-gpu
 
 demo: $(READY)
 	$(BIN)/python -m examples.demo $(ARGS)
@@ -51,6 +52,19 @@ bench: $(READY)
 bench-peers: $(VENV)-peers/.ready
 	@$(MAKE) --no-print-directory --silent $(VENV)-peers/.ffcv || echo "Going on without FFCV."
 	$(VENV)-peers/bin/python -m benchmarks.peers $(ARGS)
+
+# With GPU_PYTHON=python3, these two use an interpreter that has the packages, and install nothing.
+GPU_READY := $(if $(GPU_PYTHON),,$(READY))
+ON_GPU := PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} \
+	timeout --verbose --foreground --signal=INT --kill-after=15 460 $(or $(GPU_PYTHON),$(BIN)/python)
+GPU_TESTS := $(addprefix tests/,_workers/test_devices.py _workers/test_gpu.py \
+	_workers/test_byte_images.py _loader/test_state_machine_devices.py)
+
+test-gpu: $(GPU_READY)
+	$(ON_GPU) -m pytest -m gpu -rfEs $(GPU_TESTS) $(ARGS)
+
+bench-gpu: $(GPU_READY)
+	$(ON_GPU) -m benchmarks.gpu $(ARGS)
 
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
