@@ -41,6 +41,7 @@ USUAL = [
     live.resize,
     live.put_back,
     live.set_sampler,
+    live.next_epoch,
     sampling.identities,
     sampling.reweight,
     sampling.negatives,

@@ -9,12 +9,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.data import SubsetRandomSampler, TensorDataset
+from torch.utils.data import Subset, SubsetRandomSampler, TensorDataset
+from torchvision.datasets import ImageFolder
 
 from liveloader import DataLoader
 
 from .data import cifar10, recipe
-from .harness import WORKERS, Options, epoch_of, race, show
+from .harness import WORKERS, Options, TorchLoader, epoch_of, race, show
+from .pictures import photo_recipe, photo_root
 from .processes import Computed
 
 Edit = Callable[[DataLoader, torch.Tensor, torch.Tensor, torch.Tensor], None]
@@ -139,3 +141,34 @@ def set_sampler(options: Options) -> None:
         loader.set_sampler(SubsetRandomSampler(range(10_000)))
 
     _first_batch_after("set_sampler", change, options.rounds)
+
+
+def _wait_for_first_batch(loader: Any) -> float:
+    """From `iter()` to the first batch, after a pause such as validation makes."""
+    time.sleep(0.5)
+    started = time.perf_counter()
+    iterator = iter(loader)
+    next(iterator)
+    waited = time.perf_counter() - started
+    epoch_of(iterator)()
+    return waited
+
+
+def next_epoch(options: Options) -> None:
+    with photo_root(options) as root:
+        photos = ImageFolder(root, photo_recipe())
+        dataset = Subset(photos, range(min(len(photos), 384)))  # only an epoch's start is timed
+
+        def loader(kind: type = DataLoader, **more: Any) -> Any:
+            return kind(dataset, 64, True, num_workers=WORKERS, **more)
+
+        loaders = {
+            "torch, with persistent workers": loader(TorchLoader, persistent_workers=True),
+            "liveloader": loader(),
+            "liveloader, with seed=": loader(seed=0),
+        }
+        for each in loaders.values():
+            epoch_of(each)()
+        rounds = [list(map(_wait_for_first_batch, loaders.values())) for _ in range(options.rounds)]
+    seconds = dict(zip(loaders, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+    show("The wait for an epoch's first batch of 64 photos", seconds, next(iter(loaders)))

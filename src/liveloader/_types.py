@@ -7,6 +7,7 @@ A *task* is the keys of one batch. Its *rows* count through those keys and then 
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
@@ -106,6 +107,10 @@ class Task(NamedTuple):
     """The epoch of each dataset whose samples change with it, by the dataset's key."""
     pad_lengths: Mapping[Any, int] | None = None
     """The length to pad each field to under `num_shapes`, by the keys that lead to the field."""
+    is_guess: bool = False
+    """Whether the task is of an epoch that has not begun, so that only its images are made."""
+    filler: Callable[..., None] | None = None
+    """The function that stands in for the source's `fill`, while a guess is made or used."""
 
     @property
     def batch_number(self) -> int:
@@ -263,6 +268,7 @@ class CacheableWork(NamedTuple):
 
 class CacheProvider(Protocol):
     run: str
+    counts: Counter[str]
 
     def take_counts(self) -> Mapping[str, int]: ...
 
@@ -344,6 +350,11 @@ class Cursor(NamedTuple):
             else:
                 spans.append((start, stop))
         return Cursor(spans[0][1], batches, tuple(spans[1:]), None, self.errors, left_out)
+
+
+def is_guess(task: object) -> bool:
+    """Return whether a worker's task is for an epoch that has not begun."""
+    return isinstance(task, Task) and task.is_guess
 
 
 def listed(keys: Keys) -> Sequence[Any]:

@@ -6,6 +6,7 @@ import inspect
 import re
 import tempfile
 import types
+from pathlib import Path
 from unittest import mock
 
 import pyarrow as pa
@@ -13,6 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from deferring import ImageFiles, counts
+from guessing import finish_guesses
 from helpers import TorchLoader, assert_same, flat, numbers, through_a_file
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -22,6 +24,7 @@ from PIL import Image
 from reference import ReferenceLoader, padded_by_hand
 from torch.utils.data import StackDataset, Subset, TensorDataset
 from torchvision import transforms
+from torchvision.datasets import ImageFolder
 from vision import scene
 
 from liveloader import DataLoader, FileDataset, PadCollate, TransformedDataset, install, uninstall
@@ -228,7 +231,10 @@ class LoaderMachine(RuleBasedStateMachine):
     @rule(picked=picks)
     def fetch(self, picked):
         indices = [index % self.count for index in picked]
-        assert_same(self.loader.fetch(indices), [self.reference.sample(i) for i in indices])
+        assert_same(self.fetched(indices), [self.reference.sample(i) for i in indices])
+
+    def fetched(self, indices):
+        return self.loader.fetch(indices)
 
     @precondition(lambda self: len(self.live) == 1 and self.live[0][1].position)
     @rule()
@@ -354,6 +360,94 @@ class OpenedFilesProcessMachine(OpenedFilesMachine):
     kinds = (("cached", 2), ("deferred", 1))
 
 
+class NextEpochMachine(LoaderMachine):
+    """Fused photos under a seed, whose workers start on each epoch before it has begun."""
+
+    kinds = (("fused", 1), ("fused", 2))
+    is_persistent = False
+
+    def flip(self, odds):
+        moves = [transforms.Resize(12), transforms.CenterCrop(10), LoaderMachine.flip(odds)]
+        return transforms.Compose([*moves, transforms.PILToTensor()])
+
+    def input(self, number, version=0):
+        return Image.fromarray(scene(16, 24, number + version))
+
+    def output(self, number):
+        return torch.full((3, 10, 10), number, dtype=torch.uint8)
+
+    def make_dataset(self):
+        self.order = "seeded" if self.order == "shuffled" else self.order
+        self.folder = tempfile.TemporaryDirectory()
+        Path(self.folder.name, "a").mkdir()
+        for index in range(self.count):
+            self.input(index).save(Path(self.folder.name, "a", f"{index:02}.jpg"))
+        photos = ImageFolder(self.folder.name, self.flip(1))
+
+        def read(index):
+            path, label = photos.samples[index]
+            return photos.loader(path), label
+
+        return photos, read, lambda value: photos.transform(value)
+
+    def fetched(self, indices):
+        return [(image, torch.as_tensor(label)) for image, label in self.loader.fetch(indices)]
+
+    def make_loader(self, size):
+        self.options |= {"seed": 7, "persistent_workers": self.is_persistent}
+        return super().make_loader(size)
+
+    @rule(
+        picked=picks,
+        version=st.integers(50, 240),
+        change=st.sampled_from([None, "files", "labels", "paths", "transform", "epoch"]),
+        is_guessed=st.booleans(),
+    )
+    def begin_next_epoch(self, picked, version, change, is_guessed):
+        """Finish every epoch, change the dataset without telling the loader, and go on."""
+        for which, (_, expected, *_) in enumerate(self.live):
+            while not expected.finished:
+                self.advance(which, 1)
+        self.live = []
+        if is_guessed:
+            finish_guesses(self.loader)
+        samples = self.dataset.samples
+        for index in [index % self.count for index in picked] or range(self.count):
+            path, label = samples[index]
+            if change == "files":
+                self.input(index, version).save(path, "JPEG" if version % 2 else "PNG")
+            elif change == "labels" and not self.is_persistent:
+                samples[index] = path, version
+            elif change == "paths" and not self.is_persistent:
+                samples[index] = samples[version % self.count][0], label
+        if change == "transform" and not self.is_persistent:
+            self.dataset.transform.transforms[2].p = version % 2
+        if change == "epoch":
+            self.epochs += version % 2
+            self.loader.set_epoch(self.epochs)
+        self.begin()
+        self.advance(0, 2)
+
+    def teardown(self):
+        super().teardown()
+        if hasattr(self, "folder"):
+            self.folder.cleanup()
+
+
+class NextEpochProcessMachine(NextEpochMachine):
+    """The same in persistent processes, where a new `iter()` rewinds the one iterator."""
+
+    kinds = (("partly fused", 1), ("partly fused", 2))
+    is_persistent = True
+
+    def begin(self, expected=None):
+        self.live = []
+        super().begin(expected)
+
+    def drop(self):
+        """This is no rule here, since the workers would read on while files are rewritten."""
+
+
 @functools.cache
 def sequence_files(size):
     """The same 40 rows, in files of `size`. With more than two files, entries are in groups."""
@@ -409,6 +503,8 @@ TestPadded = as_test(PaddedMachine, 0.4)
 TestInlineAndThreads = LoaderMachine.TestCase
 TestProcesses = ProcessMachine.TestCase
 TestProcesses.settings = settings(max_examples=settings.default.max_examples // 8)
+TestNextEpoch = as_test(NextEpochMachine, 0.25)
+TestNextEpochInProcesses = as_test(NextEpochProcessMachine, 0.08)
 TestInstalled = as_test(InstalledMachine, 0.15)
 with_kernels = pytest.mark.usefixtures("image_kernels")
 TestOpenedFiles = with_kernels(as_test(OpenedFilesMachine, 0.4))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from .._files.numbering import Numbering
 from .._plan.plan import Plan
 from .._plan.settings import LiveSettings, TaskOptions
-from .._types import Cursor, Keys
+from .._types import Cursor, Keys, Task
 from .._workers.base import Job, WorkerPool
 
 Delivery: TypeAlias = tuple[Job[Any], Cursor, Keys, int, bool, int]
@@ -109,6 +109,12 @@ class Engine(ABC):
         self.progress, self.workers, self.options = progress, workers, options
         self.deaths: list[str] = []
         """The messages of the workers that died and were replaced without an error."""
+        self.planned_end: int | None = None
+        """The position at which the epoch will end, once its last task has gone to a worker."""
+
+    def pending_tasks(self) -> list[Task]:
+        """Return the tasks of a map-style dataset that the workers have, and are not delivered."""
+        return []
 
     def reconfigure(self, workers: WorkerPool, options: TaskOptions) -> None:
         """Make the batches to come with these workers and options."""

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from .._plan.settings import TaskOptions
-from .._types import Cursor, FetchResult, OutOfSpareNegatives, OutOfSpares, Task
+from .._types import Cursor, FetchResult, OutOfSpareNegatives, OutOfSpares, Task, is_guess
 from .._workers.base import Job, WorkerLost, WorkerPool
 from .base import Delivery, Engine, Progress
 from .crashes import Crashes
@@ -64,6 +64,9 @@ class IndexedEngine(Engine):
             bundle = max(1, min(bundle, self._plan.most_ahead() // max(1, jobs)))
         self._fill(jobs * bundle, bundle)
 
+    def pending_tasks(self) -> list[Task]:
+        return [job.task for job in self._window]
+
     def has_more(self) -> bool:
         window_at, self._window_at = self._window_at, None
         if _is_stale(window_at, self.progress.cursor):
@@ -115,6 +118,8 @@ class IndexedEngine(Engine):
                 self._redo(lambda other: task if other is job else None)  # noqa: B023
                 self._window_at = cursor
                 continue
+            if death and is_guess(death.task):  # the epoch that needs those samples will tell
+                death = None
             if death and self._crashes.record(death, cursor.batches, self.options):
                 raise death.error()
             if death and self.options.on_error != "raise":
@@ -159,6 +164,7 @@ class IndexedEngine(Engine):
         self._planned_for, self._edits, self._revision = inputs, edits, revision
         self._discard_window()
         self._last_change = self.progress.cursor.batches
+        self.planned_end = None
         self._frontier: int | None = self.progress.cursor.position
         """The position at which the next task begins, or None once the plan has run out."""
 
@@ -194,6 +200,8 @@ class IndexedEngine(Engine):
             task = self._plan.cut(self._frontier, self.progress.cursor)
         except Exception as error:  # raised at its turn, after the batches before it
             self._sampler_error, task = error, None
+        else:
+            self.planned_end = self._frontier if task is None else None
         self._frontier = None if task is None else task.stop
         return task
 

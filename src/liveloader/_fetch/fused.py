@@ -53,7 +53,10 @@ def _fill(
     real = [None if out is None else out[:count] for out in outs] if size else outs
     draws = Draws(task.seed, positions, {}, None, task.dataset_epochs, [])
     try:
-        source.fill(rows, None, real, draws)
+        if task.filler is None:
+            source.fill(rows, None, real, draws)
+        else:
+            task.filler(source, rows, outs, draws)
     except IndexError:
         return None
     return rows, draws, outs
@@ -89,9 +92,7 @@ class FusedFetcher:
     def __call__(self, task: Task) -> FetchResult:
         if task.is_isolated:
             return self._fall_back(task)
-        filled = _fill(
-            self._source, task, task.pad_to, self._buffers, self._wanted, self._in_bytes(task)
-        )
+        filled = self.fill(task)
         if filled is None or filled[1].failures:
             return self._fall_back(task)
         rows, draws, outs = filled
@@ -106,6 +107,11 @@ class FusedFetcher:
             for number in self._wanted:
                 outs[number][len(rows) :] = outs[number][len(rows) - 1]
         return self._result(outs, slice(None), task)
+
+    def fill(self, task: Task) -> _Filled | None:
+        """Read a task into arrays, and never fall back on the dataset's own code."""
+        leaves = self._wanted, self._in_bytes(task)
+        return _fill(self._source, task, task.pad_to, self._buffers, *leaves)
 
     def together(self, tasks: Sequence[Task]) -> list[FetchResult] | None:
         """Fetch the tasks as one and split the result: a sample depends only on its position."""
@@ -231,11 +237,15 @@ class FusedReader:
     def __call__(self, task: Task) -> Reading:
         read_alone = functools.partial(self._read_alone, task)
         read_replaced = self._leaves and functools.partial(self._read_replaced, task, self._leaves)
-        filled = None if task.is_isolated else _fill(self._source, task, 0, self._buffers)
+        filled = None if task.is_isolated else self.fill(task)
         if filled is None:  # one key at fault must not change how the others are read
             pairs = list(zip(listed(task.keys), map(int, task.positions), strict=True))
             return Reading(pairs, lambda pair: read_alone(*pair), read_alone, read_replaced or None)
         return Reading(self._items(*filled), self._read, read_alone, read_replaced or None)
+
+    def fill(self, task: Task) -> _Filled | None:
+        """Do the fused part alone, which runs none of the user's code."""
+        return _fill(self._source, task, 0, self._buffers)
 
     def _items(self, rows: Integers, draws: Draws, outs: list[Any]) -> list[Any]:
         columns = [spec.values(out) for spec, out in zip(self._source.specs, outs, strict=True)]

@@ -24,12 +24,14 @@ from .._tree.search import propagate_set_epoch
 from .._tree.slices import load_kernels
 from .._types import (
     BatchMemory,
+    CacheProvider,
     Fetcher,
     FetchResult,
     OnError,
     RowMonitor,
     StreamTask,
     Task,
+    is_guess,
     unmonitored,
 )
 from .._util.messages import name_callable
@@ -38,6 +40,7 @@ from .cache_prefix import CachedReader
 from .deferral import Deferral, collate_in_slots, why_not_deferred
 from .fused import FusedFetcher, FusedReader
 from .generator_reports import GeneratorReporter
+from .guesses import Guesses, GuessingFetcher
 from .in_bytes import ByteFetcher
 from .padding import PaddingFetcher
 from .per_sample import FetchOptions, Reader, SampleFetcher, plain_reader
@@ -63,10 +66,20 @@ class CompiledFetcher(NamedTuple):
     """The functions that load the kernels without which no batch can be made."""
     optional: Sequence[Callable[[], object]]
     deferrals: Sequence[Deferral] = ()
+    fill: Callable[[Task], object] | None = None
+    """The fused part of the fetcher, if that has image pipelines for a guess to run."""
 
     def timed(self) -> Fetcher:
         """Return the fetcher, with an occasional batch timed if the user's code runs in it."""
         return self.fetcher if self.execution.path == "fused" else TimedFetcher(self.fetcher)
+
+    def guessing(
+        self, guesses: Guesses, cache: CacheProvider | None, monitor: RowMonitor = unmonitored
+    ) -> Fetcher:
+        """Return the fetcher for a worker, which also makes and uses guesses."""
+        if self.fill is None:
+            return self.timed()
+        return GuessingFetcher(self.timed(), self.fill, guesses, cache, monitor)
 
     def warm_up(self, fully: bool) -> None:
         """Load the required kernels before workers start, and if `fully` the optional ones."""
@@ -84,16 +97,20 @@ class FetchSpec(FetchOptions):
     def __call__(self, monitor: RowMonitor, memory: BatchMemory) -> Fetcher:
         """Return a worker process's fetcher, for the dataset as `worker_init_fn` left it."""
         buffers, epoch_stamp = BufferPool(), self.epoch_stamp
-        fetcher = self.prepare(buffers, monitor, memory).timed()
+        guessing = Guesses(), self.cache, monitor
+        fetcher = self.prepare(buffers, monitor, memory).guessing(*guessing)
         if self.cache is not None:
             self.cache.take_counts()  # which are the parent's
 
         def fetch(task: Task | StreamTask) -> FetchResult:
             nonlocal fetcher, epoch_stamp
+            if is_guess(task):  # which must call none of the user's code
+                can_guess = isinstance(fetcher, GuessingFetcher)
+                return fetcher(task) if can_guess else FetchResult(None, 0)
             if task.epoch_stamp != epoch_stamp:
                 epoch_stamp = task.epoch_stamp
                 if propagate_set_epoch(self.datasets(), epoch_stamp[1]) and isinstance(task, Task):
-                    fetcher = self.prepare(buffers, monitor, memory).timed()
+                    fetcher = self.prepare(buffers, monitor, memory).guessing(*guessing)
             result = fetcher(task)
             return result._replace(cache_counts=self.cache.take_counts()) if self.cache else result
 
@@ -128,9 +145,8 @@ class FetchSpec(FetchOptions):
         fetcher = NegativesFetcher(wanted, anchors.fetcher, negatives.fetcher, fold)
         required = [*anchors.required, *negatives.required]
         optional = [*anchors.optional, *negatives.optional]
-        return CompiledFetcher(
-            fetcher, execution, required, optional, [*anchors.deferrals, *negatives.deferrals]
-        )
+        deferrals = [*anchors.deferrals, *negatives.deferrals]
+        return CompiledFetcher(fetcher, execution, required, optional, deferrals, anchors.fill)
 
     def _prepare(
         self, buffers: BufferPool, monitor: RowMonitor, memory: BatchMemory
@@ -155,14 +171,16 @@ class FetchSpec(FetchOptions):
                 if isinstance(fetcher, ByteFetcher):
                     notes += fetcher.notes()
                     required += fetcher.kernels()
-                return CompiledFetcher(fetcher, ExecutionPath("fused", notes), *loads)
+                fill = fetcher.fill if recognition.has_pipelines else None
+                return CompiledFetcher(fetcher, ExecutionPath("fused", notes), *loads, fill=fill)
 
         how = f"given a list of samples: {obstacle}" if obstacle else "given a list of samples"
         notes.append(Note(name_callable(self.collate_fn), how))
         execution = ExecutionPath("partly fused", notes)
         reader = FusedReader(source, buffers, self.dataset, fuses_inputs=False)
         deferral = self._deferring(reader, monitor, memory, caches=recognition.runs_user_code)
-        return CompiledFetcher(deferral, execution, *loads, [deferral])
+        fill = reader.fill if recognition.has_pipelines else None
+        return CompiledFetcher(deferral, execution, *loads, [deferral], fill)
 
     def _padding(self, buffers: BufferPool, monitor: RowMonitor) -> CompiledFetcher | Note | None:
         """Return the fetcher that stands in for a `PadCollate`, or else why there is none."""

@@ -38,6 +38,10 @@ class Epoch:
     promised_samples: int | None
     """The length that an iterable dataset gave to `len(loader)`."""
     stated: StatedLength | None = None
+    guess_ahead: Callable[[Epoch, int], None] | None = None
+    """The call that starts on the next epoch, which is made once this one's end is planned."""
+    release_workers: Callable[[WorkerSetup], None] | None = None
+    """The call that lets the workers finish their guesses, if they were given any."""
     elders: list[weakref.ref[LoaderIterator]] = field(default_factory=list)
     """The iterators that were unfinished when this epoch began."""
     finished: bool = False
@@ -68,6 +72,9 @@ class Epoch:
                 self.stats.record_death(engine.deaths.pop(0))
             if self.is_moving and not self.finished:  # by another thread, meanwhile
                 continue
+            if engine.planned_end is not None and self.guess_ahead and not self.finished:
+                guess_ahead, self.guess_ahead = self.guess_ahead, None
+                guess_ahead(self, engine.planned_end)
             if delivery is None:
                 self._finish()
                 raise StopIteration
@@ -143,6 +150,8 @@ class Epoch:
                 if (elder := reference()) is not None:
                     elder.epoch.overtaken = True
         self.finished = True
+        if has_ended and self.release_workers is not None:
+            self.release_workers(self.setup)
         if not self.setup.persistent:
             self.setup.workers.close()
         if has_ended:

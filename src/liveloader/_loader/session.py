@@ -39,6 +39,7 @@ from .config import WORKER_OPTIONS, LoaderConfig
 from .epoch_counter import EpochCounter, epoch_numbers, fix_dataset_epochs
 from .file_watch import FileWatch
 from .iterator import Epoch, LoaderIterator
+from .next_epoch import NextEpochPrefetcher, may_guess
 from .observations import Observations
 from .own_samplers import OwnSamplers
 from .ranks import RankSync, check_shardable, communicates, rank_in, warn_if_uneven
@@ -64,6 +65,7 @@ class Session:
     def __init__(self, config: LoaderConfig, next_epoch: int, weights: Weights | None) -> None:
         self.settings, self.stats = LiveSettings(None, config.options.edits), Statistics()
         self.workers = WorkerManager(self.settings, self.stats)
+        self.ahead = NextEpochPrefetcher(self.workers.guesses)
         self.editor, self.rank_sync, self.xla = Editor(), RankSync(), XlaReader()
         self.weights = weights or Weights()
         self.own_samplers, self._made_at = OwnSamplers(), users_line()
@@ -190,6 +192,7 @@ class Session:
         self.editor.forget()
         if self.workers.cache is not None:
             self.workers.cache.renew()
+        self.workers.guesses.clear()
         self.workers.refreshes += 1
         self.settings.revision += 1
         self.stats.seen = None
@@ -223,6 +226,15 @@ class Session:
         if stale is not epoch.setup.workers:
             stale.close()
         epoch.options, epoch.revision = config.options, revision
+        epoch.guess_ahead = self._guess_ahead  # again, since the change may spoil a guess
+
+    def _guess_ahead(self, epoch: Epoch, stop: int) -> None:
+        """Have the workers start on the next epoch, now that they have all the tasks of this."""
+        progress, setup, epochs = epoch.engine.progress, epoch.setup, self.epochs
+        if may_guess(progress, setup) and epochs.current in (progress, None):
+            epoch.release_workers = self.ahead.end_epoch
+            after = stop, epochs.next_epoch, self.weights
+            self.ahead.begin(self.config, progress, *after, setup.workers)
 
     def _task_options(self, config: LoaderConfig, *, rereads: bool = False) -> TaskOptions:
         options, pool = config.options, None
@@ -347,9 +359,8 @@ class Session:
         self.stats.count_epoch(time.perf_counter() - started)
         at_end = functools.partial(self.rank_sync.warn_if_waiting, "by the end of the epoch")
         hooks, stated, self.stated = (self._follow_changes, at_end), self.stated, None
-        return Epoch(
-            progress, engine, setup, self.stats, config.options, revision, *hooks, promised, stated
-        )
+        rest = promised, stated, self._guess_ahead
+        return Epoch(progress, engine, setup, self.stats, config.options, revision, *hooks, *rest)
 
     def _start(
         self, config: LoaderConfig, progress: Progress, options: TaskOptions, *, is_restored: bool
@@ -378,6 +389,8 @@ class Session:
         if kept and isinstance(kept.workers, ProcessPool) and self.workers.is_current(kept, config):
             setup = kept._replace(base_seed=worker_seed(config, progress, is_new=False))
         else:
+            if kept is not None:
+                self.ahead.release(kept.workers)
             self.workers.stop_persistent()
             if not config.num_workers:
                 datapipes.shard_in_place(config.dataset)
@@ -389,6 +402,7 @@ class Session:
         if isinstance(engine, StreamedEngine) and isinstance(setup.inline_fetcher, StreamFetcher):
             setup.inline_fetcher.begin(engine.first_task())
         engine.prefetch()
+        self.ahead.keep_only(engine.pending_tasks() if setup.has_pipelines else ())
         return engine, setup
 
     def persistent_seed(self) -> int | None:
@@ -429,6 +443,7 @@ class Session:
         return not (is_running or self._beginning or self.epochs.restored)
 
     def close(self) -> None:
+        self.ahead.close()
         for iterator in self._live():
             iterator.epoch.stop()
         self.workers.stop_persistent()

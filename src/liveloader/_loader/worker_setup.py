@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from .._cache.sample_cache import SampleCache
 from .._fetch.buffers import BufferPool
 from .._fetch.deferral import Deferral
+from .._fetch.guesses import Guesses
 from .._fetch.spec import ExecutionPath, FetchSpec
 from .._negatives.live_pool import negative_spec
 from .._plan.settings import LiveSettings
@@ -37,6 +38,8 @@ class WorkerSetup(NamedTuple):
     base_seed: int
     inline_fetcher: Fetcher | None
     prefetcher: DevicePrefetcher | None
+    has_pipelines: bool
+    """Whether the workers run fused image pipelines, on which a guess can save time."""
 
     @property
     def persistent(self) -> bool:
@@ -58,6 +61,8 @@ class WorkerManager:
     def __init__(self, settings: LiveSettings, stats: Statistics) -> None:
         self._settings, self._stats = settings, stats
         self.buffers, self.spares = BufferPool(), SpareSegments()
+        self.guesses = Guesses()
+        """The images that one epoch's threads have made for the threads of the next."""
         self.cache: SampleCache | None = None
         self.persistent: WorkerSetup | None = None
         self.refreshes = 0
@@ -127,7 +132,8 @@ class WorkerManager:
             fetch = compiled.timed()
             workers = InlinePool(fetch if pin is None else lambda task: pin(fetch(task)))
         elif kind is ThreadPool:
-            workers = ThreadPool(compiled.fetcher, count, prefetch_factor, timeout, pin)
+            fetch = compiled.guessing(self.guesses, self.cache)
+            workers = ThreadPool(fetch, count, prefetch_factor, timeout, pin)
         else:
             init = datapipes.sharding_init(config.dataset, config.worker_init_fn)
             worker_spec = WorkerSpec(spec, count, base_seed, init)
@@ -136,7 +142,8 @@ class WorkerManager:
         inline_fetcher = None if count else compiled.fetcher
         if isinstance(inline_fetcher, Deferral):
             inline_fetcher = inline_fetcher.fetcher
-        return WorkerSetup(workers, config, *versions, base_seed, inline_fetcher, prefetcher)
+        rest = inline_fetcher, prefetcher, compiled.fill is not None
+        return WorkerSetup(workers, config, *versions, base_seed, *rest)
 
     def keep(self, setup: WorkerSetup) -> WorkerSetup:
         """Remember an epoch's workers for the next, if they are persistent."""

@@ -7,16 +7,17 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
-from torch.utils.data import RandomSampler, Sampler, SequentialSampler
+from torch.utils.data import DistributedSampler, RandomSampler, Sampler, SequentialSampler
 
 from .._compat.torch_data import given_length
 from .._edits.weights import is_weighted
 from .batchers import Batcher, BatchSamplerBatcher, EpochSpec, FixedSizeBatcher, RandomAccessBatcher
 from .groups import grouping_of
+from .orders.base import Order
 from .orders.permutations import SeededShuffleOrder, SequentialOrder, TorchShuffleOrder
 from .orders.sampler import BatchSamplerOrder, SamplerOrder
 from .orders.weighted import WeightedOrder
-from .sampler_state import RANDOM_SAMPLERS, nested_samplers
+from .sampler_state import NOT_RANDOM, RANDOM_SAMPLERS, nested_samplers
 
 
 class PlannedSampler(Sampler[int], ABC):
@@ -29,6 +30,14 @@ class PlannedSampler(Sampler[int], ABC):
     @abstractmethod
     def _batcher(self, spec: EpochSpec) -> Batcher | None:
         """Return the next epoch's batcher, having drawn nothing; or None to be iterated instead."""
+
+    def _guessed_batcher(self, spec: EpochSpec, running: Order, stop: int) -> Batcher | None:
+        """Return the likely batcher of the seeded epoch after `running`, which ends at `stop`.
+
+        Neither this nor the batcher may change anything but `spec.weights`, which is a copy, or
+        run the user's code. None says that this cannot be done.
+        """
+        return None
 
     def _check_fit(self, dataset: Any, outermost: Any, batch_size: int | None) -> None:
         """Raise `ValueError` if a loader would break this sampler's promises.
@@ -100,3 +109,15 @@ def batcher_for(sampler: Any, spec: EpochSpec, *, gives_batches: bool) -> Batche
         return FixedSizeBatcher(WeightedOrder(order, sampler, seed, spec.weights), spec)
     grouping = grouping_of(sampler, spec.dataset) if spec.rank.world_size > 1 else None
     return FixedSizeBatcher(order, spec, grouping.size if grouping else 1)
+
+
+def guessed_batcher(sampler: Any, spec: EpochSpec, running: Order, stop: int) -> Batcher | None:
+    """Return what `batcher_for` is likely to give next, or None if asking could be noticed."""
+    if (planned := as_planned(sampler)) is not None:
+        return planned._guessed_batcher(spec, running, stop)
+    if type(sampler) is DistributedSampler:
+        sampler = copy.copy(sampler)
+        sampler.epoch += 1  # as the training loop is about to ask
+    elif type(sampler) not in (*RANDOM_SAMPLERS, *NOT_RANDOM):
+        return None
+    return batcher_for(sampler, spec._replace(length=running.stored_length), gives_batches=False)

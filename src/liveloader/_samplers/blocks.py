@@ -12,6 +12,7 @@ import torch.distributed as dist
 from .._compat.frames import warn_caller
 from .._edits.store import Edits
 from .._plan.batchers import Batcher, EpochSpec, Rank
+from .._plan.orders.base import Order
 from .._plan.samplers import PlannedSampler
 from .._plan.settings import LiveSettings
 from .._tree.block_stores import by_cache, ranks_on_machine, stores_in
@@ -120,6 +121,9 @@ class BlockShuffleSampler(PlannedSampler):
             order = RankBlocksOrder(*blocks, settings=spec.settings, rank=spec.rank)
             return RankBlocksBatcher(order, spec)
         return BlockShuffleBatcher(BlockShuffleOrder(*blocks), spec)
+
+    def _guessed_batcher(self, spec: EpochSpec, running: Order, stop: int) -> Batcher:
+        return self._batcher(spec)
 
 
 class _Pass:

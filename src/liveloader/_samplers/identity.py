@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from .._plan.batchers import EpochSpec
-from .._plan.orders.base import draw_seed
+from .._plan.orders.base import Order, draw_seed
 from .._plan.samplers import PlannedSampler
 from .._tree.field_values import as_values, is_same
 from .._tree.stored_fields import CAMERA, LABEL, Relabelling, stored_values
@@ -20,7 +20,7 @@ from .._types import NO_INDICES, Array, Integers
 from .._util.messages import whole_number
 from .._util.rng import on_main_thread
 from .identity_batches import Identities, IdentityRules
-from .identity_order import IdentityBatcher, LiveIdentities
+from .identity_order import IdentityBatcher, IdentityOrder, LiveIdentities
 from .positions import warn_if_ambiguous
 
 _LISTED = 1 << 14
@@ -185,6 +185,13 @@ class RandomIdentitySampler(PlannedSampler):
 
     def _batcher(self, spec: EpochSpec) -> IdentityBatcher | None:
         return None if spec.settings.batch_sampler is None else IdentityBatcher(self, spec)
+
+    def _guessed_batcher(
+        self, spec: EpochSpec, running: Order, stop: int
+    ) -> IdentityBatcher | None:
+        if not isinstance(running, IdentityOrder):
+            return None
+        return IdentityBatcher(self, spec, running.identities)  # reading labels may run user code
 
     def _check_fit(self, dataset: Any, outermost: Any, batch_size: int | None) -> None:
         name, wrapper = type(self).__name__, type(outermost).__name__

@@ -75,8 +75,10 @@ class IdentityOrder(Order):
 
     kind, is_live = "identity-sampled", True
 
-    def __init__(self, sampler: Any, spec: EpochSpec) -> None:
-        self._identities = LiveIdentities(sampler, spec)
+    def __init__(
+        self, sampler: Any, spec: EpochSpec, identities: LiveIdentities | None = None
+    ) -> None:
+        self.identities = LiveIdentities(sampler, spec) if identities is None else identities
         self._generator, self._settings = sampler.generator, spec.settings
         self._seed, self._world_size = spec.seed, spec.rank.world_size
         self.carried = 0
@@ -92,10 +94,10 @@ class IdentityOrder(Order):
         self.batch_size = spec.settings.batch_size
 
     def basis(self) -> Identities:
-        return self._identities.current(self._settings.edits)
+        return self.identities.current(self._settings.edits)
 
     def refresh(self, label_field: Any) -> None:
-        self._identities.refresh(label_field)
+        self.identities.refresh(label_field)
 
     def facts(self) -> dict[str, Any]:
         return {"the labels (a checksum)": self.basis().fingerprint}
@@ -169,8 +171,10 @@ class IdentityBatcher(FixedSizeBatcher):
 
     order: IdentityOrder
 
-    def __init__(self, sampler: Any, spec: EpochSpec) -> None:
-        super().__init__(IdentityOrder(sampler, spec), spec)
+    def __init__(
+        self, sampler: Any, spec: EpochSpec, identities: LiveIdentities | None = None
+    ) -> None:
+        super().__init__(IdentityOrder(sampler, spec, identities), spec)
         self.group_size = sampler.num_instances
 
     def _batch_size(self) -> int:

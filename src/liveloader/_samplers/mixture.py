@@ -9,7 +9,7 @@ import torch
 
 from .._edits.mixing import Mixing, MixturePlace, SourceWeights, as_weights, check_sources
 from .._plan.batchers import EpochSpec
-from .._plan.orders.base import draw_seed
+from .._plan.orders.base import Order, draw_seed
 from .._plan.samplers import PlannedSampler
 from .._tree.parts import source_ends
 from .._util.messages import whole_number
@@ -118,6 +118,11 @@ class MixtureSampler(PlannedSampler):
 
     def _batcher(self, spec: EpochSpec) -> MixtureBatcher:
         return MixtureBatcher(self, spec, self._mixing)
+
+    def _guessed_batcher(self, spec: EpochSpec, running: Order, stop: int) -> MixtureBatcher:
+        _, place = running.carried_over(stop)
+        spec.weights.mixing.find_place = lambda: place
+        return self._batcher(spec)
 
     def _check_fit(self, dataset: Any, outermost: Any, batch_size: int | None) -> None:
         total = self.cumulative_sizes[-1]

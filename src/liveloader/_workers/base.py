@@ -96,7 +96,7 @@ class WorkerPool(ABC):
         """Drop a job's result, and let work on the job stop."""
 
     def discard_all(self) -> None:  # noqa: B027
-        """Drop the results of all jobs so far, because another epoch begins."""
+        """Drop the results of all jobs so far but guesses, because another epoch begins."""
 
     def replace(self, worker: int, *, new_seed: bool) -> None:  # noqa: B027
         """Put a new worker in the place of a lost one, whose jobs must be submitted again."""

@@ -234,7 +234,7 @@ class ProcessHandle:
             cause = f"it is killed by signal: {signal.strsignal(-code)} ({name})"
             advice = _OUT_OF_MEMORY if name == "SIGKILL" else ""
         tasks = [j.task for j in list(self.jobs.values()) if type(j.task) is Task and not j.done]
-        held = " and ".join(name_keys(task.keys) for task in tasks)
+        held = " and ".join(name_keys(task.keys) for task in tasks if not task.is_guess)
         message = (
             f"DataLoader worker (pid(s) {self.process.pid}) exited unexpectedly: {cause}. "
             f"It was {self._activity()}{f', and held the samples {held}' if held else ''}. "

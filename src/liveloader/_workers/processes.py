@@ -14,7 +14,7 @@ import torch.multiprocessing
 
 from .._compat.torch_core import limit_intraop_threads
 from .._compat.torch_data import check_worker_info
-from .._types import FetchResult
+from .._types import FetchResult, is_guess
 from .._util.rng import mix
 from .base import (
     STOP_TIMEOUT,
@@ -108,7 +108,8 @@ class ProcessPool(WorkerPool):
         # torch's persistent workers finish what they were given, and draw random numbers for it.
         for handle in self._group.handles:
             for job in list(handle.jobs.values()):
-                handle.discard(job, cancel=False)
+                if not is_guess(job.task):
+                    handle.discard(job, cancel=False)
 
     def replace(self, worker: int, *, new_seed: bool) -> None:
         worker_spec, self._replaced = self._worker_spec, self._replaced + 1

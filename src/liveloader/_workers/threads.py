@@ -88,6 +88,19 @@ class ThreadPool(WorkerPool):
         self._state.closed = True
         self._finalizer()
 
+    def close_without_waiting(self) -> list[threading.Thread]:
+        """Have each thread end after the job that it has begun. The caller must join them."""
+        self._state.ask_to_stop()
+        self._finalizer.cancel()
+        return self._state.threads
+
+
+def join_threads(threads: Sequence[threading.Thread]) -> None:
+    if threading.current_thread() not in threads:  # garbage is collected on any thread
+        deadline = time.monotonic() + STOP_TIMEOUT  # one may be stuck in reading a file
+        for thread in threads:
+            thread.join(max(0, deadline - time.monotonic()))
+
 
 class _ThreadState:
     """The state that the threads share. They hold no `ThreadPool`, so dropping it stops them."""
@@ -130,10 +143,10 @@ class _ThreadState:
             # Powers of two, so that buffers come in few sizes.
             self.bundle_size = 1 << max(0, most.bit_length() - 1)
 
-    def stop(self) -> None:
+    def ask_to_stop(self) -> None:
         self.closed = True
         self.queue.put(None)
-        if threading.current_thread() not in self.threads:  # garbage is collected on any thread
-            deadline = time.monotonic() + STOP_TIMEOUT  # one may be stuck in reading a file
-            for thread in self.threads:
-                thread.join(max(0, deadline - time.monotonic()))
+
+    def stop(self) -> None:
+        self.ask_to_stop()
+        join_threads(self.threads)

@@ -47,6 +47,8 @@ class Draws(NamedTuple):
     dataset_epochs: Mapping[int, int] | None = None
     held: list[Any] | None = None
     """The owners of the memory that tables of slices point to, as `fill` records them."""
+    write_images: Callable[..., dict[int, Exception]] | None = None
+    """A function to call in place of a pipeline's `write`, with the pipeline and its arguments."""
 
 
 class SourceColumn(NamedTuple):
@@ -126,7 +128,8 @@ class ColumnSource(Source):
                 elif isinstance(stored, Stored):
                     stored, _lock = stored.current()
                 if isinstance(program, Pipeline):
-                    failures.update(program.write(stored, rows, slots, positions, seed, out))
+                    write = draws.write_images or Pipeline.write
+                    failures.update(write(program, stored, rows, slots, positions, seed, out))
                 elif isinstance(stored, Stored) and program is not None:
                     program.write(stored, rows, slots, positions, seed, out)
                 elif isinstance(stored, Stored):

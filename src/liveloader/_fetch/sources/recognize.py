@@ -50,6 +50,11 @@ class Recognition(NamedTuple):
     optional_kernels: Sequence[Callable[[], None]] = ()
     """Functions that each load a kernel which the source can do without."""
 
+    @property
+    def has_pipelines(self) -> bool:
+        """Whether images are decoded, resampled or the like, which takes longer than a copy."""
+        return any(isinstance(program, Pipeline) for program in self.programs)
+
 
 def recognise(
     dataset: Any, cache: CacheProvider | None = None, *, unlike_parts: bool = False
