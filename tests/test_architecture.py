@@ -7,6 +7,8 @@ import re
 
 from helpers import TESTS
 
+from liveloader._kernels.sources import _IMPORTED
+
 SOURCE = TESTS.parent / "src" / "liveloader"
 PAGE = (TESTS.parent / "docs" / "architecture.md").read_text()
 
@@ -65,6 +67,14 @@ def test_only_the_kernels_import_numba_and_nothing_imports_itself_by_name():
     assert importers["numba"] <= {"_kernels", "_compat"}
     assert importers["torchvision"] <= {"_transforms", "_fetch", "_compat"}
     assert "liveloader" not in importers
+
+
+def test_stored_kernels_are_hashed_with_every_folder_that_they_import():
+    imported = collections.defaultdict(set)
+    for module in (module for module in PATHS if module[:1] == ("_kernels",) and module[2:]):
+        others = {name[1] for name in imports_of(module) if name[0] == "_kernels" and name[2:]}
+        imported[module[1]] |= others - {module[1]}
+    assert {own: tuple(sorted(others)) for own, others in imported.items() if others} == _IMPORTED
 
 
 def private_members(*modules):

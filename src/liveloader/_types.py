@@ -254,6 +254,19 @@ class CacheReader(Protocol):
 
     def put(self, sample: str, version: str, data: Array) -> None: ...
 
+    @property
+    def is_in_memory(self) -> bool:
+        """Whether `get` returns entries where they lie, so that `notes` may hold addresses."""
+
+    def notes(self, shape: tuple[int, int]) -> tuple[Integers, object]:
+        """Return the reader's own table, at first of zeros, and the owner of the entries' memory.
+
+        The table lasts as long as the entries stay where they are.
+        """
+
+    def count_hits(self, count: int) -> None:
+        """Count entries that were read by their noted addresses."""
+
 
 class CacheableWork(NamedTuple):
     """The deterministic part of making a sample, which is `finish(read(index))`."""

@@ -151,6 +151,9 @@ def test_a_changed_file_or_parameter_is_never_stale(dataset, cache):
         loader.set_epoch(0)
         assert_same([list(loader)], epochs(dataset, 1))
 
+    for _ in range(3):  # an entry is made, then found, and then remembered
+        check()
+    dataset.samples[:2] = dataset.samples[1::-1]
     check()
     path = dataset.samples[3][0]
     status = os.stat(path)
@@ -165,6 +168,19 @@ def test_a_changed_file_or_parameter_is_never_stale(dataset, cache):
         *dataset.transform.transforms[1:],
     ]
     check()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it takes statx")
+def test_entries_in_memory_are_looked_up_once(root, monkeypatch):
+    dataset = ImageFolder(root, v1.Compose(PIPELINES["fused"]))
+    loader = DataLoader(dataset, 5, True, seed=0, cache="10MB")
+    first = [list(loader), list(loader)]
+    monkeypatch.setattr("liveloader._cache.arena.Arena.find", None)
+    assert_same([*first, list(loader)], epochs(dataset, 3))
+    assert f"{2 * COUNT} hits" in loader.report()
+    os.unlink(dataset.samples[4][0])
+    with pytest.raises(FileNotFoundError, match=r"004\.jpg"):
+        list(loader)
 
 
 def test_stale_entries_give_their_room_back(root, cache, opened):

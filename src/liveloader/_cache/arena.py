@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._types import Array
+from .._types import Array, Integers
 
 VERSION = 1
 _MAGIC = b"liveloader kept%c" % VERSION
@@ -65,7 +65,9 @@ class Arena:
     """An open arena, which owns `descriptor`. One `in_memory` is read in place, unchecked."""
 
     def __init__(self, descriptor: int, *, in_memory: bool) -> None:
-        self.descriptor = descriptor
+        self.descriptor, self.in_memory = descriptor, in_memory
+        self.notes: dict[str, Integers] = {}
+        """Each namespace's table of the addresses at which it has found entries."""
         weakref.finalize(self, os.close, descriptor).atexit = False
         self._memory: Array | None = None
         self._map: mmap.mmap | None = None

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .._types import Array, CacheableWork
+from .._types import Array, CacheableWork, Integers
 from .._util.rng import global_draws
 from .._util.stopwatch import CACHING, timed
 from .arena import Arena, room_for
@@ -83,7 +83,7 @@ class SampleCache:
         self.run = uuid.uuid4().hex
 
     def _open(self) -> None:
-        held, self._opened, self.is_full = self._opened and self._opened[1], None, True
+        held, self._opened, self.is_full = self.arena, None, True
         if self._name is not None:
             try:
                 backend = backend_for(self.options.dir, self.options.size)
@@ -135,9 +135,13 @@ class SampleCache:
         except OSError as error:
             self._stop_caching(error)
 
+    @property
+    def arena(self) -> Arena | None:
+        return self._opened and self._opened[1]
+
     def usage(self) -> tuple[int, int]:
         """Return the number of entries, and the bytes of the budget that are taken."""
-        header = self._opened and self._opened[1].header()
+        header = self.arena and self.arena.header()
         return (header.entries, header.end) if header else (0, 0)
 
 
@@ -156,6 +160,20 @@ class CacheNamespace:
 
     def put(self, sample: str, version: str, data: Array) -> None:
         self._sample_cache.put(_digest(self._name + sample), _digest(version), data)
+
+    @property
+    def is_in_memory(self) -> bool:
+        return (arena := self._sample_cache.arena) is not None and arena.in_memory
+
+    def notes(self, shape: tuple[int, int]) -> tuple[Integers, object]:
+        arena = self._sample_cache.arena
+        tables = {} if arena is None else arena.notes
+        if (table := tables.get(self._name)) is None or table.shape != shape:
+            table = tables[self._name] = np.zeros(shape, np.int64)
+        return table, arena
+
+    def count_hits(self, count: int) -> None:
+        self._sample_cache.counts["hits"] += count
 
 
 class CachedSamples:

@@ -38,7 +38,6 @@ floats_at = _pointer_to(types.float32)
 doubles_at = _pointer_to(types.float64)
 
 
-@intrinsic
 def _call(typing_context: Any, function: Any, arguments: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         unpacked = cgutils.unpack_tuple(builder, values[1])
@@ -48,7 +47,7 @@ def _call(typing_context: Any, function: Any, arguments: Any) -> Any:
     return types.int64(types.int64, types.UniTuple(types.int64, len(arguments))), generate
 
 
-call_at: Callable[[int, tuple[int, ...]], int] = _call
+call_at: Callable[[int, tuple[int, ...]], int] = intrinsic(_call)
 """A call of the function at an address, which takes and returns 64-bit integers."""
 
 

@@ -3,58 +3,23 @@
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
 
 import numpy as np
 
-from .._types import Array, CacheReader, Integers
+from .._types import Array, Integers
 from .dense.program import Program
 from .dense.stored import Stored, within
 from .ragged.batch import RaggedImageBatch
-from .ragged.cached import entry_of, images_of
+from .ragged.cached import CachedImages
+from .ragged.columns import ImageColumn
 from .ragged.counter_rng import CounterRNG
 from .ragged.kernels import load_kernel
 from .ragged.opening import CHUNK_BYTES, Opener
 from .ragged.ops import OpSequence, RaggedOp
 from .ragged.scratch import ScratchMemory
 
-_Chunks: TypeAlias = Iterator[tuple[Integers, RaggedImageBatch]]
-"""Batches after the deterministic prefix, each with its images' places among the wanted rows."""
 _scratch = ScratchMemory()
-
-
-class ImageColumn(ABC):
-    """A column of RGB images, which are opened by row."""
-
-    namespace: CacheReader | None = None
-    """The part of the cache that holds the deterministic prefix of the images' pipeline."""
-
-    @abstractmethod
-    def __len__(self) -> int: ...
-
-    @abstractmethod
-    def open(self, rows: list[int], opener: Opener) -> Iterator[RaggedImageBatch]:
-        """Return the images of some rows, in their order, as one or more batches."""
-
-    def identity(self, row: int) -> tuple[str, str]:
-        """Return the name and the version of a row's image, for the cache."""
-        raise NotImplementedError
-
-    def name(self, row: int) -> str:
-        return "an image"
-
-    def explained(self, row: int, error: Exception) -> Exception:
-        """Return an error of the same kind that names the row's image."""
-        if getattr(error, "filename", None):
-            return error
-        reason = str(error).partition(" <_io.BytesIO")[0]
-        try:
-            named = type(error)(f"{self.name(row)}: {reason}")
-        except TypeError:
-            named = ValueError(f"{self.name(row)}: {reason}")
-        return named.with_traceback(error.__traceback__)
 
 
 class Pipeline:
@@ -71,7 +36,7 @@ class Pipeline:
     ) -> None:
         self.prefix, self._rest = OpSequence(tuple(prefix)), OpSequence(tuple(rest))
         self._shape, self._ending = shape, ending
-        self._own_kernels = {"arrange", "decode"} if decodes else {"arrange"}
+        self._own_kernels = {"arrange", "decode", "files"} if decodes else {"arrange"}
 
     def prepare(self) -> None:
         for name in sorted(self._own_kernels | self.prefix.kernels() | self._rest.kernels()):
@@ -110,7 +75,10 @@ class Pipeline:
         self.prefix.run(images, images.rows, CounterRNG(images.rows))
         return images
 
-    def _chunks(self, stored: Stored | ImageColumn, rows: Integers) -> _Chunks:
+    def _chunks(
+        self, stored: Stored | ImageColumn, rows: Integers
+    ) -> Iterator[tuple[Integers, RaggedImageBatch]]:
+        """Yield batches after the deterministic prefix, each with its places among the `rows`."""
         places = np.arange(len(rows))
         if isinstance(stored, Stored):
             yield (
@@ -118,49 +86,18 @@ class Pipeline:
                 self._after_prefix(RaggedImageBatch.of_planes(stored.array, rows, _scratch)),
             )
             return
-        namespace, missed = stored.namespace, {}
-        if namespace is not None:
-            yield from _cached(stored, namespace, rows, missed)
-            places = np.array(list(missed), np.int64)
-        is_filling = namespace is not None and not namespace.is_full
-        opener = Opener(_scratch, decoded_whole=is_filling)
-        for images in stored.open(rows[places].tolist(), opener) if len(places) else ():
+        cache = None
+        if stored.namespace is not None:
+            cache = CachedImages(stored, stored.namespace, _scratch)
+            yield from cache.find(rows)
+            if not cache.missed:
+                return
+            places = np.array(list(cache.missed), np.int64)
+            cache = None if stored.namespace.is_full else cache
+        opener = Opener(_scratch, decoded_whole=cache is not None)
+        for images in stored.open(rows[places].tolist(), opener):
             own, places = places[: len(images.rows)], places[len(images.rows) :]
             self._after_prefix(images)
-            if namespace is not None and is_filling:
-                for row, planes in enumerate(images.arrays()):
-                    if row not in images.failures and (identity := missed[own[row]]):
-                        namespace.put(*identity, entry_of(planes, _scratch))
+            if cache is not None:
+                cache.add(own, images)
             yield own, images
-
-
-def _cached(
-    column: ImageColumn,
-    namespace: CacheReader,
-    rows: Integers,
-    missed: dict[int, tuple[str, str] | None],
-) -> _Chunks:
-    """Yield the images that the cache holds, and note the identity of each other one by place."""
-    places, entries, copied = [], [], 0
-
-    def take(size: int) -> Array:  # only a cache in a folder copies
-        nonlocal copied
-        copied += size
-        return _scratch.take(size)
-
-    for place, row in enumerate(rows.tolist()):
-        try:
-            identity = column.identity(row)
-        except Exception:  # opening it raises again
-            missed[place] = None
-            continue
-        if (entry := namespace.get(*identity, take)) is None:
-            missed[place] = identity
-            continue
-        places.append(place)
-        entries.append(entry)
-        if copied >= CHUNK_BYTES:
-            yield np.array(places), images_of(entries, _scratch)
-            places, entries, copied = [], [], 0
-    if places:
-        yield np.array(places), images_of(entries, _scratch)

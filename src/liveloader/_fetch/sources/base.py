@@ -17,7 +17,8 @@ from ..._transforms.compile import SplitProgram
 from ..._transforms.dense.device_steps import DeviceSteps
 from ..._transforms.dense.program import Program
 from ..._transforms.dense.stored import Stored, within
-from ..._transforms.pipeline import ImageColumn, Pipeline
+from ..._transforms.pipeline import Pipeline
+from ..._transforms.ragged.columns import ImageColumn
 from ..._transforms.value_specs import ValueSpec
 from ..._tree.identify import Unrecognised
 from ..._types import Array, Integers

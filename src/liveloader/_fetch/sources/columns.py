@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..._transforms.dense.borrowed import borrow
 from ..._transforms.dense.stored import Stored
-from ..._transforms.pipeline import ImageColumn
+from ..._transforms.ragged.columns import ImageColumn
 from ..._transforms.value_specs import ValueKind, ValueSpec
 from ..._tree.identify import Unrecognised, attribute
 from ..._tree.nodes import Node

@@ -15,14 +15,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..._transforms.pipeline import ImageColumn
 from ..._transforms.ragged.batch import RaggedImageBatch
 from ..._transforms.ragged.cached import LAYOUT
-from ..._transforms.ragged.opening import Opener, read_file
+from ..._transforms.ragged.columns import ImageColumn
+from ..._transforms.ragged.files import hash_versions, read_file
+from ..._transforms.ragged.opening import Opener
 from ..._transforms.ragged.ops import Size
 from ..._tree.identify import Unrecognised, attribute, origin
 from ..._tree.resolve import FOLDER
-from ..._types import Array
+from ..._types import Array, Integers
 
 _PROBES = 16
 
@@ -76,6 +77,8 @@ class FolderImages(EncodedImages):
         return read_file(self._paths[row])
 
     def open(self, rows: list[int], opener: Opener) -> Iterator[RaggedImageBatch]:
+        if open is not io.open:  # a program that has replaced it expects its own to be called
+            return super().open(rows, opener)
         return opener.files([self._paths[row] for row in rows])
 
     def origin(self) -> str:
@@ -83,6 +86,9 @@ class FolderImages(EncodedImages):
 
     def identity(self, row: int) -> tuple[str, str]:
         return file_identity(self._paths[row])
+
+    def versions(self, rows: list[int]) -> Integers | None:
+        return hash_versions([self._paths[row] for row in rows])
 
     def name(self, row: int) -> str:
         return str(self._paths[row])

@@ -6,6 +6,8 @@ decoding to its last step.
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from ..._types import Array, Integers
@@ -101,7 +103,7 @@ def record(
             largest = max(largest, image[CHANNELS] * height * width)
         if sizes.size:
             height, width = sizes[0, n], sizes[1, n]
-        own = np.int64(parameters[n].ctypes.data) if parameters.size else 0
+        own: Any = np.int64(parameters[n].ctypes.data) if parameters.size else 0
         _add(calls[count], function, row, own, image, height, width)
         if out:
             image[ADDRESS] = calls[count, TARGET + ADDRESS] = out

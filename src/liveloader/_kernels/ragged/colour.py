@@ -72,8 +72,8 @@ def _stretching_table(table_at: int, plane_at: int, pixels: int) -> None:
     table, plane, lowest, highest = bytes_at(table_at), bytes_at(plane_at), _b(255), _b(0)
     for i in range(pixels):
         lowest, highest = min(lowest, plane[i]), max(highest, plane[i])
-    low, spread = np.int64(lowest), np.int64(highest) - np.int64(lowest)
-    scale = 255.0 / max(1, spread)
+    low, spread = _i(lowest), _i(highest) - _i(lowest)
+    scale = 255.0 / spread if spread else 1.0
     for level in range(256):
         table[level] = min(max(int(level * scale + -low * scale), 0), 255) if spread else level
 

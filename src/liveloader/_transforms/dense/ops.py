@@ -12,7 +12,7 @@ from torch import Tensor
 from ..._types import Array, Integers
 from ..ragged.counter_rng import CounterRNG, below
 from ..ragged.geometry import ATTEMPTS, candidate_sides
-from ..ragged.kernels import box_filler, tables
+from ..ragged.kernels import box_filler, load_kernel, tables
 
 ROWS, COLUMNS = 0, 1
 
@@ -88,15 +88,23 @@ class EraseOp:
             bits, fill_boxes = f"u{batch.itemsize}", box_filler(batch.itemsize)
             fill_boxes(batch.view(bits), slots, boxes, self.fill.flatten().view(bits))
             return
-        for row, top, left, high, wide in boxes.tolist():
-            patch = batch[slots[row], :, top : top + high, left : left + wide]
-            generator = np.random.default_rng([int(noise_seeds[row]), top, left])
-            shape = patch.shape if self.fill == "pixels" else (len(patch), 1, 1)
-            patch[...] = generator.standard_normal(shape, np.float32)
+        channels, is_by_pixel = batch.shape[1], self.fill == "pixels"
+        counts = channels * (boxes[:, 3] * boxes[:, 4] if is_by_pixel else np.ones(len(boxes), int))
+        noise = _normal_noise(noise_seeds[boxes[:, 0]], boxes[:, 1], boxes[:, 2], counts)
+        for (row, top, left, high, wide), count in zip(
+            boxes.tolist(), counts.tolist(), strict=True
+        ):
+            shape = (channels, high, wide) if is_by_pixel else (channels, 1, 1)
+            batch[slots[row], :, top : top + high, left : left + wide] = noise[:count].reshape(
+                shape
+            )
+            noise = noise[count:]
 
     def prepare(self) -> None:
         tables()
-        if not isinstance(self.fill, str):
+        if isinstance(self.fill, str):
+            load_kernel("noise")
+        else:
             box_filler(self.fill.itemsize)
 
     def draw(self, height: int, width: int, rng: CounterRNG) -> Iterator[Integers]:
@@ -115,6 +123,14 @@ class EraseOp:
             top = below(uniforms[-1], height - high + 1)
             left = below(uniforms[-2], width - wide + 1)
             yield np.stack([rows, top, left, high, wide], axis=1)[fits[first]]
+
+
+def _normal_noise(seeds: Array, tops: Integers, lefts: Integers, counts: Integers) -> Array:
+    """Return each box's `counts` float32 values, end to end."""
+    requests = np.column_stack([seeds.view(np.int64), tops, lefts, counts])
+    noise = np.empty(counts.sum(), np.float32)
+    load_kernel("noise").functions["draw"](requests.ctypes.data, len(requests), noise.ctypes.data)
+    return noise
 
 
 Op: TypeAlias = IndexMap | ConvertOp | EraseOp

@@ -59,36 +59,55 @@ _AMOUNTS: dict[str, Callable[[Array, Array, Any], Array]] = {
     "solarize_increasing": lambda share, sign, given: 256 - np.minimum(256, np.floor(256 * share)),
     "solarize_add": lambda share, sign, given: np.minimum(128, np.floor(110 * share)),
 }
+_SIDES = {"translate_x_rel": 1, "translate_y_rel": 2}
+"""The operations whose amounts are shares of the width and of the height."""
 
 
-class _Operation:
-    def __init__(self, op: Any) -> None:
-        self._op, self._name = op, origin(op.aug_fn).removeprefix("timm.data.auto_augment.")
+class _Operations:
+    """A policy's operations as a table, so that a batch takes one draw, whichever they are."""
+
+    def __init__(self, ops: Sequence[Any]) -> None:
+        self._amounts: list[tuple[str, Any]] = []
+        """The distinct ways to find an amount: a kind of level, and the hyperparameters."""
+        self._table = np.array([self._row(op) for op in ops], float).T
+
+    def _row(self, op: Any) -> tuple[float, ...]:
+        name = origin(op.aug_fn).removeprefix("timm.data.auto_augment.")
         level = level_kind(origin(op.level_fn))
-        known = self._name in _ACTIONS and (op.level_fn is None or level in _AMOUNTS)
+        known = name in _ACTIONS and (op.level_fn is None or level in _AMOUNTS)
         if library_name(op) != "timm.AugmentOp" or not known:
             raise Unrecognised(f"there is no kernel for its {op.name}")
-        self._amount = _AMOUNTS.get(level)
+        amount = level, op.hparams
+        if level in _AMOUNTS and amount not in self._amounts:
+            self._amounts.append(amount)
+        kind = self._amounts.index(amount) if level in _AMOUNTS else -1
+        is_uniform = math.isinf(op.magnitude_std)
+        spread = 0 if is_uniform else max(0, op.magnitude_std)
+        levels = op.magnitude, spread, is_uniform, op.magnitude_max or _TOP_LEVEL
+        return _ACTIONS[name], op.prob, *levels, kind, _SIDES.get(name, 0)
 
-    def draw(self, uniforms: Array, heights: Integers, widths: Integers) -> Actions:
-        op, (gate, first, second, sign) = self._op, uniforms
-        actions = np.where(gate < op.prob, _ACTIONS[self._name], codes.IDENTITY)
-        if self._amount is None:
-            return actions, gate
-        if math.isinf(op.magnitude_std):
-            level = first * op.magnitude
-        else:
-            level = op.magnitude + max(0, op.magnitude_std) * normal(first, second)
-        share = level.clip(0, op.magnitude_max or _TOP_LEVEL) / _TOP_LEVEL
-        side = {"translate_x_rel": widths, "translate_y_rel": heights}.get(self._name, 1)
-        return actions, side * self._amount(share, np.where(sign < 0.5, -1, 1), op.hparams)
+    def draw(
+        self, chosen: Integers, uniforms: Array, heights: Integers, widths: Integers
+    ) -> Actions:
+        action, odds, magnitude, spread, is_uniform, top, kind, side = self._table[:, chosen]
+        gate, first, second, sign = uniforms
+        level = np.where(is_uniform, first * magnitude, magnitude + spread * normal(first, second))
+        share, sign = (
+            np.minimum(np.maximum(level, 0), top) / _TOP_LEVEL,
+            np.where(sign < 0.5, -1, 1),
+        )
+        amounts = np.zeros(chosen.shape)
+        for number, (name, given) in enumerate(self._amounts):
+            np.copyto(amounts, _AMOUNTS[name](share, sign, given), where=kind == number)
+        amounts *= np.where(side == 1, widths, np.where(side == 2, heights, 1))
+        return np.where(gate < odds, action, codes.IDENTITY).astype(np.int64), amounts
 
 
 def _policy(
     ops: Sequence[Any], choose: Callable[[Integers, CounterRNG], Integers], example: Any
 ) -> RaggedOp:
     """Return a policy over `ops`. `choose` draws the number of an op for each round and row."""
-    operations = [_Operation(op) for op in ops]
+    operations = _Operations(ops)
     if library_of(example) != codes.PILLOW or len(planes_of(example)) != 3:
         raise Unrecognised("its input is not an RGB image of Pillow's")
     if any(op.kwargs != ops[0].kwargs for op in ops):
@@ -97,12 +116,7 @@ def _policy(
     def draw(rows: Integers, heights: Integers, widths: Integers, rng: CounterRNG) -> Actions:
         chosen = choose(rows, rng.part(0))
         uniforms = rng.uniform(rows, 4 * len(chosen)).reshape(4, *chosen.shape)
-        actions, amounts = np.zeros_like(chosen), np.zeros(chosen.shape)
-        for number in np.unique(chosen).tolist():
-            rounds, own = np.nonzero(chosen == number)
-            drawn = operations[number].draw(uniforms[:, rounds, own], heights[own], widths[own])
-            actions[rounds, own], amounts[rounds, own] = drawn
-        return actions, amounts
+        return operations.draw(chosen, uniforms, heights, widths)
 
     fill, filters = as_rgb(ops[0].kwargs["fillcolor"]), filters_of(ops[0].kwargs["resample"])
     return Policy(draw, Interpolation(filters, codes.PILLOW, fill))

@@ -64,7 +64,8 @@ class RaggedImageBatch:
         return cls(table, memory, planes)
 
     def sizes(self, rows: Integers) -> tuple[Integers, Integers]:
-        return self.table[rows, HEIGHT], self.table[rows, WIDTH]
+        own = self.table.take(rows, axis=0)
+        return own[:, HEIGHT], own[:, WIDTH]
 
     def crop(self, rows: Integers, top: Any, left: Any, heights: Any, widths: Any) -> None:
         """Crop some images to boxes, each of which must lie inside its image."""

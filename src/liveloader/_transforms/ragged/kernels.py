@@ -11,7 +11,7 @@ from ..._kernels.codes import CALL_COLUMNS, COLUMNS
 from ..._kernels.library import Library, load_library
 from ..._kernels.loading import load
 
-KERNELS = ("arrange", "blur", "colour", "decode", "resample", "warp")
+KERNELS = ("arrange", "blur", "colour", "decode", "files", "noise", "resample", "warp")
 _NO_ROWS, _NO_NUMBERS = np.empty(0, np.int64), np.empty((0, 1))
 
 

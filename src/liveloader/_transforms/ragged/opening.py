@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from ..._types import Array, Integers
 from ..._util.addresses import address_of
 from .batch import BLANK, RaggedImageBatch, describe
 from .decoders import decode, max_pixels
+from .files import read_file, read_files
 from .kernels import load_kernel
 from .scratch import ScratchMemory
 
@@ -33,18 +33,13 @@ class Opener:
 
     def files(self, paths: Sequence[Any]) -> Iterator[RaggedImageBatch]:
         """Read files without the GIL. Python reads again any that fail, to raise its own error."""
-        read_files = load_kernel("decode").functions["read_files"]
-        while paths:
+        start = 0
+        while start < len(paths):
             _file_memory.reset()
-            memory, names = address_of(_file_memory.take(CHUNK_BYTES), 1), _c_strings(paths)
-            table = np.empty((len(paths), COLUMNS), np.int64)
-            count = read_files(
-                address_of(table, 1), len(paths), address_of(names, 1), memory, CHUNK_BYTES
-            )
-            yield from self._encoded(
-                table[:count], lambda row, paths=paths: read_file(paths[row]), None
-            )
-            paths = paths[count:]
+            table = np.empty((len(paths) - start, COLUMNS), np.int64)
+            count = read_files(paths[start:], table, _file_memory.take(CHUNK_BYTES))
+            yield from self._encoded(table[:count], paths[start:], read_file)
+            start += count
 
     def encoded(self, files: Iterable[bytes | Exception]) -> Iterator[RaggedImageBatch]:
         group: list[bytes | Exception] = []
@@ -59,11 +54,6 @@ class Opener:
             yield from self._of_bytes(group)
 
     def _of_bytes(self, files: list[bytes | Exception]) -> Iterator[RaggedImageBatch]:
-        def read(row: int) -> bytes:
-            if isinstance(data := files[row], Exception):
-                raise data
-            return data
-
         table = np.empty((len(files), COLUMNS), np.int64)
         table[:, FILE : FILE_SIZE + 1] = [
             (np.frombuffer(data, np.uint8).ctypes.data, len(data))
@@ -71,7 +61,7 @@ class Opener:
             else (0, -1)
             for data in files
         ]
-        return self._encoded(table, read, files)
+        return self._encoded(table, files, _bytes_or_raise)
 
     def arrays(self, images: list[Array]) -> Iterator[RaggedImageBatch]:
         """Open `[H, W, 3]` bytes."""
@@ -80,18 +70,22 @@ class Opener:
         )
 
     def _encoded(
-        self, table: Integers, read: Callable[[int], bytes], owner: Any
+        self, table: Integers, files: Sequence[Any], read: Callable[[Any], bytes]
     ) -> Iterator[RaggedImageBatch]:
-        """Open the files that `table` locates, and those that `read` gives where it does not."""
+        """Open some files. `read` gives the bytes of each one that `table` does not locate."""
         open_files = load_kernel("decode").functions["open_files"]
         open_files(address_of(table, 1), len(table), max_pixels())
         is_unopened = table[:, PLACE] == UNOPENED
-        owners, failures, start, size = [owner], {}, 0, 0
+        owners: list[Any] = [files]
+        failures: dict[int, Exception] = {}
+        start = size = 0
         for row in np.flatnonzero(is_unopened | self._decoded_whole).tolist():
             if is_unopened[row]:
                 address, length = table[row, FILE : FILE_SIZE + 1].tolist()
                 try:
-                    pixels = decode(read(row) if length < 0 else ctypes.string_at(address, length))
+                    pixels = decode(
+                        read(files[row]) if length < 0 else ctypes.string_at(address, length)
+                    )
                 except Exception as error:
                     pixels, failures[row - start] = BLANK, error
                 table[row] = describe(pixels)
@@ -99,7 +93,7 @@ class Opener:
             size += 3 * int(table[row, HEIGHT] * table[row, WIDTH])
             if size >= CHUNK_BYTES:
                 yield self._batch(table[start : row + 1], owners, failures)
-                owners, failures, start, size = [owner], {}, row + 1, 0
+                owners, failures, start, size = [files], {}, row + 1, 0
         if start < len(table):
             yield self._batch(table[start:], owners, failures)
 
@@ -111,18 +105,7 @@ class Opener:
         return images
 
 
-def read_file(path: Any) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return file.read()
-
-
-def _c_strings(paths: Sequence[Any]) -> Any:
-    """Return the mode in which to open files, and their paths. One that is none becomes empty."""
-    names = [b"rb"]
-    for path in paths:
-        try:
-            name = os.fsencode(path)
-        except (TypeError, ValueError):
-            name = b""
-        names.append(b"" if b"\0" in name else name)
-    return bytearray(b"\0".join(names) + b"\0")
+def _bytes_or_raise(data: bytes | Exception) -> bytes:
+    if isinstance(data, Exception):
+        raise data
+    return data

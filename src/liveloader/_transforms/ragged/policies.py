@@ -15,7 +15,7 @@ from .batch import RaggedImageBatch
 from .colour import adjust
 from .counter_rng import CounterRNG, pick
 from .ops import RaggedOp
-from .warps import Interpolation, inverse_affine
+from .warps import Interpolation
 
 
 class Action(enum.IntEnum):
@@ -42,20 +42,25 @@ class Policy(RaggedOp):
         return actions, amounts, pick(rng.uniform(rows, len(actions)), self.interpolation.filters)
 
     def apply(self, images: RaggedImageBatch, rows: Integers, params: Any) -> None:
-        heights, widths = images.sizes(rows)
-        for actions, amounts, filters in zip(*params, strict=True):
-            warps = actions >= Action.ROTATE
-            colours = ~warps & (actions != codes.IDENTITY)
-            library = self.interpolation.library
-            adjust(images, rows[colours], library, actions[None, colours], amounts[None, colours])
+        actions, amounts, filters = params
+        is_warp = actions >= Action.ROTATE
+        is_colour = ~is_warp & (actions != codes.IDENTITY)
+        matrices = _matrices(actions, amounts, *images.sizes(rows))
+        for turn, (colours, warps) in enumerate(zip(is_colour, is_warp, strict=True)):
+            adjustments = actions[None, turn, colours], amounts[None, turn, colours]
+            adjust(images, rows[colours], self.interpolation.library, *adjustments)
             if warps.any():
-                matrices = _matrices(actions[warps], amounts[warps], heights[warps], widths[warps])
-                self.interpolation.warp(images, rows[warps], matrices, filters[warps])
+                own = matrices[:, turn, warps]
+                self.interpolation.warp(images, rows[warps], own, filters[turn, warps])
 
 
-def _matrices(actions: Integers, amounts: Array, heights: Array, widths: Array) -> list[Array]:
-    is_taken = actions == np.array(list(Action))[:, None]
-    turn, shear_x, shear_y, shift_x, shift_y = is_taken * amounts
-    centre = widths / 2, heights / 2
-    a, b, c, d, e, f = inverse_affine(-np.radians(turn), (0, 0), 1, (0, 0), centre)
-    return [a, b + shear_x, c + shift_x, d + shear_y, e, f + shift_y]
+_WARPS = np.array(list(Action))[:, None, None]
+
+
+def _matrices(actions: Integers, amounts: Array, heights: Array, widths: Array) -> Array:
+    """Return the six entries of a matrix, by round and row."""
+    turn, shear_x, shear_y, shift_x, shift_y = (actions == _WARPS) * amounts
+    angle, x, y = -np.radians(turn), widths / 2, heights / 2
+    cos, sin = np.cos(angle), np.sin(angle)
+    across, down = x - cos * x - sin * y, y + sin * x - cos * y
+    return np.array([cos, sin + shear_x, across + shift_x, shear_y - sin, cos, down + shift_y])
