@@ -42,9 +42,10 @@ class DeviceSteps:
     def attach(self, pixels: Array, seed: int, positions: Integers) -> ByteImages:
         """Return a batch of bytes with these steps, which draw from `seed` and `positions`."""
         rounds: list[_Round] = []
+        height, width = pixels.shape[2:]
         for op, offset in self._erasers:
             rng = CounterRNG.of((seed + offset) % 2**63, positions)
-            rounds += [(op, boxes, rng.streams) for boxes in op.draw(*pixels.shape[2:], rng)]
+            rounds += [(op, boxes, rng.streams) for boxes in op.draw(height, width, rng)]
         erased = self._erased(rounds, pixels.shape) if rounds else None
         return ByteImages(torch.from_numpy(pixels), self._table, erased, pixels.shape)
 
