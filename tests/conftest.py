@@ -19,6 +19,9 @@ if "fork" in multiprocessing.get_all_start_methods():
 # A background job ignores Ctrl-C, and so would every process that a test starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# Whichever test first needs a kernel compiles it, and many expect nothing on stderr.
+os.environ["LIVELOADER_COMPILE_NOTICE"] = "0"
+
 _TESTS = itertools.count()
 _QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", derandomize=True, max_examples=100, **_QUIET)

@@ -18,7 +18,8 @@ OUTSIDE = {path: tree for path, tree in TREES.items() if path.parts[0] != "_comp
 # These are documented, in spite of the underscore.
 PUBLIC = {"_replace", "_fields", "_field_defaults", "_asdict", "_make", "_exit"}
 # No library's attributes: two standard modules, a pandas column, and a key of our older pickles.
-LOOKALIKES = {"_io", "_thread", "__index_level_", "_runtime"}
+# Also the prefix of a mangled symbol.
+LOOKALIKES = {"_io", "_thread", "__index_level_", "_runtime", "_Z"}
 FRAMES = re.compile(
     r"_getframe|currentframe|(extract|walk)_(stack|tb)|tb_frame|f_(back|locals|globals)"
 )

@@ -1,4 +1,4 @@
-"""The command line: `python -m liveloader diagnose file.py:name`, `run train.py` and `index`."""
+"""The command line: `python -m liveloader` with `diagnose`, `run`, `index` or `compile`."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import functools
 import importlib
 import importlib.util
 import json
+import os
 import sys
 import traceback
 from collections.abc import Iterable
@@ -24,6 +25,12 @@ def main() -> int:
     commands = parser.add_subparsers(required=True, dest="command")
     run = _add_run(commands)
     _add_index(commands)
+    commands.add_parser(
+        "compile",
+        help="compile all kernels for this processor beforehand, as for a container image",
+        epilog="They are stored beside the package, or in NUMBA_CACHE_DIR if that is set. It "
+        "exits with 2 if they cannot be stored.",
+    )
     command = commands.add_parser(
         "diagnose",
         help="find what is slow or wrong in a loader",
@@ -40,7 +47,22 @@ def main() -> int:
     if sys.argv[1:2] == ["run"]:
         _run(run, sys.argv[2:])
     arguments = parser.parse_args()
+    if arguments.command == "compile":
+        return _compile()
     return _index(arguments) if arguments.command == "index" else _diagnose(arguments, command)
+
+
+def _compile() -> int:
+    from ._fetch.precompiling import CannotStore, compile_all
+    from ._util.compile_notice import SWITCH
+
+    os.environ[SWITCH] = "0"  # it would advise this very command
+    try:
+        compile_all(lambda line: print(_printable(line), flush=True))
+    except CannotStore as error:
+        print(error, file=sys.stderr)
+        return _FAILED
+    return 0
 
 
 def _add_index(commands: Any) -> None:

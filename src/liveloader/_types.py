@@ -241,6 +241,8 @@ class FetchResult(NamedTuple):
     """The time of each step, if the batch was timed."""
     timing_weight: float = 1.0
     """The number of batches that a timed one stands for."""
+    compile_spans: Sequence[tuple[float, float]] = ()
+    """When the worker process has compiled kernels, if it ever has: see `CompileClock.spans`."""
 
 
 class CacheReader(Protocol):

@@ -1,16 +1,19 @@
 """Compiled kernels on disk, which are compiled again when stale, damaged or out of reach."""
 
+import os
 import shutil
 import subprocess
 import sys
 import warnings
 from pathlib import Path
 
+import numba
 import pytest
 
 import liveloader
 from liveloader._kernels import store
 from liveloader._kernels.jit import kernel
+from liveloader._util.compile_clock import compiling
 
 
 def double(number):
@@ -23,7 +26,7 @@ def triple(number):
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr("numba.core.config.CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(store, "_has_warned", False)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -71,6 +74,18 @@ def test_code_without_bounds_checks_does_not_serve_a_run_with_them(folder, monke
     assert call(double, 4) == (8, False)
 
 
+def test_only_compiling_our_kernels_is_timed(folder):
+    def unsupported(number):
+        return open(number)
+
+    before = len(compiling.spans)
+    call(double, 4), call(double, 4), numba.njit(triple)(4)
+    assert len(compiling.spans) == before + 1
+    with pytest.raises(numba.TypingError):
+        call(unsupported, 4)
+    assert compiling.busy_until < float("inf")
+
+
 def test_a_place_that_cannot_be_read_or_written(folder):
     call(double, 4)
     [file] = stored(folder)
@@ -80,9 +95,11 @@ def test_a_place_that_cannot_be_read_or_written(folder):
     assert stored(folder) == []
 
 
-@pytest.mark.parametrize("name", ["FunctionCache", "CompileResultCacheImpl.reduce"])
+@pytest.mark.parametrize(
+    "name", ["compiler.CompileResult._reduce", "codegen.CPUCodegen.magic_tuple"]
+)
 def test_a_numba_without_the_private_names_warns_once_and_compiles(folder, monkeypatch, name):
-    monkeypatch.setattr(f"numba.core.caching.{name}", None)
+    monkeypatch.setattr(f"numba.core.{name}", None)
     with pytest.warns(RuntimeWarning, match="cannot keep its kernels") as caught:
         assert [call(double, 4), call(double, 4)] == [(8, False)] * 2
     assert len(caught) == 1
@@ -92,8 +109,8 @@ def test_a_numba_without_the_private_names_warns_once_and_compiles(folder, monke
 def package(tmp_path):
     """The store in a package of its own, which imports no torch."""
     source, copy = Path(liveloader.__file__).parent, tmp_path / "copied" / "_kernels"
-    kernels = (f"_kernels/{name}.py" for name in ("jit", "store", "sources", "codes"))
-    for name in (*kernels, "_compat/numba.py"):
+    kernels = (f"_kernels/{name}.py" for name in ("jit", "store", "folders", "sources", "codes"))
+    for name in (*kernels, "_compat/numba.py", "_util/compile_clock.py", "_util/compile_notice.py"):
         (copy.parent / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(source / name, copy.parent / name)
     (copy / "__init__.py").touch()
@@ -105,10 +122,10 @@ def package(tmp_path):
     return copy
 
 
-def start(package, numbers="1", before=""):
+def start(package, numbers="1", before="", prefix=()):
     script = f"{before}\nfrom copied._kernels.whole import add\n"
     script += f"print(*map(add, [{numbers}]), len(add.stats.cache_hits))"
-    command = [sys.executable, "-B", "-W", "error", "-c", script]
+    command = [*prefix, sys.executable, "-B", "-W", "error", "-c", script]
     return subprocess.Popen(command, cwd=package.parents[1], stdout=subprocess.PIPE, text=True)
 
 
@@ -132,6 +149,20 @@ def test_processes_that_compile_at_once_keep_all_their_kernels(package, monkeypa
     processes = [start(package, numbers) for numbers in ("1", "1.5", "1")]
     assert [output(process).split()[0] for process in processes] == ["11", "11.5", "11"]
     assert output(start(package, "1, 1.5")) == "11 11.5 2"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("setpriv"), reason="root could write to any folder")
+@pytest.mark.parametrize("is_chosen", [False, True])
+def test_a_read_only_folder_serves_a_user_with_another_home(package, monkeypatch, is_chosen):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(package.parent / "cache") * is_chosen)
+    assert output(start(package)) == "11 0"
+    for path in package.parent.rglob("*"):
+        path.chmod(0o555)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(home := package.parents[1] / "home"))
+    unprivileged = ["setpriv", "--bounding-set=-dac_override"] * (os.getuid() == 0)
+    assert output(start(package, "1, 1.5", prefix=unprivileged)) == "11 11.5 1"
+    assert len(stored(home)) == 1  # only the new signature, which shows that the rest is read-only
 
 
 def test_a_full_disk_fails_nothing_and_leaves_nothing(package, monkeypatch):

@@ -1,8 +1,8 @@
 """Numba's private names. `_kernels/store.py` compiles anew wherever one of these raises."""
 
 import contextlib
+import pickle
 import sys
-from collections.abc import Callable
 from typing import Any
 
 NO_RUNTIME = {"_nrt": False}
@@ -26,10 +26,20 @@ def compiler_lock() -> Any:
     return getattr(module, "global_compiler_lock", contextlib.nullcontext())
 
 
-def replace_cache(dispatcher: Any, make: Callable[[str, Any], Any]) -> None:
-    """Give a dispatcher the cache that `make` builds from Numba's own folder and serialiser."""
+def replace_cache(dispatcher: Any, cache: Any) -> None:
+    """Have a dispatcher ask `cache` before it compiles, and tell it afterwards."""
     if dispatcher._cache is not None:
-        from numba.core.caching import FunctionCache
+        dispatcher._cache = cache
 
-        own = FunctionCache(dispatcher.py_func)
-        dispatcher._cache = make(own.cache_path, own._impl)
+
+def serialise(compiled: Any) -> bytes | None:
+    """Return a `CompileResult` as Numba's cache stores it, or None if it holds addresses."""
+    from numba.core.serialize import dumps
+
+    return None if compiled.library.has_dynamic_globals else bytes(dumps(compiled._reduce()))
+
+
+def deserialise(code: bytes, context: Any) -> Any:
+    from numba.core.compiler import CompileResult
+
+    return CompileResult._rebuild(context, *pickle.loads(code))

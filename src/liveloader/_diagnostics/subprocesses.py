@@ -18,6 +18,8 @@ from typing import Any
 import torch
 
 from .._compat.cpython import unshare_value
+from .._util.compile_clock import compiling, left_after_compiling
+from .._workers.status import WorkerStatus
 from .target import Target
 
 Probe = Callable[[Target], Iterator[Any]]
@@ -34,13 +36,21 @@ def run_in_subprocess(probe: Probe, target: Target, timeout: float) -> Iterator[
     can_fork = sys.platform == "linux" and not any(on_device)
     context: Any = multiprocessing.get_context("fork" if can_fork else "spawn")
     receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_serve, args=(probe, target, sender))
+    status = WorkerStatus()
+    process = context.Process(target=_serve, args=(probe, target, sender, status))
     with receiver, sender, _preserve_file_offsets():
         process.start()
         sender.close()
         deadline = time.monotonic() + timeout
+
+        def seconds_left() -> float:
+            after_compiling = left_after_compiling(timeout, status.compiling_until())
+            return max(0.0, deadline - time.monotonic(), after_compiling)
+
         try:
-            while receiver.poll(max(0.0, deadline - time.monotonic())):
+            while (is_ready := receiver.poll(seconds_left())) or seconds_left():
+                if not is_ready:
+                    continue
                 if isinstance(message := receiver.recv(), Unfinished):
                     raise message
                 if message is None:
@@ -57,7 +67,8 @@ def run_in_subprocess(probe: Probe, target: Target, timeout: float) -> Iterator[
             process.join()
 
 
-def _serve(probe: Probe, target: Target, connection: Any) -> None:
+def _serve(probe: Probe, target: Target, connection: Any, status: WorkerStatus) -> None:
+    compiling.watcher = status.set_compiling_until
     if hasattr(os, "setpgid"):
         os.setpgid(0, 0)
         threading.Thread(target=_die_with_parent, daemon=True).start()

@@ -9,17 +9,15 @@ import contextlib
 import functools
 import hashlib
 import json
-import os
-import uuid
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
+from .._util.compile_clock import compiling
 from .entry_points import builtin_at, python_symbols
+from .folders import read_code, write_code
 from .loading import LOADING, load
 from .sources import hash_sources
 
-_HASH_SIZE = hashlib.sha256().digest_size
 _engines: list[Any] = []
 """The owners of the loaded code."""
 
@@ -34,17 +32,14 @@ def load_library(name: str, *, may_compile: bool) -> Library | None:
     """Return the kernels of a module of this package, or None if they are not compiled yet."""
     with LOADING:
         sources = hash_sources(f"{__package__}.{name}")
-        stored = _read(name, sources)
+        stored = read_code(_file_name(name), sources)
         if stored is None and may_compile:
             stored = _compile(name, sources)
         return None if stored is None else _link(stored)
 
 
-def _folders() -> list[Path]:
-    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
-        return [Path(chosen, "liveloader")]
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return [Path(__file__).with_name("__pycache__"), Path(home, "numba", "liveloader")]
+def processor_name() -> str:
+    return _processor()[1]
 
 
 @functools.cache
@@ -71,19 +66,6 @@ def _file_name(name: str) -> str:
     return f"{name}-{hashlib.sha256(repr(_processor()).encode()).hexdigest()[:32]}.library"
 
 
-def _checksum(name: str, sources: bytes, stored: bytes) -> bytes:
-    return hashlib.sha256(sources + _file_name(name).encode() + stored).digest()
-
-
-def _read(name: str, sources: bytes) -> bytes | None:
-    for folder in _folders() if sources else ():
-        with contextlib.suppress(OSError):
-            data = (folder / _file_name(name)).read_bytes()
-            if data[:_HASH_SIZE] == _checksum(name, sources, data[_HASH_SIZE:]):
-                return data[_HASH_SIZE:]
-    return None
-
-
 def _compile(name: str, sources: bytes) -> bytes:
     compiled: list[bytes] = []
 
@@ -93,18 +75,10 @@ def _compile(name: str, sources: bytes) -> bytes:
         names, code = compile_module(module, _machine())
         compiled.append(json.dumps(names).encode() + b"\n" + code)
 
-    load(name, first_use)
-    if sources and sources == hash_sources(f"{__package__}.{name}"):
-        for folder in _folders():
-            partial = folder / f"{name}.{uuid.uuid4().hex[:16]}.tmp"
-            with contextlib.suppress(OSError):  # the folder is read-only, or the disk is full
-                folder.mkdir(parents=True, exist_ok=True)
-                try:
-                    partial.write_bytes(_checksum(name, sources, compiled[0]) + compiled[0])
-                    os.replace(partial, folder / _file_name(name))
-                    break
-                finally:
-                    partial.unlink(missing_ok=True)
+    with compiling:
+        load(name, first_use)
+    if sources == hash_sources(f"{__package__}.{name}"):
+        write_code(_file_name(name), sources, compiled[0])
     return compiled[0]
 
 

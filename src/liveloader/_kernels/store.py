@@ -1,8 +1,8 @@
 """Compiled kernels on disk. One that is stale, damaged or another's is compiled again.
 
 Numba's own cache notices a change only to the kernel's own file, has no checksum, and shares an
-index among processes with no lock. Here each signature has one file, which is replaced atomically
-and begins with a hash of its code and of all that the code was made from.
+index among processes with no lock. It also ignores a folder that it cannot write to. Here each
+signature has one file, which begins with a hash of its code and of all that the code was made from.
 """
 
 from __future__ import annotations
@@ -10,31 +10,46 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import os
-import pickle
 import sys
-import uuid
 import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import llvmlite
 import numba
 import numpy as np
+from numba.core import event
 
-from .._compat.numba import replace_cache
+from .._compat.numba import deserialise, replace_cache, serialise
+from .._util.compile_clock import compiling
+from .folders import folders, read_code, write_code
 from .sources import hash_sources
 
 _sources_at_import = functools.cache(hash_sources)
-_HASH_SIZE = hashlib.sha256().digest_size
+_dispatchers: set[Any] = set()
 
 
 def cache_on_disk(dispatcher: Any, function: Callable[..., Any]) -> None:
-    """Give a Numba dispatcher this store as its cache, if there is a folder to write to."""
-    with _guarded(), contextlib.suppress(RuntimeError):  # Numba found no such folder
+    """Give a Numba dispatcher this store as its cache, and have its compiling timed."""
+    _dispatchers.add(dispatcher)
+    with _guarded():
         if _sources_at_import(function.__module__):
-            replace_cache(dispatcher, functools.partial(_KernelCache, function))
+            replace_cache(dispatcher, _KernelCache(function))
+
+
+class _CompileListener(event.Listener):  # type: ignore[misc]
+    """Numba calls this around compiling, but not around loading what is stored."""
+
+    def on_start(self, started: Any) -> None:
+        if started.data["dispatcher"] in _dispatchers:  # and not one of the user's
+            compiling.__enter__()
+
+    def on_end(self, ended: Any) -> None:
+        if ended.data["dispatcher"] in _dispatchers:
+            compiling.__exit__()
+
+
+event.register("numba:compile", _CompileListener())
 
 
 @contextlib.contextmanager
@@ -42,7 +57,7 @@ def _guarded() -> Iterator[None]:
     """Suppress any failure of the store, because compiling is always right."""
     try:
         yield
-    except OSError:  # nothing is stored yet, or the disk is full or read-only
+    except OSError:  # the sources are being replaced
         pass
     except Exception as error:
         _warn(error)
@@ -65,50 +80,36 @@ def _warn(error: Exception) -> None:
 
 
 class _KernelCache:
-    """A dispatcher's cache of compiled code. Numba still chooses the folder and serialises."""
+    """A dispatcher's cache of compiled code, with the members that Numba asks of one."""
 
-    def __init__(self, function: Callable[..., Any], folder: str, serialiser: Any) -> None:
-        self.cache_path, self._serialiser = folder, serialiser
+    cache_path = None
+
+    def __init__(self, function: Callable[..., Any]) -> None:
         self._module = function.__module__
         self._name = f"{self._module.removeprefix(f'{__package__}.')}.{function.__name__}"
 
-    def _file(self, signature: Any, codegen: Any) -> Path:
+    def _file_name(self, signature: Any, codegen: Any) -> str:
         # The name leaves the sources out, so that an upgrade replaces the file.
         versions = sys.version, numba.__version__, llvmlite.__version__, np.__version__
         key = repr(signature), codegen.magic_tuple(), versions, numba.config.BOUNDSCHECK
-        digest = hashlib.sha256(repr(key).encode()).hexdigest()
-        return Path(self.cache_path, f"{self._name}-{digest[:32]}.kernel")
+        return f"{self._name}-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.kernel"
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         with _guarded():
             context.refresh()
-            file = self._file(signature, context.codegen())
-            stored = file.read_bytes()
-            if stored[:_HASH_SIZE] == self._checksum(file, code := stored[_HASH_SIZE:]):
-                return self._serialiser.rebuild(context, pickle.loads(code))
+            name = self._file_name(signature, context.codegen())
+            if (code := read_code(name, _sources_at_import(self._module))) is not None:
+                return deserialise(code, context)
         return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         with _guarded():
-            from numba.core.serialize import dumps
-
-            is_current = hash_sources(self._module) == _sources_at_import(self._module)
-            if not is_current or not self._serialiser.check_cachable(compiled):
-                return
-            file = self._file(signature, compiled.codegen)
-            code = dumps(self._serialiser.reduce(compiled))
-            partial = file.with_suffix(f".{uuid.uuid4().hex[:16]}.tmp")
-            file.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                partial.write_bytes(self._checksum(file, code) + code)
-                os.replace(partial, file)
-            finally:
-                partial.unlink(missing_ok=True)
+            sources = _sources_at_import(self._module)
+            if hash_sources(self._module) == sources and (code := serialise(compiled)):
+                write_code(self._file_name(signature, compiled.codegen), sources, code)
 
     def flush(self) -> None:
-        for file in Path(self.cache_path).glob(f"{self._name}-*.kernel"):
-            file.unlink(missing_ok=True)
-
-    def _checksum(self, file: Path, code: bytes) -> bytes:
-        sources = _sources_at_import(self._module)
-        return hashlib.sha256(sources + file.name.encode() + code).digest()
+        for folder in folders():
+            for file in folder.glob(f"{self._name}-*.kernel"):
+                with contextlib.suppress(OSError):
+                    file.unlink()

@@ -114,8 +114,7 @@ class Epoch:
         stats.batches += 1
         stats.samples += 0 if is_filler else result.size
         now = time.perf_counter()
-        stats.waited += now - started
-        stats.elapsed += now - self.last_used
+        stats.count_wait(started, now, self.last_used)
         self.last_used = now
         return job, cursor, item
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,6 +14,7 @@ from .._compat.frames import warn_caller
 from .._edits.store import Edits
 from .._fetch.spec import ExecutionPath
 from .._types import BadSample, FetchResult
+from .._util.compile_clock import Span, compiling, seconds_within
 from .._util.messages import html_table, name_key
 from .observations import Observations
 from .repeats import RepeatDetector
@@ -30,7 +32,8 @@ class Report(str):
         path: "fused", "partly fused", "compiled per sample" or "as written": what ran, or
             before any batch what is expected.
         bad_samples: The error of each index that was skipped or substituted, as (index, text).
-        waited: The seconds that training has spent in `iter()` and `next()`.
+        waited: The seconds that training has spent in `iter()` and `next()`, apart from those
+            in which kernels were being compiled.
         waiting_share: That, as a share of the time from each epoch's start to its last batch.
     """
 
@@ -61,6 +64,9 @@ class Statistics:
     samples: int = 0
     waited: float = 0.0
     elapsed: float = 0.0
+    compiled: float = 0.0
+    """The seconds of waiting for the compiler, which are in neither of the two above."""
+    workers_compile_spans: set[Span] = field(default_factory=set)
     bad_count: int = 0
     bad_samples: dict[str, BadSample] = field(default_factory=dict)
     shortfall: str = ""
@@ -72,8 +78,18 @@ class Statistics:
 
     def count_epoch(self, setup_seconds: float) -> None:
         self.epochs += 1
-        self.waited += setup_seconds
-        self.elapsed += setup_seconds
+        now = time.perf_counter()
+        self.count_wait(now - setup_seconds, now, now - setup_seconds)
+
+    def count_wait(self, started: float, now: float, counted_until: float) -> None:
+        """Count a wait from `started` to `now`, and the epoch's time since `counted_until`."""
+        if compiling.busy_until > started or self.workers_compile_spans:
+            spans = (*compiling.spans, *self.workers_compile_spans)
+            seconds = seconds_within(spans, started, now)
+            self.compiled += seconds
+            now -= seconds
+        self.waited += now - started
+        self.elapsed += now - counted_until
 
     def expect(self, execution: ExecutionPath, cache: SampleCache | None, *, fuse: bool) -> None:
         """Take note of how new workers will make their batches."""
@@ -82,6 +98,8 @@ class Statistics:
             self.judge_cache()
 
     def observe(self, result: FetchResult) -> None:
+        if result.compile_spans:
+            self.workers_compile_spans.update(result.compile_spans)
         if result.image_counts:
             self.image_counts.update(result.image_counts)
         if (seen := self.seen) is not None:
@@ -143,6 +161,11 @@ class Statistics:
             yield (
                 f"Waiting for data: {self.waited:.3f} s, or {self._waiting_share():.0%} of the "
                 f"{self.elapsed:.3f} s that the epochs took"
+            )
+        if self.compiled:
+            yield (
+                f"Waiting for kernels to compile: {self.compiled:.1f} s more. "
+                "python -m liveloader compile does that beforehand"
             )
         if self.shortfall:
             yield self.shortfall

@@ -23,7 +23,7 @@ _DRAWS = 0x4E4547
 
 
 @functools.cache
-def _kernel() -> Callable[..., None]:
+def drawing_kernel() -> Callable[..., None]:
     nothing = 0, NO_INDICES, _PAIRS, _PAIRS, *[NO_INDICES] * 4, 0, _PAIRS, *[NO_INDICES] * 3, _PAIRS
     draw: Callable[..., None] = load("negatives", lambda it: it.draw(*nothing)).draw
     return draw
@@ -36,7 +36,8 @@ class NegativePool:
         self, options: Negatives, layout: PoolLayout, excluded: Integers, blocks: OpenBlocks | None
     ) -> None:
         """With `blocks`, the layout and `excluded` go by the numbers of their rows."""
-        self._options, self._layout, self._blocks, self._draw = options, layout, blocks, _kernel()
+        self._options, self._layout, self._blocks = options, layout, blocks
+        self._draw = drawing_kernel()
         self.is_shared, self.count, self.is_own = options.shared, options.k, layout.is_own
         self._weights: Integers | None = None
         self._line, self._total = NO_INDICES, layout.length

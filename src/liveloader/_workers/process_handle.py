@@ -203,6 +203,9 @@ class ProcessHandle:
             add_note(error, f"Raised while unpickling a batch from worker {self.worker}.")
             return error
 
+    def compiling_until(self) -> float:
+        return self._status.compiling_until()
+
     def describe(self) -> str:
         """Describe what the worker is doing, with its stack."""
         self._read_stacks()

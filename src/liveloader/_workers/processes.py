@@ -15,6 +15,7 @@ import torch.multiprocessing
 from .._compat.torch_core import limit_intraop_threads
 from .._compat.torch_data import check_worker_info
 from .._types import FetchResult, is_guess
+from .._util.compile_clock import left_after_compiling
 from .._util.rng import mix
 from .base import (
     STOP_TIMEOUT,
@@ -94,6 +95,9 @@ class ProcessPool(WorkerPool):
             now = time.monotonic()
             last_arrival = now if arrived else last_arrival  # as in torch, any result counts
             left = last_arrival + self._timeout - now if self._timeout else _POLL_SECONDS
+            if left <= 0:
+                busy_until = max(group.handles[job.worker].compiling_until() for job in jobs)
+                left = left_after_compiling(self._timeout, busy_until)
             if left <= 0:
                 awaited = sorted({job.worker for job in jobs})
                 detail = "\n".join(group.handles[worker].describe() for worker in awaited)

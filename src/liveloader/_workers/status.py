@@ -8,7 +8,7 @@ from typing import Any
 from .._compat.cpython import shared_arena
 from .._types import T
 
-_JOB, _ROW, _CLOSING, _CANCELLED = range(4)
+_JOB, _ROW, _CLOSING, _COMPILING, _CANCELLED = range(5)
 _RING = 252
 IDLE = NO_ROW = -1
 
@@ -24,6 +24,7 @@ class WorkerStatus:
         # Not from the common heap: a dataset's shared values would send the same file twice.
         self._arena = arena or shared_arena(8 * (_CANCELLED + _RING))
         self._cells = memoryview(self._arena.buffer).cast("q")
+        self._times = memoryview(self._arena.buffer).cast("d")
         if arena is None:
             self.set_job(IDLE)
 
@@ -42,6 +43,13 @@ class WorkerStatus:
 
     def set_job(self, job: int) -> None:
         self._cells[_JOB], self._cells[_ROW] = job, NO_ROW
+
+    def compiling_until(self) -> float:
+        """Return when the worker last compiled a kernel, which is infinity while it does."""
+        return self._times[_COMPILING]
+
+    def set_compiling_until(self, time: float) -> None:
+        self._times[_COMPILING] = time
 
     def is_cancelled(self, job: int) -> bool:
         return bool(self._cells[_CLOSING]) or self._cells[_CANCELLED + job % _RING] == job

@@ -12,6 +12,7 @@ from typing import Any
 
 from .._compat.torch_core import limit_intraop_threads
 from .._types import BundlingFetcher, Fetcher, FetchResult, NeedsCaller
+from .._util.compile_clock import compiling, left_after_compiling
 from .._util.exiting import start_and_join_at_exit
 from .._util.messages import name_keys
 from .._util.rng import WorkerThread
@@ -69,9 +70,11 @@ class ThreadPool(WorkerPool):
             self._refuse_after_fork()
             if self.closed:
                 return None
-            if not job.ticket.acquire(timeout=self._timeout or -1):
-                detail = f"It was waiting for the samples {name_keys(job.task.keys)}."
-                raise timeout_error(self._timeout, detail)
+            left = self._timeout or -1
+            while not job.ticket.acquire(timeout=left):
+                if (left := left_after_compiling(self._timeout, compiling.busy_until)) <= 0:
+                    detail = f"It was waiting for the samples {name_keys(job.task.keys)}."
+                    raise timeout_error(self._timeout, detail)
             if not job.done:
                 return None
         if type(job.outcome) is NeedsCaller:

@@ -17,6 +17,7 @@ import torch
 
 from .._compat.torch_data import set_worker_info
 from .._types import BatchMemory, Fetcher, RowMonitor
+from .._util.compile_clock import compiling
 from .._util.messages import add_note
 from . import signals
 from .channel import PASSES_FILES, Channel
@@ -74,6 +75,7 @@ def main(endpoints: WorkerEndpoints, worker_spec: WorkerSpec | Literal[False]) -
     )
     gc.freeze()  # collecting would copy the parent's pages, and finalise objects that are its own
     reuse_freed_memory()
+    compiling.watcher = endpoints.status.set_compiling_until
     channel = Channel(endpoints.connection)
     pool = SegmentPool(endpoints.spares)
     packer = Packer(pool if PASSES_FILES else None)
@@ -148,6 +150,8 @@ def _run_job(
     try:
         packer.begin()
         result = fetcher(load_task(task))
+        if compiling.spans:  # with every batch, since any one may be discarded
+            result = result._replace(compile_spans=compiling.spans)
         try:
             return packer.pack(tuple(result))
         except Exception as error:
