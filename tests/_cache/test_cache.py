@@ -475,3 +475,13 @@ def test_sizes():
         with pytest.raises(ValueError, match="8GB") as caught:
             DataLoader(TensorDataset(torch.ones(1)), cache=wrong)
         assert repr(wrong) in printed(caught.value)
+
+
+def test_a_folder_class_that_sets_only_its_samples(root):
+    class Listed(ImageFolder):
+        def __init__(self, folder):
+            self.samples, self.loader, self.target_transform = folder.samples, folder.loader, None
+            self.transform = v1.Compose(PIPELINES["per sample"])
+
+    dataset = Listed(ImageFolder(root))
+    assert_same(epochs(dataset, cache="10MB"), epochs(dataset))

@@ -4,11 +4,15 @@ import copy
 import inspect
 import pickle
 
+import numpy as np
 import pytest
 import torch
+from deferring import counts
 from helpers import Noisy, Numbers, Stream, TorchLoader, assert_same, flat, items, numbers, seed_all
+from PIL import Image
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 from torch.utils.data import dataloader as torchs_module
+from vision import photo_folder
 
 import liveloader
 from liveloader import DataLoader, clone, install, uninstall, upgrade
@@ -298,11 +302,26 @@ def test_a_bad_option_is_refused_and_changes_nothing(options, error, message):
     assert TorchLoader(numbers(1)).seed == 4
 
 
+def test_a_streams_images_are_cached(tmp_path, image_kernels):
+    class Opened(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            for path in sorted(tmp_path.rglob("*.jpg")):
+                yield np.array(Image.open(path).convert("RGB"))
+
+    photo_folder(tmp_path, [(30, 40)] * 4)
+    wanted = list(TorchLoader(Opened(), 2))
+    install(cache="1MB")
+    loader = TorchLoader(Opened(), 2)
+    assert_same([*loader, *loader], 2 * wanted)
+    assert counts(loader)["cached"] == 4
+
+
 @pytest.mark.filterwarnings("error")
 def test_options_apply_where_they_can():
     wanted = items(TorchLoader(Stream(4), 2))
     install(cache="1MB", on_error="skip")
-    assert items(TorchLoader(Stream(4), 2)) == wanted
+    with pytest.warns(UserWarning, match="cache= keeps nothing, since no image file"):
+        assert items(TorchLoader(Stream(4), 2)) == wanted
     install(pad_last=True, with_info=True)
     assert items(Doubling(numbers(3), 2)) == [[0, 2], [4, 4]]
     (((x,), info),) = TorchLoader(numbers(3), batch_sampler=[[2, 0]])

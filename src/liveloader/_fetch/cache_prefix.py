@@ -91,7 +91,8 @@ class CachedReader:
         """Return `CacheableWork.identify`, and the source's key if the source is deterministic."""
         if owner == FOLDER:
             is_known = has_builtin_loader(dataset) or is_declared_deterministic(dataset.loader)
-            source = (str(dataset.root), dataset.loader) if is_known or all_declared else None
+            root = str(getattr(dataset, "root", ""))  # a subclass may set only `samples`
+            source = (root, dataset.loader) if is_known or all_declared else None
             return functools.partial(_of_file, dataset), source
         is_table = owner == FILES and hasattr(dataset._rows, "gather")
         if is_table or owner in (TENSORS, *IN_MEMORY_IMAGES) or type(dataset) in _SEQUENCES:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._transforms.dense.stored import Stored
-from .._transforms.pipeline import ImageColumn
+from .._transforms.ragged.columns import ImageColumn
 from .._types import Array, CacheProvider, CacheReader, Integers
 from .sources.encoded_images import EncodedImages, FileColumnImages
 
@@ -42,6 +42,16 @@ class _UncountedNamespace:
 
     def put(self, sample: str, version: str, data: Array) -> None:
         pass
+
+    @property
+    def is_in_memory(self) -> bool:
+        return self._namespace.is_in_memory
+
+    def notes(self, shape: tuple[int, int]) -> tuple[Integers, object]:
+        return self._namespace.notes(shape)
+
+    def count_hits(self, count: int) -> None:
+        self._reads.hits += count
 
 
 class _CopiedImages(EncodedImages):

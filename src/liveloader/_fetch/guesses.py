@@ -19,7 +19,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._transforms.dense.stored import Stored, within
-from .._transforms.pipeline import ImageColumn, Pipeline
+from .._transforms.pipeline import Pipeline
+from .._transforms.ragged.columns import ImageColumn
 from .._types import (
     Array,
     BundlingFetcher,

@@ -7,7 +7,7 @@ from collections import Counter
 from typing import Any
 
 import torch.distributed as dist
-from torch.utils.data import BatchSampler, IterableDataset, get_worker_info
+from torch.utils.data import BatchSampler, get_worker_info
 
 from .._compat import accelerate
 from .._compat.frames import constructing_module
@@ -83,8 +83,6 @@ def _why_not(loader: Any, option: str) -> str | None:
     """Return why an option would do harm or nothing here, though the loader would accept it."""
     if option in ("seed", "cache") and get_worker_info() is not None:
         return "the loader is made in another loader's worker"
-    if option == "cache" and isinstance(loader.dataset, IterableDataset):
-        return "an iterable dataset has no indices to keep samples by"
     if option == "with_info" and (owner := own_iteration(type(loader))):
         return f"{owner.__name__} would take the info for a part of the batch"
     if option != "seed":

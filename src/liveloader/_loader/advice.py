@@ -136,6 +136,6 @@ def _on_fusing(nodes: list[Node]) -> Iterator[str]:
     unknown = [step for step in steps if why_no_kernel(step)]
     if nodes[-1].rule.transforms and len(unknown) == 1 and len(steps) > 1:
         yield (
-            f"{_located(step_of(unknown[0]))} is the only step that cannot be fused. If stock "
-            "transforms do the same, use those, or name them with register_transform"
+            f"{_located(step_of(unknown[0]))} is the only step that cannot be fused. If "
+            "torchvision's transforms do the same, use those, or name them with register_transform"
         )

@@ -101,7 +101,7 @@ class Fuser:
         if fused.program is None and may_assume_size and (size := images.common_size()):
             fused = fused_program(steps, spec._replace(shape=(3, *size)), encoded=True)
         if not isinstance(fused.program, Pipeline):
-            raise Unrecognised("no step that we know brings its images to one size")
+            raise Unrecognised("no recognised transform brings its images to one size")
         if self._cache is not None:
             prefix = fused.program.prefix
             work = f"photos {images.origin()} {prefix} {decoding_settings()}"

@@ -164,7 +164,7 @@ class _Translator:
         self.current = type(dataset).__name__
         is_known = rule.transforms or node.owner in self._leaves or type(dataset) in ARRAYS
         if not (rule.inner or is_known):
-            raise Unrecognised("its __getitem__ is not a stock one that we know")
+            raise Unrecognised("its __getitem__ is not one that liveloader recognises")
         batched = getattr(dataset, "__getitems__", None)
         if batched and origin(batched) != f"{node.owner}.__getitems__":
             raise Unrecognised("it has a __getitems__ of its own")
