@@ -2,6 +2,7 @@ import itertools
 import multiprocessing
 import os
 import signal
+import warnings
 
 import pytest
 from devices import CUDA, StandIn, send_bytes_to_the_cpu
@@ -32,6 +33,12 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 @pytest.fixture(autouse=True)
 def _seeded():
     seed_all()
+
+
+@pytest.fixture(autouse=True)
+def _trusting_our_pt_files():
+    """An old torch draws this warning. A filter in pyproject.toml would lose to a test's own."""
+    warnings.filterwarnings("ignore", "torch .* cannot load a .pt file safely")
 
 
 @pytest.fixture(autouse=True)

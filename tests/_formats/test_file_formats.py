@@ -341,3 +341,11 @@ def test_a_torch_that_cannot_load_safely_is_named(tmp_path, monkeypatch, version
         warnings.simplefilter("always")
         assert len(FileDataset(tmp_path / "a.pt")) == 3
     assert any("upgrade to torch 2.10" in str(each.message) for each in caught) != is_safe
+
+
+def test_a_warning_that_is_raised_does_not_pass_for_damage(tmp_path, monkeypatch):
+    torch.save(torch.arange(3), tmp_path / "a.pt")
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.9.1"))
+    warnings.simplefilter("error", UserWarning)
+    with pytest.raises(UserWarning, match="safely"):
+        FileDataset(tmp_path / "a.pt")

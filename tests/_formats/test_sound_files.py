@@ -177,6 +177,7 @@ def test_what_torchs_safe_loader_does_not_read(tmp_path, zipped):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_a_torchscript_model(tmp_path):
     torch.jit.trace(torch.nn.Identity(), torch.ones(1)).save(str(tmp_path / "a.pt"))
     refused(tmp_path / "a.pt", "TorchScript model")

@@ -103,7 +103,7 @@ def naming_errors(file: File, folder: str) -> Iterator[None]:
     except Malformed as error:
         line = "" if error.line is None else f", line {error.line}"
         raise ValueError(f"{file.path}{line}: {error}") from error.__cause__
-    except (Busy, ImportError, MemoryError):
+    except (Busy, ImportError, MemoryError, Warning):  # a warning that a filter made an error
         raise
     except Exception as error:
         code, about = getattr(error, "errno", None), str(getattr(error, "filename", ""))
