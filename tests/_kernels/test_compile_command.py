@@ -61,11 +61,12 @@ ORDINARY_USE = """
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)  # it may have everything to compile
 def test_it_stores_all_that_is_used_and_needs_no_extra(tmp_path):
     extras = "PIL", "torchvision", "simplejpeg", "pyarrow", "pandas", "h5py", "fsspec"
     without_extras = f"\n    import sys; sys.modules.update(dict.fromkeys({extras}))"
     with start_script(tmp_path, f"{without_extras}{COMMAND}    sys.exit(status)") as process:
-        out, err = process.communicate()  # with no limit, since it may have everything to compile
+        out, err = process.communicate()
     assert (process.returncode, err) == (0, "") and "are stored in" in out
 
     again = run_script(tmp_path, COMMAND + ORDINARY_USE)
