@@ -7,7 +7,6 @@ A *task* is the keys of one batch. Its *rows* count through those keys and then 
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
@@ -283,7 +282,6 @@ class CacheableWork(NamedTuple):
 
 class CacheProvider(Protocol):
     run: str
-    counts: Counter[str]
 
     def take_counts(self) -> Mapping[str, int]: ...
 

@@ -487,6 +487,18 @@ def test_a_sampler_of_the_users_is_not_called_early(photos, work, make):
     assert (sampler.calls, work.by_epoch()) == (1, [COUNT])
 
 
+def test_a_replaced_open_is_not_called_early(photos, work, make, monkeypatch):
+    opened = []
+
+    def noting(path, *arguments, **options):
+        opened.append(str(path))
+        return io.open(path, *arguments, **options)  # noqa: UP020
+
+    monkeypatch.setattr("builtins.open", noting)
+    epoch(make(photos))
+    assert sum(path.endswith(".jpg") for path in opened) == COUNT
+
+
 def test_no_generator_is_drawn_from(photos, work, make):
     def states():
         return random.getstate(), np.random.get_state(), torch.get_rng_state(), own.get_state()

@@ -3,41 +3,29 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+import io
 from typing import Any
 
 import numpy as np
 
 from .._transforms.dense.stored import Stored
 from .._transforms.ragged.columns import ImageColumn
-from .._types import Array, CacheProvider, CacheReader, Integers
+from .._types import Array, CacheReader, Integers
 from .sources.encoded_images import EncodedImages, FileColumnImages
 
 
-class UncountedReads:
-    """A guess's use of the cache, which adds no entry and leaves the report's counts alone."""
+class _UncountedReads:
+    """A guess's use of the cache, which adds no entry and keeps its hits out of the report."""
 
-    def __init__(self, cache: CacheProvider | None) -> None:
-        self._cache, self.hits = cache, 0
-
-    def of(self, namespace: CacheReader) -> CacheReader:
-        return _UncountedNamespace(namespace, self)
-
-    def take_over_hit(self) -> None:
-        assert self._cache is not None
-        self._cache.counts["hits"] -= 1
-        self.hits += 1
-
-
-class _UncountedNamespace:
     is_full = True
 
-    def __init__(self, namespace: CacheReader, reads: UncountedReads) -> None:
-        self._namespace, self._reads = namespace, reads
+    def __init__(self, namespace: CacheReader) -> None:
+        self._namespace, self.hits = namespace, 0
 
-    def get(self, sample: str, version: str, *empty: Callable[[int], Array]) -> Array | None:
-        if (data := self._namespace.get(sample, version, *empty)) is not None and len(data):
-            self._reads.take_over_hit()
+    def get(self, sample: str, version: str, *empty: Any, **named: Any) -> Array | None:
+        if (data := self._namespace.get(sample, version, *empty, **named)) is not None:
+            self._namespace.count_hits(-1)
+            self.hits += 1
         return data
 
     def put(self, sample: str, version: str, data: Array) -> None:
@@ -51,7 +39,18 @@ class _UncountedNamespace:
         return self._namespace.notes(shape)
 
     def count_hits(self, count: int) -> None:
-        self._reads.hits += count
+        self.hits += count
+
+
+def uncounted_hits(images: Stored | ImageColumn) -> int:
+    """Return how many images a `detached` column has taken from the cache."""
+    namespace = None if isinstance(images, Stored) else images.namespace
+    return namespace.hits if isinstance(namespace, _UncountedReads) else 0
+
+
+def count_hits(images: Stored | ImageColumn, count: int) -> None:
+    if not isinstance(images, Stored) and images.namespace is not None:
+        images.namespace.count_hits(count)
 
 
 class _CopiedImages(EncodedImages):
@@ -76,14 +75,12 @@ class _CopiedImages(EncodedImages):
         return self._identities[row]
 
 
-def detached(
-    images: Stored | ImageColumn, rows: Integers, reads: UncountedReads
-) -> Stored | ImageColumn:
+def detached(images: Stored | ImageColumn, rows: Integers) -> Stored | ImageColumn:
     """Return a column from which these rows can be read, whatever becomes of the dataset."""
     if isinstance(images, Stored):  # it is a copy already
         return images
     own = _CopiedImages(images, rows) if isinstance(images, FileColumnImages) else copy.copy(images)
-    own.namespace = None if images.namespace is None else reads.of(images.namespace)
+    own.namespace = None if images.namespace is None else _UncountedReads(images.namespace)
     return own
 
 
@@ -93,6 +90,10 @@ def versions_of(images: Stored | ImageColumn, rows: Integers) -> Any:
         return images.array
     if isinstance(images, FileColumnImages | _CopiedImages):
         return [images.read(row) for row in rows.tolist()]
+    if open is not io.open:
+        raise OSError("the program has replaced open(), so a file's status says nothing")
+    if (hashes := images.versions(rows.tolist())) is not None and hashes.all():
+        return hashes.tolist()
     return [images.identity(row) for row in rows.tolist()]
 
 

@@ -24,7 +24,6 @@ from .._transforms.ragged.columns import ImageColumn
 from .._types import (
     Array,
     BundlingFetcher,
-    CacheProvider,
     Fetcher,
     FetchResult,
     Integers,
@@ -32,7 +31,7 @@ from .._types import (
     Task,
     unmonitored,
 )
-from .guessed_inputs import UncountedReads, detached, same_versions, versions_of
+from .guessed_inputs import count_hits, detached, same_versions, uncounted_hits, versions_of
 from .sources.base import Draws, Source
 from .sources.encoded_images import decoding_settings
 
@@ -72,7 +71,7 @@ class _Images(NamedTuple):
 
     array: Array
     done: list[_Done]
-    cache_hits: int
+    cache_hits: list[int]
 
 
 def _fill_without_pipelines(
@@ -129,34 +128,21 @@ class Guess:
         if self._pid == os.getpid():
             self._has_read.wait(timeout)
 
-    def make(
-        self,
-        fill: Callable[[Task], object],
-        task: Task,
-        cache: CacheProvider | None,
-        monitor: RowMonitor,
-    ) -> None:
+    def make(self, fill: Callable[[Task], object], task: Task, monitor: RowMonitor) -> None:
         """Make the task's images. An error is left for the batch itself to meet."""
         try:
             with contextlib.suppress(Exception):
-                fill(task._replace(filler=functools.partial(self._make, cache, monitor)))
+                fill(task._replace(filler=functools.partial(self._make, monitor)))
         finally:
             self._has_ended.set()
             self._has_read.set()
 
     def _make(
-        self,
-        cache: CacheProvider | None,
-        monitor: RowMonitor,
-        source: Source,
-        rows: Integers,
-        outs: list[Any],
-        draws: Draws,
+        self, monitor: RowMonitor, source: Source, rows: Integers, outs: list[Any], draws: Draws
     ) -> None:
         made, left = self._made, _fill_without_pipelines(source, rows, outs, draws, is_guess=True)
-        reads = {number: UncountedReads(cache) for number in left}
-        for number, works in left.items():
-            works[:] = [w._replace(images=detached(w.images, w.rows, reads[number])) for w in works]
+        for works in left.values():
+            works[:] = [work._replace(images=detached(work.images, work.rows)) for work in works]
         self._pipelines = _pipelines_of(left)
         self._has_read.set()
         for number, works in left.items():
@@ -165,7 +151,8 @@ class Guess:
             # A file's version is noted before it is read, so a write in between spoils the guess.
             done = [_Done(w.pipeline, versions_of(w.images, w.rows), *w[3:]) for w in works]
             if all(self._write(work, outs[number], monitor) for work in works):
-                made[number] = _Images(outs[number], done, reads[number].hits)
+                hits = [uncounted_hits(work.images) for work in works]
+                made[number] = _Images(outs[number], done, hits)
 
     def _write(self, work: _Work, out: Array, monitor: RowMonitor) -> bool:
         pipeline, images, rows, slots, positions, seed = work
@@ -178,14 +165,7 @@ class Guess:
                 return False
         return True
 
-    def use(
-        self,
-        cache: CacheProvider | None,
-        source: Source,
-        rows: Integers,
-        outs: list[Any],
-        draws: Draws,
-    ) -> None:
+    def use(self, source: Source, rows: Integers, outs: list[Any], draws: Draws) -> None:
         """Fill `outs` as the source would, but with the guess's arrays where they are right."""
         left = _fill_without_pipelines(source, rows, outs, draws, is_guess=False)
         if self._pid != os.getpid() or self._pipelines.isdisjoint(_pipelines_of(left)):
@@ -197,8 +177,8 @@ class Guess:
             images, out = made.pop(number, None), outs[number]
             if images is not None and self._fits(images, works, out, len(rows)):
                 outs[number] = images.array
-                if cache is not None and images.cache_hits:
-                    cache.counts["hits"] += images.cache_hits
+                for work, hits in zip(works, images.cache_hits, strict=True):
+                    count_hits(work.images, hits)
                 continue
             for work in works:
                 draws.failures.update(work.pipeline.write(*work[1:], out))
@@ -260,11 +240,10 @@ class GuessingFetcher:
         fetcher: Fetcher,
         fill: Callable[[Task], object],
         guesses: Guesses,
-        cache: CacheProvider | None,
         monitor: RowMonitor,
     ) -> None:
         self._fetcher, self._fill, self._guesses = fetcher, fill, guesses
-        self._cache, self._monitor = cache, monitor
+        self._monitor = monitor
         self._is_in_worker = monitor is not unmonitored
         """Whether this is a worker process, in which nothing else adds or drops guesses."""
         self._seed: int | None = None
@@ -277,10 +256,10 @@ class GuessingFetcher:
                 self._guesses.clear()
                 self._guesses.add(task)
             if (guess := self._guesses.find(task)) is not None:
-                guess.make(self._fill, task, self._cache, self._monitor)
+                guess.make(self._fill, task, self._monitor)
             return FetchResult(None, 0)
         if self._guesses and (guess := self._guesses.take(task)) is not None:
-            task = task._replace(filler=functools.partial(guess.use, self._cache))
+            task = task._replace(filler=guess.use)
         if self._is_in_worker and task.seed != self._seed:  # another epoch has begun
             self._seed = task.seed
             self._guesses.clear()

@@ -24,7 +24,6 @@ from .._tree.search import propagate_set_epoch
 from .._tree.slices import load_kernels
 from .._types import (
     BatchMemory,
-    CacheProvider,
     Fetcher,
     FetchResult,
     OnError,
@@ -73,13 +72,11 @@ class CompiledFetcher(NamedTuple):
         """Return the fetcher, with an occasional batch timed if the user's code runs in it."""
         return self.fetcher if self.execution.path == "fused" else TimedFetcher(self.fetcher)
 
-    def guessing(
-        self, guesses: Guesses, cache: CacheProvider | None, monitor: RowMonitor = unmonitored
-    ) -> Fetcher:
+    def guessing(self, guesses: Guesses, monitor: RowMonitor = unmonitored) -> Fetcher:
         """Return the fetcher for a worker, which also makes and uses guesses."""
         if self.fill is None:
             return self.timed()
-        return GuessingFetcher(self.timed(), self.fill, guesses, cache, monitor)
+        return GuessingFetcher(self.timed(), self.fill, guesses, monitor)
 
     def warm_up(self, fully: bool) -> None:
         """Load the required kernels before workers start, and if `fully` the optional ones."""
@@ -97,8 +94,8 @@ class FetchSpec(FetchOptions):
     def __call__(self, monitor: RowMonitor, memory: BatchMemory) -> Fetcher:
         """Return a worker process's fetcher, for the dataset as `worker_init_fn` left it."""
         buffers, epoch_stamp = BufferPool(), self.epoch_stamp
-        guessing = Guesses(), self.cache, monitor
-        fetcher = self.prepare(buffers, monitor, memory).guessing(*guessing)
+        guesses = Guesses()
+        fetcher = self.prepare(buffers, monitor, memory).guessing(guesses, monitor)
         if self.cache is not None:
             self.cache.take_counts()  # which are the parent's
 
@@ -110,7 +107,7 @@ class FetchSpec(FetchOptions):
             if task.epoch_stamp != epoch_stamp:
                 epoch_stamp = task.epoch_stamp
                 if propagate_set_epoch(self.datasets(), epoch_stamp[1]) and isinstance(task, Task):
-                    fetcher = self.prepare(buffers, monitor, memory).guessing(*guessing)
+                    fetcher = self.prepare(buffers, monitor, memory).guessing(guesses, monitor)
             result = fetcher(task)
             return result._replace(cache_counts=self.cache.take_counts()) if self.cache else result
 

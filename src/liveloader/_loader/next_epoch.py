@@ -135,7 +135,8 @@ class NextEpochPrefetcher:
 
     def _discard(self, job: Job[Task]) -> None:
         self._guesses.cancel(job.task)
-        if (workers := self._workers and self._workers()) is not None and workers.usable:
+        workers = None if self._workers is None else self._workers()
+        if workers is not None and workers.usable:
             workers.discard(job)
 
     def _join(self) -> None:

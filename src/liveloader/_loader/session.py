@@ -359,8 +359,11 @@ class Session:
         self.stats.count_epoch(time.perf_counter() - started)
         at_end = functools.partial(self.rank_sync.warn_if_waiting, "by the end of the epoch")
         hooks, stated, self.stated = (self._follow_changes, at_end), self.stated, None
-        rest = promised, stated, self._guess_ahead
-        return Epoch(progress, engine, setup, self.stats, config.options, revision, *hooks, *rest)
+        epoch = Epoch(
+            progress, engine, setup, self.stats, config.options, revision, *hooks, promised, stated
+        )
+        epoch.guess_ahead = self._guess_ahead
+        return epoch
 
     def _start(
         self, config: LoaderConfig, progress: Progress, options: TaskOptions, *, is_restored: bool

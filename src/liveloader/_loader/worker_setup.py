@@ -132,7 +132,7 @@ class WorkerManager:
             fetch = compiled.timed()
             workers = InlinePool(fetch if pin is None else lambda task: pin(fetch(task)))
         elif kind is ThreadPool:
-            fetch = compiled.guessing(self.guesses, self.cache)
+            fetch = compiled.guessing(self.guesses)
             workers = ThreadPool(fetch, count, prefetch_factor, timeout, pin)
         else:
             init = datapipes.sharding_init(config.dataset, config.worker_init_fn)
@@ -142,8 +142,10 @@ class WorkerManager:
         inline_fetcher = None if count else compiled.fetcher
         if isinstance(inline_fetcher, Deferral):
             inline_fetcher = inline_fetcher.fetcher
-        rest = inline_fetcher, prefetcher, compiled.fill is not None
-        return WorkerSetup(workers, config, *versions, base_seed, *rest)
+        has_pipelines = compiled.fill is not None
+        return WorkerSetup(
+            workers, config, *versions, base_seed, inline_fetcher, prefetcher, has_pipelines
+        )
 
     def keep(self, setup: WorkerSetup) -> WorkerSetup:
         """Remember an epoch's workers for the next, if they are persistent."""
