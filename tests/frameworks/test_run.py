@@ -139,7 +139,7 @@ def test_the_report_has_every_loader_and_keeps_none_alive(python):
     delivered = list(map(int, re.findall(r"Delivered: (\d+) samples", err)))
     assert delivered == [17, 18, 11, 12, 14, *[16] * 10]
     assert re.search(r"DataLoader of Numbers at \S*train.py:16\nIt was never iterated", err)
-    assert "cache= is left out, since an iterable dataset" in err and "2 more loaders at" in err
+    assert "keeps nothing" in err and "2 more loaders at" in err
     assert "It stays torch's, since StatefulDataLoader " in err
 
 
