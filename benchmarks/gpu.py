@@ -85,7 +85,7 @@ class Benchmark:
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
 
         def step(images: Tensor, labels: Tensor) -> None:
-            # Most CPUs only emulate half precision, and take seconds for the smallest step.
+            # Many CPUs only emulate half precision.
             with torch.autocast(self.device.type, enabled=self.device.type == "cuda"):
                 scores = model(images.contiguous(memory_format=torch.channels_last))
                 loss = torch.nn.functional.cross_entropy(scores, labels)

@@ -209,7 +209,9 @@ class IndexedEngine(Engine):
         count = self.workers.count
         if not self._in_order:
             load = Counter(job.worker for job in self._window)
-            while load[self._turn % count] >= max(1, self.workers.prefetch_factor):
+            # With bundles, every worker may hold more jobs than prefetch_factor.
+            least = min(load[worker] for worker in range(count))
+            while load[self._turn % count] >= max(least + 1, self.workers.prefetch_factor):
                 self._turn += 1
         self._turn += 1
         return (self._turn - 1) % count
