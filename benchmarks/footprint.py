@@ -51,11 +51,11 @@ def _answer(results: Any, function: Callable[..., Any], arguments: tuple[Any, ..
     results.put(function(*arguments))
 
 
-def _first_batch(kernel_cache: str) -> float:
+def _first_batch(kernel_cache: str, photos: Path | None) -> float:
     os.environ["NUMBA_CACHE_DIR"] = kernel_cache
-    dataset = cifar10(None, recipe())
+    dataset = ImageFolder(photos, photo_recipe()) if photos else cifar10(None, recipe())
     started = time.perf_counter()
-    next(iter(DataLoader(dataset, 128, True, num_workers=WORKERS)))
+    next(iter(DataLoader(dataset, 64 if photos else 128, True, num_workers=WORKERS)))
     return time.perf_counter() - started
 
 
@@ -63,15 +63,18 @@ def startup(options: Options) -> None:
     rounds = range(options.rounds)
     lines = [subprocess.check_output([sys.executable, "-c", _IMPORT]) for _ in rounds]
     imports, installs = zip(*(map(float, line.split()) for line in lines), strict=True)
-    with tempfile.TemporaryDirectory() as cache:
-        cold = apart(_first_batch, cache)
-        warm = [apart(_first_batch, cache) for _ in rounds]
     print("\nStart-up")
     print(f"  import, after torch: {statistics.median(imports) * 1e3:.0f} ms")
     print(f"  install(), after that: {statistics.median(installs) * 1e3:.0f} ms")
-    print(
-        f"  first fused batch: {statistics.median(warm):.2f} s; the first time ever: {cold:.1f} s"
-    )
+    for title, photos in (("CIFAR-10", None), ("photos", photo_root(options))):
+        with tempfile.TemporaryDirectory() as cache:
+            cold = apart(_first_batch, cache, photos)
+            warm = statistics.median(apart(_first_batch, cache, photos) for _ in rounds)
+        print(f"  first batch of {title}: {warm:.2f} s; the first time ever: {cold:.1f} s")
+    with tempfile.TemporaryDirectory() as cache:
+        command, started = [sys.executable, "-m", "liveloader", "compile"], time.perf_counter()
+        subprocess.check_output(command, env={**os.environ, "NUMBA_CACHE_DIR": cache})
+        print(f"  python -m liveloader compile: {time.perf_counter() - started:.0f} s")
 
 
 def megabytes() -> float:
