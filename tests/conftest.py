@@ -36,9 +36,10 @@ def _seeded():
 
 
 @pytest.fixture(autouse=True)
-def _trusting_our_pt_files():
-    """An old torch draws this warning. A filter in pyproject.toml would lose to a test's own."""
+def _ignoring_warnings_of_versions():
+    """These come with an old torch or a new Python. Filters in pyproject.toml lose to a test's."""
     warnings.filterwarnings("ignore", "torch .* cannot load a .pt file safely")
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
 
 
 @pytest.fixture(autouse=True)

@@ -98,6 +98,7 @@ class TwinMachine(RuleBasedStateMachine):
         self.stack = contextlib.ExitStack()
         self.warned = self.stack.enter_context(warnings.catch_warnings(record=True))
         warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # from Python 3.12
         seed_all()
         self.ranks = self.make_ranks()
         self.twin = self.make_twin() if has_twin else None

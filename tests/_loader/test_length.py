@@ -111,7 +111,8 @@ def test_an_epoch_that_ends_short_warns_once(make_loader):
     loader = make_loader()
     with pytest.warns(UserWarning, match=r"after 2 batches, but len\(loader\) was 3") as caught:
         assert [(len(loader), sum(1 for _ in loader)) for _ in range(2)] == [(3, 2)] * 2
-    assert [warning.filename for warning in caught] == [__file__]
+    # From Python 3.12, a fork warns too if any thread is running.
+    assert [each.filename for each in caught if each.category is UserWarning] == [__file__]
 
 
 def test_a_change_that_shortens_an_epoch_is_no_surprise():
