@@ -259,8 +259,8 @@ class CacheReader(Protocol):
     def is_in_memory(self) -> bool:
         """Whether `get` returns entries where they lie, so that `notes` may hold addresses."""
 
-    def notes(self, shape: tuple[int, int]) -> tuple[Integers, object]:
-        """Return the reader's own table, at first of zeros, and the owner of the entries' memory.
+    def notes(self, column: int, shape: tuple[int, int]) -> tuple[Integers, object]:
+        """Return a column's own table, at first of zeros, and the owner of the entries' memory.
 
         The table lasts as long as the entries stay where they are.
         """

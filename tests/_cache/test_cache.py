@@ -25,6 +25,7 @@ from torchvision.transforms import v2
 from vision import photo_folder
 
 from liveloader import Cache, DataLoader, FileDataset, TransformedDataset, clone, register_transform
+from liveloader._cache.sample_cache import CacheNamespace
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:liveloader")
 COUNT = 12
@@ -485,3 +486,16 @@ def test_a_folder_class_that_sets_only_its_samples(root):
 
     dataset = Listed(ImageFolder(root))
     assert_same(epochs(dataset, cache="10MB"), epochs(dataset))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="notes need statx and a cache in memory")
+@pytest.mark.parametrize("cut", [4, COUNT // 2])
+def test_parts_with_the_same_root_are_each_looked_up_once(root, cut, monkeypatch):
+    parts = [ImageFolder(root, v1.Compose(PIPELINES["fused"])) for _ in range(2)]
+    parts[0].samples, parts[1].samples = parts[0].samples[:cut], parts[1].samples[cut:]
+    dataset = ConcatDataset(parts)
+    wanted = epochs(dataset, 3)
+    loader = DataLoader(dataset, 5, True, seed=0, cache="9MB")
+    filled, looked_up = list(loader), list(loader)
+    monkeypatch.setattr(CacheNamespace, "get", lambda *_: pytest.fail("it was looked up again"))
+    assert_same([filled, looked_up, list(loader)], wanted)

@@ -66,8 +66,8 @@ class Arena:
 
     def __init__(self, descriptor: int, *, in_memory: bool) -> None:
         self.descriptor, self.in_memory = descriptor, in_memory
-        self.notes: dict[str, Integers] = {}
-        """Each namespace's table of the addresses at which it has found entries."""
+        self.notes: dict[tuple[str, int], Integers] = {}
+        """For each namespace and column, the table of the addresses at which entries were found."""
         weakref.finalize(self, os.close, descriptor).atexit = False
         self._memory: Array | None = None
         self._map: mmap.mmap | None = None

@@ -165,11 +165,11 @@ class CacheNamespace:
     def is_in_memory(self) -> bool:
         return (arena := self._sample_cache.arena) is not None and arena.in_memory
 
-    def notes(self, shape: tuple[int, int]) -> tuple[Integers, object]:
+    def notes(self, column: int, shape: tuple[int, int]) -> tuple[Integers, object]:
         arena = self._sample_cache.arena
         tables = {} if arena is None else arena.notes
-        if (table := tables.get(self._name)) is None or table.shape != shape:
-            table = tables[self._name] = np.zeros(shape, np.int64)
+        if (table := tables.get((self._name, column))) is None or table.shape != shape:
+            table = tables[self._name, column] = np.zeros(shape, np.int64)
         return table, arena
 
     def count_hits(self, count: int) -> None:

@@ -35,8 +35,8 @@ class _UncountedReads:
     def is_in_memory(self) -> bool:
         return self._namespace.is_in_memory
 
-    def notes(self, shape: tuple[int, int]) -> tuple[Integers, object]:
-        return self._namespace.notes(shape)
+    def notes(self, column: int, shape: tuple[int, int]) -> tuple[Integers, object]:
+        return self._namespace.notes(column, shape)
 
     def count_hits(self, count: int) -> None:
         self.hits += count

@@ -105,7 +105,7 @@ class Fuser:
         if self._cache is not None:
             prefix = fused.program.prefix
             work = f"photos {images.origin()} {prefix} {decoding_settings()}"
-            images.namespace = self._cache.namespace(work)
+            images.namespace, images.number = self._cache.namespace(work), len(self.notes)
             names = ["decoding", *map(name_callable, steps[: len(prefix.ops)])]
             self.notes.append(Note(", ".join(names), KEPT))
         return fused

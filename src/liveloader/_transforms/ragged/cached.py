@@ -42,7 +42,8 @@ class CachedImages:
         places, notes = np.arange(len(rows)), None
         versions = self._column.versions(rows.tolist()) if self._namespace.is_in_memory else None
         if versions is not None:
-            notes, owner = self._namespace.notes((len(self._column), _CHECK + 1))
+            shape = len(self._column), _CHECK + 1
+            notes, owner = self._namespace.notes(self._column.number, shape)
             # A note's columns XOR to its version, which also shows one that a thread is writing.
             noted = notes[rows]
             is_noted = (np.bitwise_xor.reduce(noted, axis=1) == versions) & (versions != 0)

@@ -15,6 +15,8 @@ class ImageColumn(ABC):
 
     namespace: CacheReader | None = None
     """The part of the cache that holds the deterministic prefix of the images' pipeline."""
+    number = 0
+    """What tells it from the dataset's other columns, which may share its namespace."""
 
     @abstractmethod
     def __len__(self) -> int: ...
