@@ -5,6 +5,8 @@ They take the address of the files' paths, as C strings that lie end to end.
 
 from __future__ import annotations
 
+import sys
+
 import numpy as np
 from numba import types
 
@@ -12,7 +14,7 @@ from ..addresses import bytes_at, call_at, longs_at, signed_longs_at
 from ..codes import COLUMNS, FILE, FILE_SIZE
 from ..hashing import GOLDEN, mix
 from ..jit import helper, kernel
-from ..jpeg.instructions import on_stack
+from ..jpeg.instructions import on_stack, write64
 
 _open = types.ExternalFunction("fopen", types.intp(types.intp, types.intp))
 _read = types.ExternalFunction("fread", types.intp(*[types.intp] * 4))
@@ -20,6 +22,8 @@ _has_failed = types.ExternalFunction("ferror", types.intc(types.intp))
 _close = types.ExternalFunction("fclose", types.intc(types.intp))
 _mode_space, _status_space = on_stack(8), on_stack(256)
 
+_MODE = int.from_bytes(b"rbe" if sys.platform == "linux" else b"rb", "little")
+"""The mode of `fopen`. With `e`, a program that is started meanwhile does not inherit the file."""
 _AT_FDCWD, _STATX_BASIC_STATS = -100, 0x7FF
 _VERSION_WORDS = 4, 5, 12, 13, 14, 15
 """The 64-bit words of Linux's `struct statx` that hold the inode, the size, ctime and mtime."""
@@ -39,7 +43,7 @@ def read_files(path: int, count: int, table: int, memory: int, room: int) -> int
     A file that cannot be read, or that comes first and does not fit, gets a size of -1.
     """
     mode = _mode_space()
-    bytes_at(mode)[0], bytes_at(mode)[1], bytes_at(mode)[2] = ord("r"), ord("b"), 0
+    write64(mode, _MODE)
     for n in range(count):
         image, size = signed_longs_at(table + 8 * COLUMNS * n), -1
         file = _open(path, mode)

@@ -42,8 +42,7 @@ class CachedImages:
         places, notes = np.arange(len(rows)), None
         versions = self._column.versions(rows.tolist()) if self._namespace.is_in_memory else None
         if versions is not None:
-            shape = len(self._column), _CHECK + 1
-            notes, owner = self._namespace.notes(self._column.number, shape)
+            notes, owner = self._notes()
             # A note's columns XOR to its version, which also shows one that a thread is writing.
             noted = notes[rows]
             is_noted = (np.bitwise_xor.reduce(noted, axis=1) == versions) & (versions != 0)
@@ -53,10 +52,14 @@ class CachedImages:
                 places = places[~is_noted]
         for found, entries in self._look_up(places.tolist(), rows[places].tolist()):
             located = np.array(list(map(_located, entries)), np.int64)
-            if notes is not None and versions is not None:
+            # Another thread may have opened the cache anew, and these entries then lie elsewhere.
+            if notes is not None and versions is not None and notes is self._notes()[0]:
                 checks = np.bitwise_xor.reduce(located, axis=1) ^ versions[found]
                 notes[rows[found]] = np.column_stack([located, checks])
             yield np.array(found), self._batch(located, entries)
+
+    def _notes(self) -> tuple[Integers, object]:
+        return self._namespace.notes(self._column.number, (len(self._column), _CHECK + 1))
 
     def _look_up(
         self, places: list[int], rows: list[int]
