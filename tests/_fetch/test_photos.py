@@ -102,6 +102,8 @@ def top_rows(folder, data, rows=20):
 @pytest.mark.parametrize("progressive", [False, True])
 @pytest.mark.parametrize("tail", [b"\n", bytes(5000), b"\xff", b"\xff\xd8\xff\xc0 ftypmp42"])
 def test_bytes_after_a_jpegs_end_do_not_send_it_to_pillow(tmp_path, monkeypatch, tail, progressive):
+    if progressive:
+        pytest.importorskip("simplejpeg")
     monkeypatch.setattr(decoders, "decode_with_pillow", None)
     data = encoded(Image.fromarray(scene(67, 83)), progressive=progressive)
     for rows in (5, 67):
