@@ -173,7 +173,8 @@ def test_what_torchs_safe_loader_does_not_read(tmp_path, zipped):
         torch.save(torch.ones(2), path, pickle_protocol=protocol, **options)
         refused(path, "pickle_protocol=")
     torch.save({"x": torch.ones(2), "day": datetime.date.today()}, path, **options)
-    refused(path, r"holds datetime\.date")
+    is_read = zipped or torch.__version__ < "2.15"
+    refused(path, r"holds datetime\.date" if is_read else "(holds datetime|before torch 1.6)")
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

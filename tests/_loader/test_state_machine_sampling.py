@@ -403,7 +403,7 @@ class SamplerMachine(TwinMachine):
     def vary(self, data):
         if not data.draw(st.booleans()):
             return False
-        self.world = self.world and data.draw(st.integers(1, 3))
+        self.world, self.stated_length = self.world and data.draw(st.integers(1, 3)), None
         if self.order not in ("groups", "runs"):
             self.set_size(data.draw(sizes))
         return True
@@ -672,7 +672,7 @@ class RankBlocksMachine(NegativeMachine):
     def vary(self, data):
         if self.seed is None or not data.draw(st.booleans()):
             return super().vary(data)
-        self.world = data.draw(st.sampled_from(self.worlds))
+        self.world, self.stated_length = data.draw(st.sampled_from(self.worlds)), None
         return True
 
     @precondition(lambda self: self.world and self.iterators)

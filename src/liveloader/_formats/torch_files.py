@@ -99,6 +99,12 @@ def _load(source: SourceFile, device: str, *, mmap: bool) -> Any:
     try:
         return torch.load(source.path, map_location=device, weights_only=True, mmap=mmap)
     except pickle.UnpicklingError as error:
+        if "not in the zipfile format" in str(error):  # as torch 2.16 says
+            raise Malformed(
+                f"it is not a zip archive, and torch {torch.__version__} loads no other .pt file "
+                "safely. If it has the format from before torch 1.6 and you trust it, load it with "
+                "weights_only=False and save it again."
+            ) from error
         refused = re.search(r"GLOBAL ([\w.]+)", str(error))
         found = f"holds {refused[1]}, one of the" if refused else "is damaged, or holds"
         raise Malformed(
