@@ -155,20 +155,19 @@ def _wait_for_first_batch(loader: Any) -> float:
 
 
 def next_epoch(options: Options) -> None:
-    with photo_root(options) as root:
-        photos = ImageFolder(root, photo_recipe())
-        dataset = Subset(photos, range(min(len(photos), 384)))  # only an epoch's start is timed
+    photos = ImageFolder(photo_root(options), photo_recipe())
+    dataset = Subset(photos, range(min(len(photos), 384)))  # only an epoch's start is timed
 
-        def loader(kind: type = DataLoader, **more: Any) -> Any:
-            return kind(dataset, 64, True, num_workers=WORKERS, **more)
+    def loader(kind: type = DataLoader, **more: Any) -> Any:
+        return kind(dataset, 64, True, num_workers=WORKERS, **more)
 
-        loaders = {
-            "torch, with persistent workers": loader(TorchLoader, persistent_workers=True),
-            "liveloader": loader(),
-            "liveloader, with seed=": loader(seed=0),
-        }
-        for each in loaders.values():
-            epoch_of(each)()
-        rounds = [list(map(_wait_for_first_batch, loaders.values())) for _ in range(options.rounds)]
+    loaders = {
+        "torch, with persistent workers": loader(TorchLoader, persistent_workers=True),
+        "liveloader": loader(),
+        "liveloader, with seed=": loader(seed=0),
+    }
+    for each in loaders.values():
+        epoch_of(each)()
+    rounds = [list(map(_wait_for_first_batch, loaders.values())) for _ in range(options.rounds)]
     seconds = dict(zip(loaders, map(statistics.median, zip(*rounds, strict=True)), strict=True))
     show("The wait for an epoch's first batch of 64 photos", seconds, next(iter(loaders)))

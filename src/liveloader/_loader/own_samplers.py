@@ -34,6 +34,8 @@ class OwnSamplers:
         """The samplers that were rebuilt, which the user may still hold, each with its epoch."""
         self._successor: Any = None
         self._warned: set[str] = set()
+        self._ungrouped: Any = None
+        """The sampler last seen to have no groups. Looking takes far longer than an edit."""
 
     def resized(
         self, config: LoaderConfig, size: int, running: list[Progress], epochs: EpochCounter
@@ -107,10 +109,12 @@ class OwnSamplers:
 
     def warn_of_edit(self, config: LoaderConfig, method: str, *arguments: Any) -> None:
         """Warn, once for each kind of edit, if the sampler's groups do not follow this one."""
-        if method not in _EFFECTS or method in self._warned or as_planned(config.key_sampler):
+        sampler = config.key_sampler
+        if method not in _EFFECTS or method in self._warned or sampler is self._ungrouped:
             return
-        grouping = grouping_of(config.key_sampler, config.dataset)
-        if grouping is not None and not already_follows(grouping.sampler, *arguments):
+        if as_planned(sampler) or (grouping := grouping_of(sampler, config.dataset)) is None:
+            self._ungrouped = sampler
+        elif not already_follows(grouping.sampler, *arguments):
             self._warned.add(method)
             warnings.warn(
                 f"The sampler does not follow {method}(): {grouping}. {_EFFECTS[method]}. Use "
