@@ -16,7 +16,8 @@ test-slow: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m slow $(ARGS)
 
 test-frameworks: $(VENV)/.frameworks
-	$(BIN)/python -m pytest tests/frameworks $(ARGS)
+	$(BIN)/python -m pytest tests/frameworks \
+		tests/_diagnostics/test_copied_objects.py::test_pandas_columns_of_objects_are_named $(ARGS)
 
 # The oldest frameworks that we support lie in a folder that hides the newest.
 # The pytest plugin of the newest huggingface_hub is not in the one there.

@@ -8,7 +8,6 @@ import re
 import sys
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from helpers import Numbers, TorchLoader, run_script
@@ -63,19 +62,28 @@ HOLDERS = {
         lambda names: dict(enumerate(names)),
         lambda names: np.array(names, object),
         lambda names: np.array([(name, 1) for name in names], "O,i4"),
-        lambda names: pd.Series(names, dtype=object),
-        lambda names: pd.Series(names, dtype="string[python]"),
         lambda names: list(map(Slotted, names)),
         lambda names: list(map(pathlib.PurePath, names)),
     ],
-    "dataset.held['path'] (20,000": [
-        lambda names: pd.DataFrame({"path": pd.Series(names, dtype=object), "label": 0})
-    ],
-    "dataset.held.index (20,000": [lambda names: pd.Series(0, pd.Index(names, object))],
     "dataset.held.value (20,000": [Slotted],
     "dataset.held['train'][1] (20,000": [lambda names: {"train": ([], names)}],
     "dataset.held (100 ": [lambda names: {n: names[n::100] for n in range(100)}],
 }
+
+
+def test_pandas_columns_of_objects_are_named():
+    pd = pytest.importorskip("pandas")
+    objects = pd.Series(paths(), dtype=object)
+    for name, held in (
+        ("dataset.held (20,000", objects),
+        ("dataset.held (20,000", pd.Series(paths(), dtype="string[python]")),
+        ("dataset.held['path'] (20,000", pd.DataFrame({"path": objects, "label": 0})),
+        ("dataset.held.index (20,000", pd.Series(0, pd.Index(paths(), object))),
+    ):
+        assert name in finding(holding(held)).message
+    in_arrow = pd.DataFrame({"path": pd.Series(paths(), dtype="string[pyarrow]"), "label": 0})
+    for held in (in_arrow, pd.Series(0, pd.MultiIndex.from_product([range(200)] * 2))):
+        assert finding(holding(held)) is None
 
 
 def test_each_kind_of_collection_is_named():
@@ -105,8 +113,6 @@ def test_what_is_not_copied_gives_no_finding():
     for held in (
         paths(100),
         np.array(paths(), bytes),
-        pd.DataFrame({"path": pd.Series(paths(), dtype="string[pyarrow]"), "label": 0}),
-        pd.Series(0, pd.MultiIndex.from_product([range(200)] * 2)),
         torch.zeros(10**6),
         [n % 10 for n in range(10**6)],
         paths(10) * 10**5,

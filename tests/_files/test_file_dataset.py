@@ -368,6 +368,7 @@ def test_a_full_disk_names_the_file_and_leaves_nothing(tmp_path, cache_folder):
         FileDataset(path, cache_dir=path)
 
 
+@pytest.mark.slow
 def test_killed_while_indexing(tmp_path, cache_folder):
     write_parts(tmp_path, [100] * 4)
     script = """
@@ -408,6 +409,7 @@ def test_only_long_indexing_shows_progress(tmp_path, capsys, monkeypatch):
     assert capsys.readouterr().err.endswith("indexed 2 of 2 files, 5 rows read\n")
 
 
+@pytest.mark.slow
 def test_a_second_opening_imports_no_format_and_no_numba(parts, tmp_path):
     script = """
         import sys

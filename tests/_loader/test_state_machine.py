@@ -504,8 +504,10 @@ TestInlineAndThreads = LoaderMachine.TestCase
 TestProcesses = ProcessMachine.TestCase
 TestProcesses.settings = settings(max_examples=settings.default.max_examples // 8)
 TestNextEpoch = as_test(NextEpochMachine, 0.25)
-TestNextEpochInProcesses = as_test(NextEpochProcessMachine, 0.08)
+TestNextEpochInProcesses = pytest.mark.slow(as_test(NextEpochProcessMachine, 0.08))
 TestInstalled = as_test(InstalledMachine, 0.15)
 with_kernels = pytest.mark.usefixtures("image_kernels")
 TestOpenedFiles = with_kernels(as_test(OpenedFilesMachine, 0.4))
-TestOpenedFilesInProcesses = with_kernels(as_test(OpenedFilesProcessMachine, 0.08))
+TestOpenedFilesInProcesses = pytest.mark.slow(
+    with_kernels(as_test(OpenedFilesProcessMachine, 0.08))
+)

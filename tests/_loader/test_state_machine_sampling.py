@@ -761,4 +761,6 @@ TestNegatives = as_test(NegativeMachine, 0.2)
 TestRankBlocks = as_test(RankBlocksMachine, 0.16)
 TestBadSamples = as_test(BadSampleMachine, 0.4)
 TestProcesses = pytest.mark.slow(as_test(ProcessMachine, 0.1))
-TestOpenedFiles = pytest.mark.usefixtures("image_kernels")(as_test(OpenedFilesMachine, 0.12))
+TestOpenedFiles = pytest.mark.slow(
+    pytest.mark.usefixtures("image_kernels")(as_test(OpenedFilesMachine, 0.12))
+)
