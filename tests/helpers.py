@@ -137,11 +137,11 @@ def start_script(folder, text, **options):
     return subprocess.Popen(command, env=env, cwd=folder, **pipes, **options)
 
 
-def run_script(folder, text, **options):
+def run_script(folder, text, seconds=150, **options):
     """The output of a script, which must succeed without a word on stderr."""
     with start_script(folder, text, **options) as process:
         try:
-            out, err = process.communicate(timeout=150)
+            out, err = process.communicate(timeout=seconds)
         finally:
             process.kill()
     assert (process.returncode, err) == (0, ""), err

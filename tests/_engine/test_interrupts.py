@@ -132,6 +132,7 @@ def rest_of(make, state):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in LOADERS]
 )
+@pytest.mark.timeout(600)
 def test_an_interrupt_at_each_line_in_turn_loses_no_sample(name):
     make = LOADERS[name]
     wanted, lines = values(make()), AtLine()

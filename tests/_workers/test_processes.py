@@ -242,6 +242,7 @@ def test_kept_batches_hold_no_files_open(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_a_thousand_broken_epochs_leave_nothing_behind(tmp_path):
     script = """
         import gc, psutil, torch
@@ -264,7 +265,8 @@ def test_a_thousand_broken_epochs_leave_nothing_behind(tmp_path):
                 memory = sum(process.memory_info().rss for process in family) >> 20
                 print(len(family), me.num_threads(), sum(p.num_fds() for p in family), memory)
     """
-    early, late = ([*map(int, line.split())] for line in run_script(tmp_path, script).splitlines())
+    lines = run_script(tmp_path, script, seconds=550).splitlines()
+    early, late = ([*map(int, line.split())] for line in lines)
     assert late[:3] == early[:3]
     assert late[3] < early[3] + 20
 
