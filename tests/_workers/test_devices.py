@@ -113,8 +113,9 @@ def test_objects_are_pinned_if_that_is_asked_for(stand_in, kind, pin_memory):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_pinning_leaves_the_callers_device_as_torch_does(stand_in, workers):
-    seen = []
-    for kind in (TorchLoader, DataLoader):
+    # torch 2.6's loader asks torch.cuda.is_available(), and so does not see the stand-in.
+    kinds, seen = [TorchLoader] * (torch.__version__ >= "2.7") + [DataLoader], []
+    for kind in kinds:
         stand_in.pins.clear()
         stand_in.set_device(2)
         iterator = iter(kind(numbers(2), 2, num_workers=workers, pin_memory=True))
@@ -122,7 +123,7 @@ def test_pinning_leaves_the_callers_device_as_torch_does(stand_in, workers):
         next(iterator)
         seen.append((stand_in.current_device(), [pin.device for pin in stand_in.pins]))
         torch.set_num_threads(torch.get_num_threads())  # torch's pin thread has set later ones'
-    assert seen == [(1, [2 if workers else 1])] * 2
+    assert seen == [(1, [2 if workers else 1])] * len(kinds)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="OpenMP is found through torch's libraries")
