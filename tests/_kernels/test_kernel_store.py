@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numba
 import pytest
+from helpers import run_script
 
 import liveloader
 from liveloader._kernels import store
@@ -170,3 +171,22 @@ def test_a_full_disk_fails_nothing_and_leaves_nothing(package, monkeypatch):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))"
     assert output(start(package, before=limit)) == "11 0"
     assert stored(cache) == []
+
+
+@pytest.mark.slow
+def test_an_install_with_nowhere_to_write_works(tmp_path, monkeypatch):
+    (file := tmp_path / "file").touch()  # not even root can make a folder below a file
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(file))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(file))
+    script = f"""
+        from pathlib import Path
+        from liveloader import DataLoader
+        from liveloader._kernels import folders
+        from vision import cifar, recipe
+
+        folders.PACKAGE_FOLDER = Path({str(file)!r}, "__pycache__")
+        loader = DataLoader(cifar(recipe()), 20)
+        print(tuple(next(iter(loader))[0].shape), loader.report().path)
+        print(set(folders.locations.values()))
+    """
+    assert run_script(tmp_path, script) == "(20, 3, 32, 32) fused\n{None}\n"

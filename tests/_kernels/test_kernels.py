@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from deferring import deferred
-from helpers import TorchLoader, assert_same, run_script
+from helpers import TorchLoader, assert_same
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
 from torch.utils.data import TensorDataset
@@ -140,23 +140,3 @@ def test_this_file_with_bounds_checks(tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "not other_output"]
     result = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(BOUNDS_CHECKED, reason="once is enough")
-def test_an_install_with_nowhere_to_write_works(tmp_path):
-    script = """
-        import errno, tempfile
-        from liveloader import DataLoader
-        from vision import cifar, recipe
-
-        def read_only(*args, **options):
-            raise OSError(errno.EROFS, "Read-only file system")
-
-        tempfile.TemporaryFile = read_only  # how Numba tries a folder; root may write anywhere
-        loader = DataLoader(cifar(recipe()), 20)
-        print(tuple(next(iter(loader))[0].shape), loader.report().path)
-        from liveloader._kernels.images import augment
-        print(type(augment._cache).__name__)
-    """
-    assert run_script(tmp_path, script) == "(20, 3, 32, 32) fused\nNullCache\n"
