@@ -387,6 +387,25 @@ def test_saved_on_two_ranks_and_resumed_on_three(tmp_path, split, own_epoch):
     assert sorted(later) == sorted(packs_of(at_epoch(2, split=split)))
 
 
+@pytest.mark.parametrize("wrap", [lambda p: p, lambda p: ConcatDataset([TransformedDataset(p)])])
+@pytest.mark.parametrize("change", [{"seed": 1}, {"length": 17}, {"eos": EOS}, {"split": False}])
+def test_other_packs_refuse_a_state_from_mid_epoch(change, wrap):
+    def make(**options):
+        packed = PackedDataset(ROWS, **{"length": 16, **options})
+        return DataLoader(wrap(Subset(packed, range(8))), 2, True, seed=0)
+
+    saving, other = make(), make(**change)
+    batches = iter(saving)
+    next(batches)
+    [(name, value)] = change.items()
+    with pytest.raises(ValueError, match=f"PackedDataset with .* this one has .*{name}={value}"):
+        other.load_state_dict(through_a_file(saving.state_dict()))
+    assert_same(list(other), list(make(**change)))
+    list(batches)
+    other.load_state_dict(saving.state_dict())
+    assert len(list(other)) == 4
+
+
 def test_a_state_does_not_grow_with_the_data():
     def size(count):
         loader = DataLoader(PackedDataset([[1, 2, 3]] * count, 4), 2, True, seed=0)

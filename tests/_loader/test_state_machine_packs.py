@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, rule
 from machines import TwinMachine, as_test, sizes
@@ -40,8 +41,9 @@ class PackMachine(TwinMachine):
         self.start(has_twin=False)
         self.stack.callback(self.folder.cleanup)
 
-    def packed(self, corpora):
-        return ConcatDataset([PackedDataset(c, 12, eos=EOS, split=self.split) for c in corpora])
+    def packed(self, corpora, seed=0):
+        options = {"eos": EOS, "split": self.split, "seed": seed}
+        return ConcatDataset([PackedDataset(corpus, 12, **options) for corpus in corpora])
 
     def make_ranks(self):
         dataset = self.packed(self.files)
@@ -106,6 +108,13 @@ class PackMachine(TwinMachine):
     def refresh(self):
         for loader in self.ranks:
             loader.refresh()
+
+    @rule()
+    def load_into_other_packs(self):
+        if (state := self.ranks[0].state_dict())["progress"] is not None:
+            other = DataLoader(self.packed(CORPORA, seed=1), sampler=self.ranks[0].sampler, seed=3)
+            with pytest.raises(ValueError, match=r"this one has .*seed=1"):
+                other.load_state_dict(state)
 
     @rule(epoch=st.integers(0, 9))
     def read_with_another_loader(self, epoch):

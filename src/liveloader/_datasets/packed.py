@@ -136,6 +136,10 @@ class PackedDataset(EpochDataset):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_recent": ()}
 
+    def _settings(self) -> str:
+        split = isinstance(self._packing, JoinAndCut)
+        return f"length={self._packing.length}, eos={self._eos}, split={split}, seed={self._seed}"
+
     def _prepare_epoch(self) -> None:
         self._packs(self.epoch)
 

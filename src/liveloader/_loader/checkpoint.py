@@ -24,7 +24,7 @@ from .._tree.search import with_set_epoch
 from .._tree.streams import resumes_by_state, shard_of
 from .._types import Cursor, ReplayRecord, WorkerStreamState, is_stateful
 from .config import LoaderConfig
-from .epoch_counter import EpochCounter, epoch_numbers
+from .epoch_counter import EpochCounter, dataset_settings, epoch_numbers
 from .file_states import FileFit, checksum_of_files, save_files
 from .options import indexed_length
 from .plain_values import checksum, from_plain, to_plain
@@ -123,7 +123,9 @@ def _save_progress(config: LoaderConfig, progress: Progress, cursor: Cursor) -> 
     is_sharded = progress.plan is not None and progress.plan.rank.world_size > 1
     if is_sharded and isinstance(saved, dict) and "rank" in saved:
         saved = {**saved, "rank": 0}
+    settings = dataset_settings(config.dataset) if progress.numbers.of_datasets else []
     return {
+        **({"dataset_settings": settings} if settings else {}),
         **({"passes": list(progress.passes)} if any(progress.passes) else {}),
         "batches": cursor.batches,
         "all_batches": progress.plan and progress.plan.batcher.save(cursor),
@@ -288,6 +290,7 @@ def _follow_files(session: Session, state: dict[str, Any], fit: FileFit) -> None
 
 def _load_progress(session: Session, state: dict[str, Any], shared_seed: int | None) -> Progress:
     saved = state["progress"]
+    _check_dataset_settings(saved.get("dataset_settings", ()), session.config.dataset)
     passes = EarlierPasses(*saved.get("passes", ()))
     position = state["position"] - passes.positions
     progress = session.new_progress(
@@ -311,6 +314,16 @@ def _load_progress(session: Session, state: dict[str, Any], shared_seed: int | N
         progress.plan.batcher.restore(progress.cursor, saved.get("all_batches") or saved["batches"])
     progress.base_seed, progress.pipe_seed = saved["base_seed"], saved["pipe_seed"]
     return progress
+
+
+def _check_dataset_settings(saved: Sequence[str], dataset: Any) -> None:
+    for then, now in zip(saved, dataset_settings(dataset), strict=False):
+        if then != now:
+            raise ValueError(
+                f"it was saved in the middle of an epoch over a PackedDataset with {then}, and "
+                f"this one has {now}, so tokens would be lost and repeated. Make it with the same "
+                "arguments, or load a state from the end of an epoch"
+            )
 
 
 def _with_first_key(progress: dict[str, Any]) -> Any:

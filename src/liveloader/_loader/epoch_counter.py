@@ -21,6 +21,12 @@ def epoch_numbers(settings: LiveSettings, dataset: Any) -> EpochNumbers:
     return EpochNumbers(latest if count else None, [n if type(n) is int else None for n in found])
 
 
+def dataset_settings(dataset: Any) -> list[str]:
+    """Return the arguments of each `EpochDataset` that decide its samples."""
+    found = with_set_epoch([dataset])
+    return [each._settings() for each in found if isinstance(each, EpochDataset)]
+
+
 def fix_dataset_epochs(progress: Progress, dataset: Any, *, is_restored: bool) -> None:
     """Bring each `EpochDataset` to an epoch that begins, and have all its tasks name that."""
     if progress.plan is None or not progress.numbers.of_datasets:

@@ -54,6 +54,10 @@ class EpochDataset(Dataset[Any]):
         epochs = of_task or _of_task.get()
         return epochs.get(self._epoch_key, self.epoch) if epochs else self.epoch
 
+    def _settings(self) -> str:
+        """Return the arguments that decide an epoch's samples, for a saved state to compare."""
+        raise NotImplementedError
+
     def _prepare_epoch(self) -> None:
         """Do an epoch's common work now, so that the workers that start next need not repeat it."""
 
