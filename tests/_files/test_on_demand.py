@@ -23,7 +23,7 @@ import pytest
 import torch
 from files import ARRAYS, TABLES, write, write_parts, write_tar
 from servers import FileServer
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, Subset, default_collate
 
 from liveloader import BlockShuffleSampler, BudgetSampler, DataLoader, FileDataset, PadCollate
 from liveloader._files.index_command import write_index
@@ -451,6 +451,38 @@ def test_passing_faults_are_retried_and_a_lasting_one_names_the_file(server):
     assert ids == list(range(4 * ROWS))
     lasting.times = 0
     assert ids_of(DataLoader(dataset, ROWS)) == list(range(6 * ROWS))
+
+
+@pytest.mark.parametrize("on_error", ["skip", "substitute"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"num_workers": 2}, {"fuse": False}, {"collate_fn": lambda rows: default_collate(rows)}],
+    ids=["fused", "threads", "as written", "partly fused"],
+)
+def test_a_lost_block_is_bad_samples_on_every_path(server, monkeypatch, on_error, options):
+    monkeypatch.setattr(retries, "_RETRY_DELAYS", (0.0, 0.0, 0.05))
+    dataset, lost = opened(server, 4), range(ROWS, 2 * ROWS)
+    server.fail("part-1.*", 503, math.inf)
+    loader = DataLoader(dataset, 100, True, seed=0, on_error=on_error, max_errors=ROWS, **options)
+    ids = ids_of(loader)
+    assert set(ids) == set(range(4 * ROWS)) - set(lost)
+    assert len(ids) == (3 if on_error == "skip" else 4) * ROWS
+    bad = dict(loader.report().bad_samples)
+    assert sorted(bad) == list(lost) and all("part-1.parquet" in why for why in bad.values())
+    assert 0 < server.requests["part-1.parquet"] < 2 * ROWS  # and not four for each row
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+def test_a_damaged_block_is_skipped_in_padded_batches(tmp_path, fuse):
+    for number in range(3):
+        tokens = [[number] * (1 + row % 5) for row in range(20)]
+        write(tmp_path / f"{number}.parquet", {"input_ids": tokens})
+    with open(tmp_path / "1.parquet", "r+b") as file:
+        file.seek(4), file.write(b"\xff" * 40)  # the footer stays whole
+    dataset = FileDataset(tmp_path, cache_size="1MB")
+    loader = DataLoader(dataset, 15, collate_fn=PadCollate(), on_error="skip", fuse=fuse)
+    assert [n for batch in loader for n in batch["input_ids"][:, 0].tolist()] == [0] * 20 + [2] * 20
+    assert (loader.report().path == "fused") == fuse
 
 
 def test_a_dataset_without_a_limit_neither_lifts_another_nor_is_evicted(server, tmp_path):

@@ -13,12 +13,12 @@ import numpy as np
 
 from .._edits.applying import transformed
 from .._tree.identify import Unrecognised
-from .._types import Array, Fetcher, FetchResult, Integers, NeedsCaller, Patch, Task, listed
+from .._types import Array, FetchResult, Integers, NeedsCaller, Patch, Task, listed
 from .._util.fields import only_fields
 from .._util.keys import as_indices
 from .._util.rng import WorkerThread, on_main_thread
 from .buffers import BufferPool
-from .per_sample import Reading
+from .per_sample import FetchOptions, Reading, SampleFetcher
 from .sources.base import Draws, Input, Source
 
 _LARGE_ROW = 8 << 10
@@ -70,7 +70,7 @@ class FusedFetcher:
         source: Source,
         fields: Sequence[Any] | None,
         buffers: BufferPool,
-        by_sample: Fetcher,
+        by_sample: SampleFetcher,
         *,
         has_steps: bool,
     ) -> None:
@@ -92,7 +92,10 @@ class FusedFetcher:
     def __call__(self, task: Task) -> FetchResult:
         if task.is_isolated:
             return self._fall_back(task)
-        filled = self.fill(task)
+        try:
+            filled = self.fill(task)
+        except self._by_sample.options.tolerated_errors():
+            return self._fall_back(task._replace(is_isolated=True))
         if filled is None or filled[1].failures:
             return self._fall_back(task)
         rows, draws, outs = filled
@@ -229,15 +232,19 @@ class FusedReader:
     """
 
     def __init__(
-        self, source: Source, buffers: BufferPool, dataset: Any, *, fuses_inputs: bool
+        self, source: Source, buffers: BufferPool, options: FetchOptions, *, fuses_inputs: bool
     ) -> None:
-        self._source, self._buffers, self._dataset = source, buffers, dataset
+        self._source, self._buffers, self._dataset = source, buffers, options.dataset
+        self._tolerated = options.tolerated_errors()
         self._leaves = _leaves_by_field(source.layout) if fuses_inputs else None
 
     def __call__(self, task: Task) -> Reading:
         read_alone = functools.partial(self._read_alone, task)
         read_replaced = self._leaves and functools.partial(self._read_replaced, task, self._leaves)
-        filled = None if task.is_isolated else self.fill(task)
+        try:
+            filled = None if task.is_isolated else self.fill(task)
+        except self._tolerated:
+            filled = None
         if filled is None:  # one key at fault must not change how the others are read
             pairs = list(zip(listed(task.keys), map(int, task.positions), strict=True))
             return Reading(pairs, lambda pair: read_alone(*pair), read_alone, read_replaced or None)

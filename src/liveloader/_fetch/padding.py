@@ -15,11 +15,12 @@ from .._transforms.value_specs import ValueKind
 from .._tree import slices
 from .._tree.identify import Unrecognised
 from .._tree.slices import ADDRESS, CODE, LENGTH, array_type_of, code_of, copy_slices
-from .._types import Array, Fetcher, FetchResult, Integers, Task
+from .._types import Array, FetchResult, Integers, Task
 from .._util.addresses import address_of
 from .._util.arrays import as_array, as_tensor
 from .buffers import BufferPool
 from .fused import FusedFetcher, collated
+from .per_sample import SampleFetcher
 from .sources.base import Draws, Source
 
 
@@ -47,7 +48,7 @@ class PaddingFetcher(FusedFetcher):
         source: Source,
         fields: Sequence[Any] | None,
         buffers: BufferPool,
-        by_sample: Fetcher,
+        by_sample: SampleFetcher,
         collate: PadCollate,
     ) -> None:
         super().__init__(source, fields, buffers, by_sample, has_steps=False)

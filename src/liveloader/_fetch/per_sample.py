@@ -71,6 +71,13 @@ class FetchOptions:
     That gives their random steps the fused stream, so it is kept from released seeded streams.
     """
 
+    def tolerated_errors(self) -> tuple[type[Exception], ...]:
+        """Return the errors of a fused read after which `on_error` judges each sample alone.
+
+        They come from a block that cannot be fetched or decoded. A changed file is neither.
+        """
+        return () if self.on_error == "raise" else (OSError, ValueError)
+
 
 class Reading(NamedTuple):
     """The way to read a task's samples: `read(items[i])` is the sample of row `i`."""

@@ -160,7 +160,7 @@ class FetchSpec(FetchOptions):
 
         obstacle = padding.how.partition(": ")[2] if padding else self._collate_obstacle()
         if not (recognition.runs_user_code or obstacle):
-            reader = FusedReader(source, buffers, self.dataset, fuses_inputs=True)
+            reader = FusedReader(source, buffers, self, fuses_inputs=True)
             fallback, has_steps = SampleFetcher(self, reader, monitor), bool(recognition.programs)
             kind = ByteFetcher if self.sends_bytes else FusedFetcher
             fetcher = kind(source, self.fields, buffers, fallback, has_steps=has_steps)
@@ -174,7 +174,7 @@ class FetchSpec(FetchOptions):
         how = f"given a list of samples: {obstacle}" if obstacle else "given a list of samples"
         notes.append(Note(name_callable(self.collate_fn), how))
         execution = ExecutionPath("partly fused", notes)
-        reader = FusedReader(source, buffers, self.dataset, fuses_inputs=False)
+        reader = FusedReader(source, buffers, self, fuses_inputs=False)
         deferral = self._deferring(reader, monitor, memory, caches=recognition.runs_user_code)
         fill = reader.fill if recognition.has_pipelines else None
         return CompiledFetcher(deferral, execution, *loads, [deferral], fill)

@@ -38,7 +38,6 @@ _AT_ONCE = 32
 
 
 class _FailedRead(NamedTuple):
-    block: int
     row: int
     until: float
     error: Exception
@@ -102,12 +101,12 @@ class OnDemandTable(Table, BlockStore):
         self.cache, self.limit, self.block_bytes = settings.path, settings.limit, self._blocks.sizes
         self._is_crowded = self.block_bytes.sum() > self.limit
         self._columns: dict[Any, Array | None] = {}
-        self._failed: _FailedRead | None = None
+        self._failed: dict[int, _FailedRead] = {}
         self.check_room(1, "")
         self.register()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_failed": None}
+        return {**super().__getstate__(), "_failed": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -145,24 +144,26 @@ class OnDemandTable(Table, BlockStore):
             one = f"to fetch and decode a block of {blocks.file_of(last).path}"
             raise self._blocks.settings.too_small(needed, many if count > 1 else one, remedy)
 
-    def sample(self, row: int) -> Any:
-        number, pinned = bisect.bisect_right(self._end_list, row), self._current.pinned
-        # Under `on_error="skip"`, each row of a failed block would wait for all the retries.
-        failed = self._failed
-        if (
-            failed
-            and failed.block == number
-            and failed.row != row
-            and time.monotonic() < failed.until
-        ):
+    def _open(self, number: int, row: int | None) -> None:
+        """Begin to read a block, for one `row` or for several.
+
+        Under `on_error`, each row of a failed block would wait for all the retries. So once a
+        single row has failed, the others get its error for as long again as that took.
+        """
+        failed, began = self._failed.get(number), time.monotonic()
+        if failed and failed.row != row and began < failed.until:
             raise failed.error.with_traceback(None)
-        began = time.monotonic()
         try:
-            try:
-                pinned.open(number)
-            except Exception as error:
-                self._failed = _FailedRead(number, row, 2 * time.monotonic() - began, error)
-                raise
+            self._current.pinned.open(number)
+        except Exception as error:
+            if row is not None:
+                self._failed[number] = _FailedRead(row, 2 * time.monotonic() - began, error)
+            raise
+
+    def sample(self, row: int) -> Any:
+        pinned = self._current.pinned
+        try:
+            self._open(bisect.bisect_right(self._end_list, row), row)
             read = pinned.views = pinned.views or self._row_reader()
             return read(row)
         finally:
@@ -191,7 +192,7 @@ class OnDemandTable(Table, BlockStore):
             inside = np.flatnonzero(blocks == number)
             own = [None if out is None else np.empty_like(out[: len(inside)]) for out in outs]
             try:
-                pinned.open(number)
+                self._open(number, int(rows[0]) if len(rows) == 1 else None)
                 held += self._gather_mapped(rows[inside], own, located)
             finally:
                 pinned.end()
