@@ -60,7 +60,7 @@ def image(number):
 
 class LoaderMachine(RuleBasedStateMachine):
     kinds = (("as written", 0), ("partly fused", 0), ("fused", 0), ("fused", 1), ("fused", 2))
-    loader = None
+    loader = folder = None
     flip = transforms.RandomHorizontalFlip
     """Makes the transform, from odds of 0 or 1."""
     input = output = staticmethod(image)
@@ -277,6 +277,8 @@ class LoaderMachine(RuleBasedStateMachine):
     def teardown(self):
         if self.loader is not None:
             self.loader.close()
+        if self.folder is not None:
+            self.folder.cleanup()
 
 
 class ProcessMachine(LoaderMachine):
@@ -350,11 +352,6 @@ class OpenedFilesMachine(LoaderMachine):
         assert type(Image.open) is types.FunctionType
         assert not hasattr(Image.Image.resize, "__wrapped__")
 
-    def teardown(self):
-        super().teardown()
-        if hasattr(self, "folder"):
-            self.folder.cleanup()
-
 
 class OpenedFilesProcessMachine(OpenedFilesMachine):
     kinds = (("cached", 2), ("deferred", 1))
@@ -427,11 +424,6 @@ class NextEpochMachine(LoaderMachine):
             self.loader.set_epoch(self.epochs)
         self.begin()
         self.advance(0, 2)
-
-    def teardown(self):
-        super().teardown()
-        if hasattr(self, "folder"):
-            self.folder.cleanup()
 
 
 class NextEpochProcessMachine(NextEpochMachine):
