@@ -165,6 +165,22 @@ def test_a_dataset_that_catches_errors_and_picks_another_sample(
     assert "convert" in str(next(iter(TorchLoader(Retrying(paths), 20)))[1]) or tolerant
 
 
+def test_pillows_limits_may_be_lifted_only_while_a_file_is_loaded(paths, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 4000)
+    for path in paths[:4]:
+        path.write_bytes(path.read_bytes()[:-200])
+
+    def leniently(path):
+        with monkeypatch.context() as patch:
+            patch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+            patch.setattr(Image, "MAX_IMAGE_PIXELS", None)
+            return by_path(path)
+
+    dataset = Files(paths, v1.Compose([v1.RandomCrop(32), *TAIL]), leniently)
+    assert_like_torch(dataset, cache="60kB")  # too small for the pixels, so they are decoded late
+    assert not ImageFile.LOAD_TRUNCATED_IMAGES
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Palette images")
 @pytest.mark.parametrize("cache", [None, "200MB"])

@@ -44,9 +44,12 @@ _NOTHING = np.empty(0, np.uint8)
 class OpenedFile(Computed):
     """The pixels of a file's bytes, perhaps converted to another mode."""
 
-    def __init__(self, data: bytes, mode: str, size: tuple[int, int], key: ImageKey | None) -> None:
+    def __init__(
+        self, data: bytes, kind: type, mode: str, size: tuple[int, int], key: ImageKey | None
+    ) -> None:
         self.mode, self.size, self.channels, self.key = mode, size, CHANNELS.get(mode, 0), key
-        self._data = data
+        self._data, self._kind = data, kind
+        self._may_be_truncated = ImageFile.LOAD_TRUNCATED_IMAGES
         self.scratch = 0
         """The working memory that our decoder needs, or 0 if only Pillow can decode the file."""
         self.decoded: Any = None
@@ -61,8 +64,9 @@ class OpenedFile(Computed):
 
     def converted(self, mode: str) -> OpenedFile:
         """Return the record of this file as Pillow converts it to one of the kernels' modes."""
-        converted = OpenedFile(self._data, mode, self.size, self.key and self.key.then(mode))
-        converted.decoded = self.decoded
+        key = self.key and self.key.then(mode)
+        converted = OpenedFile(self._data, self._kind, mode, self.size, key)
+        converted.decoded, converted._may_be_truncated = self.decoded, self._may_be_truncated
         return converted
 
     def window(self, left: int, top: int, width: int, height: int, keep: bool = True) -> Window:
@@ -116,8 +120,16 @@ class OpenedFile(Computed):
         if self.decoded is None:
             with warnings.catch_warnings():  # the user's own call of open() has given them
                 warnings.simplefilter("ignore")
-                opened = Image.open(io.BytesIO(self._data))
-            opened.load()
+                opened = self._kind(io.BytesIO(self._data))  # and has checked the size
+            # The user may have allowed truncated files only while loading this one.
+            is_revoked = self._may_be_truncated and not ImageFile.LOAD_TRUNCATED_IMAGES
+            try:
+                if is_revoked:
+                    ImageFile.LOAD_TRUNCATED_IMAGES = True
+                opened.load()
+            finally:
+                if is_revoked:
+                    ImageFile.LOAD_TRUNCATED_IMAGES = False
             self.decoded = opened
         if self.decoded.mode != self.mode:
             self.decoded = self.decoded.convert(self.mode)
@@ -145,7 +157,7 @@ def defer_loading(scope: Scope, image: Any, load: Callable[[Any], Any]) -> Opene
         return None
     address = address_of(data)
     file = OpenedFile(
-        data, image.mode, image.size, _key(image, address, len(data)) if cache else None
+        data, kind, image.mode, image.size, _key(image, address, len(data)) if cache else None
     )
     scope.counts["files"] += 1
     if cache is not None:
