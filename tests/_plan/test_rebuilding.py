@@ -331,6 +331,21 @@ def test_set_epoch_on_the_old_sampler_still_counts():
     assert sampler.batch_size == 8
 
 
+class Offset(Numbered):
+    def set_epoch(self, number):
+        self.round = 100 + number
+
+
+def test_set_epoch_is_passed_on_if_the_sampler_keeps_a_sum():
+    sampler, wanted = Offset(RECORDS, 8, K), Offset(RECORDS, 24, K)
+    loader = DataLoader(numbers(COUNT), 8, sampler=sampler)
+    loader.batch_size = 24
+    for number in (0, 1):
+        for each in (sampler, wanted):
+            each.set_epoch(number)
+        assert items(loader) == list(BatchSampler(wanted, 24, False))
+
+
 def test_an_inner_sampler_without_a_size_stays_the_users():
     shard = DistributedSampler(range(COUNT), 2, 0)
     loader = DataLoader(numbers(COUNT), batch_sampler=Stacked(shard, 8, False))

@@ -105,7 +105,7 @@ class OwnSamplers:
                 self._replaced[place] = old, epoch
                 for sampler in nested_samplers(self._successor):
                     if type(sampler) is type(old):
-                        sampler.set_epoch(epoch)
+                        _bring_to_epoch(sampler, epoch)
 
     def warn_of_edit(self, config: LoaderConfig, method: str, *arguments: Any) -> None:
         """Warn, once for each kind of edit, if the sampler's groups do not follow this one."""
@@ -122,6 +122,16 @@ class OwnSamplers:
                 "loader.set_sampler() a sampler that is made for the new labels.",
                 stacklevel=5,
             )
+
+
+def _bring_to_epoch(sampler: Any, kept: int | None) -> None:
+    """Call `set_epoch` so that the sampler keeps this number, which may be seed plus epoch."""
+    sampler.set_epoch(kept)
+    now = epoch_of(sampler)
+    if kept is not None and now is not None and now != kept and (epoch := kept - (now - kept)) >= 0:
+        sampler.set_epoch(epoch)
+        if epoch_of(sampler) != kept:  # it was no sum
+            sampler.set_epoch(kept)
 
 
 def _remedy(is_whole: bool, size: int) -> str:
