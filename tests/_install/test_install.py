@@ -129,6 +129,29 @@ def test_a_loaders_attributes_stay_the_programs():
     assert items(plain) == [[0, 1, 2, 3]]
 
 
+def test_a_subclass_that_passes_its_own_type_to_super_stays_torchs():
+    class ByType(TorchLoader):
+        def __iter__(self):
+            return super(type(self), self).__iter__()
+
+    class ByAttribute(TorchLoader):
+        def __len__(self):
+            return super(self.__class__, self).__len__()
+
+    class Harmless(TorchLoader):
+        def __init__(self, *args):
+            super(self.__class__, self).__init__(*args)
+
+        def __iter__(self):
+            return super().__iter__() if self.__class__.__name__ else type(self)
+
+    install()
+    for kind in (ByType, ByAttribute, Harmless):
+        loader = kind(numbers(4), 2)
+        assert (items(loader), len(loader)) == ([[0, 1], [2, 3]], 2)
+        assert isinstance(loader, DataLoader) == (kind is Harmless)
+
+
 def test_torchs_refusals_and_signature_stay():
     signature = inspect.signature(TorchLoader)
     install()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import dis
 import inspect
+import itertools
 import types
 from collections.abc import Iterator
 from typing import Any, Generic
@@ -49,6 +51,10 @@ def why_unsafe(loader: Any) -> str | None:
         ):
             if names:
                 return f"{kind.__name__} {why.format(min(names))}"
+        if method := _using_super_of_own_type(kind):
+            return (
+                f"{kind.__name__}.{method} passes the object's class to super(), and would recurse"
+            )
         if not follows and defined & _ITERATING and not used & _ITERATING:
             return f"{kind.__name__} iterates in its own way, without torch's iterator"
     return None
@@ -70,6 +76,20 @@ def _names_used_by(kind: type) -> set[str]:
         for function in _functions_of(member):
             names.update(_names_in(function.__code__))
     return names
+
+
+def _using_super_of_own_type(kind: type) -> str | None:
+    """Return a method with `super(type(self), self)`, which in a subclass leads back to itself.
+
+    The constructor may have it, since it runs on an object of the class as written.
+    """
+    for name, member in vars(kind).items():
+        for function in () if name == "__init__" else _functions_of(member):
+            steps = dis.get_instructions(function)
+            loaded = [step.argval for step in steps if step.opcode in dis.hasname]
+            if {("super", "type"), ("super", "__class__")} & set(itertools.pairwise(loaded)):
+                return name
+    return None
 
 
 def _functions_of(member: Any) -> Iterator[types.FunctionType]:
