@@ -425,3 +425,21 @@ def test_a_subclass_is_read_as_written():
         ((tokens, epochs),) = loader
         assert tokens.tolist() == [pack[0] for pack in packs_of(at_epoch(epoch))]
         assert set(epochs.tolist()) == {epoch}
+
+
+class WithEpoch(TransformedDataset):
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+
+@pytest.mark.parametrize("wrap", [lambda p: StackDataset(p, PackedDataset(ROWS, 16)), WithEpoch])
+def test_a_state_from_mid_epoch_is_refused_if_the_packs_epoch_cannot_be_matched(wrap):
+    plain = DataLoader(PackedDataset(ROWS, 16), 2, True, seed=0)
+    wrapped = DataLoader(wrap(PackedDataset(ROWS, 16)), 2, True, seed=0)
+    for saving, other in (plain, wrapped), (wrapped, plain):
+        saving.set_epoch(1)
+        next(batches := iter(saving))
+        with pytest.raises(ValueError, match="Put the dataset together as it was"):
+            other.load_state_dict(saving.state_dict())
+        list(batches)
+        other.load_state_dict(saving.state_dict())

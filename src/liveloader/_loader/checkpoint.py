@@ -290,7 +290,8 @@ def _follow_files(session: Session, state: dict[str, Any], fit: FileFit) -> None
 
 def _load_progress(session: Session, state: dict[str, Any], shared_seed: int | None) -> Progress:
     saved = state["progress"]
-    _check_dataset_settings(saved.get("dataset_settings", ()), session.config.dataset)
+    if settings := saved.get("dataset_settings"):
+        _check_packs(settings, state["generators"]["dataset_epochs"], session.config.dataset)
     passes = EarlierPasses(*saved.get("passes", ()))
     position = state["position"] - passes.positions
     progress = session.new_progress(
@@ -316,8 +317,17 @@ def _load_progress(session: Session, state: dict[str, Any], shared_seed: int | N
     return progress
 
 
-def _check_dataset_settings(saved: Sequence[str], dataset: Any) -> None:
-    for then, now in zip(saved, dataset_settings(dataset), strict=False):
+def _check_packs(saved: Sequence[str], epochs: Sequence[int | None], dataset: Any) -> None:
+    """Raise unless the dataset can give the packs of the saved epoch."""
+    own, count = dataset_settings(dataset), len(list(with_set_epoch([dataset])))
+    if (len(saved), len(epochs)) != (len(own), count):  # the epochs are matched by their order
+        raise ValueError(
+            f"it was saved in the middle of an epoch over {len(saved)} PackedDatasets and "
+            f"{len(epochs) - len(saved)} other datasets with set_epoch, and this loader has "
+            f"{len(own)} and {count - len(own)}, so tokens would be lost and repeated. Put the "
+            "dataset together as it was, or load a state from the end of an epoch"
+        )
+    for then, now in zip(saved, own, strict=True):
         if then != now:
             raise ValueError(
                 f"it was saved in the middle of an epoch over a PackedDataset with {then}, and "
