@@ -420,3 +420,17 @@ def test_upgrade_goes_on_where_torchs_loader_stopped():
     dataset = concat(30, 11)
     theirs = TorchLoader(dataset, 4, sampler=MixtureSampler(dataset, [1, 1], 20))
     assert_walks(dataset, flat(theirs) + flat(upgrade(theirs)) + flat(clone(theirs, batch_size=3)))
+
+
+def test_a_resumed_loader_still_follows_the_samplers_weights():
+    dataset = concat(100, 100)
+    saving, resumed = (mixed(dataset, [1, 1], 10, 20) for _ in range(2))
+    saving.sampler.weights = [3, 7]
+    list(saving)
+    resumed.load_state_dict(through_a_file(saving.state_dict()))
+    for weights in [3, 7], [9, 1]:
+        if weights == [9, 1]:
+            saving.sampler.weights = resumed.sampler.weights = weights
+        epoch = [batch.tolist() for (batch,) in resumed]
+        assert [counts(dataset, batch).tolist() for batch in epoch] == [weights] * 2
+        assert epoch == [batch.tolist() for (batch,) in saving]
