@@ -256,3 +256,9 @@ def test_a_length_may_be_replaced_though_nearly_all_are_equal(tmp_path):
     assert next(iter(loader))["ids"].tolist() == [[7, 8, 9], [5, 0, 0]]
     with pytest.raises(ValueError, match="has the shape"):
         loader.replace([0], [[7, 8, 9]], field="fixed")
+
+
+@pytest.mark.parametrize("wide", [torch.int32, torch.uint32, torch.int64])
+def test_corpora_of_uint16_and_of_wider_tokens_share_a_batch(wide):
+    rows = [torch.tensor([65_535], dtype=torch.uint16), torch.tensor([70_000, 1], dtype=wide)]
+    assert_same(PadCollate(7)(rows), torch.tensor([[65_535, 7], [70_000, 1]]))

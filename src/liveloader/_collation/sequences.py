@@ -18,6 +18,8 @@ FieldPath: TypeAlias = tuple[Any, ...]
 """The keys or positions that lead to a value in a sample."""
 _ARRAYS = (Tensor, np.ndarray)
 _NUMBERS = (numbers.Number, np.bool_)
+_WITHIN_INT64 = {torch.int8, torch.int16, torch.int32, torch.int64}
+_WITHIN_INT64 |= {torch.uint8, torch.uint16, torch.uint32}
 
 
 def name_field(path: FieldPath) -> str:
@@ -65,7 +67,7 @@ class SequenceBatch:
         (self._item_shape,), dtypes = shapes, {row.dtype for row in full}
         self._device = full[0].device if isinstance(full[0], Tensor) else None
         if self._device is not None:
-            self.dtype: torch.dtype = functools.reduce(torch.promote_types, dtypes)
+            self.dtype: torch.dtype = functools.reduce(_promoted, dtypes)
             return
         common = np.result_type(*dtypes)
         if are_lists and common == np.float64:
@@ -103,6 +105,16 @@ class SequenceBatch:
     def mask(self, width: int, is_left: bool) -> Tensor:
         mask = torch.from_numpy(is_value(np.array(self._lengths), width, is_left))
         return mask.to(self._device, torch.int64)
+
+
+def _promoted(first: torch.dtype, second: torch.dtype) -> torch.dtype:
+    """Return a type that holds both. torch finds none for uint16 or uint32 and another integer."""
+    try:
+        return torch.promote_types(first, second)
+    except RuntimeError:
+        if not {first, second} <= _WITHIN_INT64:
+            raise
+        return torch.int64
 
 
 def is_value(lengths: Array, width: int, is_left: bool) -> Array:
