@@ -650,3 +650,15 @@ def test_states_of_format_version_3_always_load(folder):
     assert saved["state"]["version"] == 3 and delivered(loader) == saved["rest"] != []
     with pytest.warns(UserWarning, match=MOVED):
         assert sorted(delivered(loader)) == [*days(0, 1, 2, 3, without=[301]), 501, 503]
+
+
+def test_a_subset_of_other_rows_of_the_same_files_warns(folder):
+    saving, same, other = (
+        DataLoader(data.Subset(folder.dataset(), indices), 1)
+        for indices in ([5, 1], [5, 1], [1, 6])
+    )
+    saving.exclude([0])
+    same.load_state_dict(saving.state_dict())
+    assert delivered(same) == [101]
+    with pytest.warns(UserWarning, match="Subset of other rows"):
+        other.load_state_dict(saving.state_dict())

@@ -91,6 +91,7 @@ class FileFit:
         self._renumbering: Renumbering | None = None
         self._differences = ""
         self._dropped: dict[str, None] = {}
+        self._has_other_subset = False
 
     @property
     def is_sampler_following(self) -> bool:
@@ -118,6 +119,12 @@ class FileFit:
         return self._renumbering(saved)
 
     def commit(self) -> None:
+        if self._has_other_subset:  # no error, since ranks may each have theirs and load one state
+            warn_caller(
+                "The state was saved over a Subset of other rows than this loader's, so its "
+                "position and any edits now apply to other rows. If the Subset should be the same, "
+                "give random_split a seeded generator, or save the indices."
+            )
         if self._dropped:
             warn_caller(
                 f"The state has edits or weights for {name_keys(list(self._dropped))}, which are "
@@ -152,6 +159,7 @@ class FileFit:
         epoch = saved if files["epoch"] is None else _located(_unpacked(files["epoch"]), there)
         self.differs, self._differences = True, _describe_differences(epoch.parts, there)
         unknown = [n for n, pair in enumerate(zip(saved.parts, there)) if not _is_known(*pair)]  # noqa: B905
+        self._has_other_subset = any(map(_is_other_subset, saved.parts, there))
         if in_epoch:
             _check_epoch(epoch.parts, there, self._differences)
         new = {}
@@ -250,6 +258,12 @@ def _shown(part: DatasetPart) -> list[list[tuple[str, int]]]:
 
 def _has_same_files(saved: DatasetPart, own: DatasetPart) -> bool:
     return _shown(saved) == _shown(own)
+
+
+def _is_other_subset(saved: DatasetPart, own: DatasetPart) -> bool:
+    """Say whether both are `Subset`s of the same files, and take other rows of them."""
+    selections = {saved.selection, own.selection}
+    return len(selections - {None}) == 2 and _has_same_files(saved, own)
 
 
 def _is_known(saved: DatasetPart, own: DatasetPart) -> bool:
