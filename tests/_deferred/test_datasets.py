@@ -255,10 +255,11 @@ def test_other_threads_get_real_images_and_may_use_deferred_ones(paths):
 def test_two_threads_make_batches_at_once(paths):
     dataset = Files(paths, v1.Compose([v1.Resize((64, 64)), *TAIL]))
     before, wanted = pillows_own(), [batch[0] for batch in TorchLoader(dataset, 2)]
+    threads = set(threading.enumerate())
     with ThreadPoolExecutor(3) as pool:
         for got in pool.map(lambda _: [batch[0] for batch in DataLoader(dataset, 2)], range(6)):
             assert_same(got, wanted)
-    assert pillows_own() == before and threading.active_count() < 9
+    assert pillows_own() == before and set(threading.enumerate()) <= threads
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -88,24 +88,24 @@ def test_report_tells_the_path_and_why():
 
 
 def test_close_stops_the_workers_and_the_loader_can_go_on(counting):
-    threads = threading.active_count()
+    threads = set(threading.enumerate())  # those of earlier tests may end meanwhile
     loader = counting(40, 4)
     iterator = iter(loader)
     first, processes = next(iterator), iterator._workers
     loader.close()
     loader.close()
-    assert threading.active_count() == threads
+    assert set(threading.enumerate()) <= threads
     assert not any(process.is_alive() for process in processes)
     assert (items([first]), list(iterator)) == ([[0, 1, 2, 3]], [])
     assert flat(loader) == list(range(40))
 
 
 def test_dropping_an_iterator_stops_its_threads_without_a_collection():
-    threads = threading.active_count()
+    threads = set(threading.enumerate())
     gc.disable()
     try:
         next(iter(DataLoader(numbers(40), 4, num_workers=2)))
-        assert threading.active_count() == threads
+        assert set(threading.enumerate()) <= threads
     finally:
         gc.enable()
 

@@ -122,6 +122,7 @@ def test_batches_are_finished_off_the_callers_thread_when_pinning(monkeypatch):
         return made._replace(batch={**made.batch, "thread": threading.current_thread().name})
 
     monkeypatch.setattr(worker_setup, "choose_pinning", lambda *options: pin)
+    threads = set(threading.enumerate())
     loader = DataLoader(Rows(), 2, num_workers=2, pin_memory=True)
     iterator = iter(loader)
     batches = [next(iterator) for _ in range(3)]
@@ -131,7 +132,7 @@ def test_batches_are_finished_off_the_callers_thread_when_pinning(monkeypatch):
     batches += iterator
     assert all(intact(batch) and batch["thread"] == "liveloader-pin" for batch in batches)
     assert torch.cat([batch["i"] for batch in batches]).tolist() == [*range(6), *range(8, 240)]
-    assert "liveloader-pin" not in [thread.name for thread in threading.enumerate()]
+    assert "liveloader-pin" not in [thread.name for thread in set(threading.enumerate()) - threads]
 
 
 def files_of(loader):
