@@ -124,7 +124,7 @@ def test_compiling_is_no_wait_for_data_and_no_timeout(now, monkeypatch, pool):
             has_begun.set()
             assert not pool or has_timed_out.wait(60)
             now.value += 30
-        now.value += 1
+        now.value += 1 / 16  # within the timeout, however long the fetch really takes
         return fetch(self, task)
 
     monkeypatch.setattr(FusedFetcher, "__call__", compile_then_fetch)
@@ -136,7 +136,7 @@ def test_compiling_is_no_wait_for_data_and_no_timeout(now, monkeypatch, pool):
     assert not pool or has_begun.wait(60)
     assert next(batches)[0].tolist() == [0, 1]
     report = loader.report()
-    assert (report.waited, report.waiting_share) == (1, 1)
+    assert (report.waited, report.waiting_share) == (1 / 16, 1)
     assert f"Waiting for kernels to compile: 30.0 s more. {COMMAND}" in report
 
 

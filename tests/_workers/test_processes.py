@@ -77,13 +77,25 @@ def test_the_next_epoch_replaces_dead_persistent_workers():
 
 
 def test_a_timeout_names_the_sample_and_shows_where_the_worker_stands():
-    iterator = iter(DataLoader(Does(lambda: time.sleep(1.5)), 4, num_workers=2, timeout=0.4))
+    reached, may_go_on = multiprocessing.Semaphore(0), multiprocessing.Event()
+
+    class Stalling(Numbers):
+        def __getitem__(self, index):
+            if index in (7, 8, 12):  # a worker that reads 8 or 12 has sent its first batch
+                reached.release()
+            if index == 7:
+                may_go_on.wait(60)
+            return super().__getitem__(index)
+
+    iterator = iter(DataLoader(Stalling(40), 4, num_workers=2, timeout=0.4))
+    assert reached.acquire(timeout=60) and reached.acquire(timeout=60)
     next(iterator)
     with pytest.raises(RuntimeError, match=r"^DataLoader timed out after 0.4 seconds") as caught:
         next(iterator)
     assert "reading the sample at index 7" in str(caught.value)
     assert f'File "{__file__}"' in str(caught.value)
-    time.sleep(1.5)
+    may_go_on.set()
+    assert reached.acquire(timeout=60)
     assert flat(iterator) == list(range(4, 40))
 
 
@@ -416,9 +428,9 @@ def test_a_missing_main_guard_is_an_error_even_with_a_large_dataset(tmp_path):
 def test_an_error_that_was_caught_keeps_no_workers_alive():
     gc.disable()
     try:
-        before = len(multiprocessing.active_children())
+        before = set(multiprocessing.active_children())
         with contextlib.suppress(ValueError):
             list(DataLoader(Numbers(40, bad=[3]), 2, num_workers=2))
-        assert len(multiprocessing.active_children()) == before
+        assert set(multiprocessing.active_children()) <= before
     finally:
         gc.enable()
