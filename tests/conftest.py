@@ -94,6 +94,12 @@ def either_copy(request, monkeypatch):
 
 
 @pytest.fixture
+def prompt_listings(monkeypatch):
+    """`refresh()` puts listings off once they have taken half a second, as on a busy machine."""
+    monkeypatch.setattr("liveloader._loader.file_watch._FREE_SECONDS", 30)
+
+
+@pytest.fixture
 def stand_in(monkeypatch):
     return StandIn().install(monkeypatch)
 

@@ -25,7 +25,10 @@ from liveloader import (
 from liveloader._files.file_list import FileList
 from liveloader._loader.file_watch import FileWatch
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:This DataLoader will")
+pytestmark = [
+    pytest.mark.filterwarnings("error::UserWarning", "ignore:This DataLoader will"),
+    pytest.mark.usefixtures("prompt_listings"),
+]
 MOVED = "some indices mean other rows"
 KEPT = "keeps the old ones, because "
 

@@ -5,6 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
+import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, precondition, rule
 from machines import TwinMachine, as_test, sizes
@@ -21,6 +22,7 @@ from liveloader import (
     TransformedDataset,
 )
 
+pytestmark = pytest.mark.usefixtures("prompt_listings")
 WORKERS = {
     "inline": {"fuse": False},
     "fused": {},
