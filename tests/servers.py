@@ -99,6 +99,17 @@ class FileServer:
         self.faults.append(fault := Fault(pattern, kind, times, after, method))
         return fault
 
+    def hold(self, count, is_held):
+        """Hold the requests that `is_held` picks, until `count` have been in progress at once."""
+        deadline = time.monotonic() + 20
+
+        def allows(request):
+            while is_held(request) and self.most_at_once < count and time.monotonic() < deadline:
+                time.sleep(0.005)
+            return True
+
+        self.allows = allows
+
     def reset_counts(self):
         with self._lock:
             self.requests, self.sent, self.log = collections.Counter(), collections.Counter(), []

@@ -121,7 +121,7 @@ def staying_within(place, limit):
     finally:
         done.set()
         thread.join()
-    assert 0 < max(*sizes, size_of(place)) <= limit
+    assert 0 < max([*sizes, size_of(place)]) <= limit
 
 
 def plain(sample):
@@ -547,6 +547,8 @@ def test_a_child_that_is_forked_in_mid_fetch_keeps_no_download_on_the_disk(serve
 @pytest.mark.parametrize("step", ["mark", "claim", "finish"])
 def test_ctrl_c_leaks_no_claim_and_no_pin(server, cache_folder, monkeypatch, step):
     def interrupting(self, *arguments):
+        if self is not dataset._rows._blocks.settings.folder:  # an earlier test's download
+            return original(self, *arguments)
         monkeypatch.setattr(folder.BoundedFolder, step, original)
         if step != "finish":
             result = original(self, *arguments)

@@ -106,6 +106,7 @@ def test_a_range_or_a_file_is_one_request_on_one_connection(server, options):
 
 def test_scattered_ranges_are_asked_for_together(server):
     file, server.latency = served(server), 0.02
+    server.hold(4, lambda request: request is not server.log[0])  # which shows that ranges work
     assert fetched(file, SCATTERED) == joined(SCATTERED)
     assert server.sent.total() == 30_000 and 4 <= server.most_at_once <= 18
 
@@ -136,7 +137,8 @@ def test_memory_is_bounded(server, tmp_path):
 
 @pytest.mark.parametrize("kind", ["reset", "close", "stall"])
 def test_a_download_goes_on_where_it_stopped(tmp_path, kind, monkeypatch):
-    monkeypatch.setattr("liveloader._files.storage.connections.STALL_SECONDS", 0.1)
+    if kind == "stall":  # a busy machine may keep the server silent for a shorter time
+        monkeypatch.setattr("liveloader._files.storage.connections.STALL_SECONDS", 1)
     (tmp_path / "a.bin").write_bytes(DATA)
     with FileServer(tmp_path) as server:
         file = served(server)
@@ -162,11 +164,12 @@ def test_passing_failures(server, kind, after, ranges, options):
 @pytest.mark.slow
 @either_client
 def test_a_stall_is_retried_but_a_slow_download_is_not(server, monkeypatch, options):
-    monkeypatch.setattr("liveloader._files.storage.connections.STALL_SECONDS", 0.25)
-    file, server.bandwidth = served(server, options=options), 1e6
+    monkeypatch.setattr("liveloader._files.storage.connections.STALL_SECONDS", 1)
+    monkeypatch.setattr("servers._PACED_PIECE", 4000)
+    file, server.bandwidth = served(server, options=options), len(DATA) / 1.5
     server.drop_connections()
     server.fail("a.bin", "stall")
-    assert fetched(file, None, options) == DATA and server.requests.total() < 5
+    assert fetched(file, None, options) == DATA and server.requests.total() == 2
 
 
 @either_client

@@ -171,6 +171,7 @@ def test_many_urls_are_asked_for_together(server, tmp_path, form):
         (tmp_path / "many" / str(number) / "a.csv").touch()
     urls, server.latency = [f"{server.url}/many/{number}/a.csv" for number in range(64)], 0.02
     patterns = {"braces": "/{0..63}/a.csv", "glob": "/*/*.csv", "folder": "/"}
+    server.hold(8, lambda request: request.path.endswith(".csv"))
     files = listed(urls if form == "list" else f"{server.url}/many{patterns[form]}")
     assert [file.path for file in files] == urls and server.most_at_once >= 8
     assert all(server.requests[f"many/{number}/a.csv"] == 1 for number in range(64))
