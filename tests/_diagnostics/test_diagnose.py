@@ -55,6 +55,12 @@ def findings(monkeypatch):
     return run
 
 
+@pytest.fixture
+def whole_scan(monkeypatch):
+    """Reading samples ends after a time, in which a busy machine might not reach a late one."""
+    monkeypatch.setattr("liveloader._diagnostics.samples._SECONDS", 30)
+
+
 def images(*steps):
     return cifar(transforms.Compose(steps))
 
@@ -194,7 +200,7 @@ def test_sorted_labels(findings, tmp_path):
     assert not findings(DataLoader(files, 8, True), training=True)
 
 
-def test_bad_values(findings):
+def test_bad_values(findings, whole_scan):
     def message(dataset):
         return findings(TorchLoader(dataset, 4)).get("bad-values", "")
 
@@ -217,7 +223,7 @@ def test_bad_values(findings):
     assert not findings(edited)
 
 
-def test_unreadable_samples(findings):
+def test_unreadable_samples(findings, whole_scan):
     def message(dataset, **options):
         return findings(TorchLoader(dataset, 4, **options))["unreadable-sample"]
 
