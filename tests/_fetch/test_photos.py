@@ -25,7 +25,9 @@ from liveloader import (
     register_dataset,
     register_transform,
 )
-from liveloader._transforms.ragged import decoders, opening
+from liveloader._transforms import pipeline
+from liveloader._transforms.ragged import batch as ragged_batch
+from liveloader._transforms.ragged import cached, decoders, opening
 
 SIZES = [(40 + 7 * n, 90 - 5 * n) for n in range(10)]
 EVALUATION = v1.Compose([v1.Resize(36), v1.CenterCrop(32), v1.ToTensor(), v1.Normalize(MEAN, STD)])
@@ -104,7 +106,8 @@ def top_rows(folder, data, rows=20):
 def test_bytes_after_a_jpegs_end_do_not_send_it_to_pillow(tmp_path, monkeypatch, tail, progressive):
     if progressive:
         pytest.importorskip("simplejpeg")
-    monkeypatch.setattr(decoders, "decode_with_pillow", None)
+    for module in (ragged_batch, decoders):
+        monkeypatch.setattr(module, "decode_with_pillow", None)
     data = encoded(Image.fromarray(scene(67, 83)), progressive=progressive)
     for rows in (5, 67):
         assert_like_torch(top_rows(tmp_path, data + tail, rows))
@@ -129,11 +132,13 @@ def test_a_cut_jpeg_with_a_tail_gives_pillows_pixels_or_error(tmp_path, tail, pr
 
 @pytest.mark.parametrize("cache", [None, "10MB"])
 @pytest.mark.parametrize("chunk", [300, 3000, 20_000])
-def test_files_and_pixels_that_pass_a_chunks_size(tmp_path, monkeypatch, chunk, cache):
+@pytest.mark.parametrize("modules", [(opening, cached), (pipeline,)], ids=["read", "written"])
+def test_files_and_pixels_that_pass_a_chunks_size(tmp_path, monkeypatch, modules, chunk, cache):
     root = photo_folder(tmp_path, SIZES)
     for number, size in enumerate(SIZES[:4]):
         Image.fromarray(scene(*size)).save(root / "class0" / f"00{number}.png")
-    monkeypatch.setattr(opening, "CHUNK_BYTES", chunk)
+    for module in modules:
+        monkeypatch.setattr(module, "CHUNK_BYTES", chunk)
     dataset = ImageFolder(root, EVALUATION)
     loader = DataLoader(dataset, 14, cache=cache)
     assert_same([*loader, *loader], 2 * list(TorchLoader(dataset, 14)), atol=1e-6)
