@@ -406,6 +406,15 @@ def test_other_packs_refuse_a_state_from_mid_epoch(change, wrap):
     assert len(list(other)) == 4
 
 
+@both_ways
+def test_reordered_documents_refuse_a_state_from_mid_epoch(split):
+    saving, other = (DataLoader(PackedDataset(r, 16, split=split), 2) for r in (ROWS, ROWS[::-1]))
+    next(iter(saving))
+    assert len(saving) == len(other)
+    with pytest.raises(ValueError, match="the same arguments and documents"):
+        other.load_state_dict(saving.state_dict())
+
+
 def test_a_state_does_not_grow_with_the_data():
     def size(count):
         loader = DataLoader(PackedDataset([[1, 2, 3]] * count, 4), 2, True, seed=0)

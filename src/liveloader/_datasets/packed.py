@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import operator
+import zlib
 from typing import Any
 
 import numpy as np
@@ -138,7 +140,14 @@ class PackedDataset(EpochDataset):
 
     def _settings(self) -> str:
         split = isinstance(self._packing, JoinAndCut)
-        return f"length={self._packing.length}, eos={self._eos}, split={split}, seed={self._seed}"
+        return (
+            f"length={self._packing.length}, eos={self._eos}, split={split}, seed={self._seed} and "
+            f"documents whose lengths have the checksum {self._sizes_checksum:08x}"
+        )
+
+    @functools.cached_property
+    def _sizes_checksum(self) -> int:
+        return zlib.crc32(self._packing.sizes.data)
 
     def _prepare_epoch(self) -> None:
         self._packs(self.epoch)

@@ -334,7 +334,7 @@ def _check_packs(saved: Sequence[str], epochs: Sequence[int | None], dataset: An
             raise ValueError(
                 f"it was saved in the middle of an epoch over a PackedDataset with {then}, and "
                 f"this one has {now}, so tokens would be lost and repeated. Make it with the same "
-                "arguments, or load a state from the end of an epoch"
+                "arguments and documents, or load a state from the end of an epoch"
             )
 
 

@@ -22,7 +22,7 @@ def epoch_numbers(settings: LiveSettings, dataset: Any) -> EpochNumbers:
 
 
 def dataset_settings(dataset: Any) -> list[str]:
-    """Return the arguments of each `EpochDataset` that decide its samples."""
+    """Describe, for each `EpochDataset`, what decides its samples."""
     found = with_set_epoch([dataset])
     return [each._settings() for each in found if isinstance(each, EpochDataset)]
 

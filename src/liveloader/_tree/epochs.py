@@ -55,7 +55,7 @@ class EpochDataset(Dataset[Any]):
         return epochs.get(self._epoch_key, self.epoch) if epochs else self.epoch
 
     def _settings(self) -> str:
-        """Return the arguments that decide an epoch's samples, for a saved state to compare."""
+        """Describe what decides an epoch's samples, for a saved state to compare."""
         raise NotImplementedError
 
     def _prepare_epoch(self) -> None:
