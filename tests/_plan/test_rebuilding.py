@@ -331,6 +331,16 @@ def test_set_epoch_on_the_old_sampler_still_counts():
     assert sampler.batch_size == 8
 
 
+@pytest.mark.parametrize("make_copy", [clone, copy.deepcopy])
+def test_set_epoch_on_the_old_sampler_reaches_a_copy(make_copy):
+    loader, wanted = make("numbered", 8), make("numbered", 24, TorchLoader)
+    sampler = loader.sampler
+    loader.batch_size = 24
+    for each in (sampler, wanted.sampler):
+        each.set_epoch(2)
+    assert items(make_copy(loader)) == items(wanted)
+
+
 class Offset(Numbered):
     def set_epoch(self, number):
         self.round = 100 + number

@@ -130,6 +130,8 @@ def _patched_copy(loader: Any, changes: dict[str, Any], copier: Copier) -> Any:
         hint = " Call upgrade() first." if unknown[0] in LIVE_OPTIONS else ""
         raise TypeError(f"clone() of a {type(loader).__name__} cannot change {unknown[0]}.{hint}")
     _check_own_batching(loader, changes)
+    if is_live:
+        LoaderControl(loader).update_samplers()
 
     dataset = changes.get("dataset", loader.dataset)
     if isinstance(dataset, IterableDataset) != isinstance(loader.dataset, IterableDataset):

@@ -61,6 +61,11 @@ class LoaderControl:
         self._loader._set_options(**options)
         self._loader._start_afresh(next_epoch=0)
 
+    def update_samplers(self) -> None:
+        """Pass on a `set_epoch` of a sampler that a resize has replaced, before a copy is made."""
+        session = self._loader._session
+        session.own_samplers.follow_epochs(session.config)
+
     def take_over(self, source: DataLoader[Any], *, weights: bool, **options: Any) -> None:
         """Begin at the next epoch of `source`, with these options and perhaps its weights."""
         self._loader._set_options(**options)

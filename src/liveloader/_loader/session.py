@@ -90,6 +90,7 @@ class Session:
 
     def inheritance(self) -> tuple[int, Weights, list[bytes]]:
         """Return what a loader that takes this one's place begins with."""
+        self.own_samplers.follow_epochs(self.config)
         return self.epochs.next_epoch, copy.copy(self.weights), list(self.rank_sync.waiting)
 
     # Changes
