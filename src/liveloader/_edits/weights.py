@@ -126,6 +126,9 @@ class Weights(ChangeLog[Integers]):
         state = loaded.tree, loaded.positive, loaded._is_set
 
         def apply() -> None:
+            # Compared only now, since the sampler's own state may have been loaded meanwhile.
+            if is_mixture(sampler) and loaded.mixing.weights == sampler.weights:
+                loaded.mixing.weights = None  # so that the loader still follows `sampler.weights`
             with self.lock:
                 self.tree, self.positive, self._is_set = state
                 self.mixing.take_from(loaded.mixing)

@@ -264,8 +264,6 @@ def _prepare(session: Session, state: dict[str, Any], fit: FileFit) -> Callable[
         if generators["loader"] is not None and config.generator is not None:
             config.generator.set_state(generators["loader"])
         load_weights()
-        if config.mixes and session.weights.mixing.weights == sampler.weights:
-            session.weights.mixing.weights = None  # so that it still follows `sampler.weights`
         session.rank_sync.seed = shared_seed
         ended = state["epoch"] - 1 if state["finished"] else None
         restored = progress, ended, generators["workers"], other and described
